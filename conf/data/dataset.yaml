@@ -1,0 +1,15 @@
+# @package _global_
+defaults:
+  - override /task: classification
+  - override /model: mlp
+data:
+  _target_: steadytrain.data.Datasets
+  train: null  # {_target_: my_project.Houses, split: train}
+  valid: null
+  test: null
+  batch_size: 32
+  eval_batch_size: null
+  shuffle: true
+  drop_last: false
+  num_workers: 0
+  collate: null  # a function's dotted path

@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /task: translation
+  - override /model: seq2seq
+data:
+  _target_: steadytrain.data.ParallelText
+  path: null   # a folder with train.src, train.tgt, valid.src, valid.tgt, and perhaps test files
+  source: src  # the files' endings
+  target: tgt
+  encoding: utf-8
+  level: word
+  vocab_size: null
+  min_count: 1
+  shared_vocabulary: false
+  batch_size: 64      # sentences
+  batch_tokens: null  # or a budget of tokens, padding included
+  eval_batch_size: null
+  max_length: 1024    # longer training pairs are dropped

@@ -1,0 +1,6 @@
+# @package _global_
+defaults: [text, _self_]
+data:
+  _target_: steadytrain.data.Shakespeare  # downloads, unless data.path is given
+  level: char
+  window: 64

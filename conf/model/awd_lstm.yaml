@@ -1,0 +1,14 @@
+# Sized for a CPU. experiment=awd_lstm_ptb has the published settings.
+_target_: steadytrain.models.AWDLSTM
+embedding_size: 96
+hidden_size: 128
+layers: 2
+output_dropout: 0.1
+hidden_dropout: 0.1
+input_dropout: 0.1
+word_dropout: 0.02
+weight_dropout: 0.1
+alpha: 2.0  # activation regularisation
+beta: 1.0   # temporal regularisation
+tied: true
+unigram_bias: true  # start the output bias at the log frequencies of the tokens

@@ -1,0 +1,2 @@
+# Any nn.Module: give its class here, and its arguments beside it.
+_target_: null

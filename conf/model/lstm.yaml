@@ -1,0 +1,8 @@
+_target_: steadytrain.models.LSTM
+embedding_size: 200
+hidden_size: 200
+layers: 2
+dropout: 0.2
+tied: false
+init_range: null  # if given, every weight starts uniform in +-this
+unigram_bias: true  # start the output bias at the log frequencies of the tokens

@@ -1,0 +1,9 @@
+_target_: steadytrain.models.Seq2Seq
+width: 128
+encoder_layers: 2
+decoder_layers: 2
+heads: 4
+feed_forward: 256
+dropout: 0.1
+shared_embeddings: false  # between source and target; needs data.shared_vocabulary
+tied: true                # the target embedding is also the output layer

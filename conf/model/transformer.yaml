@@ -1,0 +1,8 @@
+_target_: steadytrain.models.Transformer
+width: 128
+layers: 2
+heads: 4
+feed_forward: null  # default: 4 x width
+dropout: 0.1
+tied: false
+unigram_bias: true  # start the output bias at the log frequencies of the tokens

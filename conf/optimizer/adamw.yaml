@@ -1,0 +1,10 @@
+# @package _global_
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 0.003
+  betas: [0.9, 0.99]
+  eps: 1.0e-8
+  weight_decay: 0.01
+  fused: true
+trainer:
+  clip_norm: 1.0

@@ -1,0 +1,5 @@
+# @package _global_
+defaults: [sgd, _self_]
+optimizer:
+  _target_: steadytrain.optim.ASGD
+  start_step: 0  # iterates after this many updates are averaged

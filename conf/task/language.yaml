@@ -1,0 +1,1 @@
+_target_: steadytrain.tasks.Language

@@ -1,0 +1,49 @@
+# Later entries win. `data` comes after the groups for which it chooses a fitting option.
+defaults:
+  - _self_
+  - hydra_settings
+  - task: language
+  - model: awd_lstm
+  - optimizer: adamw
+  - scheduler: constant
+  - policy: [progress, profiler, memory, spike]
+  - parallel: auto
+  - data: pydoc
+  - launcher: null
+  - search: null
+  - experiment: null
+
+seed: 0
+run_dir: null    # default: a new folder under outputs/
+resume: null     # a run to continue from its saved config
+init_from: null  # a run whose best weights and vocabulary start this one
+replay: null     # an incident to rerun and diagnose
+trust: false     # lets a saved config name any code
+
+trainer:
+  _target_: steadytrain.engine.Trainer
+  max_epochs: 10         # the run ends at whichever limit comes first; null for none
+  max_steps: null
+  steps_per_epoch: null  # default: an epoch is a pass over the data
+  log_every: 20
+  accumulate: 1          # batches per step
+  clip_norm: null        # each optimizer's file sets one
+  device: auto           # auto, cpu, cuda, cuda:N, mps
+  precision: fp32        # fp32, bf16, fp16; auto is bf16 where the hardware has it
+  compile: false
+  threads: null          # default: torch's choice
+  deterministic: false   # deterministic GPU kernels, which exact resume needs there
+  validate: true
+  test: true             # test the best weights at the end
+
+checkpoint:
+  _target_: steadytrain.runs.Checkpoints
+  every_steps: null
+  every_minutes: 10
+  every_epochs: 1
+  keep_last: 2
+  keep_best: 1
+  metric: val/loss
+  mode: min
+
+metrics: {}  # see docs/evaluation.md

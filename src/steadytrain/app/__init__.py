@@ -1,0 +1,1 @@
+"""The composition layer: with src/train.py and the tools, the only code that knows Hydra."""

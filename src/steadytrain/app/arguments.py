@@ -1,0 +1,146 @@
+"""The command line, before Hydra reads it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from steadytrain.app.checking import Config
+from steadytrain.app.saved_config import read_trusted
+from steadytrain.errors import UsageError
+from steadytrain.runs import RunFolder
+from steadytrain.runs.incidents import read_incident
+
+_ONE_PATH = ("run_dir", "resume", "replay")
+_SWEEPABLE_PATHS = ("init_from", "data.path")
+_FIXED_GROUPS = (
+    "data",
+    "task",
+    "model",
+    "optimizer",
+    "scheduler",
+    "experiment",
+    "policy",
+    "launcher",
+    "search",
+)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def _quoted(value: str) -> str:
+    return "'" + value.replace("'", "\\'") + "'"
+
+
+@dataclass
+class Arguments:
+    flags: list[str]
+    overrides: list[str]
+
+    @classmethod
+    def parse(cls, words: list[str]) -> "Arguments":
+        overrides = [word for word in words if not word.startswith("-") and re.match(r"~|[+\w.@/]+=", word)]
+        arguments = cls([word for word in words if word not in overrides], overrides)
+        arguments.overrides = [arguments._quote(override) for override in overrides]
+        policies = [override for override in overrides if key_of(override) == "policy"]
+        if len({override.startswith("+") for override in policies}) > 1:
+            raise UsageError(
+                f"Hydra would drop part of: {' '.join(policies)}. List them all in one policy=[...]."
+            )
+        return arguments
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool({"-m", "--multirun"} & set(self.flags))
+
+    def _quote(self, override: str) -> str:
+        """Hydra's grammar refuses accents and brackets in a bare value, and paths are full of them."""
+        key, _, value = override.partition("=")
+        if not value or value == "null" or value[0] in "'\"" or "${" in value:
+            return override
+        if key_of(key) in _ONE_PATH:
+            return f"{key}={_quoted(value)}"
+        if key_of(key) in _SWEEPABLE_PATHS or not (value.isascii() or value[0] in "[{"):
+            return f"{key}={','.join(map(_quoted, value.split(',') if self.is_sweep else [value]))}"
+        return override
+
+    def value(self, key: str) -> str | None:
+        for override in reversed(self.overrides):
+            if key_of(override) == key:
+                value = override.partition("=")[2]
+                return (
+                    None
+                    if value == "null"
+                    else value[1:-1].replace("\\'", "'")
+                    if value[:1] in "'\""
+                    else value
+                )
+        return None
+
+    def start_from_saved_config(self) -> Config | None:
+        """For `resume` and `replay`, makes the saved config the one that Hydra composes, and returns it."""
+        resume, replay = self.value("resume"), self.value("replay")
+        if (resume or replay) and self.is_sweep:
+            raise UsageError(
+                "-m cannot go with resume or replay. To continue a sweep, repeat it with its run_dir."
+            )
+        if replay:
+            incident = Path(replay).expanduser().resolve()
+            read_incident(incident)
+            for override in self.overrides:
+                if key_of(override) not in ("replay", "trust", "trainer.device", "data.path", "parallel"):
+                    raise UsageError(f"replay reruns an incident as it was, so it does not take {override}.")
+            folder, path = RunFolder.existing(incident.parents[1]), incident / "config.yaml"
+        elif resume:
+            folder = RunFolder.existing(resume)
+            path = folder.config
+            if Path(self.value("run_dir") or folder.path).resolve() != folder.path.resolve():
+                raise UsageError(
+                    "resume continues a run in its own folder. Drop run_dir, or copy the folder first."
+                )
+        else:
+            return None
+        saved = read_trusted(path, folder.path, (self.value("trust") or "").lower() == "true", "trust=true")
+        self._compose_from({**saved, "run_dir": str(folder.path)}, folder.record())
+        return saved
+
+    def _compose_from(self, saved: Config, record: dict[str, Any]) -> None:
+        saved["policy"] = {
+            name: node for name, node in (saved.get("policy") or {}).items() if node is not None
+        }
+        first_command = (record.get("provenance", {}).get("command") or "").replace("'", "").split()
+        defaults: list[Any] = [{"policy": []}, "hydra_settings", "_self_"]
+        overrides = []
+        for override in self.overrides:
+            key, _, value = override.lstrip("+").partition("=")
+            if key == "parallel":
+                saved.pop("parallel", None)
+                defaults.insert(0, {"parallel": value})
+            elif override.startswith(("~", "+policy=", "+policy@", "hydra")):
+                overrides.append(override)
+            elif key in _FIXED_GROUPS:
+                if override not in first_command:
+                    raise UsageError(
+                        f"A resume cannot change {key} ({override}). Set single keys, add a policy with +policy=NAME, "
+                        "drop one with policy.NAME=null, or start a new run from these weights with init_from=RUN."
+                    )
+            else:
+                group, *rest = key.split(".")
+                if (
+                    group == "policy"
+                    and len(rest) == 2
+                    and value.startswith("{")
+                    and rest[0] in saved["policy"]
+                ):
+                    # Hydra would merge the new map into the old.
+                    saved["policy"] = {
+                        **saved["policy"],
+                        rest[0]: {**saved["policy"][rest[0]], rest[1]: None},
+                    }
+                overrides.append(f"++{key}={value}")  # the config check knows which keys are valid
+        ConfigStore.instance().store("saved_run", {"defaults": defaults, **saved})
+        self.flags, self.overrides = [*self.flags, "--config-name", "saved_run"], overrides

@@ -1,0 +1,182 @@
+"""Checks a config against the signatures and annotations of what it builds."""
+
+import inspect
+import re
+import types
+import typing
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from hydra.utils import get_object
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from steadytrain.errors import UsageError, suggest
+from steadytrain.values import Natural, Positive
+
+Config = dict[str, Any]
+
+_COMPONENTS = ("data", "task", "model", "optimizer", "scheduler", "parallel", "checkpoint", "trainer")
+_SETTINGS: dict[str, Any] = {
+    "seed": Natural,
+    "run_dir": str | None,
+    "resume": str | None,
+    "init_from": str | None,
+    "replay": str | None,
+    "trust": bool,
+    "policy": Mapping[str, Any] | None,
+    "metrics": Mapping[Any, Any] | None,
+}
+# Constructor arguments that src/train.py passes. They are not settings.
+_PASSED = {
+    "trainer": {
+        "data",
+        "parallel",
+        "optimizer",
+        "scheduler",
+        "policies",
+        "checkpoints",
+        "metrics",
+        "signals",
+        "seed",
+        "revision",
+    },
+    "checkpoint": {"folder", "processes"},
+    "parallel": {"processes"},
+    "optimizer": {"params", "model"},
+    "scheduler": {"optimizer"},
+}
+_HYDRA_KEYS = {"_target_", "_partial_", "_convert_", "_recursive_", "_args_"}
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+
+
+def resolve(cfg: DictConfig) -> Config:
+    try:
+        config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    return config
+
+
+def interpolated_keys(cfg: DictConfig) -> set[str]:
+    """A top-level key of the user's own is in use if another value refers to it."""
+    return set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*(\w+)", str(OmegaConf.to_container(cfg))))
+
+
+def check_config(config: Config, own_keys: Collection[str] = ()) -> None:
+    for key in config.keys() - {*_COMPONENTS, *_SETTINGS, *own_keys}:
+        raise UsageError(f"Unknown key {key}: nothing uses it. {suggest(key, [*_COMPONENTS, *_SETTINGS])}")
+    for key, annotation in _SETTINGS.items():
+        _check_value(key, config.get(key, False if key == "trust" else None), annotation)
+    policies = {
+        f"policy.{name}": node for name, node in (config.get("policy") or {}).items() if node is not None
+    }
+    components = {**{key: config.get(key) for key in _COMPONENTS}, **policies}
+    for key, node in components.items():
+        if not isinstance(node, Mapping) or not node.get("_target_"):
+            added = f" Add the policy first, with +{key.replace('.', '=', 1)}." if key in policies else ""
+            raise UsageError(f"{key} has no _target_, so there is nothing to build.{added}")
+    _check_fit(config)
+    for key, node in components.items():
+        _check_node(key, node)
+    _check_value("optimizer.lr", config["optimizer"].get("lr", 1), Positive)
+
+
+def locate(key: str, path: Any) -> Any:
+    try:
+        return get_object(path)
+    except (ImportError, ValueError, AttributeError) as error:
+        cause = error.__cause__
+        missing = isinstance(cause, ModuleNotFoundError) and f"{path}.".startswith(f"{cause.name}.")
+        if cause is not None and not missing and not isinstance(cause, AttributeError):
+            raise cause from None  # the user's module failed while it was imported
+        raise UsageError(
+            f"{key}: cannot import '{path}'. Is it spelt right, and in src/ or the working folder?"
+        ) from error
+
+
+def _check_fit(config: Config) -> None:
+    targets = {key: locate(f"{key}._target_", config[key]["_target_"]) for key in ("task", "model", "data")}
+    wanted = getattr(targets["task"], "domain", None)
+    for key in ("model", "data"):
+        domain = getattr(targets[key], "domain", None)
+        if wanted and domain and domain != wanted:
+            raise UsageError(
+                f"The {key} does not fit the task: {key} {targets[key].__name__} is for {domain}, "
+                f"and task {targets['task'].__name__} for {wanted}. Choosing data= alone selects both to fit."
+            )
+
+
+def _check_node(key: str, node: Any) -> None:
+    if isinstance(node, list):
+        node = dict(enumerate(node))
+    if not isinstance(node, Mapping):
+        return
+    if "_target_" in node:
+        _check_arguments(key, node, locate(f"{key}._target_", node["_target_"]))
+    for name, child in node.items():
+        _check_node(f"{key}.{name}", child)
+
+
+def _check_arguments(key: str, node: Mapping[str, Any], target: Any) -> None:
+    if not callable(target):
+        raise UsageError(f"{key}._target_: '{node['_target_']}' is not a class or function.")
+    try:
+        parameters = inspect.signature(target).parameters
+    except ValueError:
+        return
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    valid = parameters.keys() - _PASSED.get(key, set())
+    for name in node.keys() - _HYDRA_KEYS:
+        if name in valid:
+            _check_value(f"{key}.{name}", node[name], parameters[name].annotation, parameters[name].default)
+        elif not takes_any:
+            raise UsageError(
+                f"Unknown key {key}.{name}. {suggest(f'{key}.{name}', (f'{key}.{one}' for one in valid))}"
+            )
+
+
+def _check_value(key: str, value: Any, annotation: Any, default: Any = ...) -> None:
+    if (value is None and default is None) or (isinstance(value, Mapping) and "_target_" in value):
+        return
+    if expected := _mismatch(value, annotation):
+        raise UsageError(f"{key} must be {expected}, not {'null' if value is None else repr(value)}.")
+
+
+def _mismatch(value: Any, annotation: Any) -> str | None:
+    """What the value should have been. Annotations that say nothing about plain values let all pass."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        broken = (
+            rule.description for rule in arguments[1:] if hasattr(rule, "holds") and not rule.holds(value)
+        )
+        return _mismatch(value, arguments[0]) or next(broken, None)
+    if origin is Literal:
+        return None if value in arguments else f"one of {', '.join(map(str, arguments))}"
+    if origin in (typing.Union, types.UnionType):
+        options = [
+            _mismatch(value, option) for option in arguments if getattr(option, "__name__", "") != "Tensor"
+        ]
+        return None if None in options else " or ".join(filter(None, options))
+    if origin in (list, Sequence, tuple):
+        if not isinstance(value, list):
+            return "a list"
+        fixed = origin is tuple and ... not in arguments
+        if fixed and len(value) != len(arguments):
+            return f"a list of {len(arguments)} values"
+        wrong = (
+            _mismatch(item, arguments[index if fixed else 0]) for index, item in enumerate(value) if arguments
+        )
+        return next((f"a list with each value {expected}" for expected in wrong if expected), None)
+    if origin in (dict, Mapping):
+        if not isinstance(value, Mapping):
+            return "a map"
+        wrong = (_mismatch(item, arguments[1]) for item in value.values() if arguments)
+        return next((f"a map with each value {expected}" for expected in wrong if expected), None)
+    if isinstance(annotation, type) and annotation in _NAMES:
+        return (
+            None
+            if type(value) is annotation or (annotation is float and type(value) is int)
+            else _NAMES[annotation]
+        )
+    return None

@@ -1,0 +1,80 @@
+"""Logging to standard error and train.log, and how errors reach the user."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from steadytrain.errors import UsageError, WriteError
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = ("Warning: " if record.levelno == logging.WARNING else "") + self.format(record)
+        with suppress(OSError):  # a closed terminal must not end the run
+            if "tqdm" in sys.modules:
+                sys.modules["tqdm"].tqdm.write(text, file=sys.stderr)
+            else:
+                print(text, file=sys.stderr, flush=True)
+
+
+def log_to_console(is_main: bool = True) -> None:
+    root = logging.getLogger()
+    root.setLevel(logging.INFO)
+    console = _Console(logging.INFO if is_main else logging.ERROR)
+    console.addFilter(lambda record: not getattr(record, "file_only", False))
+    root.handlers = [*(handler for handler in root.handlers if not isinstance(handler, _Console)), console]
+    logging.getLogger("matplotlib").setLevel(logging.WARNING)
+
+
+class LogFile(logging.Handler):
+    """Holds its lines until `begin`, so that a refused command changes no file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._path: Path | None = None
+        self._held: list[str] = []
+
+    def begin(self, path: Path) -> None:
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._held.append(self.format(record) + "\n")
+        if self._path:
+            # A full disk is reported by the next write that matters.
+            with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+                file.writelines(self._held)
+            self._held.clear()
+
+
+@contextmanager
+def log_file() -> Iterator[LogFile]:
+    handler = LogFile()
+    logging.getLogger().addHandler(handler)
+    try:
+        yield handler
+    finally:
+        logging.getLogger().removeHandler(handler)
+
+
+def report_error(error: BaseException) -> int:
+    """Prints it, and returns the exit code. Only errors in code get a traceback."""
+    plain = isinstance(error, UsageError | WriteError)
+    if not plain or os.environ.get("HYDRA_FULL_ERROR") == "1":
+        traceback.print_exception(error)
+    elif os.environ.get("RANK", "0") == "0" or isinstance(error, WriteError):
+        print(f"Error: {error}", file=sys.stderr)
+    return 2 if isinstance(error, UsageError) else 1
+
+
+def import_from_working_folder() -> None:
+    """Lets a `_target_` name the user's modules. Never from a run folder, which may be a stranger's."""
+    here = Path.cwd()
+    if str(here) not in sys.path and not any(
+        (folder / "run.json").exists() for folder in (here, *here.parents)
+    ):
+        sys.path.append(str(here))

@@ -1,0 +1,246 @@
+"""One run, from claiming its folder to recording how it ended."""
+
+import logging
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from omegaconf import OmegaConf
+from torch import nn
+
+from steadytrain.app.checking import Config, check_config
+from steadytrain.app.console import LogFile, log_file, report_error
+from steadytrain.app.provenance import provenance
+from steadytrain.app.saved_config import check_resumable, describe, differences, first_untrusted, read_config
+from steadytrain.app.weights import choose_checkpoint, load_into, read_weights
+from steadytrain.contracts import Data
+from steadytrain.engine import Outcome, Trainer
+from steadytrain.engine.replay import replay
+from steadytrain.engine.signals import InterruptedAtStart, Signals
+from steadytrain.errors import UsageError, WriteError
+from steadytrain.files import write_text
+from steadytrain.processes import Processes
+from steadytrain.runs import RunFolder
+from steadytrain.runs.folder import step_folders
+
+log = logging.getLogger(__name__)
+
+_ENDED = ("completed", "stopped", "diverged")
+
+
+class Job:
+    """What src/train.py needs besides the config. Nothing in the folder changes until the checks have passed."""
+
+    def __init__(
+        self, config: Config, path: Path, processes: Processes, started: float | None = None
+    ) -> None:
+        for node, key in ((config.get("data"), "path"), (config, "init_from")):
+            if isinstance(node, dict) and isinstance(node.get(key), str):
+                node[key] = os.path.abspath(
+                    os.path.expanduser(node[key])
+                )  # so that it resumes from any folder
+        self.folder, self.processes, self.started = RunFolder(path), processes, started or monotonic()
+        self.config = {**config, "run_dir": str(self.folder.path)}
+        self.signals = Signals()
+        self.revision = 0
+        self._saved_in = self.folder
+        self._record: dict[str, Any] = {}
+        self._changes: dict[str, Any] = {}
+        self._has_state = self._created = self._begun = False
+        self._log = LogFile()
+
+    # Called by src/train.py
+
+    def prepare_data(self, data: Data) -> None:
+        if not isinstance(data, Data):
+            raise UsageError(
+                "data._target_ must be a steadytrain.contracts.Data. For a torch Dataset, use data=dataset."
+            )
+        source = self._saved_in if self._has_state else self._fine_tuned_from()
+        data.prepare(source and source.data)
+        if source is not self._saved_in:
+            return
+        saved, found = (
+            self._record.get("provenance", {}).get("data_checksums", data.checksums()),
+            data.checksums(),
+        )
+        if changed := sorted(name for name in {*saved, *found} if saved.get(name) != found.get(name)):
+            where = f" in {path}" if (path := self.config["data"].get("path")) else ""
+            raise UsageError(
+                f"The data has changed since this run began: {', '.join(changed)}{where}.\n"
+                "Put the original back, or start a new run from these weights with init_from=RUN."
+            )
+
+    def initialise(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"model._target_ must give a torch.nn.Module, not {type(model).__name__}.")
+        if not self._has_state and (source := self._fine_tuned_from()):
+            checkpoint = choose_checkpoint(source, None)
+            load_into(model, read_weights(checkpoint), f"init_from={source.path}")
+            log.info("Starting from the weights of %s", checkpoint.path)
+
+    def _fine_tuned_from(self) -> RunFolder | None:
+        return RunFolder.existing(self.config["init_from"]) if self.config.get("init_from") else None
+
+    def run(self, trainer: Trainer) -> Outcome:
+        try:
+            if self.config.get("replay"):
+                diagnosis = replay(trainer, Path(self.config["replay"]))
+                self.processes.on_main(lambda: print(diagnosis))
+                return Outcome("completed")
+            trainer.prepare()
+            self.signals.deferring = True
+            self.processes.on_main(lambda: self._begin(trainer))
+            self._begun = True
+            outcome = trainer.fit()
+        finally:
+            trainer.close()
+        self.processes.on_main(lambda: self._finish(trainer, outcome))
+        return outcome
+
+    # The life of the job
+
+    def execute(self, train: Callable[["Job"], Outcome], own_keys: Collection[str] = ()) -> Outcome:
+        """Raises `UsageError` only if nothing was started or changed."""
+        check_config(self.config, own_keys)
+        with log_file() as self._log, self.signals:
+            try:
+                return self._replay(train) if self.config.get("replay") else self._train(train)
+            except InterruptedAtStart:
+                log.info("Interrupted before training began; there was nothing to save.")
+                return Outcome.of_signal(self.signals.received[0])
+            except Exception as error:
+                if isinstance(error, UsageError) and not self._begun:
+                    raise
+                return self._fail(error)
+            finally:
+                if self._created and not self.folder.config.exists():
+                    shutil.rmtree(self.folder.path, ignore_errors=True)
+                self.folder.lock.release()
+
+    def _replay(self, train: Callable[["Job"], Outcome]) -> Outcome:
+        self._record, self._has_state = self.folder.record(), True
+        with tempfile.TemporaryDirectory() as scratch:
+            self.folder = RunFolder(scratch)
+            return train(self)
+
+    def _train(self, train: Callable[["Job"], Outcome]) -> Outcome:
+        self._record, self._changes, self._has_state = self.processes.on_main(self._claim)
+        if self._record.get("status") in _ENDED and not self._changes:
+            outcome = Outcome(self._record["status"], self._record["reason"])
+            log.info("%s has already %s; nothing to do.", self.folder.path, _told(outcome))
+            return outcome
+        self.revision = sum(bool(entry["changes"]) for entry in self._record.get("resumes", ())) + bool(
+            self._changes
+        )
+        return train(self)
+
+    def _claim(self) -> tuple[dict[str, Any], dict[str, Any], bool]:
+        folder, created = self.folder, not self.folder.path.exists()
+        if folder.path.is_file() or (folder.path / ".jobs").exists():
+            raise UsageError(f"run_dir: {folder.path} is a file or a sweep's folder. Choose another.")
+        if not folder.lock.acquire():
+            raise UsageError(f"Another process is using {folder.path}. Stop it, or choose another run_dir.")
+        self._created = created
+        record, has_state = folder.record(), bool(step_folders(folder.checkpoints))
+        if not folder.config.exists():
+            if record or has_state or folder.metrics.exists():
+                raise UsageError(f"{folder.path} holds results but no config.yaml. Choose another run_dir.")
+            return {}, {}, False
+        changes = differences(read_config(folder.config), self.config)
+        if self.config.get("resume"):
+            check_resumable(changes)
+        elif record.get("status") == "failed" and "provenance" not in record and not has_state:
+            return {}, {}, False  # it never got through start-up
+        elif changes:
+            raise UsageError(
+                f"{folder.path} holds a run with another config: {describe(changes)}.\n"
+                f"Choose another run_dir, or change that run with resume={shlex.quote(str(folder.path))} KEY=VALUE."
+            )
+        return record, changes, has_state
+
+    def _begin(self, trainer: Trainer) -> None:
+        step, here = trainer.progress.step, provenance(self.processes.count, trainer.parallel.device)
+        resumes = self._record.get("resumes", [])
+        if not self._has_state or not self.folder.data.exists():
+            trainer.data.save(self.folder.data)
+        if "provenance" in self._record:
+            before = (resumes or [self._record["provenance"]])[-1]
+            if differing := [key for key in ("versions", "device", "threads") if before[key] != here[key]]:
+                log.warning(
+                    "Not the same %s as before, so this resume may not be bit-exact.", " and ".join(differing)
+                )
+            fields = {"resumes": [*resumes, {"step": step, "changes": self._changes, **here}]}
+        else:
+            self._write_config()
+            fields = {"provenance": {**here, "data_checksums": trainer.data.checksums()}, "resumes": []}  # type: ignore[dict-item]
+        self.folder.update(status="running", reason=None, **_standing(trainer), **fields)
+        if self._changes:
+            self._write_config()
+        self._log.begin(self.folder.log)
+        parameters = sum(parameter.numel() for parameter in trainer.parallel.model.parameters())
+        log.info("Run folder: %s", self.folder.path)
+        log.info(
+            "%s with %s parameters on %s; %s; the scheduler moves by %s; %s steps.",
+            type(trainer.parallel.model).__name__,
+            f"{parameters:,}",
+            trainer.parallel.device.type + (f" x {self.processes.count}" if self.processes.count > 1 else ""),
+            type(trainer.optimizer).__name__,
+            trainer.scheduler.interval,
+            f"{trainer.total_steps:,}" if trainer.total_steps else "an unknown number of",
+        )
+        if "provenance" in self._record:
+            log.info("Resuming from step %d. %s", step, describe(self._changes, limit=100))
+
+    def _write_config(self) -> None:
+        write_text(self.folder.config, OmegaConf.to_yaml({**self.config, "resume": None, "trust": False}))
+
+    def _finish(self, trainer: Trainer, outcome: Outcome) -> None:
+        standing = _standing(trainer)
+        self.folder.update(status=outcome.status, reason=outcome.reason, **standing)
+        best = standing["best"]
+        summary = f" Best {best['metric']}: {best['value']:.5g} at step {best['step']}." if best else ""
+        log.info("The run has %s.%s", _told(outcome), summary)
+        if outcome.status == "interrupted":
+            log.info("Saved at step %d. To continue:\n  %s", standing["step"], self._resume_command())
+
+    def _resume_command(self) -> str:
+        trust = " trust=true" if first_untrusted(self.config, self.folder.path) else ""
+        program = os.environ.get("STEADYTRAIN_PROGRAM", "python src/train.py")
+        return f"{program} {shlex.quote(f'resume={self.folder.path}')}{trust}"
+
+    def _fail(self, error: Exception) -> Outcome:
+        plain = isinstance(error, UsageError | WriteError)
+        outcome = Outcome("failed", str(error) if plain else f"{type(error).__name__}: {error}")
+        report_error(error)
+        if self.processes.is_main and (self._begun or self._created):
+            with suppress(WriteError):
+                if not self._begun:
+                    self._write_config()
+                self.folder.update(status="failed", reason=outcome.reason)
+            self._log.begin(self.folder.log)
+            log.error("The run has failed.", exc_info=error, extra={"file_only": True})
+        if self._begun and step_folders(self.folder.checkpoints):
+            log.info("The checkpoints are intact. To continue:\n  %s", self._resume_command())
+        return outcome
+
+
+def _standing(trainer: Trainer) -> dict[str, Any]:
+    progress = trainer.progress
+    return {
+        "step": progress.step,
+        "epoch": progress.latest_epoch,
+        "best": trainer.keeper.best or trainer.checkpoints.best_record(),
+        "metrics": progress.metrics | trainer.test_metrics,
+    }
+
+
+def _told(outcome: Outcome) -> str:
+    been = "been " if outcome.status == "interrupted" else ""
+    return been + outcome.status + (f" ({outcome.reason})" if outcome.reason else "")

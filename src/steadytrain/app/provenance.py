@@ -1,0 +1,53 @@
+"""What a run records about where it came from."""
+
+import os
+import platform
+import subprocess
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import hydra
+import numpy
+import torch
+
+import steadytrain
+
+
+def now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def _git(*arguments: str) -> str | None:
+    source = Path(steadytrain.__file__).parent
+    # An installed package is not the user's code; the working folder is.
+    folder = Path.cwd() if "site-packages" in source.parts else source
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            timeout=10,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()
+
+
+def provenance(processes: int, device: torch.device) -> dict[str, Any]:
+    commit = _git("rev-parse", "HEAD")
+    return {
+        "time": now(),
+        "command": os.environ.get("STEADYTRAIN_COMMAND"),
+        "git_commit": commit,
+        "git_dirty": bool(_git("status", "--porcelain", "--untracked-files=no")) if commit else None,
+        "versions": {
+            "python": platform.python_version(),
+            **{module.__name__: str(module.__version__) for module in (steadytrain, torch, hydra, numpy)},
+        },
+        "device": device.type,
+        "threads": torch.get_num_threads(),
+        "processes": processes,
+    }

@@ -1,0 +1,132 @@
+"""Runs a sweep's jobs so that each costs only itself, and ends the sweep with its ranking."""
+
+import logging
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from steadytrain.app.arguments import key_of
+from steadytrain.app.checking import resolve
+from steadytrain.app.console import report_error
+from steadytrain.app.job import Job
+from steadytrain.engine import Outcome
+from steadytrain.engine.hardware import DEFAULT_THREADS
+from steadytrain.engine.signals import STOP_SIGNALS
+from steadytrain.errors import UsageError, WriteError
+from steadytrain.processes import Processes, under_torchrun
+from steadytrain.runs.leaderboard import publish_ranking
+from steadytrain.runs.sweep import SweepFolder
+
+log = logging.getLogger(__name__)
+
+# They say how the sweep is run, not what a job is.
+_NOT_IDENTITY = ("run_dir", "launcher", "search", "trust")
+
+
+class SweepStart(Callback):
+    """conf/hydra_settings.yaml has Hydra call this before it writes to the sweep's folder."""
+
+    current: SweepFolder | None = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            if under_torchrun():
+                raise UsageError("A sweep cannot run under torchrun.")
+            sweep = SweepFolder(config.hydra.sweep.dir)
+            sweep.claim()
+        except (UsageError, WriteError) as error:
+            sys.exit(report_error(error))  # Hydra turns a callback's other errors into warnings
+        SweepStart.current = sweep
+        log.info("Sweep folder: %s", sweep.path)
+        for number in STOP_SIGNALS:
+            signal.signal(number, _stop_sweep)
+
+
+def _stop_sweep(number: int, frame: object) -> None:
+    """Between jobs, or while they run in child processes: lets those save, and then leaves."""
+    sweep = SweepStart.current
+    assert sweep is not None
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sweep.stop_marker.touch()
+    children = {child.pid: child for child in psutil.Process().children(recursive=True)}
+    told = set()
+    while running := [job.pid for job in sweep.jobs() if job.pid in children and job.folder.lock.is_held()]:
+        for pid in set(running) - told:
+            with suppress(psutil.NoSuchProcess):
+                children[
+                    pid
+                ].terminate()  # not SIGINT: the terminal may have sent one, and a second does not save
+            told.add(pid)
+        time.sleep(0.05)
+    sys.exit(128 + number)
+
+
+def run_sweep_job(
+    cfg: DictConfig, train: Callable[[Job], Outcome], own_keys: Collection[str]
+) -> float | None:
+    hydra = HydraConfig.get()
+    sweep = SweepFolder(hydra.sweep.dir)
+    if sweep.stop_marker.exists():
+        return None
+    overrides = [override for override in hydra.overrides.task if key_of(override) not in _NOT_IDENTITY]
+    entry = {"program": os.environ["STEADYTRAIN_PROGRAM"], "invocation": os.environ["STEADYTRAIN_INVOCATION"]}
+    path = sweep.enter(overrides, **entry)
+    try:
+        job = Job(resolve(cfg), path, Processes())
+        outcome = job.execute(train, own_keys)
+    except Exception as error:
+        report_error(error)
+        sweep.enter(overrides, error=str(error), **entry)
+        return math.inf if cfg.checkpoint.mode == "min" else -math.inf
+    if outcome.status == "interrupted":
+        _leave(outcome, job, in_parallel="joblib" in hydra.launcher._target_ and SweepStart.current is None)
+        return None
+    return objective(job, outcome)
+
+
+def _leave(outcome: Outcome, job: Job, in_parallel: bool) -> None:
+    if "SUBMITIT_EXECUTOR" in os.environ and (signal.SIGUSR2 in job.signals.received or not outcome.signal):
+        signal.raise_signal(signal.SIGUSR2)  # the job is saved; submitit's own handler now requeues it
+    if not in_parallel:  # an exit in one of joblib's workers would kill the others while they save
+        sys.exit(outcome.exit_code)
+
+
+def objective(job: Job, outcome: Outcome) -> float:
+    """A job without a result gets the worst value, so that a search steers away from it and goes on."""
+    best = job.folder.record().get("best")
+    if outcome.exit_code == 0 and best:
+        return float(best["value"])
+    return math.inf if job.config["checkpoint"]["mode"] == "min" else -math.inf
+
+
+def finish_sweep(code: int) -> int:
+    """Prints the ranking, if this command was a sweep, and returns the exit code."""
+    sweep, SweepStart.current = SweepStart.current, None
+    if sweep is None:
+        return code
+    statuses = {job.status for job in sweep.jobs() if job.invocation == os.environ["STEADYTRAIN_INVOCATION"]}
+    try:
+        if sweep.jobs():
+            print(publish_ranking(sweep, DEFAULT_THREADS))
+    except WriteError as error:
+        code = code or report_error(error)
+    sweep.lock.release()
+    unfinished = bool(statuses & {"interrupted", "running"})
+    if code > 3 or unfinished:
+        command = os.environ["STEADYTRAIN_COMMAND"]
+        log.info(
+            "The sweep is unfinished. To continue:\n  %s",
+            command if "run_dir=" in command else f"{command} run_dir={Path(sweep.path)}",
+        )
+    return code or (1 if "failed" in statuses else 75 if unfinished else 3 if "diverged" in statuses else 0)

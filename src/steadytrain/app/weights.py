@@ -1,0 +1,62 @@
+"""Choosing a checkpoint of a run, and reading its weights."""
+
+import logging
+from typing import Literal
+
+from torch import nn
+
+from steadytrain.app.saved_config import read_config
+from steadytrain.contracts import State
+from steadytrain.errors import UsageError
+from steadytrain.runs import RunFolder
+from steadytrain.runs.catalog import Checkpoint, list_checkpoints, rank
+from steadytrain.runs.folder import step_folders
+from steadytrain.runs.storage import read_manifest, read_state, scored_weights
+
+log = logging.getLogger(__name__)
+
+Weights = Literal["scored", "raw"]
+
+
+def choose_checkpoint(folder: RunFolder, which: str | None) -> Checkpoint:
+    """`which` is "best", "last" or a step; None is the best, or the last if none has been scored."""
+    for path in step_folders(folder.checkpoints).values():
+        try:
+            read_manifest(path)
+        except UsageError as error:
+            log.warning("%s", error)
+    checkpoints = list_checkpoints(folder)
+    if not checkpoints:
+        raise UsageError(f"{folder.path} has no checkpoint.")
+    steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
+    if which in (None, "best"):
+        settings = read_config(folder.config)["checkpoint"]
+        ranked = rank(checkpoints, settings["metric"], settings["mode"]) if settings["keep_best"] else []
+        if ranked:
+            return ranked[0]
+        if which:
+            raise UsageError(
+                f"No checkpoint is kept as the best by {settings['metric']}. Choose last, or one of {steps}."
+            )
+        log.warning("No checkpoint is kept as the best by %s; using the last.", settings["metric"])
+    if which in (None, "last"):
+        return checkpoints[-1]
+    for checkpoint in checkpoints:
+        if which and which.isdigit() and checkpoint.step == int(which):
+            return checkpoint
+    raise UsageError(f"{folder.path} has no checkpoint '{which}'. Choose best, last, or one of {steps}.")
+
+
+def read_weights(checkpoint: Checkpoint, weights: Weights = "scored") -> State:
+    shared = read_state(checkpoint.path)["shared"]
+    return shared["model"] if weights == "raw" else scored_weights(shared)
+
+
+def load_into(model: nn.Module, weights: State, source: str) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        problems = [line.strip() for line in str(error).splitlines()[1:3]]
+        raise UsageError(
+            "\n".join([f"The weights of {source} do not fit the model's settings:", *problems])
+        ) from error

@@ -1,0 +1,95 @@
+"""Any `torch.utils.data.Dataset` as a source of batches."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from steadytrain.contracts import BatchStream, Data, Shard
+from steadytrain.data.iterable_stream import IterableStream
+from steadytrain.data.map_stream import Fetcher, MapStream
+from steadytrain.errors import UsageError
+from steadytrain.randomness import derive_seed
+from steadytrain.values import Count, Natural, import_function
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Datasets(Data):
+    train: Any = None
+    valid: Any = None
+    test: Any = None
+    batch_size: Count = 32
+    eval_batch_size: Count | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    num_workers: Natural = 0
+    collate: Any = None  # a function, or its dotted path
+
+    domain = "samples"
+
+    def prepare(self, vocabulary_from: Path | None = None) -> None:
+        if self.train is None:
+            raise UsageError("data.train is missing: give a dataset, as in {_target_: my_project.Houses}.")
+        self.splits = [split for split in ("train", "valid", "test") if getattr(self, split) is not None]
+        if isinstance(self.collate, str):
+            self.collate = import_function(self.collate, "data.collate")
+        for split in self.splits:
+            self._check(split, getattr(self, split))
+
+    def _check(self, split: str, dataset: Any) -> None:
+        if isinstance(dataset, IterableDataset):
+            if self.num_workers:
+                raise UsageError(
+                    f"data.{split} is an IterableDataset, whose position workers would hide: set data.num_workers=0."
+                )
+            if split == "train" and not hasattr(dataset, "state_dict"):
+                log.warning(
+                    "data.train has no state_dict: a resume reads the pass again up to where it stopped, "
+                    "and is exact only if the dataset yields the same samples in the same order."
+                )
+        elif isinstance(dataset, str | Mapping) or not hasattr(dataset, "__getitem__"):
+            raise UsageError(f"data.{split} must be a Dataset, as in {{_target_: my_project.Houses}}.")
+        elif len(dataset) < (self.batch_size if split == "train" and self.drop_last else 1):
+            raise UsageError(
+                f"Too little data: data.{split} has {len(dataset)} samples, too few for a batch."
+            )
+
+    def facts(self) -> dict[str, Any]:
+        """The sizes of a flat input and of the output, where (tensor, target) samples show them."""
+        if isinstance(self.train, IterableDataset):
+            return {}
+        sample = self.train[0]
+        if not (isinstance(sample, tuple | list) and len(sample) == 2 and hasattr(sample[0], "shape")):
+            return {}
+        facts: dict[str, Any] = {"input_size": torch.Size(sample[0].shape).numel()}
+        if isinstance(sample[1], float) or hasattr(sample[1], "dtype"):
+            target = torch.as_tensor(sample[1])
+            if target.is_floating_point():
+                facts["output_size"] = target.numel()
+            elif hasattr(self.train, "tensors"):
+                facts["output_size"] = int(self.train.tensors[1].max()) + 1
+        return facts
+
+    def checksums(self) -> dict[str, str]:
+        """A dataset's `checksum` attribute if it has one; otherwise only its length is known."""
+        datasets = {split: getattr(self, split) for split in self.splits}
+        return {
+            split: str(dataset.checksum) if hasattr(dataset, "checksum") else f"{len(dataset)} samples"
+            for split, dataset in datasets.items()
+            if hasattr(dataset, "checksum") or hasattr(dataset, "__len__")
+        }
+
+    def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
+        dataset, training = getattr(self, split), split == "train"
+        size = self.batch_size if training else self.eval_batch_size or self.batch_size
+        seed, drop_last = derive_seed(seed, split), training and self.drop_last
+        if isinstance(dataset, IterableDataset):
+            return IterableStream(dataset, self.collate or default_collate, size, drop_last, seed, shard)
+        fetcher = Fetcher(dataset, self.collate, seed, shard)
+        return MapStream(fetcher, size, training and self.shuffle, drop_last, self.num_workers)

@@ -1,0 +1,117 @@
+"""Batches from a map-style dataset. Each sample's randomness follows from (seed, pass, index)."""
+
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from steadytrain.contracts import Batch, Shard, State
+from steadytrain.data.streams import IndexedStream, generator, share
+from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+
+Entry = tuple[int, Tensor]  # the pass, and a global batch's indices
+
+
+@dataclass
+class Fetcher(Dataset[Batch]):
+    dataset: Any
+    collate: Callable[[list[Any]], Any] | None
+    seed: int
+    shard: Shard
+
+    def __post_init__(self) -> None:
+        plain = getattr(type(self.dataset), "__getitem__", None) is TensorDataset.__getitem__
+        self._tensors = self.dataset.tensors if plain and self.collate is None else None
+
+    def __getitem__(self, entry: Entry) -> Batch:
+        pass_index, everyone = entry
+        mine, filler = share(everyone, self.shard)
+        indices = mine.tolist()
+        if self._tensors:
+            return Batch(
+                [tensor.index_select(0, mine.to(tensor.device)) for tensor in self._tensors],
+                indices,
+                filler=filler,
+            )
+        samples = []
+        with generators_preserved():
+            for index in indices:
+                seed_host(derive_seed(self.seed, pass_index, index))
+                samples.append(self.dataset[index])
+            return Batch((self.collate or default_collate)(samples), indices, filler=filler)
+
+
+class _Cuts(Sequence[Entry]):
+    """A pass's batches, cut from its order only when they are asked for."""
+
+    def __init__(self, pass_index: int, order: Tensor, size: int, length: int) -> None:
+        self._pass, self._order, self._size, self._length = pass_index, order, size, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._pass, self._order[index * self._size : (index + 1) * self._size]
+
+
+class MapStream(IndexedStream):
+    def __init__(self, fetcher: Fetcher, size: int, shuffle: bool, drop_last: bool, workers: int) -> None:
+        super().__init__()
+        self._fetcher, self._size, self._shuffle, self._workers = fetcher, size, shuffle, workers
+        self._samples = len(fetcher.dataset)
+        self._length = self._samples // size if drop_last else -(-self._samples // size)
+        self._loaded: Any = None
+
+    def length(self, pass_index: int) -> int:
+        return self._length
+
+    def plan(self, pass_index: int) -> Sequence[Entry]:
+        order = torch.arange(self._samples)
+        if self._shuffle:
+            order = torch.from_numpy(
+                generator(self._fetcher.seed, "order", pass_index).permutation(self._samples)
+            )
+        return _Cuts(pass_index, order, self._size, self._length)
+
+    def make(self, entry: Entry) -> Batch:
+        if not self._workers:
+            return self._fetcher[entry]
+        if self._loaded is None:
+            # Workers run ahead through the same entries; only the consumed position is state.
+            loader = DataLoader(
+                self._fetcher,
+                batch_size=None,
+                sampler=self._entries_from(self._pass, self._index),
+                num_workers=self._workers,
+                worker_init_fn=_ignore_stop_signals,
+                generator=torch.Generator(),  # or making the iterator would draw from the training RNG
+            )
+            self._loaded = iter(loader)
+        return next(self._loaded)
+
+    def _entries_from(self, first_pass: int, first_index: int) -> Iterator[Entry]:
+        for pass_index in count(first_pass):
+            entries = self.plan(pass_index)
+            for index in range(first_index if pass_index == first_pass else 0, self._length):
+                # A view would send the whole order to the worker.
+                yield pass_index, entries[index][1].clone()
+
+    def load_state_dict(self, state: State) -> None:
+        self.close()
+        super().load_state_dict(state)
+
+    def close(self) -> None:
+        if self._loaded is not None:
+            self._loaded._shutdown_workers()
+            self._loaded = None
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    # Terminals and schedulers signal the whole process group, and the step in hand needs its batch.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)

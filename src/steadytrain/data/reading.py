@@ -1,0 +1,119 @@
+"""Text files as people save them, read in chunks of clean text: NFC, with "\\n" ending every line."""
+
+import codecs
+import gzip
+import io
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from steadytrain.errors import UsageError
+
+CHUNK_BYTES = 2**20
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_SIGNATURES = {
+    b"version https://git-lfs.": "is a Git LFS pointer, not the data. Run 'git lfs pull' in its repository.",
+    b"PK\x03\x04": "is a zip archive or an Office document. Unpack it, or save it as plain text.",
+    b"%PDF-": "is a PDF. Save it as plain text.",
+    b"\xfd7zXZ": "is compressed with xz. Unpack it; only gzip is read directly.",
+    b"BZh91AY": "is compressed with bzip2. Unpack it; only gzip is read directly.",
+}
+_BINARY = (
+    "holds a NUL byte, so it is a binary file. Give a plain text file; "
+    "for UTF-16 without a byte-order mark, set data.encoding=utf-16-le."
+)
+
+
+def read_text(path: Path, encoding: str = "utf-8", chunk_bytes: int = CHUNK_BYTES) -> Iterator[str]:
+    try:
+        with path.open("rb") as file:
+            compressed = file.read(2) == b"\x1f\x8b"
+        with gzip.open(path) if compressed else path.open("rb") as stream:
+            blank = True
+            for text in decode(stream, str(path), encoding, chunk_bytes):
+                blank = blank and text.isspace()
+                yield text
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UsageError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from error
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    if blank:
+        raise UsageError(f"{path} is empty. Give a file with text in it.")
+
+
+def decode(
+    stream: io.BufferedIOBase,
+    name: str,
+    encoding: str = "utf-8",
+    chunk_bytes: int = CHUNK_BYTES,
+    encoding_key: str = "data.encoding",
+) -> Iterator[str]:
+    """The chunks joined are the same whatever `chunk_bytes` is."""
+    data = stream.read(64)
+    for signature, problem in _SIGNATURES.items():
+        if data.startswith(signature):
+            raise UsageError(f"{name} {problem}")
+    encoding = next((named for mark, named in _BYTE_ORDER_MARKS if data.startswith(mark)), encoding)
+    try:
+        decoder = codecs.getincrementaldecoder(encoding)()
+    except LookupError as error:
+        raise UsageError(f"{encoding_key}: '{encoding}' is not an encoding. Try utf-8 or cp1252.") from error
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line, held, ended = 1, "", True
+    while True:
+        try:
+            text = newlines.decode(decoder.decode(data, final=not data), final=not data)
+        except UnicodeError as error:
+            if b"\0" in data and "16" not in encoding:
+                raise UsageError(f"{name} {_BINARY}") from error
+            if isinstance(error, UnicodeDecodeError):
+                line += newlines.decode(error.object[: error.start].decode(encoding, "ignore"), True).count(
+                    "\n"
+                )
+            raise UsageError(
+                f"{name}, line {line}: the bytes are not {encoding.upper()}. Save the file as UTF-8, "
+                f"or name its encoding, such as {encoding_key}=cp1252."
+            ) from error
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise UsageError(f"{name}, line {line}: {_BINARY}")
+        line += text.count("\n")
+        # Joined files carry byte-order marks in the middle too.
+        text = held + text.replace("\ufeff", "")
+        cut = _last_starter(text) if data else len(text)
+        text, held = unicodedata.normalize("NFC", text[:cut]), text[cut:]
+        if text:
+            ended = text.endswith("\n")
+            yield text
+        if not data:
+            break
+        data = stream.read(chunk_bytes)
+    if not ended:
+        yield "\n"
+
+
+def _last_starter(text: str) -> int:
+    """Where the last character begins that cannot join the one before it under NFC."""
+    for index in range(len(text) - 1, 0, -1):
+        character = text[index]
+        if not unicodedata.category(character).startswith("M") and not "\u1160" <= character <= "\u11ff":
+            return index
+    return 0
+
+
+def lines(chunks: Iterable[str]) -> Iterator[str]:
+    """Splits at "\\n" alone, unlike `str.splitlines`."""
+    begun: list[str] = []
+    for chunk in chunks:
+        *whole, rest = chunk.split("\n")
+        for end in whole:
+            yield "".join([*begun, end])
+            begun = []
+        begun.append(rest)

@@ -1,0 +1,56 @@
+"""Streams whose batches follow from (seed, pass, index), so that resuming is a seek."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from steadytrain.contracts import Batch, BatchStream, Shard, State
+from steadytrain.randomness import derive_seed
+
+
+def share(items: Any, shard: Shard) -> tuple[Any, bool]:
+    """This process's run of a global batch's items, and whether that is only a filler."""
+    if shard.processes == 1:
+        return items, False
+    start, stop = (-(-len(items) * rank // shard.processes) for rank in (shard.rank, shard.rank + 1))
+    return (items[start:stop], False) if start < stop else (items[:1], True)
+
+
+def generator(*address: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*address))
+
+
+class IndexedStream(BatchStream):
+    """Subclasses plan a pass as one entry per batch, and make a batch from an entry."""
+
+    def __init__(self) -> None:
+        self._pass = self._index = 0
+        self._planned: tuple[int, Sequence[Any]] = (-1, ())
+
+    @abstractmethod
+    def plan(self, pass_index: int) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def make(self, entry: Any) -> Batch: ...
+
+    def length(self, pass_index: int) -> int:
+        return len(self.plan(pass_index))
+
+    def __next__(self) -> Batch:
+        if self._planned[0] != self._pass:
+            self._planned = (self._pass, self.plan(self._pass))
+        entries = self._planned[1]
+        batch = self.make(entries[self._index])
+        self._index += 1
+        if self._index == len(entries):
+            batch.last = True
+            self._pass, self._index = self._pass + 1, 0
+        return batch
+
+    def state_dict(self) -> State:
+        return {"pass": self._pass, "index": self._index}
+
+    def load_state_dict(self, state: State) -> None:
+        self._pass, self._index = state["pass"], state["index"]

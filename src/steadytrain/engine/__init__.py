@@ -1,0 +1,6 @@
+"""The training loop. It knows nothing of text, Hydra, or any particular model."""
+
+from steadytrain.engine.parallel import FullySharded, Parallel
+from steadytrain.engine.trainer import Outcome, Trainer
+
+__all__ = ["FullySharded", "Outcome", "Parallel", "Trainer"]

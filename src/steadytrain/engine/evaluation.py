@@ -1,0 +1,143 @@
+"""One pass over a held-out split. It leaves the model, the task and the RNG as it found them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadytrain.arrays import flatten, join
+from steadytrain.contracts import Batch
+from steadytrain.engine.custom_metrics import CustomMetric
+from steadytrain.engine.hardware import Precision, autocast
+from steadytrain.engine.learner import named_sums, read_floats
+from steadytrain.engine.parallel import Parallel
+from steadytrain.errors import UsageError
+from steadytrain.randomness import generators_preserved, seed_everything
+from steadytrain.runs.snapshots import snapshot
+from steadytrain.tensors import to_device
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]  # by tag
+    arrays: dict[str, np.ndarray]
+
+
+def mean_scalars(prefix: str, sums: Mapping[str, float], counts_tokens: bool) -> dict[str, float]:
+    count = sums.get("count", 0.0)
+    loss = sums["loss"] / count if count else math.nan
+    scalars = {f"{prefix}/loss": loss}
+    if counts_tokens:
+        scalars[f"{prefix}/ppl"] = math.inf if loss > 709 else math.exp(loss)
+        scalars[f"{prefix}/bpc"] = loss / math.log(2)
+    for name in sorted(sums.keys() - {"count", "examples", "loss"}):
+        scalars[f"{prefix}/{name.replace('parts/', 'loss/', 1)}"] = sums[name] / count if count else math.nan
+    return scalars
+
+
+@contextmanager
+def borrowed(averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    raw = {parameter: parameter.detach().clone() for parameter in averages}
+    _assign(averages)
+    try:
+        yield
+    finally:
+        _assign(raw)
+
+
+@torch.no_grad()
+def _assign(values: Mapping[Tensor, Tensor]) -> None:
+    for parameter, value in values.items():
+        parameter.copy_(value)
+
+
+class Evaluator:
+    def __init__(self, parallel: Parallel, precision: Precision, metrics: Mapping[str, Any] | None) -> None:
+        self._parallel, self._task, self._device = parallel, parallel.task, parallel.device
+        self._autocast = autocast(precision, self._device)
+        self._metrics = [
+            CustomMetric(name, spec) for name, spec in (metrics or {}).items() if spec is not None
+        ]
+
+    def run(
+        self,
+        split: str,
+        batches: Iterable[Batch],
+        *,
+        keep_arrays: bool = False,
+        should_stop: Callable[[], Any] = bool,
+        names_only: bool = False,
+    ) -> Evaluation | None:
+        """None if any process was told to stop. With `names_only`, custom metrics are checked but not called."""
+        gathering = keep_arrays or self._task.wants_arrays or bool(self._metrics)
+        results: list[Any] | None = []
+        with self._isolated():
+            for batch in batches:
+                if should_stop():
+                    results = None
+                    break
+                results.append(self._step(batch, gathering))  # type: ignore[union-attr]
+        # Read only now, so that a GPU is never left waiting for the host.
+        mine = results and [result and (self._read(result[0]), *result[1:]) for result in results]
+        everyone: list[Any] = self._parallel.processes.gather(mine)
+        if None in everyone:
+            return None
+        in_order = [result for result in chain.from_iterable(zip(*everyone, strict=True)) if result]
+        totals: Counter[str] = Counter()
+        for sums, *_ in in_order:
+            totals.update(sums)
+        prefix = "val" if split == "valid" else split
+        scalars = mean_scalars(prefix, totals, self._task.counts_tokens)
+        if not gathering:
+            return Evaluation(scalars, {})
+        _, samples, outputs, picked = zip(*in_order, strict=True)
+        arrays, indices = join(outputs), list(chain.from_iterable(samples))
+        extra = list(self._task.summarise(split, indices, arrays).items())
+        for metric, fields in zip(self._metrics, zip(*picked, strict=True), strict=True):
+            arguments = metric.arguments(join(fields), arrays)
+            with generators_preserved(self._device):
+                extra.append((metric.name, math.nan if names_only else metric.compute(arguments)))
+        for name, value in extra:
+            if f"{prefix}/{name}" in scalars:
+                raise UsageError(
+                    f"metrics.{name}: the task already reports {prefix}/{name}. Choose another name."
+                )
+            scalars[f"{prefix}/{name}"] = value
+        if "sample_index" in arrays:
+            raise UsageError("The array name 'sample_index' is taken by the samples' indices. Rename yours.")
+        return Evaluation(scalars, {**arrays, "sample_index": np.array(indices)} if keep_arrays else {})
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        model, carried = self._parallel.model, snapshot(self._task.state_dict())
+        modes = {module: module.training for module in model.modules()}
+        with generators_preserved(self._device), torch.no_grad(), self._parallel.evaluating():
+            seed_everything(0)  # a model that samples scores the same in the run and in the tools
+            model.eval()
+            self._task.reset()
+            yield
+        for module, training in modes.items():
+            module.training = training
+        self._task.load_state_dict(carried)
+
+    def _step(self, batch: Batch, gathering: bool) -> tuple[Any, ...] | None:
+        if batch.filler:
+            return None
+        if batch.fresh:
+            self._task.reset()
+        data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
+        with self._autocast:
+            output = self._task.step(self._parallel.model, data)
+        sums = {**named_sums(output), "count": output.count}
+        if not gathering:
+            return (sums,)
+        picked = [flatten(metric.pick(batch.data)) for metric in self._metrics]
+        return sums, list(batch.samples), flatten(output.arrays), picked
+
+    def _read(self, sums: dict[str, Any]) -> dict[str, float]:
+        return dict(zip(sums, read_floats(list(sums.values()), self._device), strict=True))

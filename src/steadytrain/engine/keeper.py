@@ -1,0 +1,96 @@
+"""Moves a run's state to and from checkpoints and the recorder's ring."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from steadytrain.contracts import Scalars, State
+from steadytrain.engine.progress import Progress, Timing
+from steadytrain.engine.recorder import Ledger, Recorder
+from steadytrain.engine.state import Registry, own_part
+from steadytrain.runs.checkpoints import Checkpoints
+from steadytrain.runs.metrics import MetricsLog
+from steadytrain.runs.snapshots import Copier, snapshot
+
+
+@dataclass(kw_only=True)
+class Keeper:
+    registry: Registry
+    checkpoints: Checkpoints
+    metrics_log: MetricsLog
+    recorder: Recorder | None
+    progress: Progress
+    timing: Timing
+    ledger: Ledger
+    _copier: Copier = field(default_factory=Copier)
+    _saved: Any = None
+
+    @property
+    def _position(self) -> tuple[Any, ...]:
+        return self.progress.step, self.progress.phase, self.progress.metrics_step, self.progress.stop_reason
+
+    def load(self, saved: State) -> None:
+        """Loads a state from disk."""
+        processes = self.checkpoints.processes
+        state = own_part(saved, processes)
+        self.registry.load_state_dict(state)
+        vars(self.ledger).update(state["shared"].get("ledger", {}))
+        if self.recorder and "anchor" in state["rank"]:
+            anchor = {part: state[part]["anchor"] for part in ("shared", "rank")}
+            self.recorder.ring[anchor["shared"]["progress"]["step"]] = anchor
+        if self.progress.best and self.progress.best["metric"] != self.checkpoints.metric:
+            self.progress.best = self.checkpoints.best_record()
+        self._saved = self._position
+
+    def remember(self, first: bool = False) -> None:
+        if self.recorder and (first or self.recorder.wants_state(self.progress.step)):
+            self.recorder.keep(self.progress.step, self.registry.state_dict(), first)
+
+    def best_with(self, metrics: Scalars, step: int) -> dict[str, Any] | None:
+        """The best record, if these metrics of this step are counted in."""
+        best, metric = self.progress.best, self.checkpoints.metric
+        if metric in metrics and self.checkpoints.is_better(metrics[metric], best and best["value"]):  # type: ignore[arg-type]
+            return {"metric": metric, "value": metrics[metric], "step": step}
+        return best
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        progress = self.progress
+        return self.best_with(progress.metrics, progress.step) if progress.is_cut_short else progress.best
+
+    def save(self) -> None:
+        if self._saved == self._position:
+            return
+        started, progress = perf_counter(), self.progress
+        self.checkpoints.wait()  # the copier's buffers are free only then
+        state = self._copier.copy(self.registry.state_dict())
+        state["shared"]["ledger"] = snapshot(vars(self.ledger))
+        reachable = []
+        if self.recorder and (anchor := self.recorder.anchor(progress.step)) is not None:
+            reachable = [step for step in self.recorder.ring if step >= anchor]
+            for part in ("shared", "rank"):
+                state[part]["anchor"] = self.recorder.ring[anchor][part]
+        summary = {
+            "step": progress.step,
+            "epoch": progress.latest_epoch,
+            "metrics": dict(progress.metrics) if progress.metrics_step == progress.step else {},
+            "cut_short": progress.is_cut_short,
+            "best": self.best,
+        }
+        self.checkpoints.save(state, summary, self.metrics_log.sync, reachable)
+        self._saved = self._position
+        self.timing.checkpoint += perf_counter() - started
+
+    def roll_back(self, step: int) -> None:
+        assert self.recorder is not None
+        self.registry.load_state_dict(self.recorder.ring[self.recorder.roll_back(step, self.ledger)])
+        # The checkpoint first: until it has replaced the later ones, a resume needs their metrics.
+        self._saved = None
+        self.save()
+        self.checkpoints.wait()
+        self.rewind_metrics()
+
+    def rewind_metrics(self) -> None:
+        if self.checkpoints.processes.is_main:
+            self.checkpoints.wait()
+            self.metrics_log.rewind(self.progress.step, self.progress.epoch + self.progress.is_cut_short)

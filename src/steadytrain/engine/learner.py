@@ -1,0 +1,163 @@
+"""Gradients for one step, over its micro-batches and all processes."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from steadytrain.contracts import Batch, Output, State
+from steadytrain.engine.hardware import Precision, autocast
+from steadytrain.engine.parallel import Parallel
+from steadytrain.errors import UsageError
+from steadytrain.tensors import local_part, to_device
+
+# Processes must divide by the same number before they know the total. A typical one keeps fp16 in range.
+_NOMINAL_COUNT = 256
+_WHOLE = nullcontext()
+
+
+class Measured(NamedTuple):
+    loss: float
+    grad_norm: float
+    sums: dict[str, float]  # count, examples, loss, parts/*, and the task's metrics
+    outputs: list[Output]  # this process's
+    overflow: bool
+
+
+def named_sums(output: Output) -> dict[str, Tensor]:
+    sums = {"loss": output.loss.detach().sum(), **output.metrics}
+    for name, part in output.parts.items():
+        sums[f"parts/{name}"] = part.detach()
+    return sums
+
+
+def read_floats(values: Sequence[Any], device: torch.device) -> list[float]:
+    """On a GPU this is one transfer, and the only point at which the host waits."""
+    if device.type == "cpu":
+        return [float(value) for value in values]
+    return torch.stack([torch.as_tensor(value, device=device).float() for value in values]).tolist()
+
+
+class LossScaler:
+    """`torch.amp.GradScaler`'s rule on a host float: the norm already tells of overflow, without a second wait."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self.scale = 2.0**16 if enabled else 1.0
+        self._sound_steps = 0
+
+    def can_shrink(self) -> bool:
+        return self._enabled and self.scale > 1
+
+    def update(self, overflow: bool) -> None:
+        if self._enabled:
+            self._sound_steps = 0 if overflow else self._sound_steps + 1
+            if overflow or self._sound_steps % 2000 == 0:
+                self.scale *= 0.5 if overflow else 2.0
+
+    def state_dict(self) -> State:
+        return {"scale": self.scale, "sound_steps": self._sound_steps} if self._enabled else {}
+
+    def load_state_dict(self, state: State) -> None:
+        if state and self._enabled:
+            self.scale, self._sound_steps = state["scale"], state["sound_steps"]
+
+
+class Learner:
+    def __init__(
+        self, parallel: Parallel, precision: Precision, clip_norm: float | None, compile: bool
+    ) -> None:
+        self._parallel, self._clip_norm = parallel, clip_norm
+        self._task, self._device, self._processes = parallel.task, parallel.device, parallel.processes
+        self._autocast = autocast(precision, self._device)
+        self._parameters = list(parallel.model.parameters())
+        self._has_buffers = next(parallel.model.buffers(), None) is not None
+        self._buffers_before: list[Tensor] = []
+        self._grads: list[Tensor] = []
+        self._factor = 1.0
+        self.module = torch.compile(parallel.module) if compile else parallel.module
+        self.scaler = LossScaler(precision == "fp16")
+
+    def compute_gradients(self, batches: Sequence[Batch]) -> Measured:
+        for parameter in self._parameters:
+            parameter.grad = None
+        if self._has_buffers:
+            self._buffers_before = [buffer.clone() for buffer in self._parallel.model.buffers()]
+        outputs, unit = self._backward(batches)
+        sums, norm = self._add_up(batches, outputs)
+        count = sums["count"]
+        if count <= 0:
+            raise UsageError("The task counted no tokens or samples in a whole step, so it has no mean loss.")
+        # The gradients hold sum / unit, scaled, and averaged over the processes. This makes them sum / count.
+        self._factor = unit * self._processes.count / (count * self.scaler.scale)
+        loss, norm = sums["loss"] / count, norm * self._factor
+        overflow = not math.isfinite(norm) and math.isfinite(loss) and self.scaler.can_shrink()
+        return Measured(loss, norm, sums, outputs, overflow)
+
+    def _backward(self, batches: Sequence[Batch]) -> tuple[list[Output], int]:
+        outputs = []
+        unit = _NOMINAL_COUNT if self._processes.count > 1 else 0
+        for batch in batches:
+            if batch.fresh:
+                self._task.reset()
+            data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
+            with _WHOLE if batch is batches[-1] else self._parallel.accumulating():
+                with self._autocast:
+                    objective, output = self.module(data)
+                unit = unit or max(1, output.count)
+                objective.backward(
+                    torch.full_like(objective, 0.0 if batch.filler else self.scaler.scale / unit)
+                )
+            outputs.append(output)
+        return outputs, unit
+
+    def _add_up(self, batches: Sequence[Batch], outputs: Sequence[Output]) -> tuple[dict[str, float], float]:
+        self._grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        if self._parallel.shards_gradients:
+            self._grads = [local_part(grad) for grad in self._grads]
+        named = [named_sums(output) for output in outputs]
+        tensors = [value for each in named for value in each.values()]
+        values = iter(read_floats([*tensors, *_norms(self._grads)], self._device))
+        sums = {"count": 0.0, "examples": 0.0}
+        for batch, output, each in zip(batches, outputs, named, strict=True):
+            if not batch.filler:
+                sums["count"] += output.count
+                sums["examples"] += len(batch.samples)
+            for name, value in zip(each, values, strict=False):
+                sums[name] = sums.get(name, 0.0) + (0.0 if batch.filler else value)
+        norm = math.hypot(*values)
+        if self._processes.count > 1:
+            mine = norm * norm if self._parallel.shards_gradients or self._processes.is_main else 0.0
+            *totals, squares = self._processes.sum([*sums.values(), mine])
+            sums, norm = dict(zip(sums, totals, strict=True)), math.sqrt(squares)
+        return sums, norm
+
+    def finish_gradients(self, norm: float) -> None:
+        """Divides and clips in one pass, and in none if there is nothing to do."""
+        factor = self._factor
+        if self._clip_norm is not None and norm > self._clip_norm:
+            factor *= self._clip_norm / (norm + 1e-6)
+        if factor != 1:
+            torch._foreach_mul_(self._grads, factor)
+
+    def undo_forward(self) -> None:
+        """A dropped batch must leave nothing behind in running statistics or carried state."""
+        with torch.no_grad():
+            for buffer, before in zip(self._parallel.model.buffers(), self._buffers_before, strict=False):
+                if buffer.shape == before.shape:
+                    buffer.copy_(before)
+        self.reset_task()
+
+    def reset_task(self) -> None:
+        self._task.reset()
+
+
+def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
+    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    if not dense:
+        raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
+    norms = torch._foreach_norm(dense)
+    return norms if dense[0].is_cpu else [torch.linalg.vector_norm(torch.stack(norms))]

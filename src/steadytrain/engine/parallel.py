@@ -1,0 +1,120 @@
+"""How the model is laid over processes: whole in each (DDP), or sharded (FSDP2)."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from steadytrain.contracts import Output, Task
+from steadytrain.errors import UsageError
+from steadytrain.processes import Processes
+
+
+class _TaskStep(nn.Module):
+    """DDP and FSDP hook into `forward`. With the task inside it, a task may call any method of the model."""
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model = model
+        self._task = task
+
+    def forward(self, batch: Any) -> tuple[Tensor, Output]:
+        output = self._task.step(self.model, batch)
+        return output.loss if output.objective is None else output.objective, output
+
+
+class Parallel:
+    """One process, or DDP under torchrun."""
+
+    shards_gradients = False
+
+    def __init__(self, processes: Processes, find_unused_parameters: bool = True) -> None:
+        self.processes = processes
+        self._find_unused = find_unused_parameters
+
+    def distribute(self, model: nn.Module, task: Task, device: torch.device) -> None:
+        """Call this before building the optimizer: sharding replaces the parameters."""
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise UsageError("The model has no parameters to train.")
+        self.model, self.task, self.device = model.to(device), task, device
+        task.to(device)
+        self.module: Any = self._wrap(_TaskStep(model, task))
+
+    def _wrap(self, module: _TaskStep) -> Any:
+        if self.processes.count == 1:
+            return module.forward
+        return nn.parallel.DistributedDataParallel(
+            module, find_unused_parameters=self._find_unused, gradient_as_bucket_view=True
+        )
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        """Gradients stay local."""
+        return self.module.no_sync() if self.processes.count > 1 else nullcontext()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The same whole model in every process, and no collectives inside."""
+        if self.processes.count > 1:
+            for buffer in self.model.buffers():
+                dist.broadcast(buffer, 0)
+        yield
+
+
+class FullySharded(Parallel):
+    """Each member of a `ModuleList` is gathered by itself; the rest of the model, together."""
+
+    shards_gradients = True
+
+    def __init__(self, processes: Processes) -> None:
+        if processes.group is None:
+            raise UsageError(
+                "parallel=fsdp needs torchrun, as in: torchrun --nproc-per-node 2 src/train.py ..."
+            )
+        super().__init__(processes)
+
+    def _wrap(self, module: _TaskStep) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.device.type, (self.processes.count,))
+        self._blocks: list[Any] = [fully_shard(block, mesh=mesh) for block in _blocks(module)]
+        return fully_shard(module, mesh=mesh, reshard_after_forward=False)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self.module.set_requires_gradient_sync(False)
+        yield
+        self.module.set_requires_gradient_sync(True)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        # Gathered once: decoding calls the blocks a different number of times in each process.
+        for unit in (self.module, *self._blocks):
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        with super().evaluating():
+            yield
+        for unit in (self.module, *self._blocks):
+            unit.set_reshard_after_forward(unit is not self.module, recurse=False)
+            unit.reshard()
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    def find(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            # Weight dropout reads a recurrent layer's weights before its forward would gather them.
+            listed = isinstance(parent, nn.ModuleList) and not isinstance(
+                child, nn.RNNBase | nn.ModuleList | nn.ModuleDict
+            )
+            if listed and {uses[parameter] for parameter in child.parameters()} == {1}:
+                yield child
+            else:
+                yield from find(child)
+
+    return list(find(module))

@@ -1,0 +1,83 @@
+"""Matrix products through oneDNN on AMD's AVX-512 processors, where torch's default runs at half speed."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Below this many multiplications the call's own cost outweighs the gain.
+_WORTHWHILE = 2**22
+
+
+@functools.cache
+def _processor() -> frozenset[str]:
+    """The vendor and flags. The choice of kernel must not rest on a timing, or runs would differ."""
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            return frozenset(file.read(8192).split())
+    except OSError:
+        return frozenset()
+
+
+def has_fast_bfloat16() -> bool:
+    return "avx512_bf16" in _processor() and torch.backends.mkldnn.is_available()
+
+
+def _prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        inputs.is_cpu
+        and not torch.compiler.is_compiling()
+        and inputs.numel() * len(weight) >= _WORTHWHILE
+        and inputs.dtype == weight.dtype == torch.float32
+        and {"AuthenticAMD", "avx512f"} <= _processor()
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, outside autograd."""
+    if _prefers_onednn(inputs, weight):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return F.linear(inputs, weight, bias)
+
+
+def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
+    """`output_grad.T @ inputs`. oneDNN copies a transposed left side, so the narrower one goes there."""
+    if output_grad.shape[1] <= inputs.shape[1]:
+        return product(output_grad.t().contiguous(), inputs.t())
+    return product(inputs.t().contiguous(), output_grad.t()).t()
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            product(rows, weight.t()).view(inputs.shape) if for_inputs else None,
+            weight_gradient(rows, inputs.reshape(len(rows), -1)) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not torch.is_autocast_enabled("cpu") and _prefers_onednn(inputs, weight):
+        return _OneDNNLinear.apply(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
+
+
+class Linear(nn.Linear):
+    """`nn.Linear`, with the same parameters."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)

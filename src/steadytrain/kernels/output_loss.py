@@ -1,0 +1,106 @@
+"""The output layer and cross-entropy as one operation, in chunks, with gradients formed on the way."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steadytrain.kernels.linear import linear, product, weight_gradient
+
+# Logits held at once: few enough to stay in the processor's cache, enough for an efficient product.
+_CHUNK_LOGITS = 2**22
+_MIN_CHUNK_ROWS = 256
+
+
+class TokenLosses(NamedTuple):
+    objective: Tensor  # summed, with label smoothing; the one to differentiate
+    losses: Tensor  # per token, without smoothing
+    predictions: Tensor  # per token, the likeliest
+
+    @classmethod
+    def of(cls, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> "TokenLosses":
+        """The plain form. Targets of -100 count for nothing."""
+        log_probabilities = logits.float().log_softmax(-1)
+        losses = F.nll_loss(log_probabilities, targets, reduction="none")
+        objective = losses.sum()
+        if smoothing:
+            uniform = -(log_probabilities.mean(-1) * (targets >= 0)).sum()
+            objective = (1 - smoothing) * objective + smoothing * uniform
+        return cls(objective, losses.detach(), logits.argmax(-1))
+
+
+def output_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float = 0.0
+) -> TokenLosses:
+    """`TokenLosses.of(F.linear(hidden, weight, bias), targets, smoothing)`, for rows of `hidden`."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    if not hidden.is_cpu or torch.compiler.is_compiling() or dtype not in (torch.float32, torch.bfloat16):
+        return TokenLosses.of(linear(hidden, weight, bias), targets, smoothing)
+    training = torch.is_grad_enabled()
+    with torch.autocast("cpu", enabled=False):
+        return TokenLosses(*_Fused.apply(hidden, weight, bias, targets, smoothing, dtype, training))
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        classes, width = weight.shape
+        chunks = max(1, min(-(-len(hidden) * classes // _CHUNK_LOGITS), len(hidden) // _MIN_CHUNK_ROWS))
+        matrix, offsets = weight.to(dtype), None if bias is None else bias.to(dtype)
+        objective, losses, predictions, hidden_grads = torch.zeros(()), [], [], []
+        layer_grad = None
+        for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
+            logits = product(rows, matrix, offsets)
+            grad = logits.softmax(-1, dtype=dtype if training else torch.float32)
+            likeliest = _argmax_of_probabilities(grad)[:, None]
+            # The largest probability cannot underflow, so it gives the normaliser without another pass.
+            normaliser = logits.gather(1, likeliest).float() - grad.gather(1, likeliest).float().log()
+            counted, wanted = (wanted >= 0)[:, None], wanted.clamp(min=0)[:, None]
+            loss = (normaliser - logits.gather(1, wanted)) * counted
+            objective += (1 - smoothing) * loss.sum()
+            if smoothing:
+                objective += smoothing * ((normaliser - logits.mean(-1, keepdim=True)) * counted).sum()
+            losses.append(loss[:, 0])
+            predictions.append(likeliest[:, 0])
+            if not training:
+                continue
+            grad.scatter_(1, wanted, grad.gather(1, wanted) - (1 - smoothing))
+            if smoothing:
+                grad -= smoothing / classes
+            if not counted.all():
+                grad *= counted
+            hidden_grads.append(product(grad, matrix.t()))
+            # A column of ones makes the same product give the bias's gradient.
+            part = weight_gradient(grad, F.pad(rows, (0, 1), value=1.0))
+            layer_grad = part if layer_grad is None else layer_grad.float().add_(part)
+        if layer_grad is not None:
+            bias_grad = None if bias is None else layer_grad[:, width]
+            ctx.save_for_backward(torch.cat(hidden_grads), layer_grad[:, :width], bias_grad)
+        per_token = torch.cat(losses), torch.cat(predictions)
+        ctx.mark_non_differentiable(*per_token)
+        return objective, *per_token
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [
+            None if grad is None else torch.empty(grad.shape).copy_(grad).mul_(scale)
+            for grad in ctx.saved_tensors
+        ]
+        return *grads, None, None, None, None
+
+
+def _argmax_of_probabilities(probabilities: Tensor) -> Tensor:
+    # Non-negative floats order as their bits do, and NumPy's integer argmax is vectorised; torch's is not.
+    bits = probabilities.view(torch.int16 if probabilities.dtype == torch.bfloat16 else torch.int32)
+    return torch.from_numpy(bits.numpy().argmax(1))

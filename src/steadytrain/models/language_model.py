@@ -1,0 +1,60 @@
+"""What the language models share."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from steadytrain.kernels import dropout, has_fast_bfloat16
+
+# Dropped weights are new tensors at every step, so cuDNN has to gather them; there is nothing to fix.
+warnings.filterwarnings("ignore", message="RNN module weights are not part of single contiguous")
+
+
+class Features(NamedTuple):
+    hidden: Tensor  # (batch, time, width), for `head`
+    state: Any = None  # carried to the next window; None if the model is not recurrent
+    penalties: Mapping[str, Tensor] = {}  # means that are optimised but not reported
+
+
+class LanguageModel(nn.Module, ABC):
+    """`features` then `head`. They are apart so that the task can fuse the head with the loss."""
+
+    domain = "text"
+    head: nn.Linear
+
+    @abstractmethod
+    def features(self, tokens: Tensor, state: Any = None) -> Features: ...
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Logits for (batch, time) tokens, from an empty state."""
+        return self.head(self.features(tokens).hidden)
+
+    @torch.no_grad()
+    def _start_at_unigram(self, token_counts: Tensor | None) -> None:
+        """Saves the many steps that it would take to learn how common each token is."""
+        if token_counts is None:
+            raise ValueError("unigram_bias needs token_counts.")
+        smoothed = token_counts.double() + 1
+        self.head.bias.copy_((smoothed / smoothed.sum()).log())
+
+
+def run_lstm(
+    layer: nn.LSTM, inputs: Tensor, state: Any, weight_dropout: float = 0.0
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """One layer over (time, batch, width), with DropConnect on its recurrent weights."""
+    if inputs.is_cpu and torch.is_autocast_enabled("cpu"):
+        if torch.get_autocast_dtype("cpu") != torch.bfloat16 or not has_fast_bfloat16():
+            # oneDNN has no LSTM in this type here.
+            with torch.autocast("cpu", enabled=False):
+                return run_lstm(layer, inputs.float(), state, weight_dropout)
+    if weight_dropout:
+        dropped = {"weight_hh_l0": dropout(layer.get_parameter("weight_hh_l0"), weight_dropout)}
+        outputs, (hidden, cell) = functional_call(layer, dropped, (inputs, state), tie_weights=False)
+    else:
+        outputs, (hidden, cell) = layer(inputs, state)
+    return outputs, (hidden.detach().to(inputs.dtype), cell.detach().to(inputs.dtype))

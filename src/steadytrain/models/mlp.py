@@ -1,0 +1,34 @@
+"""A multilayer perceptron."""
+
+from itertools import pairwise
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from steadytrain.values import Count, Fraction
+
+
+class MLP(nn.Module):
+    domain = "samples"
+
+    def __init__(
+        self,
+        input_size: Count,
+        output_size: Count,
+        hidden_size: Count = 64,
+        layers: Count = 2,
+        dropout: Fraction = 0.0,
+    ) -> None:
+        super().__init__()
+        self.dropout = dropout
+        widths = [input_size, *[hidden_size] * layers]
+        self.hidden = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
+        self.head = nn.Linear(hidden_size, output_size)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values = inputs.reshape(len(inputs), -1) if inputs.ndim != 2 else inputs
+        for layer in self.hidden:
+            values = layer(values).relu()
+            if self.dropout:
+                values = F.dropout(values, self.dropout, self.training)
+        return self.head(values)

@@ -1,0 +1,122 @@
+"""Muon (Jordan et al., 2024) for hidden matrices, and AdamW for the other parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain.contracts import State
+from steadytrain.kernels import has_fast_bfloat16
+from steadytrain.optim.base import EagerOptimizer
+from steadytrain.tensors import placed_like, whole
+from steadytrain.values import Count, Fraction, NonNegative, Positive
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+
+
+class Muon(EagerOptimizer):
+    """Matrix updates have the RMS `lr * matrix_scale`, so one learning rate serves both kinds.
+
+    `torch.optim.Muon` takes only matrices, one at a time, and always in bfloat16, which most CPUs emulate.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: Positive,
+        matrix_scale: Positive = 0.2,
+        momentum: Fraction = 0.9,
+        iterations: Count = 5,
+        betas: tuple[Fraction, Fraction] = (0.9, 0.99),
+        eps: Positive = 1e-8,
+        weight_decay: NonNegative = 0.0,
+    ) -> None:
+        hidden = _hidden_matrices(model)
+        matrices = [weight for weight in model.parameters() if weight in hidden]
+        others = [weight for weight in model.parameters() if weight not in hidden]
+        groups = [
+            {
+                "params": matrices,
+                "matrix_scale": matrix_scale,
+                "momentum": momentum,
+                "iterations": iterations,
+            },
+            {"params": others, "betas": tuple(betas), "eps": eps},
+        ]
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                weights = [weight for weight in group["params"] if weight.grad is not None]
+                if weights:
+                    (self._adamw if "betas" in group else self._muon)(weights, group)
+        return loss
+
+    def _buffers(self, weights: list[Any], name: str, make: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        for weight in weights:
+            if name not in self.state[weight]:
+                self.state[weight][name] = make(weight)
+        return [self.state[weight][name] for weight in weights]
+
+    def _muon(self, weights: list[Any], group: State) -> None:
+        grads = [weight.grad for weight in weights]
+        buffers = self._buffers(weights, "momentum_buffer", torch.zeros_like)
+        torch._foreach_lerp_(buffers, grads, 1 - group["momentum"])
+        if group["weight_decay"]:
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        by_shape = defaultdict(list)
+        for weight, ahead in zip(
+            weights, torch._foreach_lerp(grads, buffers, group["momentum"]), strict=True
+        ):
+            matrix = whole(ahead).flatten(1)
+            by_shape[matrix.shape].append((weight, matrix))
+        for shape, members in by_shape.items():
+            updates = orthogonalise(torch.stack([matrix for _, matrix in members]), group["iterations"])
+            size = group["lr"] * group["matrix_scale"] * max(shape) ** 0.5
+            for (weight, _), update in zip(members, updates, strict=True):
+                weight.add_(placed_like(update.reshape(weight.shape), weight), alpha=-size)
+
+    def _adamw(self, weights: list[Any], group: State) -> None:
+        steps = self._buffers(weights, "updates", lambda weight: torch.zeros((), device=weight.device))
+        torch._foreach_add_(steps, 1)
+        torch._fused_adamw_(
+            weights,
+            [weight.grad for weight in weights],
+            self._buffers(weights, "exp_avg", torch.zeros_like),
+            self._buffers(weights, "exp_avg_sq", torch.zeros_like),
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
+    """Moves the singular values of a stack of matrices near 1, by Newton-Schulz iteration."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    values = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
+    if values.is_cuda or (values.is_cpu and has_fast_bfloat16()):
+        values = values.bfloat16()
+    values = values.mT.contiguous() if tall else values
+    a, b, c = _QUINTIC
+    for _ in range(iterations):
+        gram = values @ values.mT
+        values = torch.baddbmm(values, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), values, beta=a)
+    return (values.mT if tall else values).to(matrices.dtype, memory_format=torch.contiguous_format)
+
+
+def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """Everything with two or more axes, but for embeddings and the last linear layer."""
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    output = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    outer = {module.weight for module in (*embeddings, *output)}
+    return {weight for weight in model.parameters() if weight.ndim >= 2 and weight not in outer}

@@ -1,0 +1,198 @@
+"""Learning-rate schedules. Each is a factor on the configured rate, so `optimizer.lr` is the peak."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+
+from steadytrain.contracts import Scalars, Scheduler, State
+from steadytrain.errors import UsageError
+from steadytrain.improvement import Improvement
+from steadytrain.values import Count, Fraction, Mode, Natural, NonNegative, Positive
+
+
+@dataclass
+class _Factor(Scheduler):
+    optimizer: Optimizer
+    warmup_steps: Natural = 0
+
+    def __post_init__(self) -> None:
+        self._peaks = [group["lr"] for group in self.optimizer.param_groups]
+        self._steps = self._epochs = 0
+
+    @abstractmethod
+    def _factor(self) -> float:
+        """For the coming update, apart from warm-up."""
+
+    def _write(self) -> None:
+        factor = self._factor()
+        if self._steps < self.warmup_steps:
+            factor *= (self._steps + 1) / self.warmup_steps
+        for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * factor
+
+    def plan(self, total_steps: int | None) -> None:
+        self._write()
+
+    def step_finished(self) -> None:
+        self._steps += 1
+        if self.interval == "step" or self._steps <= self.warmup_steps:
+            self._write()
+
+    def epoch_finished(self, metrics: Scalars) -> None:
+        self._epochs += 1
+        self._write()
+
+    def state_dict(self) -> State:
+        return {"steps": self._steps, "epochs": self._epochs}
+
+    def load_state_dict(self, state: State) -> None:
+        self._steps, self._epochs = state["steps"], state["epochs"]
+        self._write()
+
+
+@dataclass
+class Constant(_Factor):
+    interval = "epoch"
+
+    def _factor(self) -> float:
+        return 1.0
+
+
+@dataclass
+class Step(_Factor):
+    """Multiplies by `gamma` every `step_size` epochs; first at `first_epoch`, if that is given."""
+
+    step_size: Count = 10
+    gamma: Positive = 0.1
+    first_epoch: Natural | None = None
+    interval = "epoch"
+
+    def _factor(self) -> float:
+        first = self.step_size if self.first_epoch is None else self.first_epoch
+        return self.gamma ** max(0, (self._epochs - first) // self.step_size + 1)
+
+
+@dataclass
+class _Decay(_Factor):
+    """After warm-up, stays at the peak for the share `hold` of the steps, then falls to `final_factor`."""
+
+    total_steps: Count | None = None  # None: the length of the run
+    final_factor: NonNegative = 0.0
+    hold: Fraction = 0.0
+    interval = "step"
+
+    @abstractmethod
+    def _remaining(self, progress: float) -> float: ...
+
+    def plan(self, total_steps: int | None) -> None:
+        total = self.total_steps or total_steps
+        if total is None:
+            raise UsageError(
+                "The scheduler needs the length of the run: set trainer.max_steps or scheduler.total_steps."
+            )
+        self._start = self.warmup_steps + self.hold * max(0, total - self.warmup_steps)
+        self._span = max(1.0, total - self._start)
+        self._write()
+
+    def _factor(self) -> float:
+        progress = min(1.0, max(0.0, (self._steps - self._start) / self._span))
+        return self.final_factor + (1 - self.final_factor) * self._remaining(progress)
+
+
+@dataclass
+class Cosine(_Decay):
+    def _remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass
+class Linear(_Decay):
+    def _remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+@dataclass
+class Noam(_Factor):
+    """Linear warm-up, then the inverse square root of the step (Vaswani et al., 2017)."""
+
+    warmup_steps: Count = 400
+    interval = "step"
+
+    def _factor(self) -> float:
+        return min(1.0, math.sqrt(self.warmup_steps / (self._steps + 1)))
+
+
+@dataclass
+class Plateau(_Factor):
+    """Multiplies by `factor` after more than `patience` epochs without improvement."""
+
+    metric: str = "val/loss"
+    mode: Mode = "min"
+    factor: Positive = 0.25
+    patience: Natural = 1
+    rtol: NonNegative = 1e-4
+    min_factor: NonNegative = 0.0
+    interval = "metric"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.watches = self.metric
+        self._improvement = Improvement(self.mode, rtol=self.rtol, atol=math.inf)
+        self._scale = 1.0
+
+    def _factor(self) -> float:
+        return max(self._scale, self.min_factor)
+
+    def epoch_finished(self, metrics: Scalars) -> None:
+        if self._improvement.stalls(self.metric, metrics, self.patience):
+            self._scale *= self.factor
+        super().epoch_finished(metrics)
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "scale": self._scale, "improvement": self._improvement.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._scale = state["scale"]
+        self._improvement.load_state_dict(state["improvement"])
+        super().load_state_dict(state)
+
+
+class TorchScheduler(Scheduler):
+    """Adapts any class of `torch.optim.lr_scheduler`; `build` makes it from the optimizer."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        build: Callable[[Optimizer], Any],
+        interval: Literal["step", "epoch", "metric"],
+        metric: str = "val/loss",
+    ) -> None:
+        self.interval = interval
+        self.watches = metric if interval == "metric" else None
+        self._configured = optimizer.param_groups[0]["lr"]
+        self._scheduler = build(optimizer)
+
+    def step_finished(self) -> None:
+        if self.interval == "step":
+            self._scheduler.step()
+
+    def epoch_finished(self, metrics: Scalars) -> None:
+        if self.watches:
+            self._scheduler.step(metrics[self.watches])
+        elif self.interval == "epoch":
+            self._scheduler.step()
+
+    def state_dict(self) -> State:
+        return {"configured": self._configured, "scheduler": self._scheduler.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        if state["configured"] != self._configured:
+            raise UsageError(
+                "optimizer.lr cannot change under a torch scheduler, whose state holds the old rate. "
+                "Scale it instead: +policy=constant policy.constant.initial=RATE"
+            )
+        self._scheduler.load_state_dict(state["scheduler"])

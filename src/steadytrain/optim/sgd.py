@@ -1,0 +1,161 @@
+"""SGD, and its two forms that also keep the plain mean of the iterates."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from steadytrain.contracts import Scalars, State
+from steadytrain.errors import UsageError
+from steadytrain.optim.base import EagerOptimizer
+from steadytrain.values import Count, Fraction, Natural, NonNegative, Positive
+
+log = logging.getLogger(__name__)
+
+
+class SGD(EagerOptimizer):
+    """The updates of `torch.optim.SGD`, with fewer passes over the weights."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Positive,
+        momentum: Fraction = 0.0,
+        weight_decay: NonNegative = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        if nesterov and not momentum:
+            raise UsageError("optimizer.nesterov needs optimizer.momentum above 0.")
+        super().__init__(
+            params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
+        )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            self._update()
+        return loss
+
+    def _update(self) -> None:
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
+                continue
+            steps: Sequence[Tensor] = [weight.grad for weight in weights]
+            if group["momentum"]:
+                steps = self._with_momentum(weights, steps, group)
+            elif group["weight_decay"]:
+                # Not a product with 1 - lr * decay, which float32 rounds to 1 for a small decay.
+                torch._foreach_add_(weights, weights, alpha=-group["lr"] * group["weight_decay"])
+            torch._foreach_add_(weights, list(steps), alpha=-group["lr"])
+
+    def _with_momentum(
+        self, weights: list[Tensor], grads: Sequence[Tensor], group: State
+    ) -> Sequence[Tensor]:
+        if group["weight_decay"]:
+            grads = torch._foreach_add(list(grads), weights, alpha=group["weight_decay"])
+        for weight in weights:
+            if "momentum_buffer" not in self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
+        torch._foreach_mul_(buffers, group["momentum"])
+        torch._foreach_add_(buffers, list(grads))
+        return (
+            torch._foreach_add(list(grads), buffers, alpha=group["momentum"])
+            if group["nesterov"]
+            else buffers
+        )
+
+
+class ASGD(SGD):
+    """SGD that also averages every iterate after its first `start_step` updates."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Positive,
+        momentum: Fraction = 0.0,
+        weight_decay: NonNegative = 0.0,
+        start_step: Natural | None = 0,
+    ) -> None:
+        super().__init__(params, lr, momentum, weight_decay)
+        self._start_step = start_step
+        self._updates = 0
+        self._averaged = 0
+
+    def _should_average(self) -> bool:
+        return self._averaged > 0 or (self._start_step is not None and self._updates > self._start_step)
+
+    def _update(self) -> None:
+        super()._update()
+        self._updates += 1
+        if not self._should_average():
+            return
+        self._averaged += 1
+        weights = [
+            weight for group in self.param_groups for weight in group["params"] if weight.requires_grad
+        ]
+        for weight in weights:
+            if "average" not in self.state[weight]:
+                self.state[weight]["average"] = weight.detach().clone()
+        torch._foreach_lerp_(
+            [self.state[weight]["average"] for weight in weights], weights, 1 / self._averaged
+        )
+
+    def averages(self) -> dict[Tensor, Tensor]:
+        return {weight: state["average"] for weight, state in self.state.items() if "average" in state}
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "updates": self._updates, "averaged": self._averaged}
+
+    def load_state_dict(self, state_dict: State) -> None:
+        super().load_state_dict(state_dict)
+        self._updates, self._averaged = state_dict["updates"], state_dict["averaged"]
+
+
+class NTASGD(ASGD):
+    """Starts to average, for good, once the validation loss stops improving (Merity et al., 2017)."""
+
+    watches = "val/loss"
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Positive,
+        momentum: Fraction = 0.0,
+        weight_decay: NonNegative = 0.0,
+        n: Count = 5,
+        rule: Literal["reference", "window"] = "reference",
+    ) -> None:
+        super().__init__(params, lr, momentum, weight_decay, start_step=None)
+        self._n, self._rule = n, rule
+        self._losses: list[float] = []
+        self.triggered = False
+
+    def _should_average(self) -> bool:
+        return self.triggered
+
+    def epoch_finished(self, metrics: Scalars) -> Scalars:
+        if not self.triggered:
+            loss = metrics[self.watches]
+            self._losses.append(math.inf if math.isnan(loss) else loss)
+            self.triggered = self._fires()
+            if self.triggered:
+                log.info("NT-ASGD: triggered after epoch %d; averaging from here on.", len(self._losses) - 1)
+        return {"optimizer/averaging": float(self.triggered)}
+
+    def _fires(self) -> bool:
+        losses, n, latest = self._losses, self._n, len(self._losses) - 1
+        if self._rule == "reference":
+            return latest > n and losses[latest] > min(losses[: latest - n])
+        return latest >= n and losses[latest - n] < min(losses[latest - n + 1 :])
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "losses": list(self._losses), "triggered": self.triggered}
+
+    def load_state_dict(self, state_dict: State) -> None:
+        super().load_state_dict(state_dict)
+        self._losses, self.triggered = list(state_dict["losses"]), state_dict["triggered"]

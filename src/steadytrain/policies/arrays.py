@@ -1,0 +1,24 @@
+"""Saves what validation returned."""
+
+from dataclasses import dataclass
+
+from steadytrain.arrays import save_arrays
+from steadytrain.contracts import EpochFinished, Policy, RunStarted
+from steadytrain.values import Count
+
+
+@dataclass
+class Arrays(Policy):
+    """Writes arrays/valid/step_N.npz."""
+
+    every_epochs: Count = 1
+
+    wants_arrays = True
+    watches = "val/loss"
+
+    def run_started(self, event: RunStarted) -> None:
+        self._folder = event.folder / "arrays" / "valid" if event.is_main else None
+
+    def epoch_finished(self, event: EpochFinished) -> None:
+        if self._folder and (event.epoch + 1) % self.every_epochs == 0:
+            save_arrays(self._folder / f"step_{event.step:09d}.npz", event.arrays)

@@ -1,0 +1,111 @@
+"""Detects loss spikes, and sets up the flight recorder that acts on them."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+from steadytrain.contracts import Alarm, GradientsReady, Policy, Recording, Reply, State
+from steadytrain.values import Count, Natural, Positive
+
+_MEMORY = 100  # steps from which the ordinary deviation is taken
+_REFRESH = 10  # steps between two estimates of it
+_MIN_NORM_RATIO = math.log(10)
+
+
+class _Series:
+    """Recent values, and how far a value ordinarily lies from the mean of those before it."""
+
+    def __init__(self, window: int) -> None:
+        self.recent: deque[float] = deque(maxlen=window)
+        self.deviations: deque[float] = deque(maxlen=_MEMORY)
+        self.mean = 0.0
+        self.spread = math.inf
+        self.count = 0
+
+    def add(self, value: float) -> None:
+        if self.recent:
+            self.deviations.append(abs(value - self.mean))
+        self.recent.append(value)
+        self.mean = sum(self.recent) / len(self.recent)
+        self.count += 1
+        if self.count % _REFRESH == 0:
+            # The ninth decile: a few earlier spikes do not move it.
+            self.spread = sorted(self.deviations)[len(self.deviations) * 9 // 10]
+
+    def state_dict(self) -> State:
+        return {**vars(self), "recent": list(self.recent), "deviations": list(self.deviations)}
+
+    def load_state_dict(self, state: State) -> None:
+        recent = deque(state["recent"], self.recent.maxlen)
+        vars(self).update(state, recent=recent, deviations=deque(state["deviations"], _MEMORY))
+
+
+@dataclass(kw_only=True)
+class Spike(Policy):
+    """conf/policy/spike.yaml explains the settings. The engine itself raises the alarm for non-finite numbers."""
+
+    warmup: Natural = 30
+    window: Count = 10
+    factor: Positive = 25.0
+    outlier: Positive | None = 8.0
+    action: Literal["record", "stop", "skip", "rollback"] = "record"
+    capacity: Count = 10
+    every: Count = 100
+    after: Natural = 10
+    max_incidents: Natural = 5
+    max_megabytes: Positive = 1024.0
+    lookback: Natural = 5
+    lr_factor: Positive = 1.0
+    max_rollbacks: Natural = 20
+    max_skips: Count = 50
+
+    def __post_init__(self) -> None:
+        self.recording = Recording(**{name: getattr(self, name) for name in Recording.__annotations__})
+        self._losses, self._log_norms = _Series(self.window), _Series(self.window)
+        self._usual_size = 0.0
+        self._alarms_in_a_row = 0
+
+    def gradients_ready(self, event: GradientsReady) -> Reply:
+        if not (math.isfinite(event.loss) and math.isfinite(event.grad_norm)):
+            return None
+        log_norm = math.log(event.grad_norm) if event.grad_norm > 0 else None
+        reason = self._examine(event, log_norm) if event.step > self.warmup and self._losses.recent else None
+        self._alarms_in_a_row = self._alarms_in_a_row + 1 if reason else 0
+        # A spike is kept out of the baseline, or it would hide the next; a lasting change becomes the baseline.
+        if self._alarms_in_a_row == 0 or self._alarms_in_a_row > self.window:
+            self._losses.add(event.loss)
+            if log_norm is not None:
+                self._log_norms.add(log_norm)
+            self._usual_size += (event.size - self._usual_size) / min(self._losses.count, _MEMORY)
+        return Alarm(reason) if reason else None
+
+    def _examine(self, event: GradientsReady, log_norm: float | None) -> str | None:
+        loss, mean = event.loss, self._losses.mean
+        if mean > 0 and loss > self.factor * mean:
+            return f"loss {loss:.4g} is over {self.factor:g} times the recent mean of {mean:.4g}"
+        if self.outlier is None:
+            return None
+        # A short batch is noisier, through no fault of the run.
+        noise = math.sqrt(self._usual_size / event.size) if event.size < self._usual_size else 1.0
+        if loss - mean > self.outlier * noise * max(self._losses.spread, 0.02 * abs(mean), 1e-3):
+            return f"loss {loss:.4g} is an outlier from the recent mean of {mean:.4g}"
+        norms = self._log_norms
+        if log_norm is not None and log_norm - norms.mean - math.log(noise) > max(
+            self.outlier / 2 * norms.spread, _MIN_NORM_RATIO
+        ):
+            return f"gradient norm {event.grad_norm:.4g} is an outlier from the recent {math.exp(norms.mean):.4g}"
+        return None
+
+    def state_dict(self) -> State:
+        return {
+            "losses": self._losses.state_dict(),
+            "log_norms": self._log_norms.state_dict(),
+            "usual_size": self._usual_size,
+            "alarms_in_a_row": self._alarms_in_a_row,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._losses.load_state_dict(state["losses"])
+        self._log_norms.load_state_dict(state["log_norms"])
+        self._usual_size, self._alarms_in_a_row = state["usual_size"], state["alarms_in_a_row"]

@@ -1,0 +1,96 @@
+"""Policies that end a run early."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from steadytrain.contracts import (
+    EpochFinished,
+    Pause,
+    Policy,
+    Reply,
+    State,
+    StepFinished,
+    Stop,
+    ValidationStarted,
+)
+from steadytrain.improvement import Improvement
+from steadytrain.values import Count, Mode, NonNegative, Positive
+
+
+@dataclass
+class LossStop(Policy):
+    """Stops when an epoch's mean train loss is not finite, or exceeds `max_ratio` times the lowest."""
+
+    max_ratio: Positive = 3.0
+    _lowest = math.inf
+
+    def epoch_finished(self, event: EpochFinished) -> Reply:
+        loss, lowest = event.metrics["train/loss"], self._lowest
+        if not math.isfinite(loss):
+            return Stop(f"loss_stop: the mean train loss is {loss}")
+        self._lowest = min(lowest, loss)
+        # For a positive loss this is max_ratio * lowest; a negative one gets the same margin.
+        if math.isfinite(lowest) and loss > lowest + (self.max_ratio - 1) * abs(lowest):
+            return Stop(f"loss_stop: the mean train loss rose to {loss:.5g} from {lowest:.5g}")
+        return None
+
+    def state_dict(self) -> State:
+        return {"lowest": self._lowest}
+
+    def load_state_dict(self, state: State) -> None:
+        self._lowest = state["lowest"]
+
+
+@dataclass
+class EarlyStop(Policy):
+    """Stops after `patience` epochs in a row that did not improve the metric by over `min_delta`."""
+
+    metric: str = "val/loss"
+    mode: Mode = "min"
+    patience: Count = 5
+    min_delta: NonNegative = 0.0
+
+    def __post_init__(self) -> None:
+        self.watches = self.metric
+        self._improvement = Improvement(self.mode, rtol=math.inf, atol=self.min_delta)
+
+    def epoch_finished(self, event: EpochFinished) -> Reply:
+        if self._improvement.stalls(self.metric, event.metrics, self.patience - 1):
+            return Stop(f"early_stop: {self.metric} has not improved for {self.patience} epochs")
+        return None
+
+    def state_dict(self) -> State:
+        return self._improvement.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._improvement.load_state_dict(state)
+
+
+@dataclass
+class TimeLimit(Policy):
+    """Saves and leaves in time. The clock starts with the job, and again at each resume."""
+
+    minutes: Positive
+    margin_minutes: NonNegative = 0.0  # left for saving
+    started: float | None = None  # when the job began, by `time.monotonic`
+
+    def __post_init__(self) -> None:
+        self._deadline = (self.started or time.monotonic()) + 60 * (self.minutes - self.margin_minutes)
+        self._mark: float | None = None
+        self._validation_seconds = self._step_seconds = 0.0
+
+    def _leave_unless_time_for(self, seconds: float) -> Reply:
+        late = time.monotonic() + seconds >= self._deadline
+        return Pause(f"time_limit: {self.minutes:g} minutes are nearly over") if late else None
+
+    def step_finished(self, event: StepFinished) -> Reply:
+        now = time.monotonic()
+        self._step_seconds, self._mark = now - (self._mark or now), now
+        return self._leave_unless_time_for(self._step_seconds)
+
+    def validation_started(self, event: ValidationStarted) -> Reply:
+        return self._leave_unless_time_for(self._validation_seconds)
+
+    def epoch_finished(self, event: EpochFinished) -> None:
+        self._validation_seconds, self._mark = event.timing["time/validation"], None

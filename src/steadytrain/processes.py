@@ -1,0 +1,84 @@
+"""Agreement between the processes that torchrun started. With one process it costs nothing."""
+
+import functools
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from steadytrain.contracts import Shard
+from steadytrain.errors import UsageError, WriteError
+
+T = TypeVar("T")
+
+# One process may spend long preparing a corpus while the others wait. A dead peer is noticed at once.
+_TIMEOUT = timedelta(hours=2)
+
+
+class Processes:
+    """Small host-side collectives over gloo, so that they never wait for a GPU."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.rank = dist.get_rank() if group else 0
+        self.count = dist.get_world_size() if group else 1
+        self.is_main = self.rank == 0
+        self.shard = Shard(self.rank, self.count)
+
+    def another(self) -> "Processes":
+        """The same processes on a channel of their own, for another thread."""
+        return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT)) if self.group else self
+
+    def sum(self, values: list[float]) -> list[float]:
+        if self.count == 1:
+            return values
+        # Added in rank order, so that every process gets the same bits.
+        parts = [torch.empty(len(values), dtype=torch.float64) for _ in range(self.count)]
+        dist.all_gather(parts, torch.tensor(values, dtype=torch.float64), group=self.group)
+        return torch.stack(parts).sum(0).tolist()
+
+    def any(self, condition: bool) -> bool:
+        return condition if self.count == 1 else self.sum([float(condition)])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, on every process."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Runs `function` in the main process; all get its result or its error."""
+        result: Any = None
+        if self.is_main:
+            try:
+                result = function()
+            except (UsageError, WriteError) as error:
+                self.gather(error)
+                raise
+        result = self.gather(result)[0]
+        if isinstance(result, UsageError | WriteError):
+            raise result
+        return result
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+
+
+@functools.cache
+def connect() -> Processes:
+    if not under_torchrun():
+        return Processes()
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, timeout=_TIMEOUT)
+    return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+
+
+def disconnect() -> None:
+    if under_torchrun() and dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,7 @@
+"""The run folder: status, checkpoints, incidents and metrics."""
+
+from steadytrain.runs.checkpoints import Checkpoints
+from steadytrain.runs.folder import RunFolder
+from steadytrain.runs.watching import new_checkpoints
+
+__all__ = ["Checkpoints", "RunFolder", "new_checkpoints"]

@@ -1,0 +1,73 @@
+"""The checkpoints in a run folder, and their ranking."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from steadytrain.files import read_json
+from steadytrain.runs.folder import RunFolder, step_folders, step_name
+from steadytrain.runs.storage import DamagedError, read_manifest
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    epoch: int
+    metrics: dict[str, float] = field(default_factory=dict)  # its epoch's tags, then a watcher's
+    cut_short: bool = False  # validated in mid-epoch, because the run was ending
+    checksum: str = ""
+    scored_splits: frozenset[str] = frozenset()  # by a watcher
+
+
+def score_path(folder: RunFolder, split: str, step: int) -> Path:
+    return folder.watch / split / f"{step_name(step)}.json"
+
+
+def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Oldest first; without those whose manifest cannot be read."""
+    found = []
+    for step, path in step_folders(folder.checkpoints).items():
+        try:
+            manifest = read_manifest(path)
+        except DamagedError:
+            continue
+        metrics, scored = {}, set()
+        for split in ("valid", "test"):
+            with suppress(OSError, ValueError):
+                score = read_json(score_path(folder, split, step))
+                if score["checksum"] == manifest["checksum"]:  # a rollback may have rewritten the step
+                    metrics.update(score["metrics"])
+                    scored.add(split)
+        metrics = {tag: float(value) for tag, value in (metrics | manifest["metrics"]).items()}
+        found.append(
+            Checkpoint(
+                path,
+                step,
+                manifest["epoch"],
+                metrics,
+                manifest["cut_short"],
+                manifest["checksum"],
+                frozenset(scored),
+            )
+        )
+    return found
+
+
+def rank(checkpoints: Iterable[Checkpoint], metric: str, mode: str) -> list[Checkpoint]:
+    """Best first, and the earlier of equals. NaN has no rank.
+
+    A validation in mid-epoch counts only while it is the run's last, so that a run that goes on from
+    there ends like one that never stopped.
+    """
+    checkpoints = list(checkpoints)
+    sign = 1 if mode == "min" else -1
+    scored = [
+        checkpoint
+        for checkpoint in checkpoints
+        if not math.isnan(checkpoint.metrics.get(metric, math.nan))
+        and (not checkpoint.cut_short or checkpoint is checkpoints[-1])
+    ]
+    return sorted(scored, key=lambda checkpoint: (sign * checkpoint.metrics[metric], checkpoint.step))

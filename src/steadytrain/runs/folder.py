@@ -1,0 +1,71 @@
+"""Where things are in a run folder, its lock, and run.json."""
+
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+from steadytrain.errors import UsageError
+from steadytrain.files import Lock, read_json, write_json
+
+FORMAT_VERSION = 1
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:09d}"
+
+
+def step_folders(parent: Path) -> dict[int, Path]:
+    """By step, in order. Anything else in the folder is ignored."""
+    paths = parent.iterdir() if parent.is_dir() else ()
+    named = (path for path in paths if re.fullmatch(r"step_\d{9}", path.name) and path.is_dir())
+    return {int(path.name[5:]): path for path in sorted(named)}
+
+
+def check_format(contents: dict[str, Any], path: Path) -> None:
+    if contents["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {contents['format_version']}, newer than this steadytrain's "
+            f"{FORMAT_VERSION}. Upgrade to open it."
+        )
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.log = self.path / "train.log"
+        self.data = self.path / "data"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self.incidents = self.path / "incidents"
+        self.watch = self.path / "watch"
+        self.lock = Lock(self.path / ".lock")
+        self._record = self.path / "run.json"
+        self._updating = threading.Lock()
+
+    @classmethod
+    def existing(cls, path: Path | str) -> "RunFolder":
+        folder = cls(path)
+        if not folder.config.is_file():
+            raise UsageError(f"{folder.path} is not a run folder: it has no config.yaml.")
+        folder.record()
+        return folder
+
+    def record(self) -> dict[str, Any]:
+        """run.json; empty before the run has begun."""
+        try:
+            record = read_json(self._record)
+            check_format(record, self._record)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"{self._record} is damaged ({error}). Delete it, and a resume rebuilds it from the checkpoints."
+            ) from error
+        return record
+
+    def update(self, **fields: Any) -> None:
+        with self._updating:
+            write_json(self._record, {"format_version": FORMAT_VERSION, **self.record(), **fields})

@@ -1,0 +1,47 @@
+"""Host copies of a state, which training can no longer change."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadytrain.tensors import is_sharded, local_part, map_tensors
+
+
+class Copier:
+    """Keeps its buffers for the next copy: fresh memory costs several times more to touch than to fill."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+
+    def copy(self, state: Any) -> Any:
+        """Overwrites this copier's previous copy. Tied tensors stay tied."""
+        spare, self._buffers = self._buffers[::-1], []
+        copies: dict[Any, Tensor] = {}
+
+        def copy_once(tensor: Tensor) -> Tensor:
+            if tensor.layout != torch.strided:
+                return tensor.detach().to("cpu", copy=True)
+            identity = (local_part(tensor).data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            if identity not in copies:
+                copies[identity] = _fill(spare.pop() if spare else None, tensor.detach())
+                self._buffers.append(copies[identity])
+            return copies[identity]
+
+        return map_tensors(copy_once, state)
+
+    @property
+    def bytes(self) -> int:
+        return sum(local_part(buffer).nbytes for buffer in self._buffers)
+
+
+def _fill(buffer: Tensor | None, tensor: Tensor) -> Tensor:
+    if buffer is None or is_sharded(tensor) or is_sharded(buffer):
+        return tensor.to("cpu", copy=True)
+    if (buffer.shape, buffer.stride(), buffer.dtype) != (tensor.shape, tensor.stride(), tensor.dtype):
+        return tensor.to("cpu", copy=True)
+    return buffer.copy_(tensor)
+
+
+def snapshot(state: Any) -> Any:
+    return Copier().copy(state)

@@ -1,0 +1,68 @@
+"""Predicting the next token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadytrain.contracts import Output, State, Task
+from steadytrain.data.tokenizers import Tokenizer
+from steadytrain.errors import UsageError
+from steadytrain.kernels import TokenLosses, output_loss
+from steadytrain.models import LanguageModel
+from steadytrain.tensors import map_tensors
+
+
+class Language(Task):
+    """The model is a `LanguageModel`, or any module from (batch, time) tokens to logits."""
+
+    domain = "text"
+    counts_tokens = True
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._carried: Any = None
+        self._device = torch.device("cpu")
+
+    def step(self, model: Any, batch: dict[str, Any]) -> Output:
+        inputs, targets, count = batch["input"], batch["target"], batch["count"]
+        parts: dict[str, Tensor] = {}
+        if isinstance(model, LanguageModel):
+            hidden, self._carried, penalties = model.features(inputs, self._carried)
+            tokens = output_loss(hidden.flatten(0, 1), model.head.weight, model.head.bias, targets.flatten())
+            parts = {name: penalty * count for name, penalty in penalties.items()}
+        else:
+            tokens = TokenLosses.of(self._logits(model, inputs).flatten(0, 1), targets.flatten())
+        losses, predictions = tokens.losses.view_as(targets), tokens.predictions.view_as(targets)
+        return Output(
+            loss=losses.sum(1),
+            count=count,
+            objective=sum(parts.values(), tokens.objective),
+            parts=parts,
+            metrics={"accuracy": (predictions == targets).sum()},
+            arrays={"loss": losses, "prediction": predictions, "target": targets},
+        )
+
+    def _logits(self, model: Any, inputs: Tensor) -> Tensor:
+        logits, expected = model(inputs), (*inputs.shape, len(self.tokenizer))
+        if getattr(logits, "shape", None) != expected:
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise UsageError(
+                f"The model does not fit task=language: it returned {found}, not logits {expected}."
+            )
+        return logits
+
+    def reset(self) -> None:
+        self._carried = None
+
+    def describe(self, batch: dict[str, Any]) -> list[str]:
+        return [self.tokenizer.decode(row) for row in batch["input"].tolist()]
+
+    def to(self, device: torch.device) -> None:
+        self._device = device
+
+    def state_dict(self) -> State:
+        return {"carried": self._carried}
+
+    def load_state_dict(self, state: State) -> None:
+        self._carried = map_tensors(lambda tensor: tensor.to(self._device), state["carried"])

@@ -1,0 +1,122 @@
+"""Sequence to sequence, with teacher forcing."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steadytrain.contracts import Output, Scalars, Task
+from steadytrain.data.tokenizers import Tokenizer
+from steadytrain.errors import UsageError, import_extra
+from steadytrain.kernels import output_loss
+from steadytrain.tasks.decoding import beam_search
+from steadytrain.values import Count, Fraction, NonNegative, Positive
+
+log = logging.getLogger(__name__)
+
+_SPARE_LENGTH = 10
+
+
+@dataclass(kw_only=True)
+class Translation(Task):
+    source_tokenizer: Tokenizer
+    tokenizer: Tokenizer
+    references: Callable[[str], list[str]]
+    label_smoothing: Fraction = 0.0
+    scores: Sequence[Literal["exact_match", "bleu", "chrf"]] = ()  # any of them makes evaluation decode
+    bleu_tokenize: Literal["13a", "none", "char", "intl", "zh"] = "13a"
+    beam: Count = 1
+    length_penalty: NonNegative = 1.0
+    max_length_ratio: Positive = 2.0  # an output has at most this many tokens per source token, plus 10
+
+    domain = "parallel text"
+    counts_tokens = True
+
+    def __post_init__(self) -> None:
+        self._scorers = {}
+        if {"bleu", "chrf"} & set(self.scores):
+            metrics = import_extra("sacrebleu", "text", f"task.scores={list(self.scores)}").metrics
+            self._scorers = {
+                "bleu": metrics.BLEU(tokenize=self.bleu_tokenize, force=True),
+                "chrf": metrics.CHRF(),
+            }
+
+    def step(self, model: Any, batch: dict[str, Tensor]) -> Output:
+        if not all(hasattr(model, part) for part in ("encode", "decode", "head")):
+            raise UsageError("The model does not fit task=translation: it needs encode, decode and head.")
+        source, mask, target, real = batch["source"], batch["source_mask"], batch["target"], batch["real"]
+        shifted = F.pad(target[:, :-1], (1, 0), value=self.tokenizer.eos)
+        hidden = model.decode(shifted, model.encode(source, mask), mask).flatten(0, 1).index_select(0, real)
+        wanted = target.flatten()[real]
+        tokens = output_loss(hidden, model.head.weight, model.head.bias, wanted, self.label_smoothing)
+        losses = tokens.losses.new_zeros(target.numel()).index_copy(0, real, tokens.losses).view_as(target)
+        arrays: dict[str, Any] = {"loss": losses, "target": target}
+        if self.scores and not model.training:
+            arrays["text"] = self._decode(model, source, mask)
+        return Output(
+            loss=losses.sum(1),
+            count=len(real),
+            objective=tokens.objective,
+            metrics={"accuracy": (tokens.predictions == wanted).sum()},
+            arrays=arrays,
+        )
+
+    def _decode(self, model: Any, source: Tensor, mask: Tensor) -> list[str]:
+        limits = (mask.sum(1) * self.max_length_ratio).long() + _SPARE_LENGTH
+        # In float32: rounding to 16 bits varies with the batch's shape, enough to change a close choice.
+        with torch.autocast(source.device.type, enabled=False):
+            outputs = beam_search(
+                model, source, mask, self.tokenizer.eos, limits, self.beam, self.length_penalty
+            )
+        # Byte-level tokens can spell a line break, which would shift the lines after it.
+        return [" ".join(self.tokenizer.decode(output).split()) for output in outputs]
+
+    def translate(self, model: Any, sentences: Sequence[str], batch_size: int = 64) -> list[str]:
+        """One output for each sentence, in order; an empty one stays empty."""
+        device = next(model.parameters()).device
+        encoded = [self.source_tokenizer.encode(" ".join(line.split()) + "\n") for line in sentences]
+        if lacking := sum(count for _, count in encoded):
+            log.warning("%d source tokens are not in the vocabulary.", lacking)
+        rows = [torch.tensor(ids) for ids, _ in encoded]
+        order = sorted(
+            (index for index, row in enumerate(rows) if len(row) > 1), key=lambda index: len(rows[index])
+        )
+        outputs = [""] * len(sentences)
+        for start in range(0, len(order), batch_size):
+            indices = order[start : start + batch_size]
+            source = torch.nn.utils.rnn.pad_sequence([rows[index] for index in indices], batch_first=True)
+            mask = torch.arange(source.shape[1]) < torch.tensor([[len(rows[index])] for index in indices])
+            for index, text in zip(
+                indices, self._decode(model, source.to(device), mask.to(device)), strict=True
+            ):
+                outputs[index] = text
+        return outputs
+
+    def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Scalars:
+        if not self.scores:
+            return {}
+        everything = self.references(split)
+        references, outputs = [everything[index] for index in samples], list(arrays["text"])
+        results = {}
+        for name in self.scores:
+            if name == "exact_match":
+                results[name] = sum(map(str.__eq__, outputs, references)) / len(references)
+                continue
+            results[name] = self._scorers[name].corpus_score(outputs, [references]).score
+            if split == "test":
+                log.info("sacrebleu's signature for %s: %s", name, self._scorers[name].get_signature())
+        return results
+
+    @property
+    def wants_arrays(self) -> bool:  # type: ignore[override]
+        return bool(self.scores)
+
+    def describe(self, batch: dict[str, Tensor]) -> list[str]:
+        return [
+            f"{self.source_tokenizer.decode(source).strip()} => {self.tokenizer.decode(target).strip()}"
+            for source, target in zip(batch["source"].tolist(), batch["target"].tolist(), strict=True)
+        ]

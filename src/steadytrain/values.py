@@ -1,0 +1,33 @@
+"""Types for settings. The config check reads these annotations and refuses values outside them."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from steadytrain.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Rule:
+    holds: Callable[[Any], bool]
+    description: str
+
+
+Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
+Natural = Annotated[int, Rule(lambda value: value >= 0, "at least 0")]
+Positive = Annotated[float, Rule(lambda value: 0 < value < float("inf"), "above 0 and finite")]
+NonNegative = Annotated[float, Rule(lambda value: 0 <= value < float("inf"), "at least 0 and finite")]
+Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
+Mode = Literal["min", "max"]
+
+
+def import_function(path: str, key: str) -> Callable[..., Any]:
+    """The callable at a dotted path, which the setting `key` holds."""
+    try:
+        function = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{key}: cannot import '{path}': {error}") from error
+    if not callable(function):
+        raise UsageError(f"{key}: '{path}' is not callable.")
+    return function
