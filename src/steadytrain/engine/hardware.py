@@ -52,6 +52,8 @@ def autocast(precision: Precision, device: torch.device) -> Any:
 
 def configure_torch(threads: int | None, deterministic: bool) -> None:
     """Sets all that it covers, since a sweep's jobs share a process."""
+    # Tiny probabilities slow the output layer by half. Worker threads inherit this only if they start later.
+    torch.set_flush_denormal(True)
     torch.set_num_threads(threads or DEFAULT_THREADS)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

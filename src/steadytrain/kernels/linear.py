@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 # Below this many multiplications the call's own cost outweighs the gain.
 _WORTHWHILE = 2**22
+_ROW_MULTIPLE = 32
 
 
 @functools.cache
@@ -46,6 +47,8 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     """`output_grad.T @ inputs`. oneDNN copies a transposed left side, so the narrower one goes there."""
+    if not _prefers_onednn(output_grad, inputs.t()):
+        return output_grad.t() @ inputs
     if output_grad.shape[1] <= inputs.shape[1]:
         return product(output_grad.t().contiguous(), inputs.t())
     return product(inputs.t().contiguous(), output_grad.t()).t()
@@ -71,9 +74,24 @@ class _OneDNNLinear(torch.autograd.Function):
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = inputs.numel() // inputs.shape[-1]
+    if spare := spare_rows(inputs, weight):
+        padded = F.pad(inputs.reshape(rows, -1), (0, 0, 0, spare))
+        return linear(padded, weight, bias)[:rows].view(*inputs.shape[:-1], -1)
     if not torch.is_autocast_enabled("cpu") and _prefers_onednn(inputs, weight):
         return _OneDNNLinear.apply(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
+
+
+def spare_rows(inputs: Tensor, weight: Tensor) -> int:
+    """oneDNN compiles a kernel for each shape, at the cost of several products. Padded rows make shapes few."""
+    in_16_bits = inputs.is_cpu and torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+    rows = inputs.numel() // inputs.shape[-1]
+    return (
+        -rows % _ROW_MULTIPLE
+        if rows > _ROW_MULTIPLE and (in_16_bits or _prefers_onednn(inputs, weight))
+        else 0
+    )
 
 
 class Linear(nn.Linear):

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steadytrain.kernels.linear import linear, product, weight_gradient
+from steadytrain.kernels.linear import linear, product, spare_rows, weight_gradient
 
-# Logits held at once: few enough to stay in the processor's cache, enough for an efficient product.
-_CHUNK_LOGITS = 2**22
+# Logits held at once: in float32, under the 32 MB above which malloc takes fresh pages.
+_CHUNK_LOGITS = 7_500_000
 _MIN_CHUNK_ROWS = 256
 
 
@@ -37,9 +37,14 @@ def output_loss(
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
     if not hidden.is_cpu or torch.compiler.is_compiling() or dtype not in (torch.float32, torch.bfloat16):
         return TokenLosses.of(linear(hidden, weight, bias), targets, smoothing)
-    training = torch.is_grad_enabled()
+    rows, training = len(hidden), torch.is_grad_enabled()
+    if spare := spare_rows(hidden, weight):
+        hidden, targets = F.pad(hidden, (0, 0, 0, spare)), F.pad(targets, (0, spare), value=-100)
     with torch.autocast("cpu", enabled=False):
-        return TokenLosses(*_Fused.apply(hidden, weight, bias, targets, smoothing, dtype, training))
+        objective, losses, predictions = _Fused.apply(
+            hidden, weight, bias, targets, smoothing, dtype, training
+        )
+    return TokenLosses(objective, losses[:rows], predictions[:rows])
 
 
 class _Fused(torch.autograd.Function):
@@ -54,11 +59,11 @@ class _Fused(torch.autograd.Function):
         dtype: torch.dtype,
         training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        classes, width = weight.shape
+        classes = len(weight)
         chunks = max(1, min(-(-len(hidden) * classes // _CHUNK_LOGITS), len(hidden) // _MIN_CHUNK_ROWS))
         matrix, offsets = weight.to(dtype), None if bias is None else bias.to(dtype)
         objective, losses, predictions, hidden_grads = torch.zeros(()), [], [], []
-        layer_grad = None
+        weight_grad = bias_grad = None
         for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
             logits = product(rows, matrix, offsets)
             grad = logits.softmax(-1, dtype=dtype if training else torch.float32)
@@ -69,23 +74,24 @@ class _Fused(torch.autograd.Function):
             loss = (normaliser - logits.gather(1, wanted)) * counted
             objective += (1 - smoothing) * loss.sum()
             if smoothing:
-                objective += smoothing * ((normaliser - logits.mean(-1, keepdim=True)) * counted).sum()
+                objective += (
+                    smoothing
+                    * ((normaliser - logits.sum(-1, keepdim=True).float() / classes) * counted).sum()
+                )
             losses.append(loss[:, 0])
             predictions.append(likeliest[:, 0])
             if not training:
                 continue
-            grad.scatter_(1, wanted, grad.gather(1, wanted) - (1 - smoothing))
+            # Not scatter or mean, which would first copy all of a bfloat16 tensor to float32.
+            grad[torch.arange(len(grad)), wanted[:, 0]] -= 1 - smoothing
             if smoothing:
                 grad -= smoothing / classes
-            if not counted.all():
-                grad *= counted
+            grad.index_fill_(0, (~counted).nonzero()[:, 0], 0.0)
             hidden_grads.append(product(grad, matrix.t()))
-            # A column of ones makes the same product give the bias's gradient.
-            part = weight_gradient(grad, F.pad(rows, (0, 1), value=1.0))
-            layer_grad = part if layer_grad is None else layer_grad.float().add_(part)
-        if layer_grad is not None:
-            bias_grad = None if bias is None else layer_grad[:, width]
-            ctx.save_for_backward(torch.cat(hidden_grads), layer_grad[:, :width], bias_grad)
+            weight_grad = _accumulate(weight_grad, weight_gradient(grad, rows))
+            bias_grad = None if bias is None else _accumulate(bias_grad, grad.sum(0))
+        if training:
+            ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, bias_grad)
         per_token = torch.cat(losses), torch.cat(predictions)
         ctx.mark_non_differentiable(*per_token)
         return objective, *per_token
@@ -98,6 +104,10 @@ class _Fused(torch.autograd.Function):
             for grad in ctx.saved_tensors
         ]
         return *grads, None, None, None, None
+
+
+def _accumulate(total: Tensor | None, part: Tensor) -> Tensor:
+    return part if total is None else total.float().add_(part)
 
 
 def _argmax_of_probabilities(probabilities: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadytrain.errors import UsageError
-from steadytrain.kernels import Linear, dropout
+from steadytrain.kernels import Linear, attention, dropout
 
 # One block's keys and values while decoding, each (2, batch, heads, time, head width).
 Cache = dict[str, Tensor]
@@ -29,15 +29,7 @@ def _rotate(values: Tensor, by: Rotation) -> Tensor:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    if queries.is_cpu and queries.dtype != torch.float32:
-        # The CPU kernel's backward pass is several times slower in 16 bits than in 32.
-        with torch.autocast("cpu", enabled=False):
-            return _attend(queries.float(), keys.float(), values.float(), mask, causal)
-    return (
-        F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-        .transpose(1, 2)
-        .flatten(2)
-    )
+    return attention(queries, keys, values, mask, causal).transpose(1, 2).flatten(2)
 
 
 def _output_projection(inputs: int, outputs: int) -> Linear:

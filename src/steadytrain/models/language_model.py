@@ -43,15 +43,21 @@ class LanguageModel(nn.Module, ABC):
         self.head.bias.copy_((smoothed / smoothed.sum()).log())
 
 
+def _has_cpu_lstm(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and has_fast_bfloat16()
+
+
 def run_lstm(
     layer: nn.LSTM, inputs: Tensor, state: Any, weight_dropout: float = 0.0
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """One layer over (time, batch, width), with DropConnect on its recurrent weights."""
-    if inputs.is_cpu and torch.is_autocast_enabled("cpu"):
-        if torch.get_autocast_dtype("cpu") != torch.bfloat16 or not has_fast_bfloat16():
-            # oneDNN has no LSTM in this type here.
-            with torch.autocast("cpu", enabled=False):
-                return run_lstm(layer, inputs.float(), state, weight_dropout)
+    if (
+        inputs.is_cpu
+        and torch.is_autocast_enabled("cpu")
+        and not _has_cpu_lstm(torch.get_autocast_dtype("cpu"))
+    ):
+        with torch.autocast("cpu", enabled=False):
+            return run_lstm(layer, inputs.float(), state, weight_dropout)
     if weight_dropout:
         dropped = {"weight_hh_l0": dropout(layer.get_parameter("weight_hh_l0"), weight_dropout)}
         outputs, (hidden, cell) = functional_call(layer, dropped, (inputs, state), tie_weights=False)

@@ -106,12 +106,12 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
     values = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
     if values.is_cuda or (values.is_cpu and has_fast_bfloat16()):
         values = values.bfloat16()
-    values = values.mT.contiguous() if tall else values
     a, b, c = _QUINTIC
     for _ in range(iterations):
-        gram = values @ values.mT
-        values = torch.baddbmm(values, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), values, beta=a)
-    return (values.mT if tall else values).to(matrices.dtype, memory_format=torch.contiguous_format)
+        gram = values.mT @ values if tall else values @ values.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        values = torch.baddbmm(values, *((values, polynomial) if tall else (polynomial, values)), beta=a)
+    return values.to(matrices.dtype)
 
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
