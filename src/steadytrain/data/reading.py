@@ -31,13 +31,15 @@ _BINARY = (
 )
 
 
-def read_text(path: Path, encoding: str = "utf-8", chunk_bytes: int = CHUNK_BYTES) -> Iterator[str]:
+def read_text(
+    path: Path, encoding: str = "utf-8", chunk_bytes: int = CHUNK_BYTES, encoding_key: str = "data.encoding"
+) -> Iterator[str]:
     try:
         with path.open("rb") as file:
             compressed = file.read(2) == b"\x1f\x8b"
         with gzip.open(path) if compressed else path.open("rb") as stream:
             blank = True
-            for text in decode(stream, str(path), encoding, chunk_bytes):
+            for text in decode(stream, str(path), encoding, chunk_bytes, encoding_key):
                 blank = blank and text.isspace()
                 yield text
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

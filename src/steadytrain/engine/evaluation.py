@@ -58,7 +58,7 @@ def _assign(values: Mapping[Tensor, Tensor]) -> None:
 
 class Evaluator:
     def __init__(self, parallel: Parallel, precision: Precision, metrics: Mapping[str, Any] | None) -> None:
-        self._parallel, self._task, self._device = parallel, parallel.task, parallel.device
+        self.parallel, self._task, self._device = parallel, parallel.task, parallel.device
         self._autocast = autocast(precision, self._device)
         self._metrics = [
             CustomMetric(name, spec) for name, spec in (metrics or {}).items() if spec is not None
@@ -84,7 +84,7 @@ class Evaluator:
                 results.append(self._step(batch, gathering))  # type: ignore[union-attr]
         # Read only now, so that a GPU is never left waiting for the host.
         mine = results and [result and (self._read(result[0]), *result[1:]) for result in results]
-        everyone: list[Any] = self._parallel.processes.gather(mine)
+        everyone: list[Any] = self.parallel.processes.gather(mine)
         if None in everyone:
             return None
         in_order = [result for result in chain.from_iterable(zip(*everyone, strict=True)) if result]
@@ -114,9 +114,9 @@ class Evaluator:
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        model, carried = self._parallel.model, snapshot(self._task.state_dict())
+        model, carried = self.parallel.model, snapshot(self._task.state_dict())
         modes = {module: module.training for module in model.modules()}
-        with generators_preserved(self._device), torch.no_grad(), self._parallel.evaluating():
+        with generators_preserved(self._device), torch.no_grad(), self.parallel.evaluating():
             seed_everything(0)  # a model that samples scores the same in the run and in the tools
             model.eval()
             self._task.reset()
@@ -132,7 +132,7 @@ class Evaluator:
             self._task.reset()
         data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
         with self._autocast:
-            output = self._task.step(self._parallel.model, data)
+            output = self._task.step(self.parallel.model, data)
         sums = {**named_sums(output), "count": output.count}
         if not gathering:
             return (sums,)

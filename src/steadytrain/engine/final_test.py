@@ -5,6 +5,7 @@ import time
 
 from steadytrain.contracts import BatchStream
 from steadytrain.engine.evaluation import Evaluator
+from steadytrain.engine.hyperparameters import apply_attributes
 from steadytrain.engine.signals import Signals
 from steadytrain.engine.state import Registry
 from steadytrain.errors import UsageError
@@ -41,6 +42,9 @@ def test_best(
     if stream is None:
         return {}
     registry.load_weights(storage.scored_weights(storage.read_state(chosen.path)["shared"]))
+    apply_attributes(
+        storage.read_manifest(chosen.path)["attributes"], evaluator.parallel.model, evaluator.parallel.task
+    )
     evaluation = evaluator.run("test", stream.one_pass(), should_stop=signals.any)
     if evaluation is None:
         return None

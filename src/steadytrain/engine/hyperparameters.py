@@ -60,7 +60,7 @@ class Hyperparameters:
                     f"it must start with optimizer., model. or task. {suggest(root, ['optimizer', *self._roots])}"
                 )
             target, configured, write = (
-                self._group_setting(path) if root == "optimizer" else self._attribute(root, path)
+                self._group_setting(path) if root == "optimizer" else _attribute(self._roots, root, path)
             )
         except UsageError as error:
             raise UsageError(f"policy.{name}.target={policy.target}: {error}") from None
@@ -94,25 +94,6 @@ class Hyperparameters:
 
         return f"optimizer.{path}", settings[path], write
 
-    def _attribute(self, root: str, path: str) -> tuple[str, float, Callable[[float], None]]:
-        owner: Any = None
-        value: Any = self._roots[root]
-        reached, name = root, ""
-        for name in path.split("."):
-            if not hasattr(value, name):
-                known = {**getattr(value, "__dict__", {}), **getattr(value, "_modules", {})}
-                names = [
-                    key for key, item in known.items() if _is_number(item) or isinstance(item, nn.Module)
-                ]
-                choices = [f"{reached}.{key}" for key in names if not key.startswith("_")]
-                raise UsageError(f"there is no such attribute. {suggest(f'{reached}.{name}', choices)}")
-            owner, value, reached = value, getattr(value, name), f"{reached}.{name}"
-        if isinstance(value, _DROPOUTS):
-            owner, name, value, reached = value, "p", value.p, f"{reached}.p"
-        if not _is_number(value):
-            raise UsageError(f"it is a {type(value).__name__}, not a number.")
-        return reached, value, lambda new: setattr(owner, name, new)
-
     def drive(self, epoch: int, step: int, names: list[str]) -> None:
         for name in names:
             policy, initial, write = self._bindings[name]
@@ -121,6 +102,14 @@ class Hyperparameters:
                 raise UsageError(f"policy.{name} gave {value!r} for {policy.target} at step {step}.")
             self.values[name] = float(value)
             write(value)
+
+    def attributes(self) -> dict[str, float]:
+        """The values in force on the model and the task, by target."""
+        return {
+            target: self.values[name]
+            for target, name in self._writers.items()
+            if not target.startswith("optimizer.")
+        }
 
     def step_optimizer(self, scale: float) -> float:
         """Returns the learning rate used. The scheduler's own numbers are put back: many compound on them."""
@@ -151,6 +140,32 @@ class Hyperparameters:
             for key, value in now.items():
                 if key != "lr" and (value != then.get(key) or key in state["driven"]):
                     group[key] = value
+
+
+def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, float, Callable[[float], None]]:
+    owner: Any = None
+    value: Any = roots[root]
+    reached, name = root, ""
+    for name in path.split("."):
+        if not hasattr(value, name):
+            known = {**getattr(value, "__dict__", {}), **getattr(value, "_modules", {})}
+            names = [key for key, item in known.items() if _is_number(item) or isinstance(item, nn.Module)]
+            choices = [f"{reached}.{key}" for key in names if not key.startswith("_")]
+            raise UsageError(f"there is no such attribute. {suggest(f'{reached}.{name}', choices)}")
+        owner, value, reached = value, getattr(value, name), f"{reached}.{name}"
+    if isinstance(value, _DROPOUTS):
+        owner, name, value, reached = value, "p", value.p, f"{reached}.p"
+    if not _is_number(value):
+        raise UsageError(f"it is a {type(value).__name__}, not a number.")
+    return reached, value, lambda new: setattr(owner, name, new)
+
+
+def apply_attributes(values: Mapping[str, float], model: nn.Module, task: Task) -> None:
+    """Sets what `Hyperparameters.attributes` gave. A driven loss weight, say, is part of a checkpoint's score."""
+    for target, value in values.items():
+        root, _, path = target.partition(".")
+        if root in ("model", "task") and not any(name.startswith("__") for name in path.split(".")):
+            _attribute({"model": model, "task": task}, root, path)[2](value)
 
 
 def _is_number(value: Any) -> bool:

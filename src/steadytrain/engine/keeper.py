@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from steadytrain.contracts import Scalars, State
+from steadytrain.engine.hyperparameters import Hyperparameters
 from steadytrain.engine.progress import Progress, Timing
 from steadytrain.engine.recorder import Ledger, Recorder
 from steadytrain.engine.state import Registry, own_part
@@ -18,6 +19,7 @@ class Keeper:
     registry: Registry
     checkpoints: Checkpoints
     metrics_log: MetricsLog
+    hyperparameters: Hyperparameters
     recorder: Recorder | None
     progress: Progress
     timing: Timing
@@ -41,6 +43,11 @@ class Keeper:
         if self.progress.best and self.progress.best["metric"] != self.checkpoints.metric:
             self.progress.best = self.checkpoints.best_record()
         self._saved = self._position
+
+    def drive(self) -> None:
+        """Puts every value policy's value in force, as a loaded state or a new epoch needs."""
+        progress = self.progress
+        self.hyperparameters.drive(progress.latest_epoch, max(1, progress.step), self.hyperparameters.names)
 
     def remember(self, first: bool = False) -> None:
         if self.recorder and (first or self.recorder.wants_state(self.progress.step)):
@@ -76,6 +83,7 @@ class Keeper:
             "metrics": dict(progress.metrics) if progress.metrics_step == progress.step else {},
             "cut_short": progress.is_cut_short,
             "best": self.best,
+            "attributes": self.hyperparameters.attributes(),
         }
         self.checkpoints.save(state, summary, self.metrics_log.sync, reachable)
         self._saved = self._position
@@ -84,6 +92,7 @@ class Keeper:
     def roll_back(self, step: int) -> None:
         assert self.recorder is not None
         self.registry.load_state_dict(self.recorder.ring[self.recorder.roll_back(step, self.ledger)])
+        self.drive()
         # The checkpoint first: until it has replaced the later ones, a resume needs their metrics.
         self._saved = None
         self.save()

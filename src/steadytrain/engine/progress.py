@@ -19,7 +19,7 @@ class Progress:
     sums: dict[str, float] = field(default_factory=dict)
     losses: "array[float]" = field(default_factory=lambda: array("d"))
     scalars: dict[str, float] = field(default_factory=dict)  # from policies, for the epoch's line
-    lr: float = 0.0
+    lr: float = 0.0  # of the latest update, apart from its batch's own scale
     best: dict[str, Any] | None = None  # over whole epochs
     metrics: dict[str, float] = field(default_factory=dict)  # the latest epoch line
     metrics_step: int = -1

@@ -54,7 +54,7 @@ def replay(trainer: Trainer, incident: Path) -> str:
     same = measured.loss == recorded or (math.isnan(measured.loss) and math.isnan(recorded))
 
     trainer.registry.load_state_dict(before)
-    trainer.drive()
+    trainer.keeper.drive()
     trainer.learner.module = trainer.parallel.module
     with _watching(trainer.parallel.model) as earlier:
         _advance_to(trainer, step - 1)

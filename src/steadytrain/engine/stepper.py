@@ -93,23 +93,18 @@ class Stepper:
 
         updated = verdict in (None, "record") and not overflow
         self.learner.scaler.update(overflow)
+        lr = None
         if updated:
             self.learner.finish_gradients(norm)
-            scale = (
-                batches[0].lr_scale
-                if len(batches) == 1
-                else sum(batch.lr_scale for batch in batches) / len(batches)
-            )
-            progress.lr = self.hyperparameters.step_optimizer(
-                scale * self.ledger.lr_scale(step) if self.ledger.rollbacks else scale
-            )
+            scale = sum(batch.lr_scale for batch in batches) / len(batches)
+            lr = self.hyperparameters.step_optimizer(scale * self.ledger.lr_scale(step))
+            progress.lr = lr / scale
         elif verdict:
             self.learner.undo_forward()
         stepped = perf_counter()
         self.timing.batch += fetched - started
         self.timing.step += stepped - fetched
 
-        lr = progress.lr if updated else None
         if self.recorder:
             self.recorder.history.append(StepLine(step, loss, lr, norm))
         logged = step % self.log_every == 0 or verdict is not None

@@ -143,6 +143,7 @@ class Trainer:
             "progress": self.progress,
             "timing": self.timing,
             "ledger": self.ledger,
+            "hyperparameters": self.hyperparameters,
         }
         self.keeper = Keeper(
             registry=self.registry, checkpoints=self.checkpoints, metrics_log=self.metrics_log, **common
@@ -151,7 +152,6 @@ class Trainer:
             stream=self.streams["train"],
             learner=self.learner,
             scheduler=self.scheduler,
-            hyperparameters=self.hyperparameters,
             policies=self.dispatch,
             sink=self.metrics_log,
             accumulate=self.accumulate,
@@ -181,7 +181,7 @@ class Trainer:
 
     def check(self) -> None:
         """One train and one validation batch, which leave no trace."""
-        self.drive()
+        self.keeper.drive()
         sums = startup.probe(self.parallel, self.learner, self.streams["train"])
         tags = {*mean_scalars("train", sums, self.parallel.task.counts_tokens), *self._speeds(sums, 1.0)}
         tags |= {f"policy/{name}" for name in self.hyperparameters.names}
@@ -246,7 +246,6 @@ class Trainer:
                 return Outcome("diverged", upset.reason)
             if upset:
                 self.keeper.roll_back(upset.step)
-                self.drive()
                 continue
             ending = self.at_limit()
             if ending and progress.phase == "train" and not progress.is_cut_short and not self._interruption:
@@ -286,13 +285,8 @@ class Trainer:
         progress = self.progress
         if progress.phase == "between":
             progress.begin_epoch()
-            self.drive()
+            self.keeper.drive()
             self.dispatch.send("epoch_started", EpochStarted(progress.step, progress.epoch), progress.scalars)
-
-    def drive(self) -> None:
-        """Puts every value policy's value in force, as a loaded state needs."""
-        progress = self.progress
-        self.hyperparameters.drive(progress.latest_epoch, max(1, progress.step), self.hyperparameters.names)
 
     def at_limit(self) -> bool:
         progress = self.progress

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from steadytrain.errors import UsageError
@@ -13,51 +14,74 @@ from steadytrain.runs.folder import RunFolder
 POLL_SECONDS = 0.1
 
 
+@dataclass
+class _Plan:
+    name: str
+    latest_only: bool
+    every: int
+    done: list[str]  # checksums
+
+    def waiting(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        waiting: list[Checkpoint] = []
+        for checkpoint in checkpoints:
+            if self.name in checkpoint.scored_splits or checkpoint.checksum in self.done:
+                waiting = [] if self.latest_only else waiting
+            elif checkpoint.step % self.every == 0:
+                waiting.append(checkpoint)
+        return waiting
+
+
+class Watch:
+    """An iterator that holds a lock, by which the run knows that it is alive."""
+
+    def __init__(self, folder: RunFolder, plan: _Plan) -> None:
+        self._folder, self._plan = folder, plan
+        self._in_hand: list[str] = []
+        self._lock = Lock(folder.watch / plan.name / ".lock")
+        if not self._lock.acquire():
+            raise UsageError(f"Another process is already watching {folder.path} as '{plan.name}'.")
+        self._announce()
+
+    def _announce(self) -> None:
+        write_json(self._folder.watch / self._plan.name / "plan.json", asdict(self._plan))
+
+    def __iter__(self) -> Iterator[Checkpoint]:
+        return self
+
+    def __next__(self) -> Checkpoint:
+        kept = {checkpoint.checksum for checkpoint in list_checkpoints(self._folder)}
+        self._plan.done = [checksum for checksum in self._plan.done + self._in_hand if checksum in kept]
+        self._announce()
+        while True:
+            # Asked first: a run that has ended by now has nothing more to publish.
+            training = self._folder.lock.is_held()
+            if waiting := self._plan.waiting(list_checkpoints(self._folder)):
+                checkpoint = waiting[-1 if self._plan.latest_only else 0]
+                self._in_hand = [checkpoint.checksum]
+                return checkpoint
+            if not training:
+                self._lock.release()
+                raise StopIteration
+            time.sleep(POLL_SECONDS)
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    __del__ = __exit__
+
+
 def new_checkpoints(
     run: Path | str, *, latest_only: bool = False, every: int = 1, name: str = "python"
-) -> Iterator[Checkpoint]:
-    """Yields whole checkpoints as they appear, and ends when no process is training the run.
+) -> Watch:
+    """Iterates over whole checkpoints as they appear, and ends when no process is training the run.
 
     The run does not prune one until the loop has moved past it. `every` keeps the steps that it
     divides. Loops on one run at one time need different names.
     """
-    folder = RunFolder.existing(run)
-    lock = Lock(folder.watch / name / ".lock")
-    if not lock.acquire():
-        raise UsageError(f"Another process is already watching {folder.path} as '{name}'.")
-    done: dict[int, str] = {}
-    try:
-        while True:
-            plan = {"latest_only": latest_only, "every": every, "done": done}
-            write_json(folder.watch / name / "plan.json", plan)
-            while True:
-                # Asked first: a run that has ended by now has nothing more to publish.
-                training = folder.lock.is_held()
-                checkpoints = list_checkpoints(folder)
-                waiting = _waiting(checkpoints, name, latest_only, every, done)
-                if waiting or not training:
-                    break
-                time.sleep(POLL_SECONDS)
-            if not waiting:
-                return
-            checkpoint = waiting[-1 if latest_only else 0]
-            yield checkpoint
-            done = {kept.step: done[kept.step] for kept in checkpoints if kept.step in done}
-            done[checkpoint.step] = checkpoint.checksum
-    finally:
-        lock.release()
-
-
-def _waiting(
-    checkpoints: Sequence[Checkpoint], name: str, latest_only: bool, every: int, done: dict[int, str]
-) -> list[Checkpoint]:
-    waiting: list[Checkpoint] = []
-    for checkpoint in checkpoints:
-        if name in checkpoint.scored_splits or done.get(checkpoint.step) == checkpoint.checksum:
-            waiting = [] if latest_only else waiting
-        elif checkpoint.step % every == 0:
-            waiting.append(checkpoint)
-    return waiting
+    return Watch(RunFolder.existing(run), _Plan(name, latest_only, every, []))
 
 
 def pending_steps(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> set[int]:
@@ -66,8 +90,5 @@ def pending_steps(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> set[i
     for path in folder.watch.glob("*/plan.json"):
         if Lock(path.with_name(".lock")).is_held():
             with suppress(OSError, ValueError):
-                plan = read_json(path)
-                done = {int(step): checksum for step, checksum in plan["done"].items()}
-                waiting = _waiting(checkpoints, path.parent.name, plan["latest_only"], plan["every"], done)
-                steps |= {checkpoint.step for checkpoint in waiting}
+                steps |= {checkpoint.step for checkpoint in _Plan(**read_json(path)).waiting(checkpoints)}
     return steps

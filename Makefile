@@ -1,0 +1,50 @@
+PYTHON ?= python3
+# Another build: make setup TORCH="torch==2.13.0 --index-url ADDRESS"
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint .constraints.txt
+EXTRAS := text,export,sweeps,dev
+
+.PHONY: help setup train test test-slow lint bench tensorboard rename
+
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
+
+.venv/.ready: pyproject.toml .constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	touch $@
+
+setup:  ## Build .venv with the tested versions and the extras
+	$(MAKE) --always-make .venv/.ready
+
+train: .venv/.ready  ## Train; ARGS="optimizer=ntasgd" passes overrides
+	$(BIN)/python src/train.py $(ARGS)
+
+test: .venv/.ready  ## Run the tests
+	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
+
+test-slow: .venv/.ready  ## Run the slow tests; DATA=FOLDER adds those on real corpora
+	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m slow $(ARGS)
+
+lint: .venv/.ready  ## Check style, types and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+bench: .venv/.ready  ## Run the benchmarks; ARGS names some, DATA=FOLDER spares downloads
+	$(INSTALL) --editable '.[bench]'
+	STEADYTRAIN_DATA="$(DATA)" PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
+
+tensorboard: .venv/.ready  ## Serve outputs/, or LOGDIR=FOLDER
+	$(BIN)/tensorboard --logdir "$(or $(LOGDIR),outputs)" $(ARGS)
+
+rename: .venv/.ready  ## Rename the project: make rename NAME=myproject
+	$(BIN)/python src/rename.py "$(NAME)"
+	$(BIN)/pip uninstall --quiet --yes steadytrain
+	$(INSTALL) --no-deps --editable .
+	$(BIN)/ruff check --quiet --fix .
+	$(BIN)/ruff format --quiet .
+	touch .venv/.ready

@@ -1,0 +1,3 @@
+from steadytrain.tools.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `steadytrain` command's tools. They take everything from the run folder."""

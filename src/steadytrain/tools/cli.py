@@ -1,0 +1,116 @@
+"""The `steadytrain` command. Results go to standard output, logs to standard error."""
+
+import argparse
+import importlib
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import steadytrain
+
+
+def _ranged(kind: type, holds: Callable[[Any], bool], description: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not holds(value := kind(text)):
+            raise argparse.ArgumentTypeError(f"must be {description}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+_count = _ranged(int, lambda value: value >= 1, "at least 1")
+_non_negative = _ranged(float, lambda value: value >= 0, "at least 0")
+_share = _ranged(float, lambda value: 0 < value <= 1, "above 0 and at most 1")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="steadytrain", description=steadytrain.__doc__)
+    parser.add_argument("--version", action="version", version=steadytrain.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("train", help="train: steadytrain train [-m] [overrides]")
+    tools = {}
+    for name, summary in {
+        "evaluate": "print a checkpoint's metrics as JSON",
+        "watch": "evaluate checkpoints as they appear, beside a live run",
+        "generate": "sample from a language model, or translate",
+        "export": "write a checkpoint's weights as .pt or .safetensors",
+        "report": "write report.html for a run or a sweep, and print a summary",
+    }.items():
+        tools[name] = commands.add_parser(name, help=summary, description=summary)
+        tools[name].add_argument("run", type=Path, help="the run's folder")
+
+    def option(names: str, *flags: str, **settings: Any) -> None:
+        for name in names.split():
+            tools[name].add_argument(*flags, **settings)
+
+    option("evaluate generate export", "--checkpoint", metavar="best|last|STEP", help="default: best")
+    option(
+        "evaluate generate export",
+        "--weights",
+        choices=("scored", "raw"),
+        default="scored",
+        help="scored: as validated, with averages if there are any",
+    )
+    option("evaluate watch", "--split", choices=("valid", "test"), default="valid")
+    option("evaluate watch", "--save-arrays", action="store_true", help="write arrays/SPLIT/step_N.npz")
+    option("evaluate watch generate", "--device", default="auto")
+    option("evaluate watch generate", "--threads", type=_count, help="default: as many as the run used")
+    option(
+        "evaluate watch generate", "--trust", action="store_true", help="let the run's config name any code"
+    )
+    option(
+        "evaluate watch",
+        "--data-path",
+        help="where the data is now, if it has moved and the run holds no copy",
+    )
+    option("watch", "--all", action="store_true", help="every checkpoint, not only the latest")
+    option("watch", "--every", type=_count, default=1, metavar="N", help="only steps that N divides")
+    option(
+        "watch", "--wait", type=_non_negative, default=60.0, metavar="SECONDS", help="for the run to start"
+    )
+    option("export", "file", type=Path)
+    source = tools["generate"].add_mutually_exclusive_group()
+    source.add_argument("--prompt", help="the text to continue, or one sentence to translate")
+    source.add_argument(
+        "--input", metavar="FILE", help="lines to translate, or a prompt; - for standard input"
+    )
+    option("generate", "--encoding", default="utf-8", help="of the input")
+    option("generate", "--length", type=_count, help="tokens to sample; default: 200")
+    option("generate", "--temperature", type=_non_negative, help="0 is greedy; default: 1")
+    option("generate", "--top-k", type=_count)
+    option("generate", "--top-p", type=_share)
+    option("generate", "--seed", type=int, help="default: 0")
+    option("generate", "--beam", type=_count, help="default: the run's task.beam")
+    option("generate", "--length-penalty", type=_non_negative)
+    return parser
+
+
+def _train(arguments: list[str]) -> None:
+    package = Path(steadytrain.__file__).parent
+    # A wheel carries the checkout's conf/ and src/train.py.
+    script = package / "_app" / "src" / "train.py"
+    os.environ["STEADYTRAIN_ENTRY"] = "steadytrain train"
+    sys.argv[1:] = arguments
+    runpy.run_path(str(script if script.exists() else package.parent / "train.py"), run_name="__main__")
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["train"]:
+        _train(sys.argv[2:])
+        return
+    options = _parser().parse_args()
+    # Imported only now, so that --help does not wait for torch.
+    from steadytrain.app.console import import_from_working_folder, log_to_console, report_error
+
+    log_to_console()
+    import_from_working_folder()
+    try:
+        importlib.import_module(f"steadytrain.tools.{options.command}").main(options)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        sys.exit(report_error(error))

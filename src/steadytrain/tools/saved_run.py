@@ -1,0 +1,86 @@
+"""Rebuilds a run's data, task and model from its folder."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import instantiate
+
+from steadytrain.app.building import call, errors_named
+from steadytrain.app.saved_config import read_trusted
+from steadytrain.app.weights import Weights, load_into, read_weights
+from steadytrain.arrays import save_arrays
+from steadytrain.contracts import Shard
+from steadytrain.engine import Parallel
+from steadytrain.engine.evaluation import Evaluator
+from steadytrain.engine.hardware import choose_device, configure_torch
+from steadytrain.engine.hyperparameters import apply_attributes
+from steadytrain.errors import UsageError
+from steadytrain.processes import Processes
+from steadytrain.randomness import seed_everything
+from steadytrain.runs import RunFolder
+from steadytrain.runs.catalog import Checkpoint
+from steadytrain.runs.folder import step_name
+from steadytrain.runs.storage import read_manifest
+
+
+class SavedRun:
+    def __init__(
+        self,
+        path: Path | str,
+        device: str = "auto",
+        threads: int | None = None,
+        trust: bool = False,
+        data_path: str | None = None,
+    ) -> None:
+        self.folder = RunFolder.existing(path)
+        self.config = read_trusted(self.folder.config, self.folder.path, trust, "--trust")
+        if data_path:
+            if "path" not in self.config["data"]:
+                raise UsageError("--data-path does not apply: this run's data has no data.path.")
+            self.config["data"]["path"] = data_path
+        record = self.folder.record()
+        self._provenance = record.get("provenance", {})
+        # The thread count decides the order of additions, and so the last digits.
+        latest = (record.get("resumes") or [self._provenance])[-1]
+        configure_torch(threads or latest.get("threads"), self.config["trainer"]["deterministic"])
+        seed_everything(self.config["seed"])
+        self.data = self._build("data")
+        self.data.restore(self.folder.data)
+        facts = self.data.facts()
+        self.task, self.model = self._build("task", **facts), self._build("model", **facts)
+        self._parallel = Parallel(Processes())
+        self._parallel.distribute(self.model, self.task, choose_device(device, "--device"))
+        self.model.eval()
+
+    def _build(self, key: str, **offered: Any) -> Any:
+        with errors_named(key):
+            return call(instantiate(self.config[key], _partial_=True, _convert_="all"), key, offered)
+
+    def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> None:
+        load_into(self.model, read_weights(checkpoint, weights), str(checkpoint.path))
+        apply_attributes(read_manifest(checkpoint.path)["attributes"], self.model, self.task)
+
+    def check_split(self, split: str) -> None:
+        if split not in self.data.splits:
+            raise UsageError(f"This run's data has no {split} split.")
+        if not self.data.is_restored(split):
+            self.data.prepare(self.folder.data)
+        if self.data.checksums() != self._provenance.get("data_checksums", self.data.checksums()):
+            raise UsageError(
+                f"The data has changed since {self.folder.path} was trained, so its scores would not compare."
+            )
+
+    def evaluate(self, split: str, arrays_of_step: int | None = None) -> dict[str, float]:
+        """Scores the loaded weights, and saves their arrays if a step number is given for the file."""
+        evaluator = Evaluator(self._parallel, self.config["trainer"]["precision"], self.config["metrics"])
+        stream = self.data.stream(split, self.config["seed"], Shard())
+        try:
+            evaluation = evaluator.run(split, stream.one_pass(), keep_arrays=arrays_of_step is not None)
+        finally:
+            stream.close()
+        assert evaluation is not None
+        if arrays_of_step is not None:
+            save_arrays(
+                self.folder.path / "arrays" / split / f"{step_name(arrays_of_step)}.npz", evaluation.arrays
+            )
+        return evaluation.metrics

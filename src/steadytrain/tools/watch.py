@@ -1,0 +1,99 @@
+"""`steadytrain watch`."""
+
+import logging
+import time
+from argparse import Namespace
+from typing import Any
+
+from steadytrain.app.saved_config import read_config
+from steadytrain.errors import UsageError
+from steadytrain.files import read_json, to_json, write_json, writing
+from steadytrain.runs import Checkpoints, RunFolder, events, new_checkpoints
+from steadytrain.runs.catalog import score_path
+from steadytrain.runs.storage import DamagedError
+from steadytrain.runs.watching import POLL_SECONDS
+from steadytrain.tools.saved_run import SavedRun
+
+log = logging.getLogger(__name__)
+
+
+def main(options: Namespace) -> None:
+    folder, split = RunFolder(options.run), options.split
+    _wait_for_start(folder, options.wait)
+    # Before the slow part, so that the run keeps what appears meanwhile.
+    with new_checkpoints(
+        folder.path, latest_only=not options.all, every=options.every, name=split
+    ) as checkpoints:
+        run = SavedRun(folder.path, options.device, options.threads, options.trust, options.data_path)
+        run.check_split(split)
+        curve = _Curve(folder, split)
+        for checkpoint in checkpoints:
+            try:
+                run.load(checkpoint)
+            except (DamagedError, FileNotFoundError) as error:
+                log.warning(
+                    "Step %d is passed over: %s",
+                    checkpoint.step,
+                    error if checkpoint.path.exists() else "it is gone.",
+                )
+                continue
+            metrics = run.evaluate(split, checkpoint.step if options.save_arrays else None)
+            position = {"step": checkpoint.step, "epoch": checkpoint.epoch}
+            score = {**position, "checksum": checkpoint.checksum, "time": time.time(), "metrics": metrics}
+            write_json(score_path(folder, split, checkpoint.step), score)
+            curve.add(score)
+            print(to_json(position | metrics), flush=True)
+    _tidy(folder)
+
+
+def _wait_for_start(folder: RunFolder, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    if not folder.record():
+        log.info("Waiting for a run to start in %s", folder.path)
+    while not folder.record():
+        if time.monotonic() > deadline and not folder.lock.is_held():
+            raise UsageError(f"No run started in {folder.path} within {seconds:g} seconds (--wait).")
+        time.sleep(POLL_SECONDS)
+
+
+class _Curve:
+    """The watcher's TensorBoard run, by step. It starts as a copy of the score files, so a kill costs no point."""
+
+    def __init__(self, folder: RunFolder, split: str) -> None:
+        self._scores, self._events = folder.watch / split, folder.tensorboard / f"watch_{split}"
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        stale, self._last = list(self._events.glob("events.out.tfevents.*")), -1
+        self._path = self._events / f"events.out.tfevents.{time.time_ns()}.scalars"
+        with writing(self._path):
+            self._events.mkdir(parents=True, exist_ok=True)
+            self._path.write_bytes(events.header(time.time()))
+            for path in stale:
+                path.unlink()
+        for path in sorted(self._scores.glob("step_*.json")):
+            self.add(read_json(path))
+
+    def add(self, score: dict[str, Any]) -> None:
+        if score["step"] <= self._last:  # the run has been rewound
+            self._rebuild()
+            return
+        self._last = score["step"]
+        scalars = {tag: float(value) for tag, value in score["metrics"].items()}
+        with writing(self._path), self._path.open("ab") as file:
+            file.write(events.scalars_record(score["time"], score["step"], scalars))
+
+
+def _tidy(folder: RunFolder) -> None:
+    """A run that has ended can no longer prune what it kept for this watcher, or learn which was best."""
+    if folder.record().get("status") in ("completed", "stopped") and folder.lock.acquire(patience=0):
+        try:
+            settings = read_config(folder.config)["checkpoint"]
+            checkpoints = Checkpoints(
+                folder=folder, **{key: value for key, value in settings.items() if key != "_target_"}
+            )
+            checkpoints.prune()
+            if checkpoints.metric not in folder.record()["metrics"]:
+                folder.update(best=checkpoints.best_record())
+        finally:
+            folder.lock.release()

@@ -1,0 +1,37 @@
+import os
+
+# Before torch is imported: two test workers share two cores, and exactness needs one thread count.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("helpers")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    tests = Path(__file__).parent
+    os.environ["STEADYTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(tests), str(tests.parent / "src")])
+    os.environ.pop("HYDRA_FULL_ERROR", None)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def corpora():
+    """A folder with ptb/, tinyshakespeare/ and multi30k/."""
+    if not os.environ.get("STEADYTRAIN_DATA"):
+        pytest.skip("needs the real corpora: make test-slow DATA=FOLDER")
+    return Path(os.environ["STEADYTRAIN_DATA"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

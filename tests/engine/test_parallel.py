@@ -1,0 +1,218 @@
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import (
+    DATES,
+    LANGUAGE,
+    POINTS,
+    SIGNALLER,
+    TRAIN,
+    assert_same_run,
+    checkpoint,
+    command,
+    lines,
+    record,
+    refused,
+    state,
+    torchrun,
+    train,
+    values,
+)
+from steadytrain.runs.sharded import load_shards
+
+MODES = ["parallel=auto", "parallel=fsdp"]
+NO_DROPOUT = [f"model.{name}_dropout=0" for name in ("output", "hidden", "input", "word", "weight")]
+NET = (*(one for one in POINTS if not one.startswith("model.")), "model=custom", "model._target_=toys.Net")
+EXACT = {
+    # The last batch has one sample, so one process has none.
+    "samples": (*NET, "data.train.size=81", "data.valid.size=33", "optimizer=adamw", "+policy=ema"),
+    "language": (
+        *LANGUAGE,
+        *NO_DROPOUT,
+        "optimizer=asgd",
+        "optimizer.lr=2",
+        "data.batch_size=5",
+        "trainer.max_epochs=2",
+        "trainer.accumulate=2",
+    ),
+    "translation": (*DATES, "model.dropout=0", "optimizer=sgd", "data.batch_size=7", "trainer.accumulate=2"),
+}
+
+
+def assert_close_runs(one, other):
+    for tag in ("train/loss_step", "train/grad_norm", "train/loss", "val/loss", "val/accuracy"):
+        assert values(one, tag) == pytest.approx(values(other, tag), rel=1e-3), tag
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("task", EXACT)
+def test_two_processes_match_one(task, mode):
+    train(*EXACT[task], "run_dir=one")
+    result = torchrun(*EXACT[task], mode, "run_dir=two")
+    assert_close_runs("two", "one")
+    assert result.err.count("epoch 1 |") == 1
+    assert json.loads(command("evaluate", "two").out)["val/loss"] == pytest.approx(
+        record("two")["best"]["value"], rel=1e-5
+    )
+    assert len(list(checkpoint("two").glob("shards/*.distcp"))) == (2 if "fsdp" in mode else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "base",
+    [
+        (
+            *LANGUAGE,
+            "optimizer.n=1",
+            "optimizer.rule=window",
+            "trainer.steps_per_epoch=2",
+            "trainer.max_epochs=8",
+        ),
+        (*DATES, "optimizer=muon", "+policy=ema", "trainer.max_epochs=3"),
+    ],
+    ids=["ntasgd", "muon"],
+)
+def test_a_signal_to_one_process_saves_all_and_the_resume_is_exact(base, mode):
+    torchrun(*base, mode, SIGNALLER, "run_dir=straight")
+    torchrun(*base, mode, SIGNALLER, "run_dir=stopped", expect=1, SIGNAL_AT=13, ONLY_RANK=1)
+    assert (record("stopped")["status"], record("stopped")["step"]) == ("interrupted", 13)
+    assert state("stopped")["shared"]["averages"]
+    torchrun("resume=stopped")
+    assert_same_run("straight", "stopped")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_from_two_processes_to_one_and_back(mode):
+    train(*EXACT["samples"], "trainer.max_epochs=3", "run_dir=one")
+    torchrun(*EXACT["samples"], mode, "trainer.max_epochs=3", "trainer.max_steps=4", "run_dir=mixed")
+    assert "not bit-exact" in train("resume=mixed", "parallel=auto", "trainer.max_steps=9").err
+    assert "not bit-exact" in torchrun("resume=mixed", mode, "trainer.max_steps=null").err
+    assert_close_runs("mixed", "one")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_a_spike_in_one_process_rolls_both_back(mode):
+    # Sample 607 is in the second process's half of step 38; only that process asks for the stop.
+    poisoned = (
+        *POINTS,
+        "data.train.size=800",
+        "data.shuffle=false",
+        "+data.train.poison=607",
+        "policy.spike.action=rollback",
+        "policy.spike.every=10",
+        "checkpoint.every_steps=7",
+    )
+    train(*poisoned, "+policy.ask={_target_:toys.Asker,request:stop,step:45}", "run_dir=one")
+    torchrun(*poisoned, "+policy.ask={_target_:toys.Asker,request:stop,step:45,rank:1}", mode, "run_dir=two")
+    assert (record("two")["status"], record("two")["step"]) == ("stopped", 45)
+    assert [line["step"] for line in lines("two") if "train/skipped_step" in line] == list(range(33, 39))
+    assert_close_runs("two", "one")
+    diagnosis = torchrun("replay=two/incidents/step_000000038").out
+    assert "bit-identical" in diagnosis
+    assert "highest loss:\n  sample 607" in diagnosis
+
+
+@pytest.mark.slow
+def test_two_agents_survive_a_killed_worker():
+    overrides = (*POINTS, "model.dropout=0.2", "checkpoint.every_steps=2", SIGNALLER)
+    torchrun(*overrides, "run_dir=straight")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    agent = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes",
+        "2",
+        "--nproc-per-node",
+        "1",
+        "--max-restarts",
+        "3",
+    ]
+    agent += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        f"127.0.0.1:{port}",
+        "--rdzv-id",
+        "test",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SIGNAL": "SIGKILL",
+        "SIGNAL_AT": "9",
+        "ONLY_RANK": "1",
+        "ONLY_ONCE": "killed",
+    }
+    agents = [subprocess.Popen([*agent, TRAIN, *overrides], env=environment) for _ in range(2)]
+    try:
+        assert [process.wait(180) for process in agents] == [0, 0]
+    finally:
+        for process in agents:
+            process.terminate()
+    (run,) = Path("outputs").iterdir()
+    assert record(run)["resumes"][0]["step"] in (6, 8)
+    assert_same_run("straight", run)
+
+
+def test_a_sweep_under_torchrun_is_refused(monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    assert "-m cannot run under torchrun" in refused("train", "-m", "seed=0,1")
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("owned",)
+
+
+def test_a_strangers_shard_index_runs_none_of_their_code():
+    Path(".metadata").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(pickle.UnpicklingError):
+        load_shards({}, Path())
+    assert not Path("owned").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    "base", [LANGUAGE, (*DATES, "trainer.max_epochs=3")], ids=["language", "translation"]
+)
+def test_cuda_resumes_exactly(base, precision, monkeypatch):
+    overrides = (
+        *base,
+        "trainer.device=cuda",
+        "trainer.deterministic=true",
+        f"trainer.precision={precision}",
+        SIGNALLER,
+    )
+    train(*overrides, "run_dir=straight")
+    monkeypatch.setenv("SIGNAL_AT", "7")
+    train(*overrides, "run_dir=stopped", expect=138)
+    train("resume=stopped")
+    assert_same_run("straight", "stopped")
+
+
+@pytest.mark.gpu
+def test_cuda_follows_the_cpu_and_logs_its_memory():
+    base = [one for one in EXACT["samples"] if one != "policy.memory=null"]
+    train(*base, "run_dir=cpu")
+    train(*base, "trainer.device=cuda", "run_dir=cuda")
+    assert_close_runs("cuda", "cpu")
+    assert 0 < values("cuda", "memory/cuda_peak_allocated_mb")[-1] <= torch.cuda.max_memory_reserved() / 2**20

@@ -1,0 +1,24 @@
+"""Faults that a child process brings on itself."""
+
+import os
+import resource
+import signal
+import sys
+
+
+def die_at_rename(count, after=""):
+    """SIGKILL at the count-th rename, counted from the first whose path contains `after`."""
+    seen = []
+
+    def hook(event, arguments):
+        if event == "os.rename" and (seen or after in str(arguments[1])):
+            seen.append(arguments)
+            if len(seen) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+def limit_file_size(size):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

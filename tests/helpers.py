@@ -1,0 +1,227 @@
+"""Ways to run the product, and to read and compare what it wrote."""
+
+import hashlib
+import io
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from steadytrain.runs.storage import read_state
+from steadytrain.tools import cli
+
+ROOT = Path(__file__).parents[1]
+TRAIN = ROOT / "src" / "train.py"
+
+# Drawing the memory plot takes longer than these runs do.
+COMMON = ("policy.memory=null", "trainer.log_every=1", "trainer.device=cpu")
+LANGUAGE = ("experiment=smoke", "data.paragraphs=100", *COMMON)
+# 6 steps an epoch, the last of them ragged.
+POINTS = (
+    "data=dataset",
+    "model.output_size=3",
+    "model.hidden_size=16",
+    "optimizer=sgd",
+    "+data.train={_target_:toys.Points,size:90,seed:0}",
+    "+data.valid={_target_:toys.Points,size:41,seed:1}",
+    "data.batch_size=16",
+    "trainer.max_epochs=2",
+    *COMMON,
+)
+DATES = (
+    "data=dates",
+    "data.train_size=75",
+    "data.held_out_size=15",
+    "data.batch_size=16",
+    "model.width=16",
+    "model.feed_forward=16",
+    "model.encoder_layers=1",
+    "model.decoder_layers=1",
+    "model.heads=2",
+    "trainer.max_epochs=2",
+    *COMMON,
+)
+# A policy that sends real signals when the environment says so, and so is the same config in every run.
+SIGNALLER = "+policy.signaller._target_=toys.Signaller"
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def command(*words, expect=0):
+    """`steadytrain WORDS`, in this process."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    argv, environment = sys.argv, dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (2, 10, 12, 15)}
+    sys.argv = ["steadytrain", *map(str, words)]
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            cli.main()
+    except SystemExit as leaving:
+        code = leaving.code
+    finally:
+        sys.argv = argv
+        os.environ.clear()
+        os.environ.update(environment)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    assert expect is None or code == expect, err.getvalue()
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def train(*overrides, expect=0):
+    return command("train", *overrides, expect=expect)
+
+
+def refused(*words):
+    """The message of a command that must exit with 2 and without a traceback."""
+    error = command(*words, expect=2).err
+    assert "Traceback" not in error
+    return error
+
+
+def _child(words, environment, folder, log, prepare):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    multiprocessing.set_start_method("fork", force=True)
+    if prepare:
+        prepare()
+    sys.argv = ["steadytrain", *words]
+    runpy.run_module("steadytrain", run_name="__main__")
+
+
+class Process:
+    """`steadytrain WORDS` in a process of its own, forked from one that has already imported torch."""
+
+    def __init__(self, *words, prepare=None, **environment):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["helpers", "toys", "steadytrain.app.launching", "steadytrain.data"])
+        self._log = Path.cwd() / f"process-{time.time_ns()}.log"
+        environment = {**os.environ, **{key: str(value) for key, value in environment.items()}}
+        arguments = ([*map(str, words)], environment, Path.cwd(), self._log, prepare)
+        self._process = context.Process(target=_child, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def wait(self, expect=None):
+        self._process.join(180)
+        if self._process.is_alive():
+            self.kill()
+            raise AssertionError(f"The process hung:\n{self.output}")
+        assert expect is None or self._process.exitcode == expect, self.output
+        return self._process.exitcode
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+
+def torchrun(*overrides, processes=2, expect=0, **environment):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        **{key: str(value) for key, value in environment.items()},
+    }
+    done = subprocess.run(
+        [*launcher, TRAIN, *overrides], capture_output=True, text=True, env=environment, timeout=300
+    )
+    assert done.returncode == expect, done.stderr
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.005)
+
+
+def record(run):
+    return json.loads(Path(run, "run.json").read_text())
+
+
+def lines(run, axis=None):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    found = [
+        json.loads(line, parse_constant=refuse)
+        for line in Path(run, "metrics.jsonl").read_text().splitlines()
+    ]
+    return [line for line in found if axis in (None, line["axis"])]
+
+
+def values(run, tag):
+    return [line[tag] for line in lines(run) if tag in line]
+
+
+def checkpoint_steps(run):
+    return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step_*"))
+
+
+def checkpoint(run, step=None):
+    return Path(run, "checkpoints", f"step_{checkpoint_steps(run)[-1] if step is None else step:09d}")
+
+
+def state(run, step=None):
+    return read_state(checkpoint(run, step))
+
+
+def tensorboard(folder):
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return {
+        tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
+
+
+def comparable(value):
+    """Without timings, and with tensors and floats as their bits."""
+    if isinstance(value, torch.Tensor):
+        return (value.dtype, value.shape, value.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    if isinstance(value, dict):
+        varying = ("time/", "speed/", "memory/", "timing", "anchor", "stop_revision")
+        return {key: comparable(item) for key, item in value.items() if not str(key).startswith(varying)}
+    if isinstance(value, list | tuple):
+        return [comparable(item) for item in value]
+    return value.hex() if isinstance(value, float) else value
+
+
+def assert_same_run(one, other):
+    assert comparable(lines(one)) == comparable(lines(other))
+    for field in ("status", "reason", "step", "epoch", "best", "metrics"):
+        assert comparable(record(one)[field]) == comparable(record(other)[field])
+    first, second = comparable(state(one)), comparable(state(other))
+    assert [name for name, part in first["shared"].items() if part != second["shared"][name]] == []
+    assert first["ranks"] == second["ranks"]
+    assert comparable(tensorboard(Path(one, "tensorboard"))) == comparable(
+        tensorboard(Path(other, "tensorboard"))
+    )
+
+
+def fingerprint(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: (hashlib.sha256(path.read_bytes()).hexdigest(), path.stat().st_mtime_ns) for path in files}

@@ -1,0 +1,150 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import (
+    POINTS,
+    SIGNALLER,
+    Process,
+    checkpoint_steps,
+    command,
+    lines,
+    record,
+    tensorboard,
+    train,
+    values,
+    wait_until,
+)
+from steadytrain.files import Lock
+from steadytrain.runs import new_checkpoints
+from steadytrain.runs.catalog import Checkpoint, rank
+from steadytrain.runs.snapshots import Copier
+
+
+@pytest.mark.parametrize(("metric", "mode"), [("val/loss", "min"), ("train/loss", "max")])
+def test_the_last_and_the_best_are_kept_whatever_the_saving_period(metric, mode):
+    train(
+        *POINTS,
+        "optimizer.lr=1.5",
+        "trainer.max_epochs=8",
+        "checkpoint.every_epochs=null",
+        "checkpoint.keep_last=1",
+        "checkpoint.keep_best=2",
+        f"checkpoint.metric={metric}",
+        f"checkpoint.mode={mode}",
+        "run_dir=run",
+    )
+    ranked = sorted(lines("run", "epoch"), key=lambda line: line[metric], reverse=mode == "max")
+    assert checkpoint_steps("run") == sorted({48, ranked[0]["step"], ranked[1]["step"]})
+    assert record("run")["best"] == {"metric": metric, "value": ranked[0][metric], "step": ranked[0]["step"]}
+    assert values("run", "best/steps_since")[-1] == 48 - ranked[0]["step"]
+    for kept in record("run")["checkpoints"]:
+        assert kept["metrics"][metric] == lines("run", "epoch")[kept["epoch"]][metric]
+
+
+def test_saving_by_steps_and_by_minutes():
+    train(*POINTS, "checkpoint.every_steps=5", "checkpoint.keep_last=99", "run_dir=steps")
+    train(*POINTS, "checkpoint.every_minutes=1e-9", "checkpoint.keep_last=99", "run_dir=minutes")
+    assert checkpoint_steps("steps") == [5, 6, 10, 12]
+    assert checkpoint_steps("minutes") == list(range(1, 13))
+
+
+def test_a_resume_may_rank_by_another_metric_or_mode():
+    train(*POINTS, "checkpoint.keep_last=9", "run_dir=run")
+    train("resume=run", "checkpoint.mode=max", "trainer.max_epochs=3")
+    assert record("run")["best"]["value"] == max(values("run", "val/loss"))
+
+
+def test_nan_is_never_best():
+    checkpoints = [
+        Checkpoint(Path(), step, 0, {"m": value}) for step, value in enumerate([math.nan, 2.0, 1.0, 1.0])
+    ]
+    assert [one.step for one in rank(checkpoints, "m", "min")] == [2, 3, 1]
+    assert [one.step for one in rank(checkpoints, "m", "max")] == [1, 2, 3]
+
+
+def test_a_copy_is_apart_from_the_original_and_reuses_its_memory():
+    weight, copier = torch.zeros(3), Copier()
+    first = copier.copy({"a": weight, "tied": [weight.detach()]})
+    weight += 1
+    assert first["a"].tolist() == [0, 0, 0]
+    assert first["a"] is first["tied"][0]
+    assert copier.copy({"a": weight})["a"].data_ptr() == first["a"].data_ptr()
+
+
+UNVALIDATED = (
+    *POINTS,
+    "trainer.validate=false",
+    "trainer.max_epochs=6",
+    "optimizer.lr=1.5",
+    "checkpoint.keep_last=1",
+    SIGNALLER,
+    "run_dir=run",
+)
+
+
+def start_held():
+    trainer = Process("train", *UNVALIDATED, HOLD_AT=7)
+    wait_until(lambda: any(Path().glob("holding-*")) and checkpoint_steps("run"))
+    return trainer
+
+
+def test_a_watcher_scores_every_checkpoint_and_decides_the_best():
+    train(*UNVALIDATED[:-1], "trainer.validate=true", "run_dir=validated")
+    trainer = start_held()
+    first = Process("watch", "run", "--all")
+    wait_until(lambda: '"step": 6' in first.output)
+    first.kill()
+    second = Process("watch", "run", "--all")
+    wait_until(Lock(Path("run/watch/valid/.lock")).is_held)
+    Path("go").touch()
+    trainer.wait(0)
+    second.wait(0)
+    assert [json.loads(line)["step"] for line in second.output.splitlines()] == [12, 18, 24, 30, 36]
+    scores = [
+        json.loads(path.read_text())["metrics"]["val/loss"]
+        for path in sorted(Path("run/watch/valid").glob("step_*"))
+    ]
+    assert scores == values("validated", "val/loss")
+    assert [step for step, _ in tensorboard("run/tensorboard/watch_valid")["val/loss"]] == [
+        6,
+        12,
+        18,
+        24,
+        30,
+        36,
+    ]
+    assert record("run")["best"] == record("validated")["best"]
+    assert checkpoint_steps("run") == checkpoint_steps("validated")
+
+
+def test_a_dead_watcher_holds_nothing_back():
+    trainer = start_held()
+    watcher = Process("watch", "run", "--all")
+    wait_until(lambda: '"step": 6' in watcher.output)
+    watcher.kill()
+    Path("go").touch()
+    trainer.wait(0)
+    assert checkpoint_steps("run") == [6, 36]
+
+
+def test_the_iterator_keeps_what_it_has_not_reached():
+    trainer, seen = start_held(), []
+    for checkpoint in new_checkpoints("run"):
+        Path("go").touch()
+        wait_until(lambda: 36 in checkpoint_steps("run"))
+        assert checkpoint.path.exists()
+        seen.append(checkpoint.step)
+    trainer.wait(0)
+    assert seen == [6, 12, 18, 24, 30, 36]
+
+
+def test_watch_takes_the_latest_or_a_filtered_all():
+    train(*POINTS, "checkpoint.every_steps=1", "checkpoint.keep_last=99", "run_dir=run")
+    for flags, steps in (((), [12]), (("--all", "--every", "4"), [4, 8])):
+        assert [
+            json.loads(line)["step"] for line in command("watch", "run", *flags).out.splitlines()
+        ] == steps
