@@ -17,6 +17,6 @@ max_megabytes: 1024  # for the ring, and for each incident
 
 # For skip and rollback
 max_skips: 50  # in a row
-lookback: 5    # a rollback also skips this many steps before the alarm
+lookback: 3    # a rollback also skips this many steps before the alarm
 lr_factor: 1.0  # and multiplies the learning rate by this
 max_rollbacks: 20

@@ -117,7 +117,7 @@ def test_a_spike_in_one_process_rolls_both_back(mode):
     train(*poisoned, "+policy.ask={_target_:toys.Asker,request:stop,step:45}", "run_dir=one")
     torchrun(*poisoned, "+policy.ask={_target_:toys.Asker,request:stop,step:45,rank:1}", mode, "run_dir=two")
     assert (record("two")["status"], record("two")["step"]) == ("stopped", 45)
-    assert [line["step"] for line in lines("two") if "train/skipped_step" in line] == list(range(33, 39))
+    assert [line["step"] for line in lines("two") if "train/skipped_step" in line] == list(range(35, 39))
     assert_close_runs("two", "one")
     diagnosis = torchrun("replay=two/incidents/step_000000038").out
     assert "bit-identical" in diagnosis

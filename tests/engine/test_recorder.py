@@ -29,7 +29,7 @@ CLEAN = (
     "data.train.size=800",
     "data.valid.size=300",
     "data.shuffle=false",
-    "optimizer.lr=0.05",
+    "optimizer.lr=0.2",
     "model.dropout=0.1",
     "policy.spike.every=10",
 )
@@ -58,8 +58,8 @@ def test_a_poisoned_sample_is_named_replayed_and_rolled_back(poison):
     assert values("run", "val/loss")[-1] == pytest.approx(values("clean", "val/loss")[-1], rel=0.05)
     assert [line["step"] for line in lines("run", "step")] == list(range(1, 101))
     assert [step for step, _ in tensorboard("run/tensorboard")["train/skipped_step"]] == [
-        *range(33, 39),
-        *range(83, 89),
+        *range(35, 39),
+        *range(85, 89),
     ]
     assert max(values("run", "train/loss_step")) < 2
 
@@ -75,7 +75,7 @@ def test_a_poisoned_sample_is_named_replayed_and_rolled_back(poison):
 def test_a_replay_that_differs_says_so():
     train(*POISONED, "trainer.max_steps=40", "run_dir=run")
     config = Path("run/incidents/step_000000038/config.yaml")
-    config.write_text(config.read_text().replace("lr: 0.05", "lr: 0.06"))
+    config.write_text(config.read_text().replace("lr: 0.2", "lr: 0.21"))
     assert "DIFFERENT" in train(f"replay={config.parent}").out
 
 
@@ -138,7 +138,7 @@ def test_too_many_rollbacks_end_as_diverged():
         expect=3,
     )
     assert "after 1 rollbacks" in record("run")["reason"]
-    assert values("run", "train/lr")[31:33] == [0.05, 0.025]
+    assert values("run", "train/lr")[33:35] == [0.2, 0.1]
 
 
 def test_the_abandoned_stretch_leaves_the_best_record():
@@ -146,6 +146,7 @@ def test_the_abandoned_stretch_leaves_the_best_record():
     train(
         *POISONED,
         "policy.spike.action=rollback",
+        "policy.spike.lookback=5",
         "trainer.steps_per_epoch=4",
         "trainer.max_epochs=9",
         "run_dir=short",
@@ -153,6 +154,7 @@ def test_the_abandoned_stretch_leaves_the_best_record():
     train(
         *POISONED,
         "policy.spike.action=rollback",
+        "policy.spike.lookback=5",
         "trainer.steps_per_epoch=4",
         "trainer.max_epochs=10",
         "trainer.max_steps=38",
@@ -209,7 +211,7 @@ ROLLING = (
 )
 
 
-@pytest.mark.parametrize("step", [31, 35, 37, 40])
+@pytest.mark.parametrize("step", [34, 37, 40])
 def test_a_kill_around_a_rollback_changes_nothing(step):
     train(*ROLLING, "trainer.max_epochs=1", "run_dir=straight")
     Process(

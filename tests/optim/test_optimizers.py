@@ -77,7 +77,7 @@ def test_validation_scores_the_average(averager):
         "model=custom",
         "model._target_=toys.Slope",
         "task._target_=toys.SlopeTask",
-        *(f"~task.{key}" for key in ("loss", "label_smoothing", "input_key", "target_key")),
+        "task=language",
         *averager,
         "optimizer.lr=1",
         "trainer.clip_norm=null",

@@ -122,7 +122,8 @@ def test_generate_translates_line_for_line_and_gives_the_logged_scores(monkeypat
         "scheduler.warmup_steps=20",
         "optimizer=muon",
         "optimizer.lr=0.03",
-        "trainer.max_epochs=4",
+        "model.dropout=0",
+        "trainer.max_epochs=8",
         "run_dir=run",
     )
     outputs = command("generate", "run", "--input", "pairs/valid.en").out.splitlines()

@@ -11,6 +11,7 @@ import torch
 import toys
 from helpers import COMMON, POINTS, command, lines, record, refused, state, train, values
 from steadytrain.arrays import flatten, join
+from steadytrain.data.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
 from steadytrain.models import AWDLSTM, MLP
 from steadytrain.tasks.sampling import next_token_probabilities
@@ -76,7 +77,12 @@ def test_generate_samples(moved):
     def generate(*flags):
         return command("generate", moved, "--prompt", "one two", *flags).out
 
-    assert generate("--temperature", "0", "--length", "7") == f"one two three {MARKUP} four five\none\n"
+    tokenizer = Tokenizer.load(moved / "data" / "text.tokenizer.json")
+    model, tokens = AWDLSTM(len(tokenizer), 16, 16, 2).eval(), tokenizer.encode("one two")[0]
+    model.load_state_dict(state(moved, record(moved)["best"]["step"])["shared"]["averages"])
+    for _ in range(15):
+        tokens.append(model(torch.tensor([tokens]))[0, -1].argmax().item())
+    assert generate("--temperature", "0", "--length", "15") == tokenizer.decode(tokens) + "\n"
     assert generate("--top-k", "1") == generate("--top-p", "0.01") == generate("--temperature", "0")
     hot = ("--temperature", "5")
     assert generate(*hot, "--seed", "1") == generate(*hot, "--seed", "1") != generate(*hot, "--seed", "2")

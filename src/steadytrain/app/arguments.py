@@ -51,6 +51,13 @@ class Arguments:
             raise UsageError(
                 f"Hydra would drop part of: {' '.join(policies)}. List them all in one policy=[...]."
             )
+        if len(policies) > 1 and policies[0].startswith("+") and not arguments.is_sweep:
+            # Hydra takes only one addition to a group.
+            names = ",".join(override.partition("=")[2].strip("[]") for override in policies)
+            arguments.overrides = [
+                *(one for one in arguments.overrides if one not in policies),
+                f"+policy=[{names}]",
+            ]
         return arguments
 
     @property

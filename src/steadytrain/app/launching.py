@@ -44,10 +44,13 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             log_to_console()
             return sweeping.run_sweep_job(cfg, train, own_keys)
-        processes, config = connect(), resolve(cfg)
-        path = processes.on_main(lambda: config.get("run_dir") or _new_folder())
-        job = Job(config, Path(str(path)), processes, _invocation.get("started"))
-        outcome = job.execute(train, own_keys)
+        try:
+            processes, config = connect(), resolve(cfg)
+            path = processes.on_main(lambda: config.get("run_dir") or _new_folder())
+            job = Job(config, Path(str(path)), processes, _invocation.get("started"))
+            outcome = job.execute(train, own_keys)
+        except UsageError as error:
+            sys.exit(report_error(error))
         if outcome.exit_code:
             sys.exit(outcome.exit_code)
         return sweeping.objective(job, outcome)

@@ -27,6 +27,9 @@ class Keeper:
     _copier: Copier = field(default_factory=Copier)
     _saved: Any = None
 
+    def __post_init__(self) -> None:
+        self.progress.ranking = self._ranking = f"{self.checkpoints.mode} {self.checkpoints.metric}"
+
     @property
     def _position(self) -> tuple[Any, ...]:
         return self.progress.step, self.progress.phase, self.progress.metrics_step, self.progress.stop_reason
@@ -40,9 +43,13 @@ class Keeper:
         if self.recorder and "anchor" in state["rank"]:
             anchor = {part: state[part]["anchor"] for part in ("shared", "rank")}
             self.recorder.ring[anchor["shared"]["progress"]["step"]] = anchor
-        if self.progress.best and self.progress.best["metric"] != self.checkpoints.metric:
-            self.progress.best = self.checkpoints.best_record()
+        self._rank_as_configured()
         self._saved = self._position
+
+    def _rank_as_configured(self) -> None:
+        """After a resume has changed the criterion, only the kept checkpoints can compete."""
+        if self.progress.ranking != self._ranking:
+            self.progress.ranking, self.progress.best = self._ranking, self.checkpoints.best_record()
 
     def drive(self) -> None:
         """Puts every value policy's value in force, as a loaded state or a new epoch needs."""
@@ -93,6 +100,7 @@ class Keeper:
         assert self.recorder is not None
         self.registry.load_state_dict(self.recorder.ring[self.recorder.roll_back(step, self.ledger)])
         self.drive()
+        self._rank_as_configured()
         # The checkpoint first: until it has replaced the later ones, a resume needs their metrics.
         self._saved = None
         self.save()

@@ -21,6 +21,7 @@ class Progress:
     scalars: dict[str, float] = field(default_factory=dict)  # from policies, for the epoch's line
     lr: float = 0.0  # of the latest update, apart from its batch's own scale
     best: dict[str, Any] | None = None  # over whole epochs
+    ranking: str = ""  # the mode and metric that chose `best`
     metrics: dict[str, float] = field(default_factory=dict)  # the latest epoch line
     metrics_step: int = -1
     stop_reason: str | None = None

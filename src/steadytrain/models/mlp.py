@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steadytrain.errors import UsageError
 from steadytrain.values import Count, Fraction
 
 
@@ -13,13 +14,16 @@ class MLP(nn.Module):
 
     def __init__(
         self,
-        input_size: Count,
-        output_size: Count,
+        input_size: Count | None = None,
+        output_size: Count | None = None,
         hidden_size: Count = 64,
         layers: Count = 2,
         dropout: Fraction = 0.0,
     ) -> None:
         super().__init__()
+        if input_size is None or output_size is None:
+            missing = "input_size" if input_size is None else "output_size"
+            raise UsageError(f"model.{missing} cannot be read off this data. Set it.")
         self.dropout = dropout
         widths = [input_size, *[hidden_size] * layers]
         self.hidden = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))

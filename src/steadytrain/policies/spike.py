@@ -10,7 +10,7 @@ from steadytrain.values import Count, Natural, Positive
 
 _MEMORY = 100  # steps from which the ordinary deviation is taken
 _REFRESH = 10  # steps between two estimates of it
-_MIN_NORM_RATIO = math.log(10)
+_MIN_NORM_RATIO = math.log(100)  # healthy LSTMs under SGD show jumps of 30
 
 
 class _Series:
@@ -55,7 +55,7 @@ class Spike(Policy):
     after: Natural = 10
     max_incidents: Natural = 5
     max_megabytes: Positive = 1024.0
-    lookback: Natural = 5
+    lookback: Natural = 3
     lr_factor: Positive = 1.0
     max_rollbacks: Natural = 20
     max_skips: Count = 50

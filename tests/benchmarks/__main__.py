@@ -1,0 +1,211 @@
+"""`make bench`, or `make bench ARGS="loop startup"`. ROUNDS=N sets the number of repeats."""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks.measuring import ROUNDS, call, compare, corpus, last_epoch, medians, run, trained
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+MLP = (
+    "data=dataset",
+    "+data.train._target_=benchmarks.loops.Samples",
+    "data.batch_size=16",
+    "model.layers=1",
+    "optimizer=sgd",
+    "optimizer.lr=0.01",
+    "trainer.clip_norm=null",
+)
+UNSCORED = ("trainer.validate=false", "trainer.test=false", "trainer.max_epochs=2")
+
+
+def result_of(function, *arguments, **environment):
+    return lambda: call(f"benchmarks.{function}", *arguments, **environment)[1]
+
+
+def loop():
+    """Cost of the loop: MLP 32-64-10, batch 16, SGD, one thread"""
+    peers = {
+        name: result_of(f"loops.{name}", **ONE_THREAD)
+        for name in ("bare", "accelerate", "ignite", "lightning")
+    }
+    compare(
+        medians(
+            {**peers, "ours": lambda: 1e6 / 4000 * last_epoch("time/epoch", *MLP, *UNSCORED, **ONE_THREAD)}
+        ),
+        "bare",
+        "µs/step",
+    )
+
+
+def lstm():
+    """Same model, same batches: PTB, 2 x 200 LSTM, batch 20, window 35, float32"""
+    ours = (
+        "data=ptb",
+        f"data.path={corpus('ptb')}",
+        "model=lstm",
+        "model.dropout=0",
+        "model.unigram_bias=false",
+        "optimizer=sgd",
+        "trainer.steps_per_epoch=40",
+        *UNSCORED,
+    )
+    results = medians(
+        {
+            "torch": result_of("baselines.ptb", corpus("ptb"), 0.0, 80),
+            "ours": partial(last_epoch, "speed/tokens_per_second", *ours),
+        }
+    )
+    compare(results, "torch", "tokens/s")
+    gflops_per_token = 6 * (2 * 8 * 200**2 + 200 * 10_000) / 1e9
+    for library, rate in result_of("baselines.matmul_gflops")().items():
+        shares = ", ".join(f"{name} {speed * gflops_per_token / rate:.0%}" for name, speed in results.items())
+        print(f"  share of the {library} matrix-multiply rate, {rate:.0f} GFLOP/s: {shares}")
+
+
+def seq2seq():
+    """Same model: Multi30k, width 128, 2 + 2 layers, 8,000 words a side, 64 sentences, float32"""
+    ours = (
+        "data=multi30k",
+        f"data.path={corpus('multi30k')}",
+        "data.vocab_size=8000",
+        "model.tied=false",
+        "trainer.steps_per_epoch=60",
+        *UNSCORED,
+    )
+    contestants = {
+        "torch": result_of("baselines.multi30k", corpus("multi30k"), 30),
+        "ours": partial(last_epoch, "speed/tokens_per_second", *ours),
+    }
+    compare(medians(contestants), "torch", "tokens/s")
+
+
+def _race(baseline, experiments, folder, tag):
+    """Whole processes. Each round is another seed of ours; the baseline runs in the first."""
+    seconds, score = call(*baseline)
+    print(f"  baseline: {seconds:.1f} s, {tag} {score:.4g}")
+    for experiment in experiments:
+        times, scores, incidents = [], [], 0
+        for seed in range(ROUNDS):
+            with trained(f"experiment={experiment}", f"data.path={folder}", f"seed={seed}") as (
+                taken,
+                path,
+                epochs,
+            ):
+                times.append(taken)
+                scores.append(epochs[-1][tag])
+                incidents += len(list(path.glob("incidents/step_*")))
+        taken, shown = statistics.median(times), ", ".join(f"{score:.4g}" for score in scores)
+        print(
+            f"  {experiment}: {taken:.1f} s ({taken / seconds:.3f} x baseline), mean {tag} {statistics.mean(scores):.4g} ({shown}), {incidents} incidents"
+        )
+
+
+def shakespeare():
+    """Tiny Shakespeare against nanoGPT's CPU recipe"""
+    folder = corpus("tinyshakespeare")
+    _race(
+        ("benchmarks.baselines.shakespeare", folder), ("shakespeare_fast", "shakespeare"), folder, "val/loss"
+    )
+
+
+def ptb():
+    """PTB against one epoch of the 2 x 200 LSTM with dropout 0.2"""
+    _race(("benchmarks.baselines.ptb", corpus("ptb"), 0.2), ("ptb_fast",), corpus("ptb"), "val/ppl")
+
+
+def startup():
+    """From the start of the process: to the end of `import torch`, and of experiment=smoke's first step"""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def first_step():
+        started = time.time()
+        with trained("experiment=smoke") as (_, folder, _):
+            return (
+                EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss_step")[0].wall_time
+                - started
+            )
+
+    compare(
+        medians({"import torch": lambda: run("-c", "import torch")[0], "ours": first_step}, 2 * ROUNDS - 1),
+        "import torch",
+        "s",
+    )
+
+
+def checkpoint():
+    """Stall of training for a checkpoint of 300 MB"""
+    stalls, plain, added = result_of("probes.checkpoint_stall")()
+    results = {
+        "torch.save + fsync": statistics.median(plain),
+        "ours": statistics.median(stalls),
+        "ours, the first": stalls[0],
+    }
+    compare({name: 1000 * seconds for name, seconds in results.items()}, "torch.save + fsync", "ms")
+    print(f"  memory added: {added:.0f} MB")
+
+
+def recorder():
+    """The flight recorder's share of the default run's first 5 epochs"""
+    print(f"  {result_of('probes.recorder_share')():.2%}")
+
+
+def ddp():
+    """Two single-threaded DDP processes against one: model=transformer, batch 64, window 64"""
+    overrides = (
+        "model=transformer",
+        "data.batch_size=64",
+        "data.window=64",
+        "trainer.steps_per_epoch=8",
+        *UNSCORED,
+    )
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1")
+    speed = partial(last_epoch, "speed/tokens_per_second", *overrides, **ONE_THREAD)
+    compare(medians({"one": speed, "two": partial(speed, launcher=torchrun)}), "one", "tokens/s")
+
+
+def flat():
+    """200,000 steps of the MLP, by tenths: µs per step, MB of memory, bytes per checkpoint"""
+    long = (*MLP, "trainer.max_epochs=50", "checkpoint.keep_last=50")
+    with trained(*long, **ONE_THREAD) as (_, folder, epochs):
+        sizes = [
+            sum(file.stat().st_size for file in path.iterdir())
+            for path in sorted(folder.glob("checkpoints/step_*"))
+        ]
+    for series in (
+        [1e6 / 4000 * line["time/epoch"] for line in epochs],
+        [line["memory/rss_mb"] for line in epochs],
+        sizes,
+    ):
+        print(
+            "  "
+            + json.dumps([round(statistics.median(series[start : start + 5])) for start in range(0, 50, 5)])
+        )
+
+
+def corpus_size():
+    """Preparing a file of one line, and starting again from the cache"""
+    for megabytes in (0.01, 100, 1000):
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "text.txt")
+            call("benchmarks.probes.write_text", path, megabytes)
+            (first, heap), (second, _) = (
+                result_of("probes.prepare_text", path, STEADYTRAIN_CACHE=scratch)() for _ in range(2)
+            )
+        print(f"  {megabytes:g} MB: {first:.2f} s with {heap:.0f} MB of heap; again, {second:.2f} s")
+
+
+BENCHMARKS = {
+    one.__name__: one
+    for one in (loop, lstm, seq2seq, shakespeare, ptb, startup, checkpoint, recorder, ddp, flat, corpus_size)
+}
+
+if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+    sys.exit(f"No benchmark is named {', '.join(unknown)}. Choose from: {' '.join(BENCHMARKS)}")
+for name in sys.argv[1:] or BENCHMARKS:
+    print(f"{name}. {BENCHMARKS[name].__doc__}", flush=True)
+    BENCHMARKS[name]()

@@ -1,0 +1,93 @@
+"""One small MLP under five training loops. Each returns microseconds per step, after a warm-up epoch."""
+
+import logging
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+STEPS = 4000
+
+
+class Samples(TensorDataset):
+    def __init__(self, steps=STEPS):
+        random = torch.Generator().manual_seed(0)
+        super().__init__(
+            torch.randn(16 * steps, 32, generator=random), torch.randint(10, (16 * steps,), generator=random)
+        )
+
+
+def _parts():
+    """The batches are cut beforehand, so the baselines pay for no loader."""
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+    batches = list(zip(*(tensor.split(16) for tensor in Samples().tensors), strict=True))
+    return model, torch.optim.SGD(model.parameters(), lr=0.01), batches
+
+
+def _second_epoch(epoch):
+    epoch()
+    started = time.perf_counter()
+    epoch()
+    return (time.perf_counter() - started) / STEPS * 1e6
+
+
+def _loop(model, optimizer, batches, backward):
+    def epoch():
+        for inputs, targets in batches:
+            optimizer.zero_grad()
+            backward(F.cross_entropy(model(inputs), targets))
+            optimizer.step()
+
+    return _second_epoch(epoch)
+
+
+def bare():
+    return _loop(*_parts(), torch.Tensor.backward)
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator, (model, optimizer, batches) = Accelerator(cpu=True), _parts()
+    return _loop(*accelerator.prepare(model, optimizer), batches, accelerator.backward)
+
+
+def ignite():
+    from ignite.engine import create_supervised_trainer
+
+    model, optimizer, batches = _parts()
+    trainer = create_supervised_trainer(model, optimizer, F.cross_entropy)
+    return _second_epoch(lambda: trainer.run(batches, max_epochs=1))
+
+
+def lightning():
+    import lightning as L
+
+    logging.disable(logging.WARNING)
+    model, optimizer, batches = _parts()
+    starts = []
+
+    class Module(L.LightningModule):
+        def on_train_epoch_start(self):
+            starts.append(time.perf_counter())
+
+        def training_step(self, batch, index):
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return optimizer
+
+    module = Module()
+    module.model = model
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    L.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(
+        module, torch.utils.data.DataLoader(batches, batch_size=None)
+    )
+    return (time.perf_counter() - starts[1]) / STEPS * 1e6

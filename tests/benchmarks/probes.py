@@ -1,0 +1,125 @@
+"""Measurements that must be taken inside the process that does the work."""
+
+import os
+import runpy
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from benchmarks.measuring import ROOT
+
+
+def _train(*overrides):
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.argv[1:] = [*overrides, f"run_dir={scratch}/run"]
+        try:
+            runpy.run_path(str(ROOT / "src" / "train.py"), run_name="__main__")
+        except SystemExit as leaving:
+            assert not leaving.code
+
+
+def _time_calls(owner, name, seconds):
+    method = getattr(owner, name)
+
+    def timed(*arguments, **keywords):
+        started = time.perf_counter()
+        result = method(*arguments, **keywords)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    setattr(owner, name, timed)
+
+
+def recorder_share():
+    """Timed call by call: two whole runs differ by more than the recorder costs."""
+    from steadytrain.engine import Trainer
+    from steadytrain.engine.keeper import Keeper
+    from steadytrain.policies import Spike
+
+    spent, whole = [], []
+    _time_calls(Keeper, "remember", spent)
+    _time_calls(Spike, "gradients_ready", spent)
+    _time_calls(Trainer, "fit", whole)
+    _train("trainer.max_epochs=5")
+    return sum(spent) / sum(whole)
+
+
+class Heavy(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 3)
+        self.ballast = nn.ParameterList(
+            nn.Parameter(torch.randn(2_500_000), requires_grad=False) for _ in range(30)
+        )
+
+
+def checkpoint_stall():
+    """Seconds for 300 MB: each of our stalls, and each `torch.save` with fsync; and the most memory added, in MB."""
+    from steadytrain.engine.keeper import Keeper
+
+    stalls, plain, process, added = [], [], psutil.Process(), []
+    save = Keeper.save
+
+    def save_both_ways(keeper):
+        added.append(process.memory_info().rss)
+        with (keeper.checkpoints.folder.path / "plain.pt").open("wb") as file:
+            started = time.perf_counter()
+            torch.save(keeper.registry.state_dict(), file)
+            file.flush()
+            os.fsync(file.fileno())
+            plain.append(time.perf_counter() - started)
+        started = time.perf_counter()
+        save(keeper)
+        stalls.append(time.perf_counter() - started)
+        while not keeper.checkpoints._writing.done():  # as training between two saves would let it
+            added.append(process.memory_info().rss)
+            time.sleep(0.005)
+
+    Keeper.save = save_both_ways
+    _train(
+        "data=spirals",
+        "model=custom",
+        "model._target_=benchmarks.probes.Heavy",
+        "optimizer=sgd",
+        "trainer.max_epochs=7",
+        "trainer.test=false",
+        "policy.spike=null",
+    )
+    return stalls, plain, (max(added) - added[0]) / 1e6
+
+
+def prepare_text(path):
+    """Seconds, and the most heap beyond the imports in MB. Memory-mapped files are not heap."""
+    from steadytrain.data import Text
+
+    def heap():
+        info = psutil.Process().memory_info()
+        return info.rss - info.shared
+
+    before, samples, done = heap(), [], threading.Event()
+
+    def sample():
+        while not done.wait(0.01):
+            samples.append(heap())
+
+    threading.Thread(target=sample, daemon=True).start()
+    started = time.perf_counter()
+    data = Text(path=path)
+    data.prepare()
+    data.facts()
+    done.set()
+    return time.perf_counter() - started, (max([before, *samples]) - before) / 1e6
+
+
+def write_text(path, megabytes):
+    """One line, from a vocabulary of 200,000 words with Zipf's law."""
+    ranks = torch.multinomial(1 / torch.arange(1.0, 200_001), 2_000_000, replacement=True)
+    block = " ".join(f"w{rank:x}" for rank in ranks.tolist()) + " "
+    with Path(path).open("w") as file:
+        for start in range(0, int(megabytes * 1e6), len(block)):
+            file.write(block[: int(megabytes * 1e6) - start])

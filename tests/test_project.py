@@ -1,0 +1,131 @@
+"""The project as people get it: installed, or forked."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, assert_same_run, record
+
+HOUSES = """
+import torch
+
+class Houses(torch.utils.data.Dataset):
+    def __init__(self, split):
+        self.rooms = torch.rand(100, 3, generator=torch.Generator().manual_seed(len(split)))
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return self.rooms[index], self.rooms[index].sum()
+
+class Net(torch.nn.Sequential):
+    def __init__(self, width):
+        super().__init__(torch.nn.Linear(3, width), torch.nn.Dropout(0.1), torch.nn.Linear(width, 1))
+"""
+MINE = """# @package _global_
+defaults:
+  - override /data: dataset
+  - override /task: regression
+  - override /model: custom
+data:
+  train: {_target_: my_project.Houses, split: train}
+  valid: {_target_: my_project.Houses, split: valid}
+  batch_size: 32
+model: {_target_: my_project.Net, width: 64}
+"""
+
+
+def shell(script, folder="."):
+    environment = {
+        key: value
+        for key, value in os.environ.items()
+        if key not in ("PYTHONPATH", "MAKEFLAGS", "PYTEST_ADDOPTS")
+    }
+    environment["PATH"] = f"{Path(folder, '.venv', 'bin').absolute()}{os.pathsep}{environment['PATH']}"
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def clone():
+    ignored = shutil.ignore_patterns(".git", ".venv", "outputs", "__pycache__", ".*_cache")
+    shutil.copytree(ROOT, "clone", ignore=ignored)
+    shell(
+        "git init -q . && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test",
+        "clone",
+    )
+    return Path("clone").absolute()
+
+
+def make_environment(folder):
+    """A new environment that borrows this one's packages, but not its copy of the project."""
+    subprocess.run([sys.executable, "-m", "venv", Path(folder, ".venv")], check=True)
+    (packages,) = Path(folder).glob(".venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for tool in ("ruff", "mypy", "pytest", "lint-imports"):
+        content = Path(sysconfig.get_path("scripts"), tool).read_bytes()
+        if content.startswith(b"#!"):
+            content = (
+                f"#!{Path(folder, '.venv/bin/python').absolute()}\n".encode() + content.partition(b"\n")[2]
+            )
+        Path(folder, ".venv/bin", tool).write_bytes(content)
+        Path(folder, ".venv/bin", tool).chmod(0o755)
+    Path(folder, ".venv", ".ready").touch()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_trains_resumes_and_evaluates(source):
+    checkout = clone()
+    make_environment(".")
+    if source == "wheel":
+        shell("pip wheel -q --no-deps ./clone")
+    shell(
+        f"pip install -q --no-deps --ignore-installed {'*.whl' if source == 'wheel' else f'git+file://{checkout}'}"
+    )
+    shutil.rmtree(checkout)
+    shell("steadytrain train optimizer=ntasgd trainer.max_steps=3 run_dir=default")
+    assert record("default")["status"] == "completed"
+    Path("my_project.py").write_text(HOUSES)
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/mine.yaml").write_text(MINE)
+    shell("steadytrain train --config-dir mine experiment=mine run_dir=straight")
+    shell("steadytrain train --config-dir mine experiment=mine run_dir=stopped trainer.max_steps=6")
+    shell("steadytrain train resume=stopped trainer.max_steps=null")
+    assert_same_run("straight", "stopped")
+    assert (
+        json.loads(shell("steadytrain evaluate stopped"))["val/loss"]
+        == record("straight")["best"]["value"]
+        < 0.1
+    )
+
+
+@pytest.mark.slow
+def test_a_renamed_fork_follows_the_guide_and_passes_lint_and_tests():
+    fork, old = clone(), "steadytrain"
+    make_environment(fork)
+    shell("make rename NAME=another_rather_long_name", fork)
+    assert shell(f"git add -A && git grep -il {old} || true", fork) == ""
+    guide = (fork / "docs" / "guide.md").read_text()
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", guide, re.S):
+        if language == "sh":
+            shell(block, fork)
+        elif language != "text":
+            path, _, content = block.removeprefix("# ").partition("\n")
+            (fork / path).write_text(content)
+    assert shell("git diff --name-only", fork) == ""
+    for run in ("bars", "hinge"):
+        assert record(fork / "outputs" / run)["reason"] == "good enough"
+    shell(
+        "make lint && make test ARGS='-k \"format_1 or mistake or a_seed or signal_saves or download\"'", fork
+    )
