@@ -42,7 +42,7 @@ def train(job: Job) -> Outcome:
     optimizer = build("optimizer", config["optimizer"], params=list(model.parameters()), model=model)
     scheduler = build("scheduler", config["scheduler"], optimizer=optimizer)
     policies = {
-        name: build(f"policy.{name}", node, model=model, started=job.started)
+        name: build(f"policy.{name}", node, model=model)
         for name, node in (config.get("policy") or {}).items()
         if node is not None
     }

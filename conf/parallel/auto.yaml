@@ -1,3 +1,4 @@
 # One process, or DDP under torchrun.
 _target_: steadytrain.engine.Parallel
-find_unused_parameters: true  # false saves a little, if every step uses every parameter
+# false saves a little, if every step uses every parameter
+find_unused_parameters: ${if_model:[AWDLSTM,LSTM,Transformer,Seq2Seq,MLP],false,true}

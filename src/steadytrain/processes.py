@@ -2,6 +2,8 @@
 
 import functools
 import os
+import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -75,8 +77,29 @@ def connect() -> Processes:
     if not under_torchrun():
         return Processes()
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, timeout=_TIMEOUT)
+    store, rank, count = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    store = dist.PrefixStore(_name_of_attempt(store, rank, count), store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
     return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+
+
+def _name_of_attempt(store: Any, rank: int, count: int) -> str:
+    """A fresh name that all processes share.
+
+    torchrun keeps its store across restarts, where the dead workers' addresses would make the new ones
+    hang, and its restart count differs between nodes.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"asking/{rank}", token)
+        name = store.get(f"answer/{token}").decode()
+        store.add(f"answered/{name}", 1)
+        return name
+    while store.add(f"answered/{token}", 0) < count - 1:
+        for other in range(1, count):
+            store.set(f"answer/{store.get(f'asking/{other}').decode()}", token)
+        time.sleep(0.01)
+    return token
 
 
 def disconnect() -> None:

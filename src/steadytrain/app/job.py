@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -37,15 +36,13 @@ _ENDED = ("completed", "stopped", "diverged")
 class Job:
     """What src/train.py needs besides the config. Nothing in the folder changes until the checks have passed."""
 
-    def __init__(
-        self, config: Config, path: Path, processes: Processes, started: float | None = None
-    ) -> None:
+    def __init__(self, config: Config, path: Path, processes: Processes) -> None:
         for node, key in ((config.get("data"), "path"), (config, "init_from")):
             if isinstance(node, dict) and isinstance(node.get(key), str):
                 node[key] = os.path.abspath(
                     os.path.expanduser(node[key])
                 )  # so that it resumes from any folder
-        self.folder, self.processes, self.started = RunFolder(path), processes, started or monotonic()
+        self.folder, self.processes = RunFolder(path), processes
         self.config = {**config, "run_dir": str(self.folder.path)}
         self.signals = Signals()
         self.revision = 0
@@ -63,7 +60,7 @@ class Job:
                 "data._target_ must be a steadytrain.contracts.Data. For a torch Dataset, use data=dataset."
             )
         source = self._saved_in if self._has_state else self._fine_tuned_from()
-        data.prepare(source and source.data)
+        data.prepare(source.data if source else None)
         if source is not self._saved_in:
             return
         saved, found = (

@@ -32,22 +32,22 @@ from steadytrain.processes import connect, disconnect, under_torchrun
 
 log = logging.getLogger(__name__)
 
-# What `launch` has learnt about this command, for `run_job`.
-_invocation: dict[str, Any] = {}
+# A saved config is resolved, so nothing in it refers to the user's own keys any more.
+_saved_keys: list[str] = []
 
 
 def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
     """Returns the best value of `checkpoint.metric`, which a sweeper optimises."""
     with _hydra_full_error(os.environ.get("STEADYTRAIN_FULL_ERROR")):
         import_from_working_folder()
-        own_keys = {*interpolated_keys(cfg), *_invocation.get("saved", ())}
+        own_keys = {*interpolated_keys(cfg), *_saved_keys}
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             log_to_console()
             return sweeping.run_sweep_job(cfg, train, own_keys)
         try:
             processes, config = connect(), resolve(cfg)
             path = processes.on_main(lambda: config.get("run_dir") or _new_folder())
-            job = Job(config, Path(str(path)), processes, _invocation.get("started"))
+            job = Job(config, Path(str(path)), processes)
             outcome = job.execute(train, own_keys)
         except UsageError as error:
             sys.exit(report_error(error))
@@ -102,8 +102,7 @@ def _prepare() -> Arguments:
         STEADYTRAIN_FULL_ERROR=os.environ.get("HYDRA_FULL_ERROR", "0"),
         STEADYTRAIN_INVOCATION=_new_folder(),
     )
-    age = time.time() - psutil.Process().create_time()
-    _invocation.update(started=time.monotonic() - age, saved=arguments.start_from_saved_config() or ())
+    _saved_keys[:] = arguments.start_from_saved_config() or ()
     sys.argv[1:] = [*arguments.overrides, *arguments.flags]
     OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
     OmegaConf.register_new_resolver("sweep_dir", _sweep_dir, replace=True)

@@ -60,7 +60,7 @@ def _stop_sweep(number: int, frame: object) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sweep.stop_marker.touch()
     children = {child.pid: child for child in psutil.Process().children(recursive=True)}
-    told = set()
+    told: set[int] = set()
     while running := [job.pid for job in sweep.jobs() if job.pid in children and job.folder.lock.is_held()]:
         for pid in set(running) - told:
             with suppress(psutil.NoSuchProcess):

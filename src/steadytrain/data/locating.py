@@ -34,7 +34,7 @@ def find_splits(folder: Path, example: str, accepts: Callable[[Path], bool] = bo
             f"data.path: {folder} must be a folder with files such as {example.format('train')}."
         )
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    found = {}
+    found: dict[str, Path] = {}
     for split, words in _SPLIT_WORDS.items():
         matches = [path for path in files if words & set(name_parts(path)) and accepts(path)]
         if len(matches) > 1:

@@ -166,7 +166,7 @@ class ParallelText(SentencePairs):
             if None in pair:
                 surplus = True
             else:
-                yield pair
+                yield pair[0], pair[1]
         if surplus:
             raise UsageError(
                 f"{source} has {counts[0]} lines and {target} has {counts[1]}, so line {min(counts) + 1} "

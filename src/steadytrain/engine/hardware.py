@@ -26,7 +26,7 @@ def choose_device(name: str, key: str = "trainer.device") -> torch.device:
         return torch.device(name)
     if kind != "cuda" or (number and not number.isdigit()):
         raise UsageError(f"{key} must be auto, cpu, cuda, cuda:N or mps, not '{name}'.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise UsageError(
             f"{key}={name}, but this torch sees {torch.cuda.device_count()} CUDA devices. Use {key}=cpu."

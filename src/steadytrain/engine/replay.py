@@ -81,7 +81,7 @@ def _advance_to(trainer: Trainer, step: int) -> None:
 
 
 def _gradients(trainer: Trainer) -> tuple[list[Batch], Measured]:
-    trainer.begin_epoch_if_due()
+    trainer.epochs.begin_if_due()
     batches = trainer.stepper.fetch()
     trainer.stepper.announce({})
     return batches, trainer.learner.compute_gradients(batches)
@@ -124,7 +124,8 @@ def _first_wild(kind: str, peaks: dict[str, float], earlier: dict[str, float]) -
 
 
 def _describe_samples(trainer: Trainer, batches: list[Batch], measured: Measured) -> list[str]:
-    texts, broken = {}, set()
+    texts: dict[int, str] = {}
+    broken = set()
     for batch in batches:
         texts.update(zip(batch.samples, trainer.parallel.task.describe(batch.data), strict=False))
         for tensor in tensors_in(batch.data):

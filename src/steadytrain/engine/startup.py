@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from steadytrain.contracts import BatchStream
+from torch.optim import Optimizer
+
+from steadytrain.contracts import Averager, BatchStream, Policy, Recording
 from steadytrain.engine.learner import Learner
 from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError, suggest
@@ -36,7 +38,24 @@ def count_steps(
     return min(total, max_steps or total)
 
 
-def only_one(role: str, candidates: Mapping[str, Any]) -> Any:
+def by_key(policies: Mapping[str, Policy]) -> dict[str, Policy]:
+    return {f"policy.{name}": policy for name, policy in policies.items()}
+
+
+def find_averager(optimizer: Optimizer, policies: Mapping[str, Policy]) -> Averager | None:
+    parts = {"optimizer": optimizer, **by_key(policies)}
+    return _only_one(
+        "average the weights", {key: part for key, part in parts.items() if isinstance(part, Averager)}
+    )
+
+
+def find_recording(policies: Mapping[str, Policy]) -> Recording | None:
+    return _only_one(
+        "set up the recorder", {key: one.recording for key, one in by_key(policies).items() if one.recording}
+    )
+
+
+def _only_one(role: str, candidates: Mapping[str, Any]) -> Any:
     if len(candidates) > 1:
         raise UsageError(f"{' and '.join(candidates)} both {role}. Keep one of them.")
     return next(iter(candidates.values()), None)

@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from steadytrain.contracts import (
     EpochFinished,
     Pause,
@@ -69,14 +71,14 @@ class EarlyStop(Policy):
 
 @dataclass
 class TimeLimit(Policy):
-    """Saves and leaves in time. The clock starts with the job, and again at each resume."""
+    """Saves and leaves in time. The clock starts with the process, as a cluster's does."""
 
     minutes: Positive
     margin_minutes: NonNegative = 0.0  # left for saving
-    started: float | None = None  # when the job began, by `time.monotonic`
 
     def __post_init__(self) -> None:
-        self._deadline = (self.started or time.monotonic()) + 60 * (self.minutes - self.margin_minutes)
+        age = time.time() - psutil.Process().create_time()
+        self._deadline = time.monotonic() - age + 60 * (self.minutes - self.margin_minutes)
         self._mark: float | None = None
         self._validation_seconds = self._step_seconds = 0.0
 

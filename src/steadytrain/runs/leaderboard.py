@@ -174,7 +174,7 @@ def _write_hparams(sweep: SweepFolder, board: Leaderboard) -> None:
         for job in board.jobs
     ]
     # The page hides the runs whose values lie outside a column's domain.
-    domains = {key: sorted({each[key] for each in values}) for key in keys}  # type: ignore[type-var]
+    domains = {key: sorted({each[key] for each in values}) for key in keys}
     columns = [hparams.HParam(key, hparams.Discrete(domain)) for key, domain in domains.items()]
     metrics = [
         hparams.Metric("best/value", display_name=f"best {board.metric}"),

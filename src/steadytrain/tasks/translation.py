@@ -101,7 +101,7 @@ class Translation(Task):
             return {}
         everything = self.references(split)
         references, outputs = [everything[index] for index in samples], list(arrays["text"])
-        results = {}
+        results: dict[str, float] = {}
         for name in self.scores:
             if name == "exact_match":
                 results[name] = sum(map(str.__eq__, outputs, references)) / len(references)

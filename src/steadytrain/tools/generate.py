@@ -31,7 +31,7 @@ def main(options: Namespace) -> None:
             f"--{name.replace('_', '-')} does not apply to a {type(run.task).__name__.lower()} run."
         )
     run.load(choose_checkpoint(run.folder, options.checkpoint), options.weights)
-    if translating:
+    if isinstance(run.task, Translation):
         vars(run.task).update(_given(options, _SEARCHING))
         for line in run.task.translate(run.model, list(lines([_read(options)]))):
             print(line)
