@@ -2,6 +2,7 @@
 defaults:
   - override /task: translation
   - override /model: seq2seq
+  - override /optimizer: muon
   - override /scheduler: linear
 data:
   _target_: steadytrain.data.Dates

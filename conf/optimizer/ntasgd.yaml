@@ -3,5 +3,5 @@ defaults: [sgd, _self_]
 optimizer:
   _target_: steadytrain.optim.NTASGD
   weight_decay: 1.2e-6
-  n: 5
+  n: 2  # the paper's 5 suits runs of hundreds of epochs
   rule: reference  # reference, window

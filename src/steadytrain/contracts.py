@@ -122,7 +122,7 @@ class Output:
     count: int  # the tokens or samples summed over
     objective: Tensor | None = None  # optimised in place of `loss`
     parts: Mapping[str, Tensor] = field(default_factory=dict)  # named terms of the objective
-    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each a sum, or one per sample
     arrays: Mapping[str, Any] = field(default_factory=dict)  # in evaluation, for `arrays` and `metrics`
 
 

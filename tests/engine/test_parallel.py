@@ -216,3 +216,13 @@ def test_cuda_follows_the_cpu_and_logs_its_memory():
     train(*base, "trainer.device=cuda", "run_dir=cuda")
     assert_close_runs("cuda", "cpu")
     assert 0 < values("cuda", "memory/cuda_peak_allocated_mb")[-1] <= torch.cuda.max_memory_reserved() / 2**20
+
+
+@pytest.mark.slow
+def test_accumulation_synchronises_once_a_step():
+    traced = ("policy.profiler.trace_from=3", "policy.profiler.trace_steps=2")
+    torchrun(
+        *POINTS, "data.batch_size=4", "trainer.accumulate=3", "trainer.max_steps=5", *traced, "run_dir=run"
+    )
+    events = json.loads(Path("run/traces/step_000000003.json").read_text())["traceEvents"]
+    assert sum(event.get("name") == "c10d::allreduce_" for event in events) == 2

@@ -126,3 +126,11 @@ def test_each_optimizer_trains_as_configured(name):
     train(*LANGUAGE, f"optimizer={name}", "model.unigram_bias=false", "run_dir=text")
     assert values("spirals", "val/accuracy")[-1] > 0.8
     assert values("text", "train/loss")[-1] < values("text", "train/loss_step")[0] - 0.4
+
+
+def test_step_hooks_still_run():
+    model, calls = toys.Net(), []
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    optimizer.register_step_post_hook(lambda *arguments: calls.append(arguments[0]))
+    descend(model, optimizer, 0)
+    assert calls == [optimizer]

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
 from steadytrain.data.map_stream import Fetcher, MapStream
+from steadytrain.data.tensor_stream import TensorStream
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed
 from steadytrain.values import Count, Natural, import_function
@@ -91,5 +92,9 @@ class Datasets(Data):
         seed, drop_last = derive_seed(seed, split), training and self.drop_last
         if isinstance(dataset, IterableDataset):
             return IterableStream(dataset, self.collate or default_collate, size, drop_last, seed, shard)
+        if getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__ and not (
+            self.collate or self.num_workers
+        ):
+            return TensorStream(dataset.tensors, size, training and self.shuffle, drop_last, seed, shard)
         fetcher = Fetcher(dataset, self.collate, seed, shard)
         return MapStream(fetcher, size, training and self.shuffle, drop_last, self.num_workers)

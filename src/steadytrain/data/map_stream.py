@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from steadytrain.contracts import Batch, Shard, State
-from steadytrain.data.streams import IndexedStream, generator, share
+from steadytrain.data.streams import IndexedStream, sample_order, share
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
 
 Entry = tuple[int, Tensor]  # the pass, and a global batch's indices
@@ -24,20 +24,10 @@ class Fetcher(Dataset[Batch]):
     seed: int
     shard: Shard
 
-    def __post_init__(self) -> None:
-        plain = getattr(type(self.dataset), "__getitem__", None) is TensorDataset.__getitem__
-        self._tensors = self.dataset.tensors if plain and self.collate is None else None
-
     def __getitem__(self, entry: Entry) -> Batch:
         pass_index, everyone = entry
         mine, filler = share(everyone, self.shard)
         indices = mine.tolist()
-        if self._tensors:
-            return Batch(
-                [tensor.index_select(0, mine.to(tensor.device)) for tensor in self._tensors],
-                indices,
-                filler=filler,
-            )
         samples = []
         with generators_preserved():
             for index in indices:
@@ -71,11 +61,7 @@ class MapStream(IndexedStream):
         return self._length
 
     def plan(self, pass_index: int) -> Sequence[Entry]:
-        order = torch.arange(self._samples)
-        if self._shuffle:
-            order = torch.from_numpy(
-                generator(self._fetcher.seed, "order", pass_index).permutation(self._samples)
-            )
+        order = sample_order(self._samples, self._shuffle, self._fetcher.seed, pass_index)
         return _Cuts(pass_index, order, self._size, self._length)
 
     def make(self, entry: Entry) -> Batch:

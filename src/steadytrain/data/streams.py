@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from steadytrain.contracts import Batch, BatchStream, Shard, State
 from steadytrain.randomness import derive_seed
@@ -20,6 +21,12 @@ def share(items: Any, shard: Shard) -> tuple[Any, bool]:
 
 def generator(*address: int | str) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*address))
+
+
+def sample_order(samples: int, shuffle: bool, seed: int, pass_index: int) -> torch.Tensor:
+    return torch.from_numpy(
+        generator(seed, "order", pass_index).permutation(samples) if shuffle else np.arange(samples)
+    )
 
 
 class IndexedStream(BatchStream):

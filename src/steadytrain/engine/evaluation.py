@@ -15,7 +15,7 @@ from steadytrain.arrays import flatten, join
 from steadytrain.contracts import Batch
 from steadytrain.engine.custom_metrics import CustomMetric
 from steadytrain.engine.hardware import Precision, autocast
-from steadytrain.engine.learner import named_sums, read_floats
+from steadytrain.engine.learner import named_sums, read_sums
 from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved, seed_everything
@@ -140,4 +140,4 @@ class Evaluator:
         return sums, list(batch.samples), flatten(output.arrays), picked
 
     def _read(self, sums: dict[str, Any]) -> dict[str, float]:
-        return dict(zip(sums, read_floats(list(sums.values()), self._device), strict=True))
+        return dict(zip(sums, read_sums(list(sums.values()), self._device.type == "cpu"), strict=True))

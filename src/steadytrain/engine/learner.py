@@ -1,12 +1,13 @@
 """Gradients for one step, over its micro-batches and all processes."""
 
+import functools
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from steadytrain.contracts import Batch, Output, State
 from steadytrain.engine.hardware import Precision, autocast
@@ -16,7 +17,6 @@ from steadytrain.tensors import local_part, to_device
 
 # Processes must divide by the same number before they know the total. A typical one keeps fp16 in range.
 _NOMINAL_COUNT = 256
-_WHOLE = nullcontext()
 
 
 class Measured(NamedTuple):
@@ -27,18 +27,29 @@ class Measured(NamedTuple):
     overflow: bool
 
 
-def named_sums(output: Output) -> dict[str, Tensor]:
-    sums = {"loss": output.loss.detach().sum(), **output.metrics}
+def named_sums(output: Output) -> dict[str, Any]:
+    sums = {"loss": output.loss, **output.metrics}
     for name, part in output.parts.items():
-        sums[f"parts/{name}"] = part.detach()
+        sums[f"parts/{name}"] = part
     return sums
 
 
-def read_floats(values: Sequence[Any], device: torch.device) -> list[float]:
-    """On a GPU this is one transfer, and the only point at which the host waits."""
-    if device.type == "cpu":
-        return [float(value) for value in values]
-    return torch.stack([torch.as_tensor(value, device=device).float() for value in values]).tolist()
+def read_sums(values: Sequence[Any], on_host: bool) -> list[float]:
+    """The sum of each. On a GPU this is one transfer, and the only point at which the host waits."""
+    if on_host:
+        return [_host_sum(value) for value in values]
+    tensors = [value.detach().sum().float() for value in values if isinstance(value, Tensor)]
+    read = iter(torch.stack(tensors).tolist())
+    return [next(read) if isinstance(value, Tensor) else float(value) for value in values]
+
+
+def _host_sum(value: Any) -> float:
+    if not isinstance(value, Tensor):
+        return float(value)
+    # Python adds up a batch's few numbers sooner than torch can be called.
+    return (
+        value.item() if not (axes := value.ndim) else sum(value.tolist()) if axes == 1 else value.sum().item()
+    )
 
 
 class LossScaler:
@@ -73,6 +84,7 @@ class Learner:
         self._parallel, self._clip_norm = parallel, clip_norm
         self._task, self._device, self._processes = parallel.task, parallel.device, parallel.processes
         self._autocast = autocast(precision, self._device)
+        self._on_host = self._device.type == "cpu"
         self._parameters = list(parallel.model.parameters())
         self._has_buffers = next(parallel.model.buffers(), None) is not None
         self._buffers_before: list[Tensor] = []
@@ -86,7 +98,13 @@ class Learner:
             parameter.grad = None
         if self._has_buffers:
             self._buffers_before = [buffer.clone() for buffer in self._parallel.model.buffers()]
-        outputs, unit = self._backward(batches)
+        outputs, unit = [], _NOMINAL_COUNT if self._processes.count > 1 else 0
+        for batch in batches[:-1]:
+            with self._parallel.accumulating():
+                output, unit = self._backward(batch, unit)
+            outputs.append(output)
+        output, unit = self._backward(batches[-1], unit)
+        outputs.append(output)
         sums, norm = self._add_up(batches, outputs)
         count = sums["count"]
         if count <= 0:
@@ -97,38 +115,39 @@ class Learner:
         overflow = not math.isfinite(norm) and math.isfinite(loss) and self.scaler.can_shrink()
         return Measured(loss, norm, sums, outputs, overflow)
 
-    def _backward(self, batches: Sequence[Batch]) -> tuple[list[Output], int]:
-        outputs = []
-        unit = _NOMINAL_COUNT if self._processes.count > 1 else 0
-        for batch in batches:
-            if batch.fresh:
-                self._task.reset()
-            data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
-            with _WHOLE if batch is batches[-1] else self._parallel.accumulating():
-                with self._autocast:
-                    objective, output = self.module(data)
-                unit = unit or max(1, output.count)
-                objective.backward(
-                    torch.full_like(objective, 0.0 if batch.filler else self.scaler.scale / unit)
-                )
-            outputs.append(output)
-        return outputs, unit
+    def _backward(self, batch: Batch, unit: int) -> tuple[Output, int]:
+        if batch.fresh:
+            self._task.reset()
+        data = batch.data if self._on_host else to_device(batch.data, self._device)
+        with self._autocast:
+            objective, output = self.module(data)
+        unit = unit or max(1, output.count)
+        weights = _filled(
+            objective.shape, 0.0 if batch.filler else self.scaler.scale / unit, objective.dtype, self._device
+        )
+        # What `objective.backward(weights)` calls, after checks that import sympy: half as slow as torch itself.
+        _engine_run_backward(
+            (objective,), (weights,), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+        return output, unit
 
     def _add_up(self, batches: Sequence[Batch], outputs: Sequence[Output]) -> tuple[dict[str, float], float]:
-        self._grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        self._grads = [grad for parameter in self._parameters if (grad := parameter.grad) is not None]
         if self._parallel.shards_gradients:
             self._grads = [local_part(grad) for grad in self._grads]
-        named = [named_sums(output) for output in outputs]
-        tensors = [value for each in named for value in each.values()]
-        values = iter(read_floats([*tensors, *_norms(self._grads)], self._device))
-        sums = {"count": 0.0, "examples": 0.0}
-        for batch, output, each in zip(batches, outputs, named, strict=True):
+        sums, names, tensors = {"count": 0.0, "examples": 0.0}, [], []
+        for batch, output in zip(batches, outputs, strict=True):
+            named = named_sums(output)
+            names += named
+            # Every process must report the same names.
+            tensors += [0.0] * len(named) if batch.filler else named.values()
             if not batch.filler:
                 sums["count"] += output.count
                 sums["examples"] += len(batch.samples)
-            for name, value in zip(each, values, strict=False):
-                sums[name] = sums.get(name, 0.0) + (0.0 if batch.filler else value)
-        norm = math.hypot(*values)
+        values = read_sums([*tensors, *_norms(self._grads, self._on_host)], self._on_host)
+        for name, value in zip(names, values, strict=False):
+            sums[name] = sums.get(name, 0.0) + value
+        norm = math.hypot(*values[len(names) :])
         if self._processes.count > 1:
             mine = norm * norm if self._parallel.shards_gradients or self._processes.is_main else 0.0
             *totals, squares = self._processes.sum([*sums.values(), mine])
@@ -155,9 +174,13 @@ class Learner:
         self._task.reset()
 
 
-def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
-    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-    if not dense:
+@functools.lru_cache(maxsize=8)
+def _filled(shape: torch.Size, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, value, dtype=dtype, device=device)
+
+
+def _norms(grads: list[Tensor], on_host: bool) -> Sequence[Tensor]:
+    if not grads:
         raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
-    norms = torch._foreach_norm(dense)
-    return norms if dense[0].is_cpu else [torch.linalg.vector_norm(torch.stack(norms))]
+    norms = torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
+    return norms if on_host else [torch.linalg.vector_norm(torch.stack(norms))]

@@ -47,14 +47,11 @@ class Muon(EagerOptimizer):
         ]
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                weights = [weight for weight in group["params"] if weight.grad is not None]
-                if weights:
-                    (self._adamw if "betas" in group else self._muon)(weights, group)
-        return loss
+    def _update(self) -> None:
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if weights:
+                (self._adamw if "betas" in group else self._muon)(weights, group)
 
     def _buffers(self, weights: list[Any], name: str, make: Callable[[Tensor], Tensor]) -> list[Tensor]:
         for weight in weights:

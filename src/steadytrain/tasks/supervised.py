@@ -35,6 +35,8 @@ class _Supervised(Task):
     def _score(self, prediction: Tensor, target: Tensor) -> Output: ...
 
     def step(self, model: Any, batch: Any) -> Output:
+        if isinstance(batch, (tuple, list)) and len(batch) >= 2:
+            return self._score(model(*batch[:-1]), batch[-1])
         if isinstance(batch, Mapping):
             for key, field in (("target_key", self.target_key), ("input_key", self.input_key)):
                 if field is not None and field not in batch:
@@ -45,11 +47,7 @@ class _Supervised(Task):
                     model(inputs[self.input_key or next(iter(inputs))]), batch[self.target_key]
                 )
             return self._score(model(**inputs), batch[self.target_key])
-        if not isinstance(batch, tuple | list) or len(batch) < 2:
-            raise UsageError(
-                "The data does not fit the task: samples must be (input, target) pairs or dicts."
-            )
-        return self._score(model(*batch[:-1]), batch[-1])
+        raise UsageError("The data does not fit the task: samples must be (input, target) pairs or dicts.")
 
     def _custom_loss(self, prediction: Tensor, target: Tensor) -> Output:
         """The loss may give a mean, a value per sample or element, or a dict of such parts to add up."""
@@ -95,15 +93,16 @@ class Classification(_Supervised):
                 f"integer targets, not {tuple(prediction.shape)} and {target.dtype} {tuple(target.shape)}."
             )
         else:
-            output = Output(F.cross_entropy(prediction, target.long(), reduction="none"), len(target))
+            target = target.long()
+            output = Output(F.cross_entropy(prediction, target, reduction="none"), target.shape[0])
             if self.label_smoothing:
                 output.objective = F.cross_entropy(
-                    prediction, target.long(), reduction="sum", label_smoothing=self.label_smoothing
+                    prediction, target, reduction="sum", label_smoothing=self.label_smoothing
                 )
         output.arrays = {"logits": prediction, "target": target}
         if classes:
             output.arrays["prediction"] = likeliest = prediction.argmax(1)
-            output.metrics = {"accuracy": (likeliest == target).sum()}
+            output.metrics = {"accuracy": likeliest == target}
         return output
 
 

@@ -1,0 +1,55 @@
+"""Batches from a plain `TensorDataset`, which has no per-sample code to run."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from steadytrain.contracts import Batch, Shard
+from steadytrain.data.streams import IndexedStream, sample_order, share
+
+# Small batches are gathered many at a time, since each gather has a fixed cost.
+_BLOCK_BYTES = 2**18
+
+
+class TensorStream(IndexedStream):
+    def __init__(
+        self, tensors: Sequence[Tensor], size: int, shuffle: bool, drop_last: bool, seed: int, shard: Shard
+    ) -> None:
+        super().__init__()
+        self._tensors, self._size, self._shuffle, self._seed, self._shard = (
+            tensors,
+            size,
+            shuffle,
+            seed,
+            shard,
+        )
+        self._samples = len(tensors[0])
+        self._length = self._samples // size if drop_last else -(-self._samples // size)
+        self._block = max(1, min(256, _BLOCK_BYTES // (size * sum(tensor[0].nbytes for tensor in tensors))))
+        self._ordered = (-1, torch.empty(0))
+        self._ready: dict[tuple[int, int], tuple[list[int], tuple[Tensor, ...]]] = {}
+
+    def plan(self, pass_index: int) -> Sequence[int]:
+        return range(self._length)
+
+    def make(self, entry: int) -> Batch:
+        if (self._pass, entry) not in self._ready:
+            self._gather_from(entry)
+        samples, data = self._ready.pop((self._pass, entry))
+        if self._shard.processes == 1:
+            return Batch(list(data), samples)
+        samples, filler = share(samples, self._shard)
+        return Batch([share(tensor, self._shard)[0] for tensor in data], samples, filler=filler)
+
+    def _gather_from(self, first: int) -> None:
+        if self._ordered[0] != self._pass:
+            self._ordered = (self._pass, sample_order(self._samples, self._shuffle, self._seed, self._pass))
+        size = self._size
+        indices = self._ordered[1][first * size : (first + self._block) * size]
+        parts = zip(*(tensor[indices].unsafe_split(size) for tensor in self._tensors), strict=True)
+        listed = indices.tolist()
+        self._ready = {
+            (self._pass, first + at): (listed[at * size : (at + 1) * size], data)
+            for at, data in enumerate(parts)
+        }
