@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OLD = "steadytrain"
-SUFFIXES = {".py", ".yaml", ".yml", ".toml", ".md", ".txt", ""}
+SUFFIXES = {".py", ".yaml", ".yml", ".toml", ".json", ".md", ".txt", ""}
 # Finished runs keep their config as it was.
 SKIPPED = {".git", ".venv", "outputs", "__pycache__"}
 

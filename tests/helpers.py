@@ -203,7 +203,7 @@ def comparable(value):
     if isinstance(value, torch.Tensor):
         return (value.dtype, value.shape, value.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
     if isinstance(value, dict):
-        varying = ("time/", "speed/", "memory/", "timing", "anchor", "stop_revision")
+        varying = ("time/", "speed/", "memory/", "timing", "anchor", "stop_revision", "revision")
         return {key: comparable(item) for key, item in value.items() if not str(key).startswith(varying)}
     if isinstance(value, list | tuple):
         return [comparable(item) for item in value]

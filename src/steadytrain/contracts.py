@@ -290,7 +290,6 @@ class Alarm:
     """From `gradients_ready` or `step_finished`: record an incident, and take the recorder's action."""
 
     reason: str
-    action: Literal["record", "stop", "skip", "rollback"] | None = None  # None: the configured one
 
 
 Request = SkipUpdate | Save | Stop | Pause | Alarm

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -70,6 +71,11 @@ class Processes:
 
 def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+
+
+def torchrun_agent() -> psutil.Process | None:
+    """The process that started this one, and that outlives its restarts."""
+    return psutil.Process().parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 @functools.cache

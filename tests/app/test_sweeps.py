@@ -171,3 +171,12 @@ def test_optuna_outlives_a_diverged_trial_and_reopens_its_study():
         scores = [value for (value,) in database.execute("select value from trial_values")]
     assert len(scores) == 8
     assert (min(scores), max(scores)) == (float(leaderboard("sweep")[0]["mean"]), float("inf"))
+
+
+def test_a_refused_command_leaves_no_mark_on_the_ranking():
+    sweep = ("-m", *BASE, "+policy=ema", "+policy=loss_stop", "seed=0,1", "run_dir=sweep")
+    train(*sweep, "+sed=3", expect=2)
+    assert "failed" not in train(*sweep).out
+    train(f"resume={jobs('sweep')[0]}", "trainer.max_epochs=3")
+    assert "another config" in train(*sweep, expect=1).err
+    assert [row["count"] for row in leaderboard("sweep")] == ["2"]

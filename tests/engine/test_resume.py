@@ -243,3 +243,23 @@ def test_init_from_takes_the_best_weights_and_the_vocabulary(finished):
         "train", *finished, "init_from=run", "model.hidden_size=9", "run_dir=no"
     )
     assert not Path("no").exists()
+
+
+def test_a_resume_neither_resets_a_policy_nor_takes_a_rate_that_it_overrides():
+    train(
+        *POINTS,
+        "+policy=exponential",
+        "policy.exponential.multiplier=0.5",
+        "policy.exponential.initial=0.4",
+        "run_dir=run",
+    )
+    assert "no effect" in refused("train", "resume=run", "optimizer.lr=0.01", "trainer.max_epochs=3")
+    train("resume=run", "+policy=exponential", "trainer.max_epochs=3")
+    assert values("run", "policy/exponential") == [0.4, 0.2, 0.1]
+
+
+def test_changed_data_is_refused_before_the_first_checkpoint_too():
+    train(*POINTS, "optimizer.lr=1e30", "run_dir=run", expect=3)
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("size: 90", "size: 91"))
+    assert "data has changed" in refused("train", "resume=run", "optimizer.lr=0.1")

@@ -192,6 +192,8 @@ def test_half_a_line_of_metrics_is_mended(paused, straight):
         "{_target_: os.mkdir, _args_: [owned]}",
         "{_target_: steadytrain.files.os.mkdir, _args_: [owned]}",
         "{_target_: run.evil.Model}",
+        "{_target_: torch.nn.Identity, x: {_target_: steadytrain.policies.Function, function: run.evil.f}}",
+        "!!python/object/apply:pathlib.Path [run.evil.f]",
         "[{_target_: torch.hub.os.mkdir, _args_: [owned]}]",
         "{_target_: steadytrain.policies.Function, function: os.mkdir}",
         '"${oc.create:{_target_: os.mkdir, _args_: [owned]}}"',
@@ -204,6 +206,12 @@ def test_a_strangers_config_runs_none_of_their_code(addition, paused):
     assert "trust=true" in refused("train", "resume=run")
     assert "--trust" in refused("evaluate", "run")
     assert not Path("owned").exists()
+
+
+def test_a_metric_cannot_hide_its_function_behind_its_name(paused):
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("metrics: {}", "metrics: {m.batch: {function: os.getpid}}"))
+    assert "--trust" in refused("evaluate", "run")
 
 
 class Payload:

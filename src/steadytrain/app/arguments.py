@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from steadytrain.app.checking import Config
-from steadytrain.app.saved_config import read_trusted
+from steadytrain.app.trust import read_trusted
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder
 from steadytrain.runs.incidents import read_incident
@@ -32,6 +32,10 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
+def _names(override: str) -> list[str]:
+    return re.findall(r"[^\s,\[\]]+", override.partition("=")[2])
+
+
 def _quoted(value: str) -> str:
     return "'" + value.replace("'", "\\'") + "'"
 
@@ -51,9 +55,13 @@ class Arguments:
             raise UsageError(
                 f"Hydra would drop part of: {' '.join(policies)}. List them all in one policy=[...]."
             )
-        if len(policies) > 1 and policies[0].startswith("+") and not arguments.is_sweep:
+        if len(policies) > 1 and policies[0].startswith("+"):
             # Hydra takes only one addition to a group.
-            names = ",".join(override.partition("=")[2].strip("[]") for override in policies)
+            if any("," in re.sub(r"\[.*?\]", "", override) for override in policies):
+                raise UsageError(
+                    "To sweep over added policies, give one list for each job: '+policy=[a,b],[a,c]'."
+                )
+            names = ",".join(name for override in policies for name in _names(override))
             arguments.overrides = [
                 *(one for one in arguments.overrides if one not in policies),
                 f"+policy=[{names}]",
@@ -127,7 +135,14 @@ class Arguments:
             if key == "parallel":
                 saved.pop("parallel", None)
                 defaults.insert(0, {"parallel": value})
-            elif override.startswith(("~", "+policy=", "+policy@", "hydra")):
+            elif override.startswith("+policy="):
+                # Adding one that the run has would put its settings back to their defaults.
+                overrides.append(
+                    f"+policy=[{','.join(name for name in _names(override) if name not in saved['policy'])}]"
+                )
+            elif override.startswith("+policy@"):
+                overrides += [] if key.rpartition(".")[2] in saved["policy"] else [override]
+            elif override.startswith(("~", "hydra")):
                 overrides.append(override)
             elif key in _FIXED_GROUPS:
                 if override not in first_command:

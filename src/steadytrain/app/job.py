@@ -16,7 +16,8 @@ from torch import nn
 from steadytrain.app.checking import Config, check_config
 from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.provenance import provenance
-from steadytrain.app.saved_config import check_resumable, describe, differences, first_untrusted, read_config
+from steadytrain.app.saved_config import check_resumable, describe, differences, read_config
+from steadytrain.app.trust import first_untrusted
 from steadytrain.app.weights import choose_checkpoint, load_into, read_weights
 from steadytrain.contracts import Data
 from steadytrain.engine import Outcome, Trainer
@@ -61,8 +62,6 @@ class Job:
             )
         source = self._saved_in if self._has_state else self._fine_tuned_from()
         data.prepare(source.data if source else None)
-        if source is not self._saved_in:
-            return
         saved, found = (
             self._record.get("provenance", {}).get("data_checksums", data.checksums()),
             data.checksums(),

@@ -9,10 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-import psutil
 from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
@@ -28,7 +28,7 @@ from steadytrain.app.job import Job
 from steadytrain.app.saved_config import leaves
 from steadytrain.engine import Outcome
 from steadytrain.errors import UsageError, suggest
-from steadytrain.processes import connect, disconnect, under_torchrun
+from steadytrain.processes import connect, disconnect, torchrun_agent, under_torchrun
 
 log = logging.getLogger(__name__)
 
@@ -84,10 +84,9 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
 
 def _prepare() -> Arguments:
     program = os.environ.pop("STEADYTRAIN_ENTRY", None) or f"python {shlex.quote(sys.argv[0])}"
-    if under_torchrun():
-        program = (
-            f"torchrun --nproc-per-node {os.environ.get('LOCAL_WORLD_SIZE', 1)} {shlex.quote(sys.argv[0])}"
-        )
+    if (agent := torchrun_agent()) and sys.argv[0] in (words := agent.cmdline()):
+        flags = dropwhile(lambda word: not word.startswith("--"), words[: words.index(sys.argv[0])])
+        program = shlex.join(["torchrun", *flags, sys.argv[0]])
     arguments = Arguments.parse(sys.argv[1:])
     if arguments.is_sweep and under_torchrun():
         raise UsageError(
@@ -120,7 +119,7 @@ def _sweep_dir(run_dir: Any) -> str:
 
 def _new_folder() -> str:
     """Under torchrun the name follows from the agent, so that restarted workers find their run."""
-    agent = psutil.Process().parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    agent = torchrun_agent()
     began, unique = (
         (agent.create_time(), f"{os.uname().nodename}{agent.pid}".encode())
         if agent

@@ -115,7 +115,11 @@ def finish_sweep(code: int) -> int:
     sweep, SweepStart.current = SweepStart.current, None
     if sweep is None:
         return code
-    statuses = {job.status for job in sweep.jobs() if job.invocation == os.environ["STEADYTRAIN_INVOCATION"]}
+    jobs = [job for job in sweep.jobs() if job.invocation == os.environ["STEADYTRAIN_INVOCATION"]]
+    if jobs and all(job.refused for job in jobs):
+        sweep.lock.release()
+        return 2
+    statuses = {"failed" if job.refused else job.status for job in jobs}
     try:
         if sweep.jobs():
             print(publish_ranking(sweep, DEFAULT_THREADS))

@@ -26,6 +26,8 @@ def choose_device(name: str, key: str = "trainer.device") -> torch.device:
         return torch.device(name)
     if kind != "cuda" or (number and not number.isdigit()):
         raise UsageError(f"{key} must be auto, cpu, cuda, cuda:N or mps, not '{name}'.")
+    if number and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise UsageError(f"{key}={name} would put every process on one GPU. Under torchrun, use {key}=cuda.")
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise UsageError(

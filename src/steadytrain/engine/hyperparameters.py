@@ -36,6 +36,7 @@ class Hyperparameters:
             for group in optimizer.param_groups
         ]
         self._lr: float | None = None
+        self._lr_before_resume: float | None = None
         self._bindings: dict[str, _Binding] = {}
         self._writers: dict[str, str] = {}
         self.values: dict[str, float] = {}  # by policy name
@@ -97,9 +98,16 @@ class Hyperparameters:
     def drive(self, epoch: int, step: int, names: list[str]) -> None:
         for name in names:
             policy, initial, write = self._bindings[name]
-            value = policy.value(initial, step if policy.by == "step" else epoch)
+            index = step if policy.by == "step" else epoch
+            value = policy.value(initial, index)
             if not _is_number(value) or not math.isfinite(value) or (policy.target == _LR and value < 0):
                 raise UsageError(f"policy.{name} gave {value!r} for {policy.target} at step {step}.")
+            if policy.target == _LR and self._lr_before_resume is not None:
+                before, self._lr_before_resume = self._lr_before_resume, None
+                if policy.initial is not None or policy.value(before, index) == value:
+                    raise UsageError(
+                        f"optimizer.lr would have no effect: policy.{name} sets the rate. Change that policy."
+                    )
             self.values[name] = float(value)
             write(value)
 
@@ -134,6 +142,8 @@ class Hyperparameters:
 
     def load_state_dict(self, state: State) -> None:
         """The optimizer has just loaded its old settings; those that the config has changed are applied again."""
+        if (before := state["configured"][0]["lr"]) != self._configured[0]["lr"]:
+            self._lr_before_resume = before
         for group, now, then in zip(
             self._optimizer.param_groups, self._configured, state["configured"], strict=True
         ):

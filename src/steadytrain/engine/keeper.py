@@ -24,6 +24,7 @@ class Keeper:
     progress: Progress
     timing: Timing
     ledger: Ledger
+    revision: int
     _copier: Copier = field(default_factory=Copier)
     _saved: Any = None
 
@@ -40,7 +41,8 @@ class Keeper:
         state = own_part(saved, processes)
         self.registry.load_state_dict(state)
         vars(self.ledger).update(state["shared"].get("ledger", {}))
-        if self.recorder and "anchor" in state["rank"]:
+        # Rolling back past a change of config would apply it to steps that were taken without it.
+        if self.recorder and "anchor" in state["rank"] and state["shared"]["revision"] == self.revision:
             anchor = {part: state[part]["anchor"] for part in ("shared", "rank")}
             self.recorder.ring[anchor["shared"]["progress"]["step"]] = anchor
         self._rank_as_configured()
@@ -79,6 +81,7 @@ class Keeper:
         self.checkpoints.wait()  # the copier's buffers are free only then
         state = self._copier.copy(self.registry.state_dict())
         state["shared"]["ledger"] = snapshot(vars(self.ledger))
+        state["shared"]["revision"] = self.revision
         reachable = []
         if self.recorder and (anchor := self.recorder.anchor(progress.step)) is not None:
             reachable = [step for step in self.recorder.ring if step >= anchor]

@@ -17,7 +17,6 @@ from steadytrain.tensors import tensors_in
 log = logging.getLogger(__name__)
 
 Verdict = Literal["record", "skip", "rollback", "stop", "diverge"]
-_SEVERITY = ("record", "skip", "rollback", "stop")
 _HISTORY_STEPS = 200
 
 
@@ -106,7 +105,7 @@ class Recorder:
         self, step: int, alarms: Sequence[Alarm], sound: bool, updated: bool, ledger: Ledger
     ) -> tuple[Verdict, str]:
         reason = "; ".join(sorted({alarm.reason for alarm in alarms}))
-        action: Any = max((alarm.action or self.settings.action for alarm in alarms), key=_SEVERITY.index)
+        action: Any = self.settings.action
         if action == "skip" and updated:
             action = "record"
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if self._last_alarm == step - 1 else 1

@@ -125,7 +125,11 @@ class Trainer:
             "hyperparameters": self.hyperparameters,
         }
         self.keeper = Keeper(
-            registry=self.registry, checkpoints=self.checkpoints, metrics_log=self.metrics_log, **common
+            registry=self.registry,
+            checkpoints=self.checkpoints,
+            metrics_log=self.metrics_log,
+            revision=self.revision,
+            **common,
         )
         self.stepper = Stepper(
             stream=self.streams["train"],

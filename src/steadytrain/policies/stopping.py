@@ -17,6 +17,7 @@ from steadytrain.contracts import (
     ValidationStarted,
 )
 from steadytrain.improvement import Improvement
+from steadytrain.processes import torchrun_agent
 from steadytrain.values import Count, Mode, NonNegative, Positive
 
 
@@ -71,13 +72,13 @@ class EarlyStop(Policy):
 
 @dataclass
 class TimeLimit(Policy):
-    """Saves and leaves in time. The clock starts with the process, as a cluster's does."""
+    """Saves and leaves in time. The clock starts with the process, or with torchrun, as a cluster's does."""
 
     minutes: Positive
     margin_minutes: NonNegative = 0.0  # left for saving
 
     def __post_init__(self) -> None:
-        age = time.time() - psutil.Process().create_time()
+        age = time.time() - (torchrun_agent() or psutil.Process()).create_time()
         self._deadline = time.monotonic() - age + 60 * (self.minutes - self.margin_minutes)
         self._mark: float | None = None
         self._validation_seconds = self._step_seconds = 0.0

@@ -50,8 +50,10 @@ class Row:
 
     @property
     def checkpoint(self) -> str:
+        """Relative to the sweep's folder; empty if the best job has not kept its best."""
         job = self.jobs[0]
-        return f"{job.folder.path.name}/checkpoints/{step_name(job.record['best']['step'])}"
+        path = job.folder.checkpoints / step_name(job.record["best"]["step"])
+        return str(path.relative_to(job.folder.path.parent)) if path.exists() else ""
 
 
 class Leaderboard:
@@ -116,7 +118,7 @@ class Leaderboard:
     def winner(self, default_threads: int) -> list[str]:
         if not self.rows:
             return ["No job has a result."]
-        job = self.rows[0].jobs[0]
+        job, checkpoint = self.rows[0].jobs[0], self.rows[0].checkpoint
         threads = job.record["provenance"]["threads"]
         same_threads = (
             []
@@ -125,7 +127,7 @@ class Leaderboard:
         )
         return [
             f"Winner: {self.label(job)}, with {self.metric} {_score(job):.6g}",
-            f"Checkpoint: {job.folder.path.parent / self.rows[0].checkpoint}",
+            f"Checkpoint: {job.folder.path.parent / checkpoint if checkpoint else 'not kept'}",
             f"Reproduce: {job.program} {shlex.join([*job.overrides, *same_threads])}",
         ]
 

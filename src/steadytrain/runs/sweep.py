@@ -16,12 +16,7 @@ _READABLE_LENGTH = 100
 
 
 def settings_of(overrides: Sequence[str]) -> dict[str, str]:
-    """By key. `+policy` may be given more than once."""
-    settings: dict[str, str] = {}
-    for override in overrides:
-        key, _, value = override.lstrip("+").partition("=")
-        settings[key] = f"{settings[key]} {value}" if key == "policy" and key in settings else value
-    return settings
+    return dict(override.lstrip("+").partition("=")[::2] for override in overrides)
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,7 @@ class SweepJob:
     program: str
     invocation: str
     pid: int
+    refused: bool  # by the latest command that named it
     record: dict[str, Any]  # its run.json, or why it could not start
 
     @property
@@ -59,6 +55,9 @@ class SweepFolder:
             raise UsageError(f"Another process is running the sweep in {self.path}.")
         with writing(self.stop_marker):
             self.stop_marker.unlink(missing_ok=True)
+            for job in self.jobs():
+                if job.refused and not job.folder.path.exists():  # an earlier command's mistake
+                    (self._entries / f"{job.folder.path.name}.json").unlink()
 
     def enter(
         self, overrides: Sequence[str], program: str, invocation: str, error: str | None = None
@@ -87,12 +86,21 @@ class SweepFolder:
             entry, folder = read_json(path), RunFolder(self.path / path.stem)
             check_format(entry, path)
             try:
-                record = {"status": "failed", "reason": entry["error"]} if entry["error"] else folder.record()
+                # A refused command does not undo what a job had already done.
+                record = folder.record() or (
+                    {"status": "failed", "reason": entry["error"]} if entry["error"] else {}
+                )
             except UsageError as error:
                 record = {"status": "failed", "reason": str(error)}
             jobs.append(
                 SweepJob(
-                    folder, entry["overrides"], entry["program"], entry["invocation"], entry["pid"], record
+                    folder,
+                    entry["overrides"],
+                    entry["program"],
+                    entry["invocation"],
+                    entry["pid"],
+                    bool(entry["error"]),
+                    record,
                 )
             )
         return jobs

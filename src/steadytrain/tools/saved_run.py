@@ -6,7 +6,7 @@ from typing import Any
 from hydra.utils import instantiate
 
 from steadytrain.app.building import call, errors_named
-from steadytrain.app.saved_config import read_trusted
+from steadytrain.app.trust import read_trusted
 from steadytrain.app.weights import Weights, load_into, read_weights
 from steadytrain.arrays import save_arrays
 from steadytrain.contracts import Shard

@@ -1,0 +1,92 @@
+"""Reads a run's config without running a stranger's code."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steadytrain import contracts
+from steadytrain.app.checking import Config
+from steadytrain.app.saved_config import read_config
+from steadytrain.engine import Parallel, Trainer
+from steadytrain.errors import UsageError
+from steadytrain.runs import Checkpoints
+
+_TORCH_CLASSES = (
+    torch.nn.Module,
+    torch.utils.data.Dataset,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+)
+_OUR_CLASSES = (
+    contracts.Data,
+    contracts.Task,
+    contracts.Scheduler,
+    contracts.Policy,
+    Parallel,
+    Trainer,
+    Checkpoints,
+)
+# The settings from which our classes import a function.
+_FUNCTION_KEYS = ("function", "collate", "loss")
+
+
+def read_trusted(path: Path, folder: Path, trust: bool, flag: str) -> Config:
+    config = read_config(path)
+    if not trust and (setting := first_untrusted(config, folder)):
+        raise UsageError(
+            f"{path} names code that is not a model, dataset, task, optimizer, scheduler or policy class: "
+            f"{setting}\nIf you trust whoever made this run, add {flag}."
+        )
+    return config
+
+
+def first_untrusted(config: Config, folder: Path) -> str | None:
+    """The first setting that would run code other than a component class's."""
+    for key in config.keys() & {"hydra", "defaults"}:
+        return key
+    return next(_untrusted(config, (), folder), None)
+
+
+def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:
+    children = node if isinstance(node, Mapping) else dict(enumerate(node))
+    owner = _component(".".join(keys), str(children["_target_"]), folder) if "_target_" in children else None
+    if "_target_" in children and owner is None:
+        yield f"{'.'.join(keys)}._target_={children['_target_']}"
+    # To a model or dataset, "loss" is an argument like any other; in a metric's maps, it names one.
+    are_fields = len(keys) == 3 and keys[0] == "metrics" and keys[2] in ("batch", "output")
+    imports = not (are_fields or (owner and issubclass(owner, _TORCH_CLASSES)))
+    for name, value in children.items():
+        if isinstance(value, Mapping | list):
+            yield from _untrusted(value, (*keys, str(name)), folder)
+            continue
+        module, _, function = str(value).partition(".")
+        harmless = value is None or (module == "math" and function.isalnum())
+        # A saved config is resolved. An interpolation could build a `_target_` that is not seen here.
+        if "${" in str(value) or (imports and name in _FUNCTION_KEYS and not harmless):
+            yield f"{'.'.join((*keys, str(name)))}={value}"
+
+
+def _component(key: str, path: str, folder: Path) -> type | None:
+    parts = path.split(".")
+    if parts[0] in sys.stdlib_module_names or not all(
+        part.isidentifier() and part[:2] != "__" for part in parts
+    ):
+        return None
+    # Importing is enough to run code, so nothing may be imported from the folder itself.
+    places = (
+        Path(entry, *parts[:depth]).resolve() for entry in sys.path for depth in range(1, len(parts) + 1)
+    )
+    if any(place.is_relative_to(folder.resolve()) for place in places):
+        return None
+    try:
+        target = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(
+            f"{key}: cannot import '{path}' ({error}). Run this where the run's own code imports."
+        ) from error
+    return target if inspect.isclass(target) and issubclass(target, _TORCH_CLASSES + _OUR_CLASSES) else None
