@@ -15,10 +15,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from hydra._internal.hydra import Hydra
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from steadytrain.runs.storage import read_state
 from steadytrain.tools import cli
+
+# Hydra composes each config a second time only to look for `hydra.mode`, which no test sets.
+# That is a third of a small run. Tests that start src/train.py itself still pay it.
+Hydra.get_mode = lambda *arguments, **keywords: None
 
 ROOT = Path(__file__).parents[1]
 TRAIN = ROOT / "src" / "train.py"

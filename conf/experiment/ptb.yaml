@@ -21,5 +21,5 @@ optimizer:
   n: 1
 trainer:
   steps_per_epoch: 690
-  max_epochs: 24
+  max_epochs: 30
   precision: auto
