@@ -32,8 +32,15 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
-def _names(override: str) -> list[str]:
-    return re.findall(r"[^\s,\[\]]+", override.partition("=")[2])
+def added_policies(override: str) -> list[str]:
+    return re.findall(r"[^\s,\[\]]+", override.partition("=")[2]) if override.startswith("+policy=") else []
+
+
+def _apart(override: str) -> list[str]:
+    """Hydra takes only one addition to a group, an experiment's included, unless each has its own package."""
+    is_swept = "," in re.sub(r"\[.*?\]", "", override)
+    names = [] if is_swept else added_policies(override)
+    return [f"+policy@policy.{name}={name}" for name in names] or [override]
 
 
 def _quoted(value: str) -> str:
@@ -55,17 +62,8 @@ class Arguments:
             raise UsageError(
                 f"Hydra would drop part of: {' '.join(policies)}. List them all in one policy=[...]."
             )
-        if len(policies) > 1 and policies[0].startswith("+"):
-            # Hydra takes only one addition to a group.
-            if any("," in re.sub(r"\[.*?\]", "", override) for override in policies):
-                raise UsageError(
-                    "To sweep over added policies, give one list for each job: '+policy=[a,b],[a,c]'."
-                )
-            names = ",".join(name for override in policies for name in _names(override))
-            arguments.overrides = [
-                *(one for one in arguments.overrides if one not in policies),
-                f"+policy=[{names}]",
-            ]
+        if len(policies) > 1 or not arguments.is_sweep:  # a sweep's only `+policy` may be swept
+            arguments.overrides = [part for override in arguments.overrides for part in _apart(override)]
         return arguments
 
     @property
@@ -135,12 +133,8 @@ class Arguments:
             if key == "parallel":
                 saved.pop("parallel", None)
                 defaults.insert(0, {"parallel": value})
-            elif override.startswith("+policy="):
-                # Adding one that the run has would put its settings back to their defaults.
-                overrides.append(
-                    f"+policy=[{','.join(name for name in _names(override) if name not in saved['policy'])}]"
-                )
             elif override.startswith("+policy@"):
+                # Adding one that the run has would put its settings back to their defaults.
                 overrides += [] if key.rpartition(".")[2] in saved["policy"] else [override]
             elif override.startswith(("~", "hydra")):
                 overrides.append(override)

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from steadytrain.app.arguments import key_of
+from steadytrain.app.arguments import added_policies, key_of
 from steadytrain.app.checking import resolve
 from steadytrain.app.console import report_error
 from steadytrain.app.job import Job
@@ -83,6 +83,12 @@ def run_sweep_job(
     entry = {"program": os.environ["STEADYTRAIN_PROGRAM"], "invocation": os.environ["STEADYTRAIN_INVOCATION"]}
     path = sweep.enter(overrides, **entry)
     try:
+        for name in {name for override in overrides for name in added_policies(override)} - set(
+            cfg.get("policy") or ()
+        ):
+            raise UsageError(
+                f"Hydra dropped +policy={name}, as the experiment overrides the list. Write +policy@policy.{name}={name}."
+            )
         job = Job(resolve(cfg), path, Processes())
         outcome = job.execute(train, own_keys)
     except Exception as error:
