@@ -25,7 +25,7 @@ trainer:
   max_epochs: 10         # the run ends at whichever limit comes first; null for none
   max_steps: null
   steps_per_epoch: null  # default: an epoch is a pass over the data
-  log_every: 20
+  log_every: 50
   accumulate: 1          # batches per step
   clip_norm: null        # each optimizer's file sets one
   device: auto           # auto, cpu, cuda, cuda:N, mps

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_PLAIN = frozenset({float, int, bool, str, type(None)})
+
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     """A copy of nested dicts, lists and tuples, with `function` applied to each tensor."""
+    if type(tree) in _PLAIN:  # sooner told than that it is no tensor
+        return tree
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, dict):

@@ -160,7 +160,7 @@ def ddp():
         "model=transformer",
         "data.batch_size=64",
         "data.window=64",
-        "trainer.steps_per_epoch=8",
+        "trainer.steps_per_epoch=16",
         *UNSCORED,
     )
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1")

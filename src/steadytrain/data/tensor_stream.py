@@ -47,7 +47,13 @@ class TensorStream(IndexedStream):
             self._ordered = (self._pass, sample_order(self._samples, self._shuffle, self._seed, self._pass))
         size = self._size
         indices = self._ordered[1][first * size : (first + self._block) * size]
-        parts = zip(*(tensor[indices].unsafe_split(size) for tensor in self._tensors), strict=True)
+        parts = zip(
+            *(
+                tensor.index_select(0, indices.to(tensor.device)).unsafe_split(size)
+                for tensor in self._tensors
+            ),
+            strict=True,
+        )
         listed = indices.tolist()
         self._ready = {
             (self._pass, first + at): (listed[at * size : (at + 1) * size], data)

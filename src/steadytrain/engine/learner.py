@@ -144,7 +144,11 @@ class Learner:
             if not batch.filler:
                 sums["count"] += output.count
                 sums["examples"] += len(batch.samples)
-        values = read_sums([*tensors, *_norms(self._grads, self._on_host)], self._on_host)
+        norms = _norms(self._grads)
+        if self._on_host:
+            values = [*map(_host_sum, tensors), *map(Tensor.item, norms)]
+        else:
+            values = read_sums([*tensors, torch.linalg.vector_norm(torch.stack(list(norms)))], on_host=False)
         for name, value in zip(names, values, strict=False):
             sums[name] = sums.get(name, 0.0) + value
         norm = math.hypot(*values[len(names) :])
@@ -179,8 +183,7 @@ def _filled(shape: torch.Size, value: float, dtype: torch.dtype, device: torch.d
     return torch.full(shape, value, dtype=dtype, device=device)
 
 
-def _norms(grads: list[Tensor], on_host: bool) -> Sequence[Tensor]:
+def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
     if not grads:
         raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
-    norms = torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
-    return norms if on_host else [torch.linalg.vector_norm(torch.stack(norms))]
+    return torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
+from statistics import fmean
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ class Stepper:
 
     def announce(self, scalars: dict[str, float]) -> None:
         step, epoch = self.progress.step + 1, self.progress.epoch
-        self.hyperparameters.drive(epoch, step, self.hyperparameters.by_step)
+        if self.hyperparameters.by_step:
+            self.hyperparameters.drive(epoch, step, self.hyperparameters.by_step)
         self.policies.send("step_started", StepStarted(step, epoch), scalars, "_step")
 
     def step(self) -> Upset | None:
@@ -81,7 +83,7 @@ class Stepper:
             return None
 
         measured = self.learner.compute_gradients(batches)
-        loss, norm, sums, _, overflow = measured
+        loss, norm, sums, outputs, overflow = measured
         event = GradientsReady(step, progress.epoch, loss, norm, sums["count"], overflow)
         self.policies.send("gradients_ready", event, scalars, "_step")
         requests = self.policies.agreed_requests()
@@ -96,8 +98,9 @@ class Stepper:
         lr = None
         if updated:
             self.learner.finish_gradients(norm)
-            scale = sum(batch.lr_scale for batch in batches) / len(batches)
-            lr = self.hyperparameters.step_optimizer(scale * self.ledger.lr_scale(step))
+            scale = batches[0].lr_scale if len(batches) == 1 else fmean(batch.lr_scale for batch in batches)
+            cut = self.ledger.lr_scale(step) if self.ledger.rollbacks else 1.0
+            lr = self.hyperparameters.step_optimizer(scale * cut)
             progress.lr = lr / scale
         elif verdict:
             self.learner.undo_forward()
@@ -112,7 +115,7 @@ class Stepper:
             step,
             progress.epoch,
             loss,
-            _parts(sums),
+            _parts(sums) if outputs[0].parts else {},
             lr or 0.0,
             updated,
             logged,

@@ -57,7 +57,7 @@ class Trainer:
     max_epochs: Count | None = None
     max_steps: Count | None = None
     steps_per_epoch: Count | None = None
-    log_every: Count = 20
+    log_every: Count = 50
     accumulate: Count = 1
     clip_norm: Positive | None = None
     precision: Precision = "fp32"
