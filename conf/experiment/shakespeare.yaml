@@ -1,5 +1,5 @@
 # @package _global_
-# The lowest character loss that we know how to reach in the time of nanoGPT's CPU recipe.
+# A low character loss, well within the time of nanoGPT's CPU recipe.
 defaults:
   - override /data: shakespeare
   - override /model: lstm

@@ -67,8 +67,5 @@ def medians(contestants, rounds=ROUNDS):
 
 def compare(results, baseline, unit):
     for name, value in results.items():
-        print(
-            f"  {name:<34}{value:>12,.4g} {unit:<10}{value / results[baseline]:>8.3f} x {baseline}".replace(
-                "e+0", "e"
-            )
-        )
+        figure = f"{value:,.2f}" if value < 100 else f"{value:,.0f}"
+        print(f"  {name:<22}{figure:>10} {unit:<10}{value / results[baseline]:>8.3f} x {baseline}")
