@@ -83,7 +83,8 @@ class Translation(Task):
             log.warning("%d source tokens are not in the vocabulary.", lacking)
         rows = [torch.tensor(ids) for ids, _ in encoded]
         order = sorted(
-            (index for index, row in enumerate(rows) if len(row) > 1), key=lambda index: len(rows[index])
+            (index for index, line in enumerate(sentences) if line.strip()),
+            key=lambda index: len(rows[index]),
         )
         outputs = [""] * len(sentences)
         for start in range(0, len(order), batch_size):
