@@ -258,6 +258,15 @@ def test_a_resume_neither_resets_a_policy_nor_takes_a_rate_that_it_overrides():
     assert values("run", "policy/exponential") == [0.4, 0.2, 0.1]
 
 
+def test_a_resume_moves_the_start_of_averaging_only_while_it_lies_ahead():
+    train(*POINTS, "optimizer=asgd", "optimizer.start_step=100", "run_dir=run")
+    train("resume=run", "optimizer.start_step=14", "trainer.max_epochs=3")
+    assert state("run")["shared"]["optimizer"]["averaged"] == 18 - 14
+    error = refused("train", "resume=run", "optimizer.start_step=20", "trainer.max_epochs=4")
+    assert "optimizer.start_step would have no effect" in error
+    train("resume=run", "trainer.max_epochs=4")
+
+
 def test_changed_data_is_refused_before_the_first_checkpoint_too():
     train(*POINTS, "optimizer.lr=1e30", "run_dir=run", expect=3)
     config = Path("run/config.yaml")

@@ -80,6 +80,9 @@ class ASGD(SGD):
         self._updates = 0
         self._averaged = 0
 
+    def _trigger_settings(self) -> State:
+        return {"start_step": self._start_step}
+
     def _should_average(self) -> bool:
         return self._averaged > 0 or (self._start_step is not None and self._updates > self._start_step)
 
@@ -103,9 +106,14 @@ class ASGD(SGD):
         return {weight: state["average"] for weight, state in self.state.items() if "average" in state}
 
     def state_dict(self) -> State:
-        return {**super().state_dict(), "updates": self._updates, "averaged": self._averaged}
+        counts = {"updates": self._updates, "averaged": self._averaged}
+        return {**super().state_dict(), **counts, "trigger": self._trigger_settings()}
 
     def load_state_dict(self, state_dict: State) -> None:
+        if state_dict["averaged"] or state_dict.get("triggered"):
+            for name, before in state_dict.get("trigger", {}).items():
+                if self._trigger_settings()[name] != before:
+                    raise UsageError(f"optimizer.{name} would have no effect: averaging has already begun.")
         super().load_state_dict(state_dict)
         self._updates, self._averaged = state_dict["updates"], state_dict["averaged"]
 
@@ -128,6 +136,9 @@ class NTASGD(ASGD):
         self._n, self._rule = n, rule
         self._losses: list[float] = []
         self.triggered = False
+
+    def _trigger_settings(self) -> State:
+        return {"n": self._n, "rule": self._rule}
 
     def _should_average(self) -> bool:
         return self.triggered
