@@ -113,7 +113,7 @@ def test_the_size_of_chunks_never_changes_the_tokens(seed):
         (b" \n\n", ["is empty"]),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", ["binary"]),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", ["git lfs pull"]),
-        (gzip.compress(CLEAN.encode())[:-9], ["damaged gzip"]),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], ["damaged gzip"]),
     ],
 )
 def test_a_bad_file_is_refused_by_name(content, words):

@@ -135,7 +135,9 @@ class Learner:
         self._grads = [grad for parameter in self._parameters if (grad := parameter.grad) is not None]
         if self._parallel.shards_gradients:
             self._grads = [local_part(grad) for grad in self._grads]
-        sums, names, tensors = {"count": 0.0, "examples": 0.0}, [], []
+        sums = {"count": 0.0, "examples": 0.0}
+        names: list[str] = []
+        tensors: list[Any] = []
         for batch, output in zip(batches, outputs, strict=True):
             named = named_sums(output)
             names += named
