@@ -1,5 +1,5 @@
 # @package _global_
-# A low character loss, well within the time of nanoGPT's CPU recipe.
+# A low character loss within the time of nanoGPT's CPU recipe, on processors without bfloat16 too.
 defaults:
   - override /data: shakespeare
   - override /model: lstm
@@ -11,7 +11,7 @@ data:
   eval_batch_size: 64
 model:
   embedding_size: 64
-  hidden_size: 320
+  hidden_size: 256
   layers: 1
   dropout: 0.05
 optimizer:
@@ -21,5 +21,5 @@ optimizer:
 scheduler:
   hold: 0.2
 trainer:
-  max_epochs: 3
+  max_epochs: 2
   precision: auto

@@ -1,6 +1,5 @@
 """`make bench`, or `make bench ARGS="loop startup"`. ROUNDS=N sets the number of repeats."""
 
-import json
 import statistics
 import sys
 import tempfile
@@ -8,7 +7,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import ROUNDS, call, compare, corpus, last_epoch, medians, run, trained
+from omegaconf import OmegaConf
+
+from benchmarks.measuring import ROOT, ROUNDS, call, compare, corpus, last_epoch, medians, run, trained
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 MLP = (
@@ -20,6 +21,7 @@ MLP = (
     "optimizer.lr=0.01",
     "trainer.clip_norm=null",
 )
+ZAREMBA_STEPS = 2324  # an epoch of PTB in batches of 20 x 20
 UNSCORED = ("trainer.validate=false", "trainer.test=false", "trainer.max_epochs=2")
 
 
@@ -155,36 +157,59 @@ def recorder():
 
 
 def ddp():
-    """Two single-threaded DDP processes against one: model=transformer, batch 64, window 64"""
-    overrides = (
-        "model=transformer",
-        "data.batch_size=64",
-        "data.window=64",
-        "trainer.steps_per_epoch=16",
-        *UNSCORED,
-    )
+    """Two single-threaded DDP processes against one: model=transformer, window 64"""
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1")
-    speed = partial(last_epoch, "speed/tokens_per_second", *overrides, **ONE_THREAD)
-    compare(medians({"one": speed, "two": partial(speed, launcher=torchrun)}), "one", "tokens/s")
+    for batch, steps in ((64, 16), (256, 5)):
+        overrides = (
+            "model=transformer",
+            "data.window=64",
+            f"data.batch_size={batch}",
+            f"trainer.steps_per_epoch={steps}",
+        )
+        speed = partial(last_epoch, "speed/tokens_per_second", *overrides, *UNSCORED, **ONE_THREAD)
+        one = f"one, batch {batch}"
+        compare(medians({one: speed, "two": partial(speed, launcher=torchrun)}), one, "tokens/s")
+
+
+def whole_runs():
+    """The time of experiment=ptb and zaremba_small, projected from 100 steps and a validation"""
+
+    def minutes(name):
+        limits = OmegaConf.load(ROOT / "conf" / "experiment" / f"{name}.yaml").trainer
+        short = ("trainer.steps_per_epoch=100", "trainer.max_epochs=1", "trainer.test=false")
+        with trained(f"experiment={name}", f"data.path={corpus('ptb')}", *short) as (_, _, (line,)):
+            steps = limits.get("steps_per_epoch", ZAREMBA_STEPS)
+            return limits.max_epochs * (line["time/train"] / 100 * steps + line["time/validation"]) / 60
+
+    compare(
+        medians({name: partial(minutes, name) for name in ("zaremba_small", "ptb")}),
+        "zaremba_small",
+        "minutes",
+    )
 
 
 def flat():
-    """200,000 steps of the MLP, by tenths: µs per step, MB of memory, bytes per checkpoint"""
-    long = (*MLP, "trainer.max_epochs=50", "checkpoint.keep_last=50")
+    """200,000 steps of the MLP, by tenths"""
+    long = (
+        *MLP,
+        "trainer.max_epochs=50",
+        "checkpoint.keep_last=50",
+        "+policy.yardstick._target_=benchmarks.probes.Yardstick",
+    )
     with trained(*long, **ONE_THREAD) as (_, folder, epochs):
         sizes = [
             sum(file.stat().st_size for file in path.iterdir())
             for path in sorted(folder.glob("checkpoints/step_*"))
         ]
-    for series in (
-        [1e6 / 4000 * line["time/epoch"] for line in epochs],
-        [line["memory/rss_mb"] for line in epochs],
-        sizes,
-    ):
-        print(
-            "  "
-            + json.dumps([round(statistics.median(series[start : start + 5])) for start in range(0, 50, 5)])
-        )
+    rows = {
+        "µs per step": [1e6 / 4000 * line["time/epoch"] for line in epochs],
+        "% of a bare step": [1e8 / 4000 * line["time/epoch"] / line["time/bare_step_us"] for line in epochs],
+        "MB of memory": [line["memory/rss_mb"] for line in epochs],
+        "bytes per checkpoint": sizes,
+    }
+    for name, series in rows.items():
+        tenths = (statistics.median(series[start : start + 5]) for start in range(0, 50, 5))
+        print(f"  {name:<22}" + "".join(f"{value:>8,.0f}" for value in tenths))
 
 
 def corpus_size():
@@ -201,7 +226,20 @@ def corpus_size():
 
 BENCHMARKS = {
     one.__name__: one
-    for one in (loop, lstm, seq2seq, shakespeare, ptb, startup, checkpoint, recorder, ddp, flat, corpus_size)
+    for one in (
+        loop,
+        lstm,
+        seq2seq,
+        shakespeare,
+        ptb,
+        startup,
+        checkpoint,
+        recorder,
+        ddp,
+        whole_runs,
+        flat,
+        corpus_size,
+    )
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

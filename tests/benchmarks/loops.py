@@ -19,18 +19,18 @@ class Samples(TensorDataset):
         )
 
 
-def _parts():
+def _parts(steps=STEPS):
     """The batches are cut beforehand, so the baselines pay for no loader."""
     model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
-    batches = list(zip(*(tensor.split(16) for tensor in Samples().tensors), strict=True))
+    batches = list(zip(*(tensor.split(16) for tensor in Samples(steps).tensors), strict=True))
     return model, torch.optim.SGD(model.parameters(), lr=0.01), batches
 
 
-def _second_epoch(epoch):
+def _second_epoch(epoch, steps=STEPS):
     epoch()
     started = time.perf_counter()
     epoch()
-    return (time.perf_counter() - started) / STEPS * 1e6
+    return (time.perf_counter() - started) / steps * 1e6
 
 
 def _loop(model, optimizer, batches, backward):
@@ -40,11 +40,11 @@ def _loop(model, optimizer, batches, backward):
             backward(F.cross_entropy(model(inputs), targets))
             optimizer.step()
 
-    return _second_epoch(epoch)
+    return _second_epoch(epoch, len(batches))
 
 
-def bare():
-    return _loop(*_parts(), torch.Tensor.backward)
+def bare(steps=STEPS):
+    return _loop(*_parts(steps), torch.Tensor.backward)
 
 
 def accelerate():

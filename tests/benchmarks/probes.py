@@ -12,7 +12,9 @@ import psutil
 import torch
 from torch import nn
 
+from benchmarks.loops import bare
 from benchmarks.measuring import ROOT
+from steadytrain.contracts import Policy
 
 
 def _train(*overrides):
@@ -48,6 +50,13 @@ def recorder_share():
     _time_calls(Trainer, "fit", whole)
     _train("trainer.max_epochs=5")
     return sum(spent) / sum(whole)
+
+
+class Yardstick(Policy):
+    """Times a bare loop after each epoch, to tell a slower run from a slower machine."""
+
+    def epoch_finished(self, event):
+        return {"time/bare_step_us": bare(500)}
 
 
 class Heavy(nn.Linear):
