@@ -22,6 +22,7 @@ MLP = (
     "trainer.clip_norm=null",
 )
 ZAREMBA_STEPS = 2324  # an epoch of PTB in batches of 20 x 20
+YARDSTICK = "+policy.yardstick._target_=benchmarks.probes.Yardstick"
 UNSCORED = ("trainer.validate=false", "trainer.test=false", "trainer.max_epochs=2")
 
 
@@ -31,17 +32,16 @@ def result_of(function, *arguments, **environment):
 
 def loop():
     """Cost of the loop: MLP 32-64-10, batch 16, SGD, one thread"""
-    peers = {
-        name: result_of(f"loops.{name}", **ONE_THREAD)
-        for name in ("bare", "accelerate", "ignite", "lightning")
-    }
-    compare(
-        medians(
-            {**peers, "ours": lambda: 1e6 / 4000 * last_epoch("time/epoch", *MLP, *UNSCORED, **ONE_THREAD)}
-        ),
-        "bare",
-        "µs/step",
+    peers = ("bare", "ignite", "accelerate", "lightning")
+    turns = (
+        f"+policy.yardstick.names=[{','.join(peers)}]",
+        "trainer.steps_per_epoch=1000",
+        f"trainer.max_epochs={7 * ROUNDS + 1}",
     )
+    with trained(*MLP, YARDSTICK, *turns, **ONE_THREAD) as (_, _, (_, *epochs)):
+        results = {name: statistics.median(line[f"time/{name}_step_us"] for line in epochs) for name in peers}
+        results["ours"] = statistics.median(1e6 / 1000 * line["time/epoch"] for line in epochs)
+    compare(results, "bare", "µs/step")
 
 
 def lstm():
@@ -194,7 +194,7 @@ def flat():
         *MLP,
         "trainer.max_epochs=50",
         "checkpoint.keep_last=50",
-        "+policy.yardstick._target_=benchmarks.probes.Yardstick",
+        YARDSTICK,
     )
     with trained(*long, **ONE_THREAD) as (_, folder, epochs):
         sizes = [

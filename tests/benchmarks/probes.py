@@ -1,5 +1,6 @@
 """Measurements that must be taken inside the process that does the work."""
 
+import multiprocessing
 import os
 import runpy
 import sys
@@ -12,7 +13,7 @@ import psutil
 import torch
 from torch import nn
 
-from benchmarks.loops import bare
+from benchmarks import loops
 from benchmarks.measuring import ROOT
 from steadytrain.contracts import Policy
 
@@ -53,10 +54,25 @@ def recorder_share():
 
 
 class Yardstick(Policy):
-    """Times a bare loop after each epoch, to tell a slower run from a slower machine."""
+    """Times other loops after each epoch, in another process: a shared machine changes speed within seconds."""
+
+    def __init__(self, names=("bare",)):
+        self._names = names
+
+    def run_started(self, event):
+        if hasattr(os, "sched_setaffinity"):  # both on one core: virtual ones slow down separately
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        self._pool = multiprocessing.get_context("spawn").Pool(1)
+        self._pool.apply(loops.bare, (1,))
 
     def epoch_finished(self, event):
-        return {"time/bare_step_us": bare(500)}
+        return {
+            f"time/{name}_step_us": self._pool.apply(getattr(loops, name), (400,)) for name in self._names
+        }
+
+    def run_finished(self, event):
+        self._pool.close()
+        self._pool.join()
 
 
 class Heavy(nn.Linear):
