@@ -1,5 +1,5 @@
 # @package _global_
-# An AWD-LSTM with NT-ASGD that takes less time than experiment=zaremba_small.
+# An AWD-LSTM with NT-ASGD that takes no longer than experiment=zaremba_small.
 defaults:
   - override /data: ptb
   - override /optimizer: ntasgd
@@ -21,5 +21,5 @@ optimizer:
   n: 1
 trainer:
   steps_per_epoch: 690
-  max_epochs: 30
+  max_epochs: 27
   precision: auto
