@@ -92,6 +92,47 @@ def test_a_second_process_is_refused_but_a_dead_one_does_not_block(straight):
     assert_same_run(straight, "run")
 
 
+def test_a_run_whose_config_is_moved_keeps_its_checkpoints(straight):
+    process = held("+policy.ask={_target_:toys.Asker,request:alarm,step:8}")
+    Path("run/config.yaml").rename("run/config.old")
+    Path("go").touch()
+    process.wait(0)
+    assert checkpoint_steps("run") == checkpoint_steps(straight)
+    for written in ("run/config.yaml", "run/incidents/step_000000008/config.yaml"):
+        assert Path(written).read_text() == Path("run/config.old").read_text()
+
+
+@pytest.mark.parametrize("saves", ["checkpoint.every_steps=2", "checkpoint.every_steps=null"])
+@pytest.mark.parametrize(
+    "vanish", [partial(os.rename, dst="renamed"), shutil.rmtree], ids=["moved", "deleted"]
+)
+def test_a_folder_that_vanishes_ends_the_run_with_its_state_saved(vanish, saves, straight):
+    process = held(saves)
+    time.sleep(1)  # after which the run looks for its folder, though no save is due
+    vanish("run")
+    Path("go").touch()
+    process.wait(1)
+    assert "run was moved or deleted" in process.output
+    assert "Traceback" not in process.output
+    assert checkpoint_steps("run") == [5]
+    command(*shlex.split(process.output.splitlines()[-1])[1:])
+    assert_same_run(straight, "run")
+
+
+def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
+    process = held()
+    wait_until(lambda: record("run")["step"] == 4)
+    Path("run").rename("renamed")
+    train(*RUN, "seed=1", "run_dir=run")
+    before = fingerprint("run")
+    Path("go").touch()
+    process.wait(1)
+    assert (fingerprint("run"), checkpoint_steps("renamed")) == (before, [2, 4])
+    (rescued,) = Path().glob("run_rescued_*")
+    train(f"resume={rescued}")
+    assert_same_run(straight, rescued)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6, 7, 8, 17, 18])
 def test_a_kill_at_a_rename(count, straight):
     Process("train", *RUN, "run_dir=run", prepare=partial(die_at_rename, count)).wait(-9)

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from steadytrain.errors import UsageError, WriteError
 
@@ -36,18 +37,26 @@ class LogFile(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        self._path: Path | None = None
+        self._file: TextIO | None = None
         self._held: list[str] = []
 
     def begin(self, path: Path) -> None:
-        self._path = path
+        self.end()
+        with suppress(OSError):  # a full disk is reported by the next write that matters
+            self._file = path.open("a", encoding="utf-8")
+
+    def end(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):
+                file.close()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._held.append(self.format(record) + "\n")
-        if self._path:
-            # A full disk is reported by the next write that matters.
-            with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
-                file.writelines(self._held)
+        if self._file:
+            with suppress(OSError):
+                self._file.writelines(self._held)
+                self._file.flush()
             self._held.clear()
 
 
@@ -59,6 +68,7 @@ def log_file() -> Iterator[LogFile]:
         yield handler
     finally:
         logging.getLogger().removeHandler(handler)
+        handler.end()
 
 
 def report_error(error: BaseException) -> int:

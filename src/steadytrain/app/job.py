@@ -27,7 +27,7 @@ from steadytrain.errors import UsageError, WriteError
 from steadytrain.files import write_text
 from steadytrain.processes import Processes
 from steadytrain.runs import RunFolder
-from steadytrain.runs.folder import step_folders
+from steadytrain.runs.folder import FolderLost, step_folders
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ class Job:
         self.revision = 0
         self._saved_in = self.folder
         self._record: dict[str, Any] = {}
+        self._record_at_start: dict[str, Any] = {}
         self._changes: dict[str, Any] = {}
         self._has_state = self._created = self._begun = False
         self._log = LogFile()
@@ -95,6 +96,8 @@ class Job:
             self.processes.on_main(lambda: self._begin(trainer))
             self._begun = True
             outcome = trainer.fit()
+        except FolderLost:
+            outcome = self._rescue(trainer)
         finally:
             trainer.close()
         self.processes.on_main(lambda: self._finish(trainer, outcome))
@@ -116,7 +119,8 @@ class Job:
                     raise
                 return self._fail(error)
             finally:
-                if self._created and not self.folder.config.exists():
+                unused = not (self._begun or self.folder.config.exists() or self.folder.holds_results())
+                if self._created and unused and not self.folder.is_lost():
                     shutil.rmtree(self.folder.path, ignore_errors=True)
                 self.folder.lock.release()
 
@@ -128,6 +132,7 @@ class Job:
 
     def _train(self, train: Callable[["Job"], Outcome]) -> Outcome:
         self._record, self._changes, self._has_state = self.processes.on_main(self._claim)
+        self.folder.pin()
         if self._record.get("status") in _ENDED and not self._changes:
             outcome = Outcome(self._record["status"], self._record["reason"])
             log.info("%s has already %s; nothing to do.", self.folder.path, _told(outcome))
@@ -146,7 +151,7 @@ class Job:
         self._created = created
         record, has_state = folder.record(), bool(step_folders(folder.checkpoints))
         if not folder.config.exists():
-            if record or has_state or folder.metrics.exists():
+            if record or folder.holds_results():
                 raise UsageError(f"{folder.path} holds results but no config.yaml. Choose another run_dir.")
             return {}, {}, False
         changes = differences(read_config(folder.config), self.config)
@@ -177,6 +182,7 @@ class Job:
             self._write_config()
             fields = {"provenance": {**here, "data_checksums": trainer.data.checksums()}, "resumes": []}  # type: ignore[dict-item]
         self.folder.update(status="running", reason=None, **_standing(trainer), **fields)
+        self._record_at_start = self.folder.record()
         if self._changes:
             self._write_config()
         self._log.begin(self.folder.log)
@@ -194,16 +200,45 @@ class Job:
         if "provenance" in self._record:
             log.info("Resuming from step %d. %s", step, describe(self._changes, limit=100))
 
+    def _rescue(self, trainer: Trainer) -> Outcome:
+        """Makes the folder anew from memory; beside its path, if another run has taken that."""
+        folder, lost = self.folder, self.folder.path
+
+        def rebuild() -> Path:
+            folder.lock.release()
+            if folder.config.exists() or not folder.lock.acquire():
+                folder.point_at(f"{lost}_rescued_{os.urandom(3).hex()}")
+                folder.lock.acquire()
+            self.config["run_dir"] = str(folder.path)
+            trainer.data.save(folder.data)
+            self._write_config()
+            folder.update(**{**self._record_at_start, "checkpoints": []})
+            self._log.begin(folder.log)
+            return folder.path
+
+        if (path := self.processes.on_main(rebuild)) != folder.path:
+            folder.point_at(path)
+        folder.pin()
+        trainer.keeper.rescue()
+        reason = (
+            f"{lost} was moved or deleted in mid-run. The state and the metrics are saved in {path}, "
+            "but no earlier checkpoint"
+        )
+        return Outcome("failed", reason)
+
     def _write_config(self) -> None:
         write_text(self.folder.config, OmegaConf.to_yaml({**self.config, "resume": None, "trust": False}))
 
     def _finish(self, trainer: Trainer, outcome: Outcome) -> None:
         standing = _standing(trainer)
+        if not self.folder.config.exists():
+            log.warning("%s was moved or deleted in mid-run, and is written again.", self.folder.config)
+            self._write_config()
         self.folder.update(status=outcome.status, reason=outcome.reason, **standing)
         best = standing["best"]
         summary = f" Best {best['metric']}: {best['value']:.5g} at step {best['step']}." if best else ""
         log.info("The run has %s.%s", _told(outcome), summary)
-        if outcome.status == "interrupted":
+        if outcome.status in ("interrupted", "failed"):
             log.info("Saved at step %d. To continue:\n  %s", standing["step"], self._resume_command())
 
     def _resume_command(self) -> str:
@@ -217,7 +252,7 @@ class Job:
         report_error(error)
         if self.processes.is_main and (self._begun or self._created):
             with suppress(WriteError):
-                if not self._begun:
+                if not (self._begun and self.folder.config.exists()):
                     self._write_config()
                 self.folder.update(status="failed", reason=outcome.reason)
             self._log.begin(self.folder.log)

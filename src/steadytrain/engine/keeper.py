@@ -75,10 +75,10 @@ class Keeper:
         return self.best_with(progress.metrics, progress.step) if progress.is_cut_short else progress.best
 
     def save(self) -> None:
+        started, progress = perf_counter(), self.progress
+        self.checkpoints.check_folder()  # also waits until the copier's buffers are free
         if self._saved == self._position:
             return
-        started, progress = perf_counter(), self.progress
-        self.checkpoints.wait()  # the copier's buffers are free only then
         state = self._copier.copy(self.registry.state_dict())
         state["shared"]["ledger"] = snapshot(vars(self.ledger))
         state["shared"]["revision"] = self.revision
@@ -105,6 +105,14 @@ class Keeper:
         self.drive()
         self._rank_as_configured()
         # The checkpoint first: until it has replaced the later ones, a resume needs their metrics.
+        self._saved = None
+        self.save()
+        self.checkpoints.wait()
+        self.rewind_metrics()
+
+    def rescue(self) -> None:
+        """Puts the state and the metrics into a folder that has neither."""
+        self.metrics_log.rescue()
         self._saved = None
         self.save()
         self.checkpoints.wait()

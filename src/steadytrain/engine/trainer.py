@@ -177,6 +177,8 @@ class Trainer:
         if progress.is_cut_short and not self.at_limit():
             progress.metrics_step = -1  # the epoch goes on, and will get its line when it ends
         self.keeper.rewind_metrics()
+        if self.recorder and self.recorder.incidents:
+            self.recorder.incidents.read_config()
         self.signals.deferring = True
         try:
             self.start_policies()
@@ -185,9 +187,14 @@ class Trainer:
             if self.recorder:
                 self.recorder.close_incident()
             self.checkpoints.wait()
+            if outcome.status != "diverged":  # whose state is not worth saving
+                self.checkpoints.check_folder()
             if outcome.exit_code == 0:
                 outcome = self._test() or outcome
             return outcome
+        except BaseException:
+            outcome = Outcome("failed")
+            raise
         finally:
             self.dispatch.send(
                 "run_finished", RunFinished(progress.step, progress.latest_epoch, outcome.status), {}

@@ -9,16 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from steadytrain.contracts import Scalars, State
-from steadytrain.errors import UsageError
+from steadytrain.errors import UsageError, WriteError
 from steadytrain.files import writing
 from steadytrain.processes import Processes
 from steadytrain.runs import storage
 from steadytrain.runs.catalog import Checkpoint, list_checkpoints, rank
-from steadytrain.runs.folder import RunFolder, step_folders, step_name
+from steadytrain.runs.folder import FolderLost, RunFolder, step_folders, step_name
 from steadytrain.runs.watching import pending_steps
 from steadytrain.values import Count, Mode, Natural, Positive
 
 log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 1.0  # at whether the folder is still there
 
 
 @dataclass(kw_only=True)
@@ -37,7 +39,7 @@ class Checkpoints:
         self._writers = self.processes.another()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at = self._looked_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
         """Also reports a failed write."""
@@ -45,7 +47,12 @@ class Checkpoints:
             self.wait()
         if self.every_steps and step % self.every_steps == 0:
             return True
-        return self.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        now = time.monotonic()
+        if now - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
+            self._looked_at = now
+            if self.folder.is_lost():
+                return True
+        return self.every_minutes is not None and now - self._saved_at >= 60 * self.every_minutes
 
     def is_due_after_epoch(self, epoch: int, step: int, metrics: Scalars) -> bool:
         if self.every_epochs and (epoch + 1) % self.every_epochs == 0:
@@ -87,8 +94,18 @@ class Checkpoints:
 
     def wait(self) -> None:
         pending, self._writing = self._writing, None
-        if pending is not None:
-            pending.result()
+        try:
+            if pending is not None:
+                pending.result()
+        except WriteError:
+            if not self.folder.is_lost():  # `check_folder` reports that, and the state is saved anew
+                raise
+
+    def check_folder(self) -> None:
+        """Waits for the write in hand. Every process must call this."""
+        self.wait()
+        if self.processes.any(self.folder.is_lost()):
+            raise FolderLost
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -1,5 +1,6 @@
 """Where things are in a run folder, its lock, and run.json."""
 
+import os
 import re
 import threading
 from pathlib import Path
@@ -30,8 +31,16 @@ def check_format(contents: dict[str, Any], path: Path) -> None:
         )
 
 
+class FolderLost(Exception):
+    """The run's folder was moved or deleted. Raised between steps, where the state can still be saved."""
+
+
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
+        self._updating = threading.Lock()
+        self.point_at(path)
+
+    def point_at(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
@@ -43,7 +52,22 @@ class RunFolder:
         self.watch = self.path / "watch"
         self.lock = Lock(self.path / ".lock")
         self._record = self.path / "run.json"
-        self._updating = threading.Lock()
+        self._pinned: os.stat_result | None = None
+
+    def pin(self) -> None:
+        """Notes which folder is at the path. Its lock tells: a file that is open keeps its inode."""
+        self._pinned = (self.path / ".lock").stat()
+
+    def is_lost(self) -> bool:
+        try:
+            return self._pinned is not None and not os.path.samestat(
+                self._pinned, (self.path / ".lock").stat()
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def holds_results(self) -> bool:
+        return self.metrics.exists() or any(self.checkpoints.glob("*"))
 
     @classmethod
     def existing(cls, path: Path | str) -> "RunFolder":

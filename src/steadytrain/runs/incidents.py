@@ -2,8 +2,8 @@
 
 import logging
 import pickle
-import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,12 @@ class Incidents:
 
     def __init__(self, folder: RunFolder, processes: Processes) -> None:
         self._folder, self._processes = folder, processes
+        self._config = ""
+
+    def read_config(self) -> None:
+        """At the start: by the time of an incident, someone may have moved the file."""
+        with suppress(FileNotFoundError):
+            self._config = self._folder.config.read_text(encoding="utf-8")
 
     def path(self, step: int) -> Path:
         return self._folder.incidents / step_name(step)
@@ -55,7 +61,7 @@ class Incidents:
 
         def finish() -> None:
             with writing(path):
-                shutil.copyfile(self._folder.config, partial / "config.yaml")
+                write_text(partial / "config.yaml", self._config)
                 try:
                     with replacing(partial / "batch.pt") as temporary:
                         torch.save(batch, temporary)

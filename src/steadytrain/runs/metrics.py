@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -73,7 +74,14 @@ class MetricsLog:
         with writing(path):
             for old in stale:
                 old.unlink()
-            self._files = [self._folder.metrics.open("ab"), path.open("ab")]
+            self._files = [self._folder.metrics.open("a+b"), path.open("ab")]
+
+    def rescue(self) -> None:
+        """Writes the lines so far to the folder again. The open file has them, even if it was deleted."""
+        for file in self._files[:1]:
+            with replacing(self._folder.metrics) as temporary, temporary.open("wb") as copy:
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
 
     def write(self, axis: str, step: int, epoch: int, scalars: Scalars) -> None:
         if not self._files:
