@@ -10,6 +10,8 @@ from steadytrain.errors import UsageError
 
 @dataclass(frozen=True)
 class Rule:
+    """A condition on a setting, and how an error puts it."""
+
     holds: Callable[[Any], bool]
     description: str
 

@@ -42,11 +42,11 @@ def _time_calls(owner, name, seconds):
 def recorder_share():
     """Timed call by call: two whole runs differ by more than the recorder costs."""
     from steadytrain.engine import Trainer
-    from steadytrain.engine.keeper import Keeper
     from steadytrain.policies import Spike
+    from steadytrain.recorder.recorder import Recorder
 
     spent, whole = [], []
-    _time_calls(Keeper, "remember", spent)
+    _time_calls(Recorder, "snapshot_if_due", spent)
     _time_calls(Spike, "gradients_ready", spent)
     _time_calls(Trainer, "fit", whole)
     _train("trainer.max_epochs=5")
@@ -85,27 +85,27 @@ class Heavy(nn.Linear):
 
 def checkpoint_stall():
     """Seconds for 300 MB: each of our stalls, and each `torch.save` with fsync; and the most memory added, in MB."""
-    from steadytrain.engine.keeper import Keeper
+    from steadytrain.engine import Trainer
 
     stalls, plain, process, added = [], [], psutil.Process(), []
-    save = Keeper.save
+    save = Trainer.save
 
-    def save_both_ways(keeper):
+    def save_both_ways(trainer):
         added.append(process.memory_info().rss)
-        with (keeper.checkpoints.folder.path / "plain.pt").open("wb") as file:
+        with (trainer.checkpoints.folder.path / "plain.pt").open("wb") as file:
             started = time.perf_counter()
-            torch.save(keeper.registry.state_dict(), file)
+            torch.save(trainer.registry.state_dict(), file)
             file.flush()
             os.fsync(file.fileno())
             plain.append(time.perf_counter() - started)
         started = time.perf_counter()
-        save(keeper)
+        save(trainer)
         stalls.append(time.perf_counter() - started)
-        while not keeper.checkpoints._writing.done():  # as training between two saves would let it
+        while not trainer.checkpoints._writing.done():  # as training between two saves would let it
             added.append(process.memory_info().rss)
             time.sleep(0.005)
 
-    Keeper.save = save_both_ways
+    Trainer.save = save_both_ways
     _train(
         "data=spirals",
         "model=custom",

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from helpers import record, train
-from steadytrain.data.tokenizers import Vocabulary
+from steadytrain.data.text.tokenizers import Vocabulary
 from steadytrain.models import AWDLSTM, LSTM, Transformer
 from steadytrain.tasks import Language
 

@@ -20,7 +20,8 @@ from helpers import (
 )
 from steadytrain.files import Lock
 from steadytrain.runs import new_checkpoints
-from steadytrain.runs.catalog import Checkpoint, rank
+from steadytrain.runs.best import Criterion
+from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.snapshots import Copier
 
 
@@ -62,8 +63,8 @@ def test_nan_is_never_best():
     checkpoints = [
         Checkpoint(Path(), step, 0, {"m": value}) for step, value in enumerate([math.nan, 2.0, 1.0, 1.0])
     ]
-    assert [one.step for one in rank(checkpoints, "m", "min")] == [2, 3, 1]
-    assert [one.step for one in rank(checkpoints, "m", "max")] == [1, 2, 3]
+    assert [one.step for one in Criterion("m", "min").rank(checkpoints)] == [2, 3, 1]
+    assert [one.step for one in Criterion("m", "max").rank(checkpoints)] == [1, 2, 3]
 
 
 def test_a_copy_is_apart_from_the_original_and_reuses_its_memory():

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from helpers import DATES, command, record, refused, train
 from steadytrain.contracts import Shard
 from steadytrain.data import Dates
-from steadytrain.data.tokenizers import Vocabulary
+from steadytrain.data.text.tokenizers import Vocabulary
 from steadytrain.models import Seq2Seq
 from steadytrain.tasks import Translation
 from steadytrain.tasks.decoding import beam_search

@@ -11,7 +11,7 @@ import torch
 import toys
 from helpers import COMMON, POINTS, command, lines, record, refused, state, train, values
 from steadytrain.arrays import flatten, join
-from steadytrain.data.tokenizers import Tokenizer
+from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
 from steadytrain.models import AWDLSTM, MLP
 from steadytrain.tasks.sampling import next_token_probabilities

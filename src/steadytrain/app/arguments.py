@@ -7,24 +7,19 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from steadytrain.app.checking import Config
+from steadytrain.app.components import COMPONENTS, Config, entries
 from steadytrain.app.trust import read_trusted
 from steadytrain.errors import UsageError
+from steadytrain.recorder.incidents import read_incident
 from steadytrain.runs import RunFolder
-from steadytrain.runs.incidents import read_incident
 
 _ONE_PATH = ("run_dir", "resume", "replay")
 _SWEEPABLE_PATHS = ("init_from", "data.path")
 _FIXED_GROUPS = (
-    "data",
-    "task",
-    "model",
-    "optimizer",
-    "scheduler",
     "experiment",
-    "policy",
     "launcher",
     "search",
+    *(key for key, one in COMPONENTS.items() if one.is_fixed_group),
 )
 
 
@@ -49,6 +44,8 @@ def _quoted(value: str) -> str:
 
 @dataclass
 class Arguments:
+    """Hydra's flags, and the overrides in a form that its grammar takes."""
+
     flags: list[str]
     overrides: list[str]
 
@@ -122,9 +119,7 @@ class Arguments:
         return saved
 
     def _compose_from(self, saved: Config, record: dict[str, Any]) -> None:
-        saved["policy"] = {
-            name: node for name, node in (saved.get("policy") or {}).items() if node is not None
-        }
+        saved["policy"] = entries(saved, "policy")
         first_command = (record.get("provenance", {}).get("command") or "").replace("'", "").split()
         defaults: list[Any] = [{"policy": []}, "hydra_settings", "_self_"]
         overrides = []

@@ -11,12 +11,10 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from steadytrain.app.components import COMPONENTS, Config, built_nodes
 from steadytrain.errors import UsageError, suggest
 from steadytrain.values import Natural, Positive
 
-Config = dict[str, Any]
-
-_COMPONENTS = ("data", "task", "model", "optimizer", "scheduler", "parallel", "checkpoint", "trainer")
 _SETTINGS: dict[str, Any] = {
     "seed": Natural,
     "run_dir": str | None,
@@ -24,27 +22,6 @@ _SETTINGS: dict[str, Any] = {
     "init_from": str | None,
     "replay": str | None,
     "trust": bool,
-    "policy": Mapping[str, Any] | None,
-    "metrics": Mapping[Any, Any] | None,
-}
-# Constructor arguments that src/train.py passes. They are not settings.
-_PASSED = {
-    "trainer": {
-        "data",
-        "parallel",
-        "optimizer",
-        "scheduler",
-        "policies",
-        "checkpoints",
-        "metrics",
-        "signals",
-        "seed",
-        "revision",
-    },
-    "checkpoint": {"folder", "processes"},
-    "parallel": {"processes"},
-    "optimizer": {"params", "model"},
-    "scheduler": {"optimizer"},
 }
 _HYDRA_KEYS = {"_target_", "_partial_", "_convert_", "_recursive_", "_args_"}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -64,21 +41,24 @@ def interpolated_keys(cfg: DictConfig) -> set[str]:
 
 
 def check_config(config: Config, own_keys: Collection[str] = ()) -> None:
-    for key in config.keys() - {*_COMPONENTS, *_SETTINGS, *own_keys}:
-        raise UsageError(f"Unknown key {key}: nothing uses it. {suggest(key, [*_COMPONENTS, *_SETTINGS])}")
-    for key, annotation in _SETTINGS.items():
+    if unknown := config.keys() - {*COMPONENTS, *_SETTINGS, *own_keys}:
+        key = min(unknown)
+        raise UsageError(f"Unknown key {key}: nothing uses it. {suggest(key, [*COMPONENTS, *_SETTINGS])}")
+    maps = {key: Mapping[Any, Any] | None for key, component in COMPONENTS.items() if component.is_map}
+    for key, annotation in (_SETTINGS | maps).items():
         _check_value(key, config.get(key, False if key == "trust" else None), annotation)
-    policies = {
-        f"policy.{name}": node for name, node in (config.get("policy") or {}).items() if node is not None
-    }
-    components = {**{key: config.get(key) for key in _COMPONENTS}, **policies}
-    for key, node in components.items():
+    nodes = built_nodes(config)
+    for key, (_, node) in nodes.items():
         if not isinstance(node, Mapping) or not node.get("_target_"):
-            added = f" Add the policy first, with +{key.replace('.', '=', 1)}." if key in policies else ""
+            added = (
+                f" Add the policy first, with +{key.replace('.', '=', 1)}."
+                if key.startswith("policy.")
+                else ""
+            )
             raise UsageError(f"{key} has no _target_, so there is nothing to build.{added}")
     _check_fit(config)
-    for key, node in components.items():
-        _check_node(key, node)
+    for key, (component, node) in nodes.items():
+        _check_node(key, node, component.passed)
     _check_value("optimizer.lr", config["optimizer"].get("lr", 1), Positive)
 
 
@@ -107,18 +87,18 @@ def _check_fit(config: Config) -> None:
             )
 
 
-def _check_node(key: str, node: Any) -> None:
+def _check_node(key: str, node: Any, passed: Collection[str] = ()) -> None:
     if isinstance(node, list):
         node = dict(enumerate(node))
     if not isinstance(node, Mapping):
         return
     if "_target_" in node:
-        _check_arguments(key, node, locate(f"{key}._target_", node["_target_"]))
+        _check_arguments(key, node, locate(f"{key}._target_", node["_target_"]), passed)
     for name, child in node.items():
         _check_node(f"{key}.{name}", child)
 
 
-def _check_arguments(key: str, node: Mapping[str, Any], target: Any) -> None:
+def _check_arguments(key: str, node: Mapping[str, Any], target: Any, passed: Collection[str]) -> None:
     if not callable(target):
         raise UsageError(f"{key}._target_: '{node['_target_']}' is not a class or function.")
     try:
@@ -126,7 +106,7 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Any) -> None:
     except ValueError:
         return
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    valid = parameters.keys() - _PASSED.get(key, set())
+    valid = parameters.keys() - set(passed)
     for name in node.keys() - _HYDRA_KEYS:
         if name in valid:
             _check_value(f"{key}.{name}", node[name], parameters[name].annotation, parameters[name].default)

@@ -13,6 +13,8 @@ from steadytrain.errors import UsageError, WriteError
 
 
 class _Console(logging.Handler):
+    """Writes to standard error, above the progress bar if there is one."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text = ("Warning: " if record.levelno == logging.WARNING else "") + self.format(record)
         with suppress(OSError):  # a closed terminal must not end the run
@@ -32,7 +34,7 @@ def log_to_console(is_main: bool = True) -> None:
 
 
 class LogFile(logging.Handler):
-    """Holds its lines until `begin`, so that a refused command changes no file."""
+    """Writes train.log. It holds its lines until `begin`, so that a refused command changes no file."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,10 +73,14 @@ def log_file() -> Iterator[LogFile]:
         handler.end()
 
 
-def report_error(error: BaseException) -> int:
-    """Prints it, and returns the exit code. Only errors in code get a traceback."""
+def wants_full_error() -> bool:
+    return os.environ.get("HYDRA_FULL_ERROR") == "1"
+
+
+def report_error(error: BaseException, full: bool) -> int:
+    """Prints it, and returns the exit code. Only errors in code get a traceback, unless `full`."""
     plain = isinstance(error, UsageError | WriteError)
-    if not plain or os.environ.get("HYDRA_FULL_ERROR") == "1":
+    if not plain or full:
         traceback.print_exception(error)
     elif os.environ.get("RANK", "0") == "0" or isinstance(error, WriteError):
         print(f"Error: {error}", file=sys.stderr)

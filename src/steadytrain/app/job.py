@@ -13,8 +13,10 @@ from typing import Any
 from omegaconf import OmegaConf
 from torch import nn
 
-from steadytrain.app.checking import Config, check_config
+from steadytrain.app.checking import check_config
+from steadytrain.app.components import Config
 from steadytrain.app.console import LogFile, log_file, report_error
+from steadytrain.app.invocation import Invocation
 from steadytrain.app.provenance import provenance
 from steadytrain.app.saved_config import check_resumable, describe, differences, read_config
 from steadytrain.app.trust import first_untrusted
@@ -22,7 +24,7 @@ from steadytrain.app.weights import choose_checkpoint, load_into, read_weights
 from steadytrain.contracts import Data
 from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.replay import replay
-from steadytrain.engine.signals import InterruptedAtStart, Signals
+from steadytrain.engine.requests import InterruptedAtStart, Signals
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.files import write_text
 from steadytrain.processes import Processes
@@ -37,15 +39,16 @@ _ENDED = ("completed", "stopped", "diverged")
 class Job:
     """What src/train.py needs besides the config. Nothing in the folder changes until the checks have passed."""
 
-    def __init__(self, config: Config, path: Path, processes: Processes) -> None:
+    def __init__(
+        self, config: Config, path: Path, processes: Processes, invocation: Invocation | None = None
+    ) -> None:
         for node, key in ((config.get("data"), "path"), (config, "init_from")):
             if isinstance(node, dict) and isinstance(node.get(key), str):
-                node[key] = os.path.abspath(
-                    os.path.expanduser(node[key])
-                )  # so that it resumes from any folder
+                # Absolute, so that it resumes from any folder.
+                node[key] = os.path.abspath(os.path.expanduser(node[key]))
         self.folder, self.processes = RunFolder(path), processes
         self.config = {**config, "run_dir": str(self.folder.path)}
-        self.signals = Signals()
+        self.invocation, self.signals = invocation or Invocation(), Signals()
         self.revision = 0
         self._saved_in = self.folder
         self._record: dict[str, Any] = {}
@@ -167,7 +170,8 @@ class Job:
         return record, changes, has_state
 
     def _begin(self, trainer: Trainer) -> None:
-        step, here = trainer.progress.step, provenance(self.processes.count, trainer.parallel.device)
+        step = trainer.progress.step
+        here = provenance(self.invocation.command, self.processes.count, trainer.parallel.device)
         resumes = self._record.get("resumes", [])
         if not self._has_state or not self.folder.data.exists():
             trainer.data.save(self.folder.data)
@@ -219,7 +223,8 @@ class Job:
         if (path := self.processes.on_main(rebuild)) != folder.path:
             folder.point_at(path)
         folder.pin()
-        trainer.keeper.rescue()
+        trainer.metrics_log.rescue()
+        trainer.overwrite_folder()
         reason = (
             f"{lost} was moved or deleted in mid-run. The state and the metrics are saved in {path}, "
             "but no earlier checkpoint"
@@ -243,13 +248,12 @@ class Job:
 
     def _resume_command(self) -> str:
         trust = " trust=true" if first_untrusted(self.config, self.folder.path) else ""
-        program = os.environ.get("STEADYTRAIN_PROGRAM", "python src/train.py")
-        return f"{program} {shlex.quote(f'resume={self.folder.path}')}{trust}"
+        return f"{self.invocation.program} {shlex.quote(f'resume={self.folder.path}')}{trust}"
 
     def _fail(self, error: Exception) -> Outcome:
         plain = isinstance(error, UsageError | WriteError)
         outcome = Outcome("failed", str(error) if plain else f"{type(error).__name__}: {error}")
-        report_error(error)
+        report_error(error, self.invocation.full_error)
         if self.processes.is_main and (self._begun or self._created):
             with suppress(WriteError):
                 if not (self._begun and self.folder.config.exists()):
@@ -267,7 +271,7 @@ def _standing(trainer: Trainer) -> dict[str, Any]:
     return {
         "step": progress.step,
         "epoch": progress.latest_epoch,
-        "best": trainer.keeper.best or trainer.checkpoints.best_record(),
+        "best": trainer.best or trainer.checkpoints.best_record(),
         "metrics": progress.metrics | trainer.test_metrics,
     }
 

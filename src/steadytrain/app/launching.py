@@ -1,17 +1,14 @@
 """Starts Hydra, runs each job that it composes, and turns the result into an exit code."""
 
-import hashlib
-import logging
 import os
 import re
 import shlex
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
@@ -23,48 +20,44 @@ from omegaconf.errors import OmegaConfBaseException
 from steadytrain.app import sweeping
 from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.checking import interpolated_keys, resolve
-from steadytrain.app.console import import_from_working_folder, log_to_console, report_error
+from steadytrain.app.console import import_from_working_folder, log_to_console, report_error, wants_full_error
+from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.saved_config import leaves
+from steadytrain.app.script import COMMAND
 from steadytrain.engine import Outcome
 from steadytrain.errors import UsageError, suggest
 from steadytrain.processes import connect, disconnect, torchrun_agent, under_torchrun
 
-log = logging.getLogger(__name__)
-
-# A saved config is resolved, so nothing in it refers to the user's own keys any more.
-_saved_keys: list[str] = []
-
 
 def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
     """Returns the best value of `checkpoint.metric`, which a sweeper optimises."""
-    with _hydra_full_error(os.environ.get("STEADYTRAIN_FULL_ERROR")):
-        import_from_working_folder()
-        own_keys = {*interpolated_keys(cfg), *_saved_keys}
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            log_to_console()
-            return sweeping.run_sweep_job(cfg, train, own_keys)
-        try:
-            processes, config = connect(), resolve(cfg)
-            path = processes.on_main(lambda: config.get("run_dir") or _new_folder())
-            job = Job(config, Path(str(path)), processes)
-            outcome = job.execute(train, own_keys)
-        except UsageError as error:
-            sys.exit(report_error(error))
-        if outcome.exit_code:
-            sys.exit(outcome.exit_code)
-        return sweeping.objective(job, outcome)
+    import_from_working_folder()
+    invocation = OmegaConf.select(cast(DictConfig, HydraConfig.get()), "invocation") or Invocation()
+    own_keys = {*interpolated_keys(cfg), *invocation.saved_keys}
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        log_to_console()
+        return sweeping.run_sweep_job(cfg, train, own_keys, invocation)
+    try:
+        processes, config = connect(), resolve(cfg)
+        path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
+        job = Job(config, Path(str(path)), processes, invocation)
+        outcome = job.execute(train, own_keys)
+    except UsageError as error:
+        sys.exit(report_error(error, invocation.full_error))
+    if outcome.exit_code:
+        sys.exit(outcome.exit_code)
+    return sweeping.objective(job, outcome)
 
 
 def launch(main: Callable[[], Any], conf: Path) -> None:
     """Runs `main`, which is Hydra's, on this process's command line."""
     log_to_console(os.environ.get("RANK", "0") == "0")
     import_from_working_folder()
-    code, arguments = 0, Arguments([], [])
+    code, arguments, invocation = 0, Arguments([], []), Invocation(full_error=wants_full_error())
     try:
-        arguments = _prepare()
-        # Hydra would otherwise print errors in its own way, and exit with 1.
-        with _hydra_full_error("1"):
+        arguments = _hand_to_hydra(invocation)
+        with _hydra_raising_errors():
             main()
     except SystemExit as leaving:
         code = int(leaving.code or 0)
@@ -73,39 +66,55 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     except (HydraException, OmegaConfBaseException) as error:
         explained = UsageError(_explain(error, arguments, conf))
         explained.__cause__ = error
-        code = report_error(explained)
+        code = report_error(explained, invocation.full_error)
     except Exception as error:
-        code = report_error(error)
-    code = sweeping.finish_sweep(code)
+        code = report_error(error, invocation.full_error)
+    code = sweeping.finish_sweep(invocation, code)
     if code != 1:  # after a failure the other processes may never answer
         disconnect()
     sys.exit(code)
 
 
-def _prepare() -> Arguments:
-    program = os.environ.pop("STEADYTRAIN_ENTRY", None) or f"python {shlex.quote(sys.argv[0])}"
-    if (agent := torchrun_agent()) and sys.argv[0] in (words := agent.cmdline()):
-        flags = dropwhile(lambda word: not word.startswith("--"), words[: words.index(sys.argv[0])])
-        program = shlex.join(["torchrun", *flags, sys.argv[0]])
-    arguments = Arguments.parse(sys.argv[1:])
+def _hand_to_hydra(invocation: Invocation) -> Arguments:
+    """Fills in the invocation, and rewrites the command line for Hydra, which reads only that."""
+    arguments, program = Arguments.parse(sys.argv[1:]), _program()
     if arguments.is_sweep and under_torchrun():
         raise UsageError(
             "-m cannot run under torchrun. Start each job with its own torchrun, or sweep with launcher=slurm."
         )
-    # In the environment, because a launcher's jobs run in other processes.
-    os.environ.update(
-        STEADYTRAIN_PROGRAM=shlex.join(
-            [*shlex.split(program), *(flag for flag in arguments.flags if flag not in ("-m", "--multirun"))]
-        ),
-        STEADYTRAIN_COMMAND=f"{program} {shlex.join(sys.argv[1:])}".strip(),
-        STEADYTRAIN_FULL_ERROR=os.environ.get("HYDRA_FULL_ERROR", "0"),
-        STEADYTRAIN_INVOCATION=_new_folder(),
+    invocation.program = shlex.join(
+        [*program, *(flag for flag in arguments.flags if flag not in ("-m", "--multirun"))]
     )
-    _saved_keys[:] = arguments.start_from_saved_config() or ()
-    sys.argv[1:] = [*arguments.overrides, *arguments.flags]
-    OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
-    OmegaConf.register_new_resolver("sweep_dir", _sweep_dir, replace=True)
+    invocation.command = shlex.join([*program, *sys.argv[1:]])
+    invocation.saved_keys = tuple(arguments.start_from_saved_config() or ())
+    register_resolvers(invocation)
+    only_shows = any(flag.partition("=")[0] in ("--cfg", "-c") for flag in arguments.flags)
+    sys.argv[1:] = [
+        *arguments.overrides,
+        *([] if only_shows else ["+hydra.invocation=${invocation:}"]),
+        *arguments.flags,
+    ]
     return arguments
+
+
+def _program() -> list[str]:
+    name = sys.argv[0]
+    if (agent := torchrun_agent()) and name in (words := agent.cmdline()):
+        return [
+            "torchrun",
+            *dropwhile(lambda word: not word.startswith("--"), words[: words.index(name)]),
+            name,
+        ]
+    return name.split() if name == COMMAND else ["python", name]
+
+
+def register_resolvers(invocation: Invocation) -> None:
+    def sweep_dir(run_dir: Any) -> str:
+        return os.path.abspath(os.path.expanduser(run_dir or invocation.new_folder))
+
+    OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
+    OmegaConf.register_new_resolver("sweep_dir", sweep_dir, replace=True)
+    OmegaConf.register_new_resolver("invocation", lambda: invocation, replace=True)
 
 
 def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
@@ -113,25 +122,11 @@ def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
     return then if str(_root_.model.get("_target_")).rpartition(".")[2] in names else otherwise
 
 
-def _sweep_dir(run_dir: Any) -> str:
-    return os.path.abspath(os.path.expanduser(run_dir or os.environ["STEADYTRAIN_INVOCATION"]))
-
-
-def _new_folder() -> str:
-    """Under torchrun the name follows from the agent, so that restarted workers find their run."""
-    agent = torchrun_agent()
-    began, unique = (
-        (agent.create_time(), f"{os.uname().nodename}{agent.pid}".encode())
-        if agent
-        else (time.time(), os.urandom(8))
-    )
-    return f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S', time.localtime(began))}_{hashlib.sha256(unique).hexdigest()[:6]}"
-
-
 @contextmanager
-def _hydra_full_error(value: str | None) -> Iterator[None]:
+def _hydra_raising_errors() -> Iterator[None]:
+    """Hydra would otherwise print them in its own way, and exit with 1. It has no other switch for that."""
     before = os.environ.get("HYDRA_FULL_ERROR", "0")
-    os.environ["HYDRA_FULL_ERROR"] = value or "0"
+    os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         yield
     finally:

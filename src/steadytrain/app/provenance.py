@@ -1,6 +1,5 @@
 """What a run records about where it came from."""
 
-import os
 import platform
 import subprocess
 from datetime import datetime
@@ -36,11 +35,11 @@ def _git(*arguments: str) -> str | None:
     return done.stdout.strip()
 
 
-def provenance(processes: int, device: torch.device) -> dict[str, Any]:
+def provenance(command: str | None, processes: int, device: torch.device) -> dict[str, Any]:
     commit = _git("rev-parse", "HEAD")
     return {
         "time": now(),
-        "command": os.environ.get("STEADYTRAIN_COMMAND"),
+        "command": command,
         "git_commit": commit,
         "git_dirty": bool(_git("status", "--porcelain", "--untracked-files=no")) if commit else None,
         "versions": {

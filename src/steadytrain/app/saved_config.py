@@ -9,29 +9,11 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from steadytrain.app.checking import Config
+from steadytrain.app.components import COMPONENTS, Config
 from steadytrain.errors import UsageError
 
 # They say what to do with a run, and are no part of it.
 INVOCATION_KEYS = ("run_dir", "resume", "replay", "trust")
-_MAY_CHANGE = (
-    "trainer.*",
-    "checkpoint.*",
-    "optimizer.*",
-    "scheduler.*",
-    "policy.*",
-    "parallel.*",
-    "task.*",
-    "metrics.*",
-    "model.*dropout*",
-    "model.alpha",
-    "model.beta",
-    "data.path",
-    "data.url",
-    "data.num_workers",
-    "data.eval_batch_size",
-)
-_MAY_NOT = ("optimizer._target_", "scheduler._target_", "scheduler.build.*", "task._target_")
 
 
 def read_config(path: Path) -> Config:
@@ -67,15 +49,18 @@ def describe(changes: Mapping[str, Mapping[str, Any]], limit: int = 6) -> str:
     return "; ".join(shown[:limit]) + (f"; and {len(shown) - limit} more" if len(shown) > limit else "")
 
 
-def check_resumable(changes: Mapping[str, Mapping[str, Any]]) -> None:
-    def matches(key: str, patterns: tuple[str, ...]) -> bool:
-        return any(fnmatchcase(key, pattern) for pattern in patterns)
+def _may_change(key: str) -> bool:
+    top, _, rest = key.partition(".")
+    component = COMPONENTS.get(top)
+    return (
+        component is not None
+        and any(fnmatchcase(rest, pattern) for pattern in component.may_change)
+        and not any(fnmatchcase(rest, pattern) for pattern in component.may_not_change)
+    )
 
-    refused = {
-        key: change
-        for key, change in changes.items()
-        if matches(key, _MAY_NOT) or not matches(key, _MAY_CHANGE)
-    }
+
+def check_resumable(changes: Mapping[str, Mapping[str, Any]]) -> None:
+    refused = {key: change for key, change in changes.items() if not _may_change(key)}
     if refused:
         raise UsageError(
             f"A resume cannot change {describe(refused)}.\nTo start a new run from this one's weights, use init_from=RUN."

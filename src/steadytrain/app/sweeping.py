@@ -1,13 +1,13 @@
 """Runs a sweep's jobs so that each costs only itself, and ends the sweep with its ranking."""
 
 import logging
-import math
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,16 @@ from omegaconf import DictConfig
 from steadytrain.app.arguments import added_policies, key_of
 from steadytrain.app.checking import resolve
 from steadytrain.app.console import report_error
+from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.engine import Outcome
 from steadytrain.engine.hardware import DEFAULT_THREADS
-from steadytrain.engine.signals import STOP_SIGNALS
+from steadytrain.engine.requests import STOP_SIGNALS
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.processes import Processes, under_torchrun
-from steadytrain.runs.leaderboard import publish_ranking
-from steadytrain.runs.sweep import SweepFolder
+from steadytrain.runs.best import Criterion
+from steadytrain.sweeps.folder import SweepFolder
+from steadytrain.sweeps.leaderboard import publish_ranking
 
 log = logging.getLogger(__name__)
 
@@ -35,28 +37,27 @@ _NOT_IDENTITY = ("run_dir", "launcher", "search", "trust")
 
 
 class SweepStart(Callback):
-    """conf/hydra_settings.yaml has Hydra call this before it writes to the sweep's folder."""
-
-    current: SweepFolder | None = None
+    """Claims the sweep's folder before Hydra writes to it. conf/hydra_settings.yaml names this."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        invocation = config.hydra.get("invocation") or Invocation()
         try:
             if under_torchrun():
                 raise UsageError("A sweep cannot run under torchrun.")
             sweep = SweepFolder(config.hydra.sweep.dir)
             sweep.claim()
         except (UsageError, WriteError) as error:
-            sys.exit(report_error(error))  # Hydra turns a callback's other errors into warnings
-        SweepStart.current = sweep
+            sys.exit(
+                report_error(error, invocation.full_error)
+            )  # Hydra turns a callback's other errors into warnings
+        invocation.sweep = sweep
         log.info("Sweep folder: %s", sweep.path)
         for number in STOP_SIGNALS:
-            signal.signal(number, _stop_sweep)
+            signal.signal(number, partial(_stop_sweep, sweep))
 
 
-def _stop_sweep(number: int, frame: object) -> None:
+def _stop_sweep(sweep: SweepFolder, number: int, frame: object) -> None:
     """Between jobs, or while they run in child processes: lets those save, and then leaves."""
-    sweep = SweepStart.current
-    assert sweep is not None
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sweep.stop_marker.touch()
     children = {child.pid: child for child in psutil.Process().children(recursive=True)}
@@ -64,39 +65,40 @@ def _stop_sweep(number: int, frame: object) -> None:
     while running := [job.pid for job in sweep.jobs() if job.pid in children and job.folder.lock.is_held()]:
         for pid in set(running) - told:
             with suppress(psutil.NoSuchProcess):
-                children[
-                    pid
-                ].terminate()  # not SIGINT: the terminal may have sent one, and a second does not save
+                # Not SIGINT: the terminal may have sent one, and a second does not save.
+                children[pid].terminate()
             told.add(pid)
         time.sleep(0.05)
     sys.exit(128 + number)
 
 
 def run_sweep_job(
-    cfg: DictConfig, train: Callable[[Job], Outcome], own_keys: Collection[str]
+    cfg: DictConfig, train: Callable[[Job], Outcome], own_keys: Collection[str], invocation: Invocation
 ) -> float | None:
     hydra = HydraConfig.get()
     sweep = SweepFolder(hydra.sweep.dir)
     if sweep.stop_marker.exists():
         return None
     overrides = [override for override in hydra.overrides.task if key_of(override) not in _NOT_IDENTITY]
-    entry = {"program": os.environ["STEADYTRAIN_PROGRAM"], "invocation": os.environ["STEADYTRAIN_INVOCATION"]}
+    entry = {"program": invocation.program, "invocation": invocation.new_folder}
     path = sweep.enter(overrides, **entry)
     try:
-        for name in {name for override in overrides for name in added_policies(override)} - set(
-            cfg.get("policy") or ()
-        ):
+        added = {name for override in overrides for name in added_policies(override)}
+        if dropped := added - set(cfg.get("policy") or ()):
+            name = min(dropped)
             raise UsageError(
                 f"Hydra dropped +policy={name}, as the experiment overrides the list. Write +policy@policy.{name}={name}."
             )
-        job = Job(resolve(cfg), path, Processes())
+        job = Job(resolve(cfg), path, Processes(), invocation)
         outcome = job.execute(train, own_keys)
     except Exception as error:
-        report_error(error)
+        report_error(error, invocation.full_error)
         sweep.enter(overrides, error=str(error), **entry)
-        return math.inf if cfg.checkpoint.mode == "min" else -math.inf
+        return Criterion(cfg.checkpoint.metric, cfg.checkpoint.mode).worst
     if outcome.status == "interrupted":
-        _leave(outcome, job, in_parallel="joblib" in hydra.launcher._target_ and SweepStart.current is None)
+        _leave(
+            outcome, job, in_parallel="joblib" in hydra.launcher._target_ and os.getpid() != invocation.pid
+        )
         return None
     return objective(job, outcome)
 
@@ -113,15 +115,14 @@ def objective(job: Job, outcome: Outcome) -> float:
     best = job.folder.record().get("best")
     if outcome.exit_code == 0 and best:
         return float(best["value"])
-    return math.inf if job.config["checkpoint"]["mode"] == "min" else -math.inf
+    return Criterion.of(job.config).worst
 
 
-def finish_sweep(code: int) -> int:
+def finish_sweep(invocation: Invocation, code: int) -> int:
     """Prints the ranking, if this command was a sweep, and returns the exit code."""
-    sweep, SweepStart.current = SweepStart.current, None
-    if sweep is None:
+    if (sweep := invocation.sweep) is None:
         return code
-    jobs = [job for job in sweep.jobs() if job.invocation == os.environ["STEADYTRAIN_INVOCATION"]]
+    jobs = [job for job in sweep.jobs() if job.invocation == invocation.new_folder]
     if jobs and all(job.refused for job in jobs):
         sweep.lock.release()
         return 2
@@ -130,11 +131,11 @@ def finish_sweep(code: int) -> int:
         if sweep.jobs():
             print(publish_ranking(sweep, DEFAULT_THREADS))
     except WriteError as error:
-        code = code or report_error(error)
+        code = code or report_error(error, invocation.full_error)
     sweep.lock.release()
     unfinished = bool(statuses & {"interrupted", "running"})
     if code > 3 or unfinished:
-        command = os.environ["STEADYTRAIN_COMMAND"]
+        command = invocation.command or ""
         log.info(
             "The sweep is unfinished. To continue:\n  %s",
             command if "run_dir=" in command else f"{command} run_dir={Path(sweep.path)}",

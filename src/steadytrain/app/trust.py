@@ -7,30 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from steadytrain import contracts
-from steadytrain.app.checking import Config
+from steadytrain.app.components import COMPONENTS, Config
 from steadytrain.app.saved_config import read_config
-from steadytrain.engine import Parallel, Trainer
 from steadytrain.errors import UsageError
-from steadytrain.runs import Checkpoints
 
-_TORCH_CLASSES = (
-    torch.nn.Module,
-    torch.utils.data.Dataset,
-    torch.optim.Optimizer,
-    torch.optim.lr_scheduler.LRScheduler,
-)
-_OUR_CLASSES = (
-    contracts.Data,
-    contracts.Task,
-    contracts.Scheduler,
-    contracts.Policy,
-    Parallel,
-    Trainer,
-    Checkpoints,
-)
+_CLASSES = tuple(kind for component in COMPONENTS.values() for kind in component.classes)
+_TORCH_CLASSES = tuple(kind for kind in _CLASSES if kind.__module__.startswith("torch."))
 # The settings from which our classes import a function.
 _FUNCTION_KEYS = ("function", "collate", "loss")
 
@@ -47,8 +29,8 @@ def read_trusted(path: Path, folder: Path, trust: bool, flag: str) -> Config:
 
 def first_untrusted(config: Config, folder: Path) -> str | None:
     """The first setting that would run code other than a component class's."""
-    for key in config.keys() & {"hydra", "defaults"}:
-        return key
+    if composing := config.keys() & {"hydra", "defaults"}:
+        return min(composing)
     return next(_untrusted(config, (), folder), None)
 
 
@@ -89,4 +71,4 @@ def _component(key: str, path: str, folder: Path) -> type | None:
         raise UsageError(
             f"{key}: cannot import '{path}' ({error}). Run this where the run's own code imports."
         ) from error
-    return target if inspect.isclass(target) and issubclass(target, _TORCH_CLASSES + _OUR_CLASSES) else None
+    return target if inspect.isclass(target) and issubclass(target, _CLASSES) else None

@@ -9,7 +9,8 @@ from steadytrain.app.saved_config import read_config
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder
-from steadytrain.runs.catalog import Checkpoint, list_checkpoints, rank
+from steadytrain.runs.best import Criterion
+from steadytrain.runs.catalog import Checkpoint, list_checkpoints
 from steadytrain.runs.folder import step_folders
 from steadytrain.runs.storage import read_manifest, read_state, scored_weights
 
@@ -30,15 +31,16 @@ def choose_checkpoint(folder: RunFolder, which: str | None) -> Checkpoint:
         raise UsageError(f"{folder.path} has no checkpoint.")
     steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
     if which in (None, "best"):
-        settings = read_config(folder.config)["checkpoint"]
-        ranked = rank(checkpoints, settings["metric"], settings["mode"]) if settings["keep_best"] else []
+        config = read_config(folder.config)
+        criterion = Criterion.of(config)
+        ranked = criterion.rank(checkpoints) if config["checkpoint"]["keep_best"] else []
         if ranked:
             return ranked[0]
         if which:
             raise UsageError(
-                f"No checkpoint is kept as the best by {settings['metric']}. Choose last, or one of {steps}."
+                f"No checkpoint is kept as the best by {criterion.metric}. Choose last, or one of {steps}."
             )
-        log.warning("No checkpoint is kept as the best by %s; using the last.", settings["metric"])
+        log.warning("No checkpoint is kept as the best by %s; using the last.", criterion.metric)
     if which in (None, "last"):
         return checkpoints[-1]
     for checkpoint in checkpoints:

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class Datasets(Data):
+    """A torch `Dataset` for each split. conf/data/dataset.yaml has the settings."""
+
     train: Any = None
     valid: Any = None
     test: Any = None

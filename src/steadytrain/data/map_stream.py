@@ -19,6 +19,8 @@ Entry = tuple[int, Tensor]  # the pass, and a global batch's indices
 
 @dataclass
 class Fetcher(Dataset[Batch]):
+    """Makes this process's part of a batch from indices, here or in a loader's worker."""
+
     dataset: Any
     collate: Callable[[list[Any]], Any] | None
     seed: int
@@ -50,6 +52,8 @@ class _Cuts(Sequence[Entry]):
 
 
 class MapStream(IndexedStream):
+    """Batches of any map-style dataset."""
+
     def __init__(self, fetcher: Fetcher, size: int, shuffle: bool, drop_last: bool, workers: int) -> None:
         super().__init__()
         self._fetcher, self._size, self._shuffle, self._workers = fetcher, size, shuffle, workers

@@ -9,6 +9,8 @@ from steadytrain.values import Count, Natural, NonNegative
 
 
 class Spirals(TensorDataset):
+    """Points in the plane, each labelled with its arm."""
+
     def __init__(self, size: Count, seed: Natural, arms: Count = 3, noise: NonNegative = 0.25) -> None:
         random = torch.Generator().manual_seed(seed)
         labels = torch.arange(size) % arms

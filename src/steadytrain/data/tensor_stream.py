@@ -13,6 +13,8 @@ _BLOCK_BYTES = 2**18
 
 
 class TensorStream(IndexedStream):
+    """Batches of a `TensorDataset`, cut from its tensors without a call for each sample."""
+
     def __init__(
         self, tensors: Sequence[Tensor], size: int, shuffle: bool, drop_last: bool, seed: int, shard: Shard
     ) -> None:

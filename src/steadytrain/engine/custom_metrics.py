@@ -14,11 +14,14 @@ _FIELDS = ("function", "batch", "output", "kwargs")
 
 
 class CustomMetric:
+    """One entry of `metrics`: a function, and the fields of the batch and the output that it takes."""
+
     def __init__(self, name: Any, spec: Any) -> None:
         self.name, self._key = name, f"metrics.{name}"
         if not isinstance(name, str) or not isinstance(spec, Mapping) or "function" not in spec:
             raise UsageError(f"{self._key}: a metric needs a string as its name, and a `function`.")
-        for field in spec.keys() - set(_FIELDS):
+        if unknown := spec.keys() - set(_FIELDS):
+            field = unknown.pop()
             raise UsageError(f"Unknown key {self._key}.{field}. {suggest(str(field), _FIELDS)}")
         function = spec["function"]
         self._function = (
@@ -36,8 +39,8 @@ class CustomMetric:
                 raise UsageError(
                     f"{self._key}.{field} must be a map whose keys are argument names, as strings."
                 )
-            for name in given & arguments.keys():
-                raise UsageError(f"{self._key}: the argument '{name}' is given twice.")
+            if twice := given & arguments.keys():
+                raise UsageError(f"{self._key}: the argument '{min(twice)}' is given twice.")
             given |= arguments.keys()
         try:
             inspect.signature(self._function).bind(**dict.fromkeys(given))

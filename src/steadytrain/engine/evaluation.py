@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor
 
 from steadytrain.arrays import flatten, join
-from steadytrain.contracts import Batch
+from steadytrain.contracts import Batch, BatchStream
 from steadytrain.engine.custom_metrics import CustomMetric
 from steadytrain.engine.hardware import Precision, autocast
-from steadytrain.engine.learner import named_sums, read_sums
 from steadytrain.engine.parallel import Parallel
+from steadytrain.engine.sums import mean_scalars, named_sums, read_sums
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved, seed_everything
 from steadytrain.runs.snapshots import snapshot
@@ -24,24 +25,14 @@ from steadytrain.tensors import to_device
 
 
 class Evaluation(NamedTuple):
+    """The result of a pass."""
+
     metrics: dict[str, float]  # by tag
     arrays: dict[str, np.ndarray]
 
 
-def mean_scalars(prefix: str, sums: Mapping[str, float], counts_tokens: bool) -> dict[str, float]:
-    count = sums.get("count", 0.0)
-    loss = sums["loss"] / count if count else math.nan
-    scalars = {f"{prefix}/loss": loss}
-    if counts_tokens:
-        scalars[f"{prefix}/ppl"] = math.inf if loss > 709 else math.exp(loss)
-        scalars[f"{prefix}/bpc"] = loss / math.log(2)
-    for name in sorted(sums.keys() - {"count", "examples", "loss"}):
-        scalars[f"{prefix}/{name.replace('parts/', 'loss/', 1)}"] = sums[name] / count if count else math.nan
-    return scalars
-
-
 @contextmanager
-def borrowed(averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def using_averages(averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
     raw = {parameter: parameter.detach().clone() for parameter in averages}
     _assign(averages)
     try:
@@ -57,6 +48,8 @@ def _assign(values: Mapping[Tensor, Tensor]) -> None:
 
 
 class Evaluator:
+    """Scores the weights that are in the model, on any batches."""
+
     def __init__(self, parallel: Parallel, precision: Precision, metrics: Mapping[str, Any] | None) -> None:
         self.parallel, self._task, self._device = parallel, parallel.task, parallel.device
         self._autocast = autocast(precision, self._device)
@@ -141,3 +134,36 @@ class Evaluator:
 
     def _read(self, sums: dict[str, Any]) -> dict[str, float]:
         return dict(zip(sums, read_sums(list(sums.values()), self._device.type == "cpu"), strict=True))
+
+
+@dataclass
+class Validation:
+    """A run's validation sets. They are scored on the averaged weights, where there are any."""
+
+    evaluator: Evaluator
+    streams: Mapping[str, BatchStream]  # by split
+    averages: Callable[[], Mapping[Tensor, Tensor]]
+    keep_arrays: bool
+
+    def __post_init__(self) -> None:
+        self._starts = {split: stream.state_dict() for split, stream in self.streams.items()}
+
+    def tags(self) -> set[str]:
+        """It runs one batch of each set to learn them."""
+        passes = (
+            self.evaluator.run(split, self._batches(split, 1), names_only=True) for split in self.streams
+        )
+        return {tag for one in passes if one for tag in one.metrics}
+
+    def run(self, should_stop: Callable[[], bool]) -> Evaluation | None:
+        """None if it was told to stop."""
+        if not self.streams:
+            return Evaluation({}, {})
+        with using_averages(self.averages()):
+            return self.evaluator.run(
+                "valid", self._batches("valid", None), keep_arrays=self.keep_arrays, should_stop=should_stop
+            )
+
+    def _batches(self, split: str, limit: int | None) -> Iterator[Batch]:
+        self.streams[split].load_state_dict(self._starts[split])
+        return islice(self.streams[split].one_pass(), limit)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.kernels import has_fast_bfloat16
 
@@ -76,3 +77,28 @@ def _keep_freed_memory() -> None:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
+
+
+class LossScaler:
+    """`torch.amp.GradScaler`'s rule on a host float: the norm already tells of overflow, without a second wait."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self.scale = 2.0**16 if enabled else 1.0
+        self._finite_steps = 0
+
+    def can_shrink(self) -> bool:
+        return self._enabled and self.scale > 1
+
+    def update(self, overflow: bool) -> None:
+        if self._enabled:
+            self._finite_steps = 0 if overflow else self._finite_steps + 1
+            if overflow or self._finite_steps % 2000 == 0:
+                self.scale *= 0.5 if overflow else 2.0
+
+    def state_dict(self) -> State:
+        return {"scale": self.scale, "sound_steps": self._finite_steps} if self._enabled else {}
+
+    def load_state_dict(self, state: State) -> None:
+        if state and self._enabled:
+            self.scale, self._finite_steps = state["scale"], state["sound_steps"]

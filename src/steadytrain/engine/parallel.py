@@ -15,7 +15,7 @@ from steadytrain.processes import Processes
 
 
 class _TaskStep(nn.Module):
-    """DDP and FSDP hook into `forward`. With the task inside it, a task may call any method of the model."""
+    """The task and the model as one module: DDP and FSDP hook into `forward`, and a task may call any method."""
 
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
@@ -34,6 +34,7 @@ class Parallel:
 
     def __init__(self, processes: Processes, find_unused_parameters: bool = True) -> None:
         self.processes = processes
+        self.compiled = False
         self._find_unused = find_unused_parameters
 
     def distribute(self, model: nn.Module, task: Task, device: torch.device) -> None:
@@ -43,6 +44,13 @@ class Parallel:
         self.model, self.task, self.device = model.to(device), task, device
         task.to(device)
         self.module: Any = self._wrap(_TaskStep(model, task))
+        self._compiled: Any = None
+
+    def forward(self) -> Any:
+        """What to call on a batch, for its objective and its `Output`."""
+        if self.compiled and self._compiled is None:
+            self._compiled = torch.compile(self.module)
+        return self._compiled if self.compiled else self.module
 
     def _wrap(self, module: _TaskStep) -> Any:
         if self.processes.count == 1:
@@ -65,7 +73,7 @@ class Parallel:
 
 
 class FullySharded(Parallel):
-    """Each member of a `ModuleList` is gathered by itself; the rest of the model, together."""
+    """FSDP2. Each member of a `ModuleList` is gathered by itself; the rest of the model, together."""
 
     shards_gradients = True
 

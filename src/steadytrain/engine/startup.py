@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from steadytrain.contracts import Averager, BatchStream, Policy, Recording
-from steadytrain.engine.learner import Learner
-from steadytrain.engine.parallel import Parallel
+from steadytrain.engine.step import Step
 from steadytrain.errors import UsageError, suggest
 from steadytrain.randomness import generators_preserved
 from steadytrain.runs.snapshots import snapshot
@@ -61,14 +61,14 @@ def _only_one(role: str, candidates: Mapping[str, Any]) -> Any:
     return next(iter(candidates.values()), None)
 
 
-def probe(parallel: Parallel, learner: Learner, stream: BatchStream) -> dict[str, float]:
+def probe(step: Step, stream: BatchStream, device: torch.device) -> dict[str, float]:
     """Runs the next batch forward and backward, undoes it, and returns its sums."""
-    position, carried = snapshot(stream.state_dict()), snapshot(parallel.task.state_dict())
-    with generators_preserved(parallel.device):
-        sums = learner.compute_gradients([next(stream)]).sums
-    learner.undo_forward()
-    parallel.model.zero_grad()
-    parallel.task.load_state_dict(carried)
+    position, carried = snapshot(stream.state_dict()), snapshot(step.task.state_dict())
+    with generators_preserved(device):
+        sums = step.gradients([next(stream)]).sums
+    step.undo_forward()
+    step.model.zero_grad()
+    step.task.load_state_dict(carried)
     stream.load_state_dict(position)
     return sums
 

@@ -1,12 +1,14 @@
 """Everything that changes during training, by name. Resume, rollback and replay all load it."""
 
 import logging
+from array import array
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from steadytrain.contracts import State, Stateful
 from steadytrain.processes import Processes
@@ -15,55 +17,139 @@ from steadytrain.tensors import is_sharded, map_tensors, placed_like
 log = logging.getLogger(__name__)
 
 
-class Registry:
-    """`shared` parts are the same in every process and load in the order given; `per_rank` parts differ."""
+@dataclass
+class Progress:
+    """Where a run stands, and the sums of the epoch in hand. The fields are part of the disk format."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        averages: Callable[[], Mapping[Tensor, Tensor]],
-        shared: Mapping[str, Stateful],
-        per_rank: Mapping[str, Stateful],
-    ) -> None:
-        self._model, self._optimizer, self._averages = model, optimizer, averages
-        self._shared, self._per_rank = shared, per_rank
+    step: int = 0  # steps finished
+    epoch: int = 0  # the one in hand, or the next
+    phase: Literal["between", "train", "validate"] = "between"
+    epoch_steps: int = 0
+    sums: dict[str, float] = field(default_factory=dict)
+    losses: "array[float]" = field(default_factory=lambda: array("d"))
+    scalars: dict[str, float] = field(default_factory=dict)  # from policies, for the epoch's line
+    lr: float = 0.0  # of the latest update, apart from its batch's own scale
+    best: dict[str, Any] | None = None  # over whole epochs
+    ranking: str = ""  # the mode and metric that chose `best`
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest epoch line
+    metrics_step: int = -1
+    stop_reason: str | None = None
+    stop_revision: int = 0  # a stop holds until the config changes
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Validated in mid-epoch, because the run was ending."""
+        return self.phase == "train" and self.metrics_step == self.step
+
+    @property
+    def latest_epoch(self) -> int:
+        return max(0, self.epoch - (self.phase == "between"))
+
+    @property
+    def validation_due(self) -> bool:
+        return self.phase == "validate"
+
+    @property
+    def position(self) -> tuple[Any, ...]:
+        """Two states of one run at the same position are the same."""
+        return self.step, self.phase, self.metrics_step, self.stop_reason
+
+    def has_logged(self, line: Mapping[str, Any]) -> bool:
+        """Whether a line of metrics.jsonl belongs to the past of this state."""
+        return line["step"] <= self.step and (
+            line["axis"] == "step" or line["epoch"] < self.epoch + self.is_cut_short
+        )
+
+    def begin_epoch(self) -> None:
+        self.phase, self.epoch_steps, self.sums, self.losses = "train", 0, {}, array("d")
+
+    def add(self, loss: float, sums: dict[str, float]) -> None:
+        self.losses.append(loss)
+        for name, value in sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
+
+    def state_dict(self) -> State:
+        return {**vars(self), "losses": torch.from_numpy(np.array(self.losses))}
+
+    def load_state_dict(self, state: State) -> None:
+        vars(self).update(state, losses=array("d", state["losses"].tolist()))
+
+
+@dataclass
+class Timing:
+    """Seconds in the epoch in hand. Apart from `Progress`, because only these differ between two runs."""
+
+    batch: float = 0.0
+    step: float = 0.0
+    train: float = 0.0
+    validation: float = 0.0
+    checkpoint: float = 0.0
+
+    def scalars(self, steps: int) -> dict[str, float]:
+        return {
+            "time/epoch": self.train + self.validation + self.checkpoint,
+            "time/train": self.train,
+            "time/validation": self.validation,
+            "time/checkpoint": self.checkpoint,
+            "time/total_batch_iter": self.batch,
+            "time/total_train_step": self.step,
+            "time/avg_batch_iter": self.batch / steps,
+            "time/avg_train_step": self.step / steps,
+        }
+
+    def reset(self) -> None:
+        self.load_state_dict(vars(Timing()))
+
+    def state_dict(self) -> State:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: State) -> None:
+        vars(self).update(state)
+
+
+@dataclass
+class Registry:
+    """Gathers the parts of a run's state into one, and deals one out to them again."""
+
+    model: nn.Module
+    optimizer: Stateful  # its keys stand beside those of `shared`
+    averages: Callable[[], Mapping[Tensor, Tensor]]
+    shared: Mapping[str, Stateful]  # the same in every process
+    per_rank: Mapping[str, Stateful]
 
     def state_dict(self) -> State:
         """It aliases live tensors: copy it before the next step."""
-        averages = self._averages()
-        named = self._model.named_parameters(remove_duplicate=False) if averages else ()
+        averages = self.averages()
+        named = self.model.named_parameters(remove_duplicate=False) if averages else ()
         shared = {
-            "model": self._model.state_dict(),
+            "model": self.model.state_dict(),
             # For the tools. The averager's own state holds the same tensors, so they are stored once.
             "averages": {name: averages[parameter] for name, parameter in named if parameter in averages},
-            "optimizer": self._optimizer.state_dict(),
-            **{name: part.state_dict() for name, part in self._shared.items()},
+            **self.optimizer.state_dict(),
+            **{name: part.state_dict() for name, part in self.shared.items()},
         }
-        return {"shared": shared, "rank": {name: part.state_dict() for name, part in self._per_rank.items()}}
+        return {"shared": shared, "rank": {name: part.state_dict() for name, part in self.per_rank.items()}}
 
     def load_state_dict(self, state: State) -> None:
         """Leaves `state` untouched, and shares nothing with it. A missing per-rank part stays as it is."""
         shared = state["shared"]
         self.load_weights(shared["model"])
-        self._optimizer.load_state_dict(_copied(shared["optimizer"]))
-        for parameter, slots in self._optimizer.state.items():
-            for name, value in slots.items():
-                if is_sharded(parameter) and isinstance(value, Tensor) and value.shape == parameter.shape:
-                    slots[name] = placed_like(value, parameter)
-        for name, part in self._shared.items():
+        self.optimizer.load_state_dict(
+            _copied({key: shared[key] for key in ("optimizer", "hyperparameters", "scheduler")})
+        )
+        for name, part in self.shared.items():
             if name in shared:  # a resume may have turned the recorder on
                 part.load_state_dict(_copied(shared[name]))
         for name, value in state["rank"].items():
-            if name in self._per_rank:
-                self._per_rank[name].load_state_dict(_copied(value))
+            if name in self.per_rank:
+                self.per_rank[name].load_state_dict(_copied(value))
 
     def load_weights(self, weights: State) -> None:
         placed = weights.copy()
-        for name, current in self._model.state_dict().items():
+        for name, current in self.model.state_dict().items():
             if name in placed and is_sharded(current):
                 placed[name] = placed_like(placed[name], current)
-        self._model.load_state_dict(placed)
+        self.model.load_state_dict(placed)
 
 
 def _copied(state: Any) -> Any:

@@ -1,5 +1,6 @@
-"""The loop: steps, validation, saving, stopping, and the final test."""
+"""The loop, and in the order of their use what it calls: a step, validation, saving and restoring, the end."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,38 +11,54 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from steadytrain.contracts import (
+    Batch,
     Data,
+    EpochFinished,
+    EpochStarted,
+    GradientsReady,
     Policy,
     RunFinished,
     RunStarted,
+    Save,
     Scheduler,
+    State,
     Stateful,
+    StepFinished,
+    StepResult,
+    StepStarted,
+    ValidationStarted,
+    Watcher,
 )
 from steadytrain.engine import startup
-from steadytrain.engine.epochs import Epochs
-from steadytrain.engine.evaluation import Evaluator
-from steadytrain.engine.final_test import test_best
-from steadytrain.engine.hardware import Precision
-from steadytrain.engine.hyperparameters import Hyperparameters
-from steadytrain.engine.keeper import Keeper
-from steadytrain.engine.learner import Learner
-from steadytrain.engine.orders import Orders, Outcome
+from steadytrain.engine.bindings import Bindings, apply_attributes
+from steadytrain.engine.evaluation import Evaluation, Evaluator, Validation
+from steadytrain.engine.hardware import Precision, synchronize
+from steadytrain.engine.optimizers import ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
-from steadytrain.engine.policies import Policies
-from steadytrain.engine.progress import Progress, Timing
-from steadytrain.engine.recorder import Ledger, Recorder
-from steadytrain.engine.signals import Signals
-from steadytrain.engine.state import Registry
-from steadytrain.engine.stepper import Stepper, Upset
+from steadytrain.engine.requests import Outcome, Policies, Requests, Signals
+from steadytrain.engine.state import Progress, Registry, Timing, own_part
+from steadytrain.engine.step import Step
+from steadytrain.engine.sums import mean_scalars
+from steadytrain.errors import UsageError
+from steadytrain.loggers.metrics import MetricsLog
 from steadytrain.randomness import Generators, derive_seed, generators_preserved, seed_everything
+from steadytrain.recorder.incidents import Incidents, StepLine
+from steadytrain.recorder.recorder import Evidence, Recorder
+from steadytrain.recorder.verdicts import ACCEPT, Verdict
+from steadytrain.runs import storage
+from steadytrain.runs.best import Best
 from steadytrain.runs.checkpoints import Checkpoints
-from steadytrain.runs.incidents import Incidents
-from steadytrain.runs.metrics import MetricsLog
+from steadytrain.runs.snapshots import Copier, snapshot
+from steadytrain.tensors import local_part
 from steadytrain.values import Count, Natural, Positive
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
 class Trainer:
+    """Trains a model: `prepare`, `fit`, `close`. `run` is the loop."""
+
     data: Data
     parallel: Parallel  # holds the model and the task
     optimizer: Optimizer
@@ -69,144 +86,400 @@ class Trainer:
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        model, processes = self.parallel.model, self.parallel.processes
+        model, task, processes = self.parallel.model, self.parallel.task, self.parallel.processes
+        self.parallel.compiled = self.compile
         self.validate = self.validate and "valid" in self.data.splits
         splits = ("train", "valid") if self.validate else ("train",)
         self.streams = {split: self.data.stream(split, self.seed, processes.shard) for split in splits}
-        self.progress, self.timing, self.ledger = Progress(), Timing(), Ledger()
-        self.dispatch = Policies(self.policies, processes)
-        self.orders = Orders(self.dispatch, self.signals, self.progress, self.revision)
-        self.hyperparameters = Hyperparameters(
-            self.dispatch.by_name, self.optimizer, model, self.parallel.task
-        )
-        self.learner = Learner(self.parallel, self.precision, self.clip_norm, self.compile)
-        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
-        self.metrics_log = MetricsLog(self.checkpoints.folder)
+        self.progress, self.timing = Progress(ranking=str(self.checkpoints.criterion)), Timing()
+        self.requests = Requests(self.signals, processes, self.progress, self.revision)
+        self.dispatch = Policies(self.policies, self.requests)
+        optimizer = ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm)
+        self.step = Step(self.parallel, optimizer, self.precision)
+        self.bindings = Bindings(self.dispatch.by_name, optimizer, {"model": model, "task": task})
+        self.recorder = Recorder(startup.find_recording(self.policies), task, processes)
         self._averager = startup.find_averager(self.optimizer, self.policies)
-        recording = startup.find_recording(self.policies)
-        self.recorder = recording and Recorder(
-            recording, self.parallel, Incidents(self.checkpoints.folder, processes)
+        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
+        self.validation = Validation(
+            self.evaluator,
+            {split: self.streams[split] for split in splits[1:]},
+            self.averages,
+            keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
         )
-        self.registry = self._register_state()
-        self._connect_parts()
+        self.metrics_log = MetricsLog(self.checkpoints.folder)
+
+        # A resume is exact for what is named here, and for nothing else.
+        shared: dict[str, Stateful] = {
+            "scaler": self.step.scaler,
+            "policies": self.dispatch,
+            "progress": self.progress,
+            "timing": self.timing,
+        }
+        if self.recorder.is_on:
+            shared["recorder"] = self.recorder
+        per_rank: dict[str, Stateful] = {
+            "stream": self.streams["train"],
+            "task": task,
+            "random": Generators(self.parallel.device),
+        }
+        self.registry = Registry(model, optimizer, self.averages, shared, per_rank)
+
         self.total_steps = startup.count_steps(
             self.streams["train"], self.max_epochs, self.max_steps, self.steps_per_epoch, self.accumulate
         )
         self.scheduler.plan(self.total_steps)
         self.test_metrics: dict[str, float] = {}
+        self._copier, self._is_saving = Copier(), False
+        self._saved_position: tuple[Any, ...] | None = None
         model.train()
         if processes.count > 1:
             seed_everything(derive_seed(self.seed, "rank", processes.rank))
 
-    def _register_state(self) -> Registry:
-        shared: dict[str, Stateful] = {
-            "hyperparameters": self.hyperparameters,
-            "scheduler": self.scheduler,
-            "scaler": self.learner.scaler,
-            "policies": self.dispatch,
-            "progress": self.progress,
-            "timing": self.timing,
-        }
-        if self.recorder:
-            shared["recorder"] = self.recorder
-        per_rank: dict[str, Stateful] = {
-            "stream": self.streams["train"],
-            "task": self.parallel.task,
-            "random": Generators(self.parallel.device),
-        }
-        return Registry(self.parallel.model, self.optimizer, self.averages, shared, per_rank)
+    # The loop
 
-    def _connect_parts(self) -> None:
-        common: dict[str, Any] = {
-            "recorder": self.recorder,
-            "progress": self.progress,
-            "timing": self.timing,
-            "ledger": self.ledger,
-            "hyperparameters": self.hyperparameters,
+    def run(self, until: int | None = None) -> Outcome | None:
+        """Trains from the present state to the end of the run; or, returning None, until that step is done."""
+        progress, requests = self.progress, self.requests
+        while progress.validation_due or not (progress.step == until or self.at_limit()):
+            if not progress.validation_due:  # already due only if a signal cut it off
+                verdict = self._train_step()
+                if verdict.action == "rollback":
+                    self._roll_back()
+                    continue
+                if verdict.action == "diverge":
+                    return Outcome("diverged", verdict.reason)
+            if progress.validation_due and not requests.pause:
+                if not self._weights_are_finite():
+                    return Outcome("diverged", f"the weights overflowed by step {progress.step}")
+                self._end_epoch()
+            if requests.pause:
+                self.save()
+                return requests.pause
+            if self.at_limit():
+                break
+            if requests.save:
+                self.save()
+            self.recorder.snapshot_if_due(progress.step, self.registry.state_dict)
+        return None if progress.step == until else self._finish()
+
+    def at_limit(self) -> bool:
+        progress = self.progress
+        return not progress.validation_due and (
+            progress.stop_reason is not None
+            or progress.step >= (self.max_steps or math.inf)
+            or progress.epoch >= (self.max_epochs or math.inf)
+        )
+
+    # A step
+
+    def _train_step(self) -> Verdict:
+        progress, rollbacks, started = self.progress, self.recorder.rollbacks, perf_counter()
+        batches, number = self.begin_step(), progress.step + 1
+        if rollbacks.rollbacks and rollbacks.skips(number):
+            self.parallel.task.reset()
+            self.step.schedule()
+            self.requests.agree(in_step=True)  # objections to a step that is not taken
+            self.metrics_log.write("step", number, progress.epoch, {"train/skipped_step": 1.0})
+        else:
+            verdict = self.step.run(
+                batches, self._judge_gradients, rollbacks.lr_scale(number) if rollbacks.rollbacks else 1.0
+            )
+            if not verdict.abandons_step:
+                verdict = self._report_step(verdict)
+            else:
+                self._log_step()
+            if verdict.abandons_step:
+                return verdict
+        progress.step += 1
+        progress.epoch_steps += 1
+        if self.checkpoints.is_due(number):
+            self.requests.queue.append(Save())
+        if progress.epoch_steps >= self.steps_per_epoch if self.steps_per_epoch else batches[-1].last:
+            progress.phase = "validate"
+            self._emit_validation_started()
+        self.requests.agree()
+        self.timing.train += perf_counter() - started
+        return ACCEPT
+
+    def begin_step(self) -> list[Batch]:
+        """Begins an epoch if one is due, fetches the step's batches, and tells the policies."""
+        progress, stream = self.progress, self.streams["train"]
+        if progress.phase == "between":
+            progress.begin_epoch()
+            self._drive()
+            self.dispatch.emit("epoch_started", EpochStarted(progress.step, progress.epoch), progress.scalars)
+        self._step_began, batches = perf_counter(), [next(stream)]
+        while len(batches) < self.accumulate and (self.steps_per_epoch or not batches[-1].last):
+            batches.append(next(stream))
+        self._step_fetched = perf_counter()
+        self._step_scalars: dict[str, float] = {}
+        if self.bindings.by_step:
+            self.bindings.drive(progress.epoch, progress.step + 1, self.bindings.by_step)
+        self.dispatch.emit(
+            "step_started", StepStarted(progress.step + 1, progress.epoch), self._step_scalars, "_step"
+        )
+        return batches
+
+    def _judge_gradients(self, result: StepResult) -> Verdict:
+        """`Step` asks this before it lets gradients reach the weights."""
+        progress = self.progress
+        event = GradientsReady(
+            progress.step + 1,
+            progress.epoch,
+            result.loss,
+            result.grad_norm,
+            result.sums["count"],
+            result.overflow,
+        )
+        self.dispatch.emit("gradients_ready", event, self._step_scalars, "_step")
+        return self._judge(result, updated=False)
+
+    def _judge(self, result: StepResult, updated: bool) -> Verdict:
+        objections = self.requests.agree(in_step=True)
+        if not objections and (updated or result.is_finite):
+            return ACCEPT
+        evidence = Evidence(self.progress.step + 1, self.progress.epoch, self.step.batches, result, updated)
+        verdict = self.recorder.judge(objections, evidence)
+        if verdict.action == "stop":
+            self.requests.stop(verdict.reason)
+        return verdict
+
+    def _report_step(self, verdict: Verdict) -> Verdict:
+        """Tells the policies and the log what came of the step. They may still object, and that verdict is returned."""
+        progress, number, result, lr = self.progress, self.progress.step + 1, self.step.result, self.step.lr
+        self.timing.batch += self._step_fetched - self._step_began
+        self.timing.step += perf_counter() - self._step_fetched
+        if lr is not None:
+            progress.lr = lr / self.step.batch_scale
+        if not verdict.drops_update:  # a dropped step keeps its number, but has no part in the epoch's means
+            progress.add(result.loss, result.sums)
+        self.recorder.history.append(StepLine(number, result.loss, lr, result.grad_norm))
+        logged = number % self.log_every == 0 or verdict.action != "accept"
+        parts = result.parts if result.outputs[0].parts else {}
+        event = StepFinished(
+            number,
+            progress.epoch,
+            result.loss,
+            parts,
+            lr or 0.0,
+            lr is not None,
+            logged,
+            self.recorder.ring.bytes,
+        )
+        self.dispatch.emit("step_finished", event, self._step_scalars, "_step")
+        if logged:
+            self._log_step()
+        return self._judge(result, updated=True)
+
+    def _log_step(self) -> None:
+        result, lr = self.step.result, self.step.lr
+        line = self._step_scalars | {
+            "train/loss_step": result.loss,
+            "train/lr": lr or 0.0,
+            "train/grad_norm": result.grad_norm,
         }
-        self.keeper = Keeper(
-            registry=self.registry,
-            checkpoints=self.checkpoints,
-            metrics_log=self.metrics_log,
-            revision=self.revision,
-            **common,
+        line |= {f"train/loss_step/{name}": value for name, value in result.parts.items()}
+        if lr is None:
+            line["train/skipped_step"] = 1.0
+        line |= {f"policy/{name}_step": self.bindings.values[name] for name in self.bindings.by_step}
+        line["time/step"] = perf_counter() - self._step_began
+        self.metrics_log.write("step", self.progress.step + 1, self.progress.epoch, line)
+
+    def _drive(self) -> None:
+        """Puts every value policy's value in force, as a new epoch or a restored state needs."""
+        self.bindings.drive(self.progress.latest_epoch, max(1, self.progress.step))
+
+    # Validation
+
+    def _emit_validation_started(self) -> None:
+        progress = self.progress
+        synchronize(self.parallel.device)
+        event = ValidationStarted(progress.step, progress.epoch, tuple(progress.losses))
+        self.dispatch.emit("validation_started", event, progress.scalars)
+
+    def _weights_are_finite(self) -> bool:
+        finite = all(local_part(weight).isfinite().all() for weight in self.parallel.model.parameters())
+        return not self.parallel.processes.any(not finite)
+
+    def _validate(self) -> Evaluation | None:
+        """None if a signal cut it off; a resume then begins it again."""
+        started = perf_counter()
+        evaluation = self.validation.run(self.signals.any)
+        self.timing.validation += perf_counter() - started
+        if evaluation is None:
+            self.requests.agree()
+        return evaluation
+
+    def _end_epoch(self) -> None:
+        progress, checkpoints = self.progress, self.checkpoints
+        if (evaluation := self._validate()) is None:
+            return
+        if isinstance(self.optimizer, Watcher):
+            evaluation.metrics.update(self.optimizer.epoch_finished(evaluation.metrics))
+        self._report_epoch(evaluation)
+        self.scheduler.epoch_finished(progress.metrics)
+        progress.best = checkpoints.criterion.best_with(progress.best, progress.metrics, progress.step)
+        if self.parallel.processes.is_main and checkpoints.is_due_after_epoch(
+            progress.epoch, progress.step, progress.metrics
+        ):
+            self.requests.queue.append(Save())
+        progress.epoch, progress.phase, progress.scalars = progress.epoch + 1, "between", {}
+        self.timing.reset()
+        self.requests.agree()
+
+    def _report_epoch(self, evaluation: Evaluation) -> None:
+        progress, metric = self.progress, self.checkpoints.metric
+        line = progress.scalars | self._train_scalars(progress.sums, self.timing.train) | evaluation.metrics
+        if skipped := progress.epoch_steps - len(progress.losses):
+            line["train/skipped_steps"] = float(skipped)
+        line |= self._best_scalars(line)
+        event = EpochFinished(
+            step=progress.step,
+            epoch=progress.epoch,
+            train_losses=tuple(progress.losses),
+            metrics=dict(line),
+            timing=self.timing.scalars(progress.epoch_steps),
+            lr=progress.lr,
+            arrays=evaluation.arrays,
+            recorder_bytes=self.recorder.ring.bytes,
         )
-        self.stepper = Stepper(
-            stream=self.streams["train"],
-            learner=self.learner,
-            scheduler=self.scheduler,
-            policies=self.dispatch,
-            sink=self.metrics_log,
-            accumulate=self.accumulate,
-            steps_per_epoch=self.steps_per_epoch,
-            log_every=self.log_every,
-            **common,
-        )
-        self.epochs = Epochs(
-            stream=self.streams.get("valid"),
-            evaluator=self.evaluator,
-            averages=self.averages,
-            optimizer=self.optimizer,
-            scheduler=self.scheduler,
-            keeper=self.keeper,
-            orders=self.orders,
-            sink=self.metrics_log,
-        )
+        added: dict[str, float] = {}
+        self.dispatch.emit("epoch_finished", event, added)
+        if taken := added.keys() & line.keys() - progress.scalars.keys():
+            raise UsageError(
+                f"A policy logs '{min(taken)}', which the run logs itself. Give it another name."
+            )
+        # Time and memory differ between processes, and any tag may decide what is best.
+        line = self.parallel.processes.gather(line | added)[0]
+        if metric not in line and not startup.is_left_to_watcher(metric, self.validate):
+            raise startup.not_logged("checkpoint.metric", metric, line)
+        progress.metrics, progress.metrics_step = line | self._best_scalars(line), progress.step
+        self.metrics_log.write("epoch", progress.step, progress.epoch, progress.metrics)
+
+    def _train_scalars(self, sums: Mapping[str, float], seconds: float) -> dict[str, float]:
+        counts_tokens = self.parallel.task.counts_tokens
+        scalars = mean_scalars("train", sums, counts_tokens)
+        scalars["speed/examples_per_second"] = sums.get("examples", 0.0) / seconds
+        if counts_tokens:
+            scalars["speed/tokens_per_second"] = sums.get("count", 0.0) / seconds
+        return scalars | {f"policy/{name}": value for name, value in self.bindings.values.items()}
+
+    def _best_scalars(self, line: Mapping[str, float]) -> dict[str, float]:
+        best = self.checkpoints.criterion.best_with(self.progress.best, line, self.progress.step)
+        if best is None or self.checkpoints.metric not in line:
+            return {}
+        return {"best/value": best["value"], "best/steps_since": float(self.progress.step - best["step"])}
 
     def averages(self) -> Mapping[Tensor, Tensor]:
         return self._averager.averages() if self._averager else {}
 
+    @property
+    def best(self) -> Best | None:
+        """A validation that cut an epoch short counts only here: `progress.best` is over whole epochs."""
+        progress = self.progress
+        provisional = progress.metrics if progress.is_cut_short else {}
+        return self.checkpoints.criterion.best_with(progress.best, provisional, progress.step)
+
+    # Saving and restoring
+
+    def save(self) -> None:
+        """Waits only for a copy in memory. It does nothing outside `fit`, or if nothing has changed."""
+        started, progress, self.requests.save = perf_counter(), self.progress, False
+        self.checkpoints.check_folder()  # also waits until the copier's buffers are free
+        if not self._is_saving or self._saved_position == progress.position:
+            return
+        state = self._copier.copy(self.registry.state_dict())
+        state["shared"]["revision"] = self.revision
+        rollback_steps = self.recorder.add_to_checkpoint(state, progress.step)
+        summary = {
+            "step": progress.step,
+            "epoch": progress.latest_epoch,
+            "metrics": dict(progress.metrics) if progress.metrics_step == progress.step else {},
+            "cut_short": progress.is_cut_short,
+            "best": self.best,
+            "attributes": self.bindings.attributes(),
+        }
+        self.checkpoints.save(state, summary, self.metrics_log.sync, rollback_steps)
+        self._saved_position = progress.position
+        self.timing.checkpoint += perf_counter() - started
+
+    def restore(self, state: State) -> None:
+        """With `run`, this is all there is to a resume, a rollback and a replay."""
+        self.registry.load_state_dict(state)
+        self._drive()
+        # After a resume has changed the criterion, only the kept checkpoints can compete.
+        if self.progress.ranking != (ranking := str(self.checkpoints.criterion)):
+            self.progress.ranking, self.progress.best = ranking, self.checkpoints.best_record()
+
+    def load(self, saved: State) -> None:
+        """Restores a state from disk."""
+        state = own_part(saved, self.parallel.processes)
+        self.restore(state)
+        self.recorder.take_from_checkpoint(
+            state, same_config=state["shared"].get("revision") == self.revision
+        )
+        self._saved_position = self.progress.position
+
+    def _roll_back(self) -> None:
+        self.restore(self.recorder.roll_back(self.progress.step + 1))
+        self.overwrite_folder()
+
+    def overwrite_folder(self) -> None:
+        """Makes the present state the folder's latest, whatever that held."""
+        # The checkpoint first: until it has replaced the later ones, a resume needs their metrics.
+        self._saved_position = None
+        self.save()
+        self.checkpoints.wait()
+        self._rewind_metrics()
+
+    def _rewind_metrics(self) -> None:
+        if self._is_saving and self.parallel.processes.is_main:
+            self.metrics_log.rewind(self.progress.has_logged)
+
+    # Before and after the loop
+
     def prepare(self) -> None:
         """Loads the latest checkpoint and runs the start-up check. Mistakes show here, before any training."""
         if saved := self.checkpoints.load_latest():
-            self.keeper.load(saved)
+            self.load(saved)
         self.check()
 
     def check(self) -> None:
         """One train and one validation batch, which leave no trace."""
-        self.keeper.drive()
-        tags = self.epochs.tags(startup.probe(self.parallel, self.learner, self.streams["train"]))
+        self._drive()
+        sums = startup.probe(self.step, self.streams["train"], self.parallel.device)
+        tags = {*self._train_scalars(sums, 1.0), *self.validation.tags()}
         watchers = {"optimizer": self.optimizer, "scheduler": self.scheduler, **startup.by_key(self.policies)}
         startup.check_watched(tags, watchers, self.checkpoints.metric, self.validate)
 
     def fit(self) -> Outcome:
-        """Call `prepare` first."""
-        progress, outcome = self.progress, Outcome("failed")
+        """Runs to the end, writing to the folder, and tests the best weights. Call `prepare` first."""
+        progress, status = self.progress, "failed"
         if progress.stop_revision != self.revision:
             progress.stop_reason = None
         if progress.is_cut_short and not self.at_limit():
             progress.metrics_step = -1  # the epoch goes on, and will get its line when it ends
-        self.keeper.rewind_metrics()
-        if self.recorder and self.recorder.incidents:
-            self.recorder.incidents.read_config()
-        self.signals.deferring = True
+        self._is_saving = self.signals.deferring = True
+        self._rewind_metrics()
+        self.recorder.incidents = Incidents(self.checkpoints.folder, self.parallel.processes)
         try:
             self.start_policies()
-            self.keeper.remember(first=True)
-            outcome = self._train()
-            if self.recorder:
-                self.recorder.close_incident()
+            outcome = self.run()
+            assert outcome is not None
+            self.recorder.close_incident()
             self.checkpoints.wait()
             if outcome.status != "diverged":  # whose state is not worth saving
                 self.checkpoints.check_folder()
-            if outcome.exit_code == 0:
-                outcome = self._test() or outcome
+            if outcome.exit_code == 0 and not self._test():
+                self.requests.agree()
+                outcome = self.requests.pause or outcome
+            status = outcome.status
             return outcome
-        except BaseException:
-            outcome = Outcome("failed")
-            raise
         finally:
-            self.dispatch.send(
-                "run_finished", RunFinished(progress.step, progress.latest_epoch, outcome.status), {}
-            )
-
-    def close(self) -> None:
-        self.checkpoints.close()
-        self.metrics_log.close()
-        for stream in self.streams.values():
-            stream.close()
+            self.dispatch.emit("run_finished", RunFinished(progress.step, progress.latest_epoch, status), {})
 
     def start_policies(self) -> None:
+        """Tells the policies, and gives the recorder the state that this process starts from."""
         progress, parallel = self.progress, self.parallel
         event = RunStarted(
             progress.step,
@@ -218,72 +491,64 @@ class Trainer:
             parallel.processes.is_main,
         )
         with generators_preserved(parallel.device):  # this event comes again at every resume
-            self.dispatch.send("run_started", event, progress.scalars)
+            self.dispatch.emit("run_started", event, progress.scalars)
+        self.recorder.snapshot_if_due(progress.step, self.registry.state_dict, first=True)
 
-    def _train(self) -> Outcome:
-        progress, orders = self.progress, self.orders
-        while True:
-            upset = self.advance()
-            if upset and upset.verdict == "diverge":
-                return Outcome("diverged", upset.reason)
-            if upset:
-                self.keeper.roll_back(upset.step)
-                continue
-            ending = self.at_limit()
-            if ending and progress.phase == "train" and not progress.is_cut_short and not orders.interruption:
-                self.epochs.cut_short()
-            # Saving comes after the step's validation, and before any stop.
-            if ending or orders.interruption or (orders.save and progress.phase != "validate"):
-                self.keeper.save()
-                orders.save = False
-            if orders.interruption:
-                return orders.interruption
-            if ending:
-                return (
-                    Outcome("stopped", progress.stop_reason) if progress.stop_reason else Outcome("completed")
-                )
-            if progress.phase != "validate":
-                self.keeper.remember()
-
-    def advance(self) -> Upset | None:
-        """Takes one step or ends one epoch, whichever is next."""
-        if self.progress.phase == "validate":
-            return self.epochs.end()
-        if self.at_limit():
-            return None
-        started = perf_counter()
-        self.epochs.begin_if_due()
-        if upset := self.stepper.step():
-            return upset
-        self.orders.collect(save=self.checkpoints.is_due(self.progress.step))
-        if self.progress.phase == "validate":
-            self.epochs.announce_validation()
-        self.timing.train += perf_counter() - started
-        return None
-
-    def at_limit(self) -> bool:
+    def _finish(self) -> Outcome:
         progress = self.progress
-        return progress.phase != "validate" and (
-            progress.stop_reason is not None
-            or progress.step >= (self.max_steps or math.inf)
-            or progress.epoch >= (self.max_epochs or math.inf)
+        if progress.phase == "train" and not progress.is_cut_short:
+            self._cut_epoch_short()
+        self.save()
+        return self.requests.pause or Outcome(
+            "completed" if progress.stop_reason is None else "stopped", progress.stop_reason
         )
 
-    def _test(self) -> Outcome | None:
-        """Returns an outcome only if a signal cut it off."""
-        wanted = self.test and "test" in self.data.splits
-        if wanted:
-            self.streams["test"] = self.data.stream("test", self.seed, self.parallel.processes.shard)
-        metrics = test_best(
-            self.checkpoints,
-            self.registry,
-            self.evaluator,
-            self.streams.get("test"),
-            self.signals,
-            wait_for_watcher=not self.validate,
+    def _cut_epoch_short(self) -> None:
+        """Validates and reports, but teaches nothing to the optimizer, scheduler or policies.
+
+        So a run that is extended from here ends like one that was never stopped.
+        """
+        progress = self.progress
+        policies, scalars, stop_reason = (
+            snapshot(self.dispatch.state_dict()),
+            dict(progress.scalars),
+            progress.stop_reason,
         )
-        if metrics is None:
-            self.orders.collect()
-            return self.orders.interruption
-        self.test_metrics = metrics
-        return None
+        with generators_preserved(self.parallel.device):
+            self._emit_validation_started()
+            self.requests.agree()
+            if evaluation := self._validate():
+                self._report_epoch(evaluation)
+        self.dispatch.load_state_dict(policies)
+        self.requests.queue.clear()
+        progress.scalars, progress.stop_reason = scalars, stop_reason
+
+    def _test(self) -> bool:
+        """Leaves the tested weights in the model. False if a signal came first."""
+        checkpoints, parallel = self.checkpoints, self.parallel
+        if not (
+            self.validate
+            or parallel.processes.on_main(lambda: checkpoints.wait_for_watchers(self.signals.any))
+        ):
+            return False
+        parallel.processes.on_main(checkpoints.prune)
+        if not (self.test and "test" in self.data.splits):
+            return True
+        chosen = parallel.processes.on_main(checkpoints.choose_for_test)
+        self.registry.load_weights(storage.scored_weights(storage.read_state(chosen.path)["shared"]))
+        apply_attributes(storage.read_manifest(chosen.path)["attributes"], parallel.model, parallel.task)
+        stream = self.streams["test"] = self.data.stream("test", self.seed, parallel.processes.shard)
+        if (
+            evaluation := self.evaluator.run("test", stream.one_pass(), should_stop=self.signals.any)
+        ) is None:
+            return False
+        self.test_metrics = evaluation.metrics
+        shown = ", ".join(f"{tag} {value:.5g}" for tag, value in self.test_metrics.items())
+        log.info("Test of the weights of step %d: %s", chosen.step, shown)
+        return True
+
+    def close(self) -> None:
+        self.checkpoints.close()
+        self.metrics_log.close()
+        for stream in self.streams.values():
+            stream.close()

@@ -55,6 +55,8 @@ def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
 
 
 class _OneDNNLinear(torch.autograd.Function):
+    """A linear layer whose forward and backward products go through oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)

@@ -14,6 +14,8 @@ _MIN_CHUNK_ROWS = 256
 
 
 class TokenLosses(NamedTuple):
+    """What the output layer gives for a batch of tokens."""
+
     objective: Tensor  # summed, with label smoothing; the one to differentiate
     losses: Tensor  # per token, without smoothing
     predictions: Tensor  # per token, the likeliest
@@ -48,6 +50,8 @@ def output_loss(
 
 
 class _Fused(torch.autograd.Function):
+    """Forms the gradients in the forward pass, so that the logits are never held whole."""
+
     @staticmethod
     def forward(
         ctx: Any,

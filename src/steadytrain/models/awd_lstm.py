@@ -11,6 +11,8 @@ from steadytrain.values import Count, Fraction, NonNegative
 
 
 class AWDLSTM(LanguageModel):
+    """An LSTM with dropout on weights, words and whole sequences, and activation penalties."""
+
     def __init__(
         self,
         vocab_size: Count,

@@ -44,6 +44,8 @@ def _split_heads(values: Tensor, parts: int, heads: int) -> Tensor:
 
 
 class SelfAttention(nn.Module):
+    """A sequence attends to itself."""
+
     def __init__(self, width: int, heads: int, causal: bool) -> None:
         super().__init__()
         self._heads, self._causal = heads, causal
@@ -66,6 +68,8 @@ class SelfAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
+    """The decoder attends to the encoder's output."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self._heads = heads
@@ -84,6 +88,8 @@ class CrossAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """Two linear layers, applied to each position."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width, bias=False)
@@ -96,6 +102,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """Self-attention, cross-attention if asked for, and a feed-forward layer."""
+
     def __init__(self, width: int, heads: int, feed_forward: int, causal: bool, cross: bool = False) -> None:
         super().__init__()
         if width % (2 * heads):

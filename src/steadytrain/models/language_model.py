@@ -16,6 +16,8 @@ warnings.filterwarnings("ignore", message="RNN module weights are not part of si
 
 
 class Features(NamedTuple):
+    """What a language model computes before its output layer."""
+
     hidden: Tensor  # (batch, time, width), for `head`
     state: Any = None  # carried to the next window; None if the model is not recurrent
     penalties: Mapping[str, Tensor] = {}  # means that are optimised but not reported

@@ -11,6 +11,8 @@ from steadytrain.values import Count, Fraction, Positive
 
 
 class LSTM(LanguageModel):
+    """Stacked LSTM layers between an embedding and an output layer."""
+
     def __init__(
         self,
         vocab_size: Count,

@@ -10,6 +10,8 @@ from steadytrain.values import Count, Fraction
 
 
 class MLP(nn.Module):
+    """Linear layers with activations between them, on a flattened input."""
+
     domain = "samples"
 
     def __init__(

@@ -11,6 +11,8 @@ from steadytrain.values import Count, Fraction
 
 
 class Transformer(LanguageModel):
+    """A stack of causal blocks between an embedding and an output layer."""
+
     def __init__(
         self,
         vocab_size: Count,

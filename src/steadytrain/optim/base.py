@@ -11,6 +11,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 
 class EagerOptimizer(Optimizer):
+    """An optimizer without torch's wrappers for its compiler. Subclasses write `_update`."""
+
     # torch hides these from its compiler, and imports it to do so: as slow as importing torch.
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     state_dict = inspect.unwrap(Optimizer.state_dict)

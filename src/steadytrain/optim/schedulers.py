@@ -16,6 +16,8 @@ from steadytrain.values import Count, Fraction, Mode, Natural, NonNegative, Posi
 
 @dataclass
 class _Factor(Scheduler):
+    """Warm-up, and a factor on each group's configured rate."""
+
     optimizer: Optimizer
     warmup_steps: Natural = 0
 
@@ -56,6 +58,8 @@ class _Factor(Scheduler):
 
 @dataclass
 class Constant(_Factor):
+    """The configured rate, after warm-up."""
+
     interval = "epoch"
 
     def _factor(self) -> float:
@@ -105,12 +109,16 @@ class _Decay(_Factor):
 
 @dataclass
 class Cosine(_Decay):
+    """Falls along half a cosine."""
+
     def _remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
 
 
 @dataclass
 class Linear(_Decay):
+    """Falls along a straight line."""
+
     def _remaining(self, progress: float) -> float:
         return 1 - progress
 

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Profiler(Policy):
+    """Logs the time/* tags, and can print them or record a trace."""
+
     print: bool = False
     trace_from: Count | None = None  # the first step of the trace
     trace_steps: Count = 5

@@ -1,4 +1,4 @@
-"""The run folder: status, checkpoints, incidents and metrics."""
+"""The run folder: its status, its checkpoints, and which of them is best."""
 
 from steadytrain.runs.checkpoints import Checkpoints
 from steadytrain.runs.folder import RunFolder

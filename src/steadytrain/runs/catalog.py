@@ -1,7 +1,5 @@
-"""The checkpoints in a run folder, and their ranking."""
+"""The checkpoints in a run folder."""
 
-import math
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +11,8 @@ from steadytrain.runs.storage import DamagedError, read_manifest
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A saved state, as its manifest and the watchers' scores describe it."""
+
     path: Path
     step: int
     epoch: int
@@ -54,20 +54,3 @@ def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
             )
         )
     return found
-
-
-def rank(checkpoints: Iterable[Checkpoint], metric: str, mode: str) -> list[Checkpoint]:
-    """Best first, and the earlier of equals. NaN has no rank.
-
-    A validation in mid-epoch counts only while it is the run's last, so that a run that goes on from
-    there ends like one that never stopped.
-    """
-    checkpoints = list(checkpoints)
-    sign = 1 if mode == "min" else -1
-    scored = [
-        checkpoint
-        for checkpoint in checkpoints
-        if not math.isnan(checkpoint.metrics.get(metric, math.nan))
-        and (not checkpoint.cut_short or checkpoint is checkpoints[-1])
-    ]
-    return sorted(scored, key=lambda checkpoint: (sign * checkpoint.metrics[metric], checkpoint.step))

@@ -1,7 +1,6 @@
 """When checkpoints are written, in the background, and which are kept."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,9 +12,10 @@ from steadytrain.errors import UsageError, WriteError
 from steadytrain.files import writing
 from steadytrain.processes import Processes
 from steadytrain.runs import storage
-from steadytrain.runs.catalog import Checkpoint, list_checkpoints, rank
+from steadytrain.runs.best import Best, Criterion
+from steadytrain.runs.catalog import Checkpoint, list_checkpoints
 from steadytrain.runs.folder import FolderLost, RunFolder, step_folders, step_name
-from steadytrain.runs.watching import pending_steps
+from steadytrain.runs.watching import POLL_SECONDS, pending_steps
 from steadytrain.values import Count, Mode, Natural, Positive
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ _SECONDS_BETWEEN_LOOKS = 1.0  # at whether the folder is still there
 
 @dataclass(kw_only=True)
 class Checkpoints:
+    """Saves states, finds them again, and prunes all but the last and the best."""
+
     folder: RunFolder
     processes: Processes = field(default_factory=Processes)
     every_steps: Count | None = None
@@ -36,6 +38,7 @@ class Checkpoints:
     mode: Mode = "min"
 
     def __post_init__(self) -> None:
+        self.criterion = Criterion(self.metric, self.mode)
         self._writers = self.processes.another()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
@@ -57,17 +60,20 @@ class Checkpoints:
     def is_due_after_epoch(self, epoch: int, step: int, metrics: Scalars) -> bool:
         if self.every_epochs and (epoch + 1) % self.every_epochs == 0:
             return True
+        return self.is_among_best(epoch, step, metrics)
+
+    def is_among_best(self, epoch: int, step: int, metrics: Scalars) -> bool:
+        """Whether a checkpoint with these metrics would be kept for them."""
         self.wait()
         candidate = Checkpoint(self.folder.path, step, epoch, dict(metrics))
         earlier = [checkpoint for checkpoint in list_checkpoints(self.folder) if checkpoint.step < step]
-        return any(
-            one is candidate for one in rank([*earlier, candidate], self.metric, self.mode)[: self.keep_best]
-        )
+        return any(one is candidate for one in self._best_of([*earlier, candidate]))
 
     def is_better(self, value: float, than: float | None) -> bool:
-        if math.isnan(value) or than is None:
-            return not math.isnan(value)
-        return value < than if self.mode == "min" else value > than
+        return self.criterion.beats(value, than)
+
+    def _best_of(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        return self.criterion.rank(checkpoints)[: self.keep_best]
 
     def save(
         self,
@@ -122,9 +128,7 @@ class Checkpoints:
         # Each of these may yet become the whole history: by a rollback, or by extending a run cut short.
         histories = [checkpoints, [one for one in checkpoints if not one.cut_short]]
         histories += [[one for one in checkpoints if one.step <= step] for step in rollback_steps]
-        best = [
-            one for history in histories for one in rank(history, self.metric, self.mode)[: self.keep_best]
-        ]
+        best = [one for history in histories for one in self._best_of(history)]
         kept = {one.step for one in (*checkpoints[-self.keep_last :], *best)} | pending_steps(
             self.folder, checkpoints
         )
@@ -138,13 +142,34 @@ class Checkpoints:
                     storage.remove(checkpoint.path)
 
     def ranked(self) -> list[Checkpoint]:
-        return rank(list_checkpoints(self.folder), self.metric, self.mode)
+        return self.criterion.rank(list_checkpoints(self.folder))
 
-    def best_record(self) -> dict[str, Any] | None:
-        """The best of the kept checkpoints, as run.json has it."""
-        for best in self.ranked():
-            return {"metric": self.metric, "value": best.metrics[self.metric], "step": best.step}
-        return None
+    def best_record(self) -> Best | None:
+        """The best of the kept checkpoints."""
+        ranked = self.ranked()
+        return self.criterion.best_with(None, ranked[0].metrics, ranked[0].step) if ranked else None
+
+    def wait_for_watchers(self, should_stop: Callable[[], bool]) -> bool:
+        """Until they have scored every checkpoint. False if it was told to stop first."""
+        while pending_steps(self.folder, list_checkpoints(self.folder)):
+            if should_stop():
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def choose_for_test(self) -> Checkpoint:
+        """The best that is undamaged, or else the last."""
+        ranked = self.ranked() if self.keep_best else []
+        if not ranked:
+            log.warning("No checkpoint is kept as the best by %s; the test uses the last.", self.metric)
+        for candidate in [*ranked, *list_checkpoints(self.folder)[-1:]]:
+            try:
+                storage.verify(candidate.path)
+            except storage.DamagedError as error:
+                log.warning("%s The test uses the next best.", error)
+            else:
+                return candidate
+        raise UsageError(f"{self.folder.path} has no sound checkpoint to test.")
 
     def load_latest(self) -> State | None:
         """The newest sound state, or None if the run has never saved one."""

@@ -36,6 +36,8 @@ class FolderLost(Exception):
 
 
 class RunFolder:
+    """The paths of one run, and its record."""
+
     def __init__(self, path: Path | str) -> None:
         self._updating = threading.Lock()
         self.point_at(path)

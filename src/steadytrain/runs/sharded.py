@@ -58,6 +58,8 @@ class _SafeReader(FileSystemReader):
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """Reads the shards' index, a pickle, without running a stranger's code."""
+
     _METADATA = "torch.distributed.checkpoint.metadata"
     _ALLOWED = (
         ("torch", "Size"),

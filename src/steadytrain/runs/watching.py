@@ -16,6 +16,8 @@ POLL_SECONDS = 0.1
 
 @dataclass
 class _Plan:
+    """Which checkpoints a watcher wants, and which it has seen."""
+
     name: str
     latest_only: bool
     every: int

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from steadytrain.contracts import Output, State, Task
-from steadytrain.data.tokenizers import Tokenizer
+from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
 from steadytrain.kernels import TokenLosses, output_loss
 from steadytrain.models import LanguageModel

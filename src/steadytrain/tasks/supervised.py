@@ -15,6 +15,8 @@ from steadytrain.values import Fraction, import_function
 
 @dataclass(kw_only=True)
 class _Supervised(Task):
+    """Feeds the inputs to the model, and scores its prediction against the target."""
+
     loss: Any = None  # a module, a function or its dotted path: (prediction, target) to loss
     input_key: str | None = None  # of a dict batch; None passes every other field
     target_key: str = "target"
@@ -72,6 +74,8 @@ class _Supervised(Task):
 
 @dataclass(kw_only=True)
 class Classification(_Supervised):
+    """Cross-entropy on class labels, with accuracy."""
+
     label_smoothing: Fraction = 0.0  # optimised, but kept out of the reported loss
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steadytrain.contracts import Output, Scalars, Task
-from steadytrain.data.tokenizers import Tokenizer
+from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError, import_extra
 from steadytrain.kernels import output_loss
 from steadytrain.tasks.decoding import beam_search
@@ -23,6 +23,8 @@ _SPARE_LENGTH = 10
 
 @dataclass(kw_only=True)
 class Translation(Task):
+    """Cross-entropy on the target's tokens, and scores of decoded text if asked for."""
+
     source_tokenizer: Tokenizer
     tokenizer: Tokenizer
     references: Callable[[str], list[str]]

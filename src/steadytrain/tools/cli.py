@@ -2,14 +2,13 @@
 
 import argparse
 import importlib
-import os
-import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import steadytrain
+from steadytrain.app.script import COMMAND, load_script
 
 
 def _ranged(kind: type, holds: Callable[[Any], bool], description: str) -> Callable[[str], Any]:
@@ -89,22 +88,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _train(arguments: list[str]) -> None:
-    package = Path(steadytrain.__file__).parent
-    # A wheel carries the checkout's conf/ and src/train.py.
-    script = package / "_app" / "src" / "train.py"
-    os.environ["STEADYTRAIN_ENTRY"] = "steadytrain train"
-    sys.argv[1:] = arguments
-    runpy.run_path(str(script if script.exists() else package.parent / "train.py"), run_name="__main__")
-
-
 def main() -> None:
     if sys.argv[1:2] == ["train"]:
-        _train(sys.argv[2:])
+        sys.argv[:2] = [COMMAND]
+        load_script("__main__")
         return
     options = _parser().parse_args()
     # Imported only now, so that --help does not wait for torch.
-    from steadytrain.app.console import import_from_working_folder, log_to_console, report_error
+    from steadytrain.app.console import (
+        import_from_working_folder,
+        log_to_console,
+        report_error,
+        wants_full_error,
+    )
 
     log_to_console()
     import_from_working_folder()
@@ -113,4 +109,4 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        sys.exit(report_error(error))
+        sys.exit(report_error(error, wants_full_error()))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.app.weights import choose_checkpoint
-from steadytrain.data.reading import decode, lines, read_text
+from steadytrain.data.text.reading import decode, lines, read_text
 from steadytrain.errors import UsageError
 from steadytrain.tasks import Language, Translation
 from steadytrain.tasks.sampling import sample
@@ -26,9 +26,9 @@ def main(options: Namespace) -> None:
     if not isinstance(run.task, Language | Translation):
         raise UsageError(f"generate needs a language or translation run, not {type(run.task).__name__}.")
     translating = isinstance(run.task, Translation)
-    for name in _given(options, _SAMPLING if translating else _SEARCHING):
+    if needless := _given(options, _SAMPLING if translating else _SEARCHING):
         raise UsageError(
-            f"--{name.replace('_', '-')} does not apply to a {type(run.task).__name__.lower()} run."
+            f"--{min(needless).replace('_', '-')} does not apply to a {type(run.task).__name__.lower()} run."
         )
     run.load(choose_checkpoint(run.folder, options.checkpoint), options.weights)
     if isinstance(run.task, Translation):

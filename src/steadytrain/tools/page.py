@@ -9,7 +9,7 @@ from typing import Any
 
 from steadytrain.files import write_text
 from steadytrain.plotting import Mark, Series, draw, new_figure
-from steadytrain.runs.leaderboard import show
+from steadytrain.sweeps.leaderboard import show
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d2330; max-width: 1120px; margin: 2em auto; padding: 0 1em }
@@ -24,6 +24,8 @@ pre { background: #f5f6f8; padding: .8em; overflow: auto; max-height: 26em; whit
 
 
 class Page:
+    """A page, built part by part."""
+
     def __init__(self, title: str) -> None:
         self._parts = [
             '<!doctype html><html lang="en"><meta charset="utf-8">',

@@ -9,13 +9,13 @@ from typing import Any
 from steadytrain.app.saved_config import describe
 from steadytrain.engine.hardware import DEFAULT_THREADS
 from steadytrain.errors import UsageError
+from steadytrain.loggers.metrics import read_metrics, tags_of
 from steadytrain.plotting import Mark
+from steadytrain.recorder.incidents import read_incident
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
-from steadytrain.runs.incidents import read_incident
-from steadytrain.runs.leaderboard import Leaderboard, publish_ranking, show
-from steadytrain.runs.metrics import read_metrics, tags_of
-from steadytrain.runs.sweep import SweepFolder
+from steadytrain.sweeps.folder import SweepFolder
+from steadytrain.sweeps.leaderboard import Leaderboard, publish_ranking, show
 from steadytrain.tools.page import Page
 
 # By tag: the steps, and the values.

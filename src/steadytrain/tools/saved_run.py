@@ -11,9 +11,9 @@ from steadytrain.app.weights import Weights, load_into, read_weights
 from steadytrain.arrays import save_arrays
 from steadytrain.contracts import Shard
 from steadytrain.engine import Parallel
+from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.hardware import choose_device, configure_torch
-from steadytrain.engine.hyperparameters import apply_attributes
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.randomness import seed_everything
@@ -24,6 +24,8 @@ from steadytrain.runs.storage import read_manifest
 
 
 class SavedRun:
+    """A run's data, task and model, ready to take a checkpoint's weights and to be scored."""
+
     def __init__(
         self,
         path: Path | str,

@@ -8,7 +8,8 @@ from typing import Any
 from steadytrain.app.saved_config import read_config
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, to_json, write_json, writing
-from steadytrain.runs import Checkpoints, RunFolder, events, new_checkpoints
+from steadytrain.loggers import events
+from steadytrain.runs import Checkpoints, RunFolder, new_checkpoints
 from steadytrain.runs.catalog import score_path
 from steadytrain.runs.storage import DamagedError
 from steadytrain.runs.watching import POLL_SECONDS

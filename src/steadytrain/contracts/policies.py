@@ -1,0 +1,197 @@
+"""Policies: the events that they observe, and the requests that they answer with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from steadytrain.contracts.common import Scalars, State
+
+# Events. Losses, norms and metrics are global: every process sees the same ones.
+
+
+class RunStarted(NamedTuple):
+    """Sent at every start of the process, resumes included."""
+
+    step: int
+    epoch: int
+    total_steps: int | None
+    total_epochs: int | None
+    folder: Path
+    device: torch.device
+    is_main: bool  # only the main process should write files
+
+
+class EpochStarted(NamedTuple):
+    """Sent before an epoch's first batch is fetched."""
+
+    step: int  # steps finished so far
+    epoch: int
+
+
+class StepStarted(NamedTuple):
+    """Sent once the step's batches are fetched, before its forward pass."""
+
+    step: int
+    epoch: int
+
+
+class GradientsReady(NamedTuple):
+    """Sent before the gradients reach the weights, while the update can still be dropped."""
+
+    step: int
+    epoch: int
+    loss: float
+    grad_norm: float  # before clipping
+    size: float  # the tokens or samples behind the loss
+    overflow: bool  # the fp16 scaler's ordinary overflow
+
+
+class StepFinished(NamedTuple):
+    """Sent after the update, made or dropped."""
+
+    step: int
+    epoch: int
+    loss: float
+    parts: Scalars
+    lr: float
+    updated: bool  # False if the update was dropped
+    logged: bool  # scalars returned now reach the step axis
+    recorder_bytes: int  # memory that the flight recorder holds
+
+
+class ValidationStarted(NamedTuple):
+    """Sent after an epoch's last step."""
+
+    step: int
+    epoch: int
+    train_losses: Sequence[float]
+
+
+class EpochFinished(NamedTuple):
+    """Sent after the epoch's validation, before its line is logged."""
+
+    step: int
+    epoch: int
+    train_losses: Sequence[float]
+    metrics: Scalars  # by tag: train/*, val/*, policy/*, speed/*
+    timing: Scalars  # time/*
+    lr: float
+    arrays: Mapping[str, Any]  # the validation's, if a policy has set `wants_arrays`
+    recorder_bytes: int  # memory that the flight recorder holds
+
+
+class RunFinished(NamedTuple):
+    """Sent however the process leaves the loop."""
+
+    step: int
+    epoch: int
+    status: str
+
+
+# Requests
+
+
+@dataclass(frozen=True)
+class SkipUpdate:
+    """From `gradients_ready`: drop this update."""
+
+
+@dataclass(frozen=True)
+class Save:
+    """Write a checkpoint after this step."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Validate, save, test and end as `stopped`."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Save and end as `interrupted`, with exit code 75."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """From `gradients_ready` or `step_finished`: record an incident, and take the recorder's action."""
+
+    reason: str
+
+
+Request = SkipUpdate | Save | Stop | Pause | Alarm
+Reply = Request | Scalars | Iterable[Request | Scalars] | None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What the flight recorder keeps and does. conf/policy/spike.yaml explains the fields."""
+
+    action: str
+    capacity: int
+    every: int
+    after: int
+    max_incidents: int
+    max_megabytes: float
+    lookback: int
+    lr_factor: float
+    max_rollbacks: int
+    max_skips: int
+
+
+class Policy:
+    """Observes events and answers with requests, scalars by tag, or a list of both."""
+
+    watches: str | None = None  # an epoch tag that it reads; checked at start-up
+    wants_arrays = False
+    recording: Recording | None = None  # turns the flight recorder on
+
+    def run_started(self, event: RunStarted) -> Reply:
+        return None
+
+    def epoch_started(self, event: EpochStarted) -> Reply:
+        return None
+
+    def step_started(self, event: StepStarted) -> Reply:
+        return None
+
+    def gradients_ready(self, event: GradientsReady) -> Reply:
+        return None
+
+    def step_finished(self, event: StepFinished) -> Reply:
+        return None
+
+    def validation_started(self, event: ValidationStarted) -> Reply:
+        return None
+
+    def epoch_finished(self, event: EpochFinished) -> Reply:
+        return None
+
+    def run_finished(self, event: RunFinished) -> None:
+        pass
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
+
+
+@dataclass(kw_only=True)
+class ValuePolicy(Policy, ABC):
+    """Carries a value that the engine logs and writes to `target`."""
+
+    target: str | None = "optimizer.lr"  # None only logs the value
+    initial: float | None = None  # the engine fills in the target's configured value
+    by: Literal["epoch", "step"] = "epoch"
+
+    @abstractmethod
+    def value(self, initial: float, index: int) -> float:
+        """The value during an epoch (the first is 0) or a step (the first is 1)."""

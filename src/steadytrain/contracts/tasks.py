@@ -1,0 +1,78 @@
+"""How a model and a batch give a loss."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain.contracts.common import Scalars, State
+
+
+@dataclass(slots=True)
+class Output:
+    """A batch's result. Losses and metrics are sums: the engine divides once, by all counts together."""
+
+    loss: Tensor  # reported; one sum, or better one sum per sample, so that incidents can name samples
+    count: int  # the tokens or samples summed over
+    objective: Tensor | None = None  # optimised in place of `loss`
+    parts: Mapping[str, Tensor] = field(default_factory=dict)  # named terms of the objective
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each a sum, or one per sample
+    arrays: Mapping[str, Any] = field(default_factory=dict)  # in evaluation, for `arrays` and `metrics`
+
+
+class Task(ABC):
+    """How a model and a batch give a loss. Its state is what it carries from batch to batch."""
+
+    domain: str | None = None
+    counts_tokens = False  # adds ppl, bpc and speed/tokens_per_second
+    wants_arrays = False  # turns `summarise` on
+
+    @abstractmethod
+    def step(self, model: Any, batch: Any) -> Output: ...
+
+    def reset(self) -> None:
+        """Forgets carried state."""
+
+    def describe(self, batch: Any) -> list[str]:
+        """One line of text per sample, for incidents."""
+        return []
+
+    def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Scalars:
+        """Metrics of a whole split, from its joined `Output.arrays`."""
+        return {}
+
+    def to(self, device: torch.device) -> None:
+        for value in vars(self).values():
+            if isinstance(value, nn.Module):
+                value.to(device)
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
+
+
+class StepResult(NamedTuple):
+    """What one pass forward and backward gave, over a step's batches and all processes."""
+
+    loss: float  # the mean, as it is reported
+    grad_norm: float  # before clipping
+    sums: dict[str, float]  # count, examples, loss, parts/*, and the task's metrics
+    outputs: list[Output]  # this process's, one for each batch
+    overflow: bool  # the fp16 scaler's ordinary overflow
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """The mean of each named term of the objective."""
+        return {
+            name[6:]: value / self.sums["count"] for name, value in self.sums.items() if name[:6] == "parts/"
+        }

@@ -1,0 +1,112 @@
+"""Writes value policies to their targets. Each hyperparameter has one writer."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from steadytrain.contracts import Policy, Task, ValuePolicy
+from steadytrain.engine.optimizers import ScheduledOptimizer, is_number
+from steadytrain.errors import UsageError, suggest
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+
+class _Binding(NamedTuple):
+    """A value policy, and the way to its target."""
+
+    policy: ValuePolicy
+    initial: float
+    write: Callable[[float], None]
+    rate_of: ScheduledOptimizer | None = None  # if the target is a learning rate
+
+
+class Bindings:
+    """The value policies of a run, each bound to its target."""
+
+    def __init__(
+        self, policies: Mapping[str, Policy], optimizer: ScheduledOptimizer, roots: Mapping[str, Any]
+    ) -> None:
+        self._optimizer, self._roots = optimizer, roots
+        self._writers: dict[str, str] = {}  # policy names, by target
+        self._bindings = {
+            name: self._bind(name, one) for name, one in policies.items() if isinstance(one, ValuePolicy)
+        }
+        self.by_step = [name for name, binding in self._bindings.items() if binding.policy.by == "step"]
+        self.values: dict[str, float] = {}  # by policy name
+
+    def _bind(self, name: str, policy: ValuePolicy) -> _Binding:
+        if policy.target is None:
+            if policy.initial is None:
+                raise UsageError(f"policy.{name}.initial is needed when the policy has no target.")
+            return _Binding(policy, policy.initial, lambda value: None)
+        target, rate_of = policy.target, None
+        root, _, path = target.partition(".")
+        try:
+            if root == "optimizer":
+                configured, write = self._optimizer.drive(path)
+                rate_of = self._optimizer if path == "lr" else None
+            elif root in self._roots:
+                target, configured, write = _attribute(self._roots, root, path)
+            else:
+                raise UsageError(
+                    f"it must start with optimizer., model. or task. {suggest(root, ['optimizer', *self._roots])}"
+                )
+        except UsageError as error:
+            raise UsageError(f"policy.{name}.target={policy.target}: {error}") from None
+        if (other := self._writers.setdefault(target, name)) != name:
+            raise UsageError(
+                f"policy.{other} and policy.{name} both drive {target}. Keep one, or change its target."
+            )
+        return _Binding(policy, configured if policy.initial is None else policy.initial, write, rate_of)
+
+    def drive(self, epoch: int, step: int, names: Iterable[str] | None = None) -> None:
+        """Puts the values of these policies in force; by default, of all."""
+        for name in self._bindings if names is None else names:
+            policy, initial, write, rate_of = self._bindings[name]
+            index = step if policy.by == "step" else epoch
+            value = policy.value(initial, index)
+            if not is_number(value) or not math.isfinite(value) or (rate_of and value < 0):
+                raise UsageError(f"policy.{name} gave {value!r} for {policy.target} at step {step}.")
+            if rate_of and rate_of.lr_before_resume is not None:
+                before, rate_of.lr_before_resume = rate_of.lr_before_resume, None
+                if policy.initial is not None or policy.value(before, index) == value:
+                    raise UsageError(
+                        f"{policy.target} would have no effect: policy.{name} sets the rate. Change that policy."
+                    )
+            self.values[name] = float(value)
+            write(value)
+
+    def attributes(self) -> dict[str, float]:
+        """The values in force on the model and the task, by target."""
+        driven = self._writers.items()
+        return {
+            target: self.values[name] for target, name in driven if target.startswith(("model.", "task."))
+        }
+
+
+def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, float, Callable[[float], None]]:
+    owner: Any = None
+    value: Any = roots[root]
+    reached, name = root, ""
+    for name in path.split("."):
+        if not hasattr(value, name):
+            known = {**getattr(value, "__dict__", {}), **getattr(value, "_modules", {})}
+            names = [key for key, item in known.items() if is_number(item) or isinstance(item, nn.Module)]
+            choices = [f"{reached}.{key}" for key in names if not key.startswith("_")]
+            raise UsageError(f"there is no such attribute. {suggest(f'{reached}.{name}', choices)}")
+        owner, value, reached = value, getattr(value, name), f"{reached}.{name}"
+    if isinstance(value, _DROPOUTS):
+        owner, name, value, reached = value, "p", value.p, f"{reached}.p"
+    if not is_number(value):
+        raise UsageError(f"it is a {type(value).__name__}, not a number.")
+    return reached, value, lambda new: setattr(owner, name, new)
+
+
+def apply_attributes(values: Mapping[str, float], model: nn.Module, task: Task) -> None:
+    """Sets what `Bindings.attributes` gave. A driven loss weight, say, is part of a checkpoint's score."""
+    for target, value in values.items():
+        root, _, path = target.partition(".")
+        if root in ("model", "task") and not any(name.startswith("__") for name in path.split(".")):
+            _attribute({"model": model, "task": task}, root, path)[2](value)

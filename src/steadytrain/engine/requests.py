@@ -1,0 +1,168 @@
+"""One queue for all that is asked of the loop: by policies, by signals and by the clock."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from steadytrain.contracts import Alarm, Pause, Policy, Request, Save, SkipUpdate, State, Stop
+from steadytrain.engine.state import Progress
+from steadytrain.errors import UsageError
+from steadytrain.processes import Processes
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_EXIT_CODES = {"completed": 0, "stopped": 0, "failed": 1, "diverged": 3, "interrupted": 75}
+_EVENTS = (
+    "run_started",
+    "epoch_started",
+    "step_started",
+    "gradients_ready",
+    "step_finished",
+    "validation_started",
+    "epoch_finished",
+    "run_finished",
+)
+
+
+class Outcome(NamedTuple):
+    """How a run ended."""
+
+    status: str
+    reason: str | None = None
+    signal: int = 0
+
+    @classmethod
+    def of_signal(cls, number: int) -> "Outcome":
+        return cls("interrupted", signal.Signals(number).name, number)
+
+    @property
+    def exit_code(self) -> int:
+        return 128 + self.signal if self.signal else _EXIT_CODES[self.status]
+
+
+class Requests:
+    """The queue, and what the processes have agreed on from it."""
+
+    def __init__(self, signals: "Signals", processes: Processes, progress: Progress, revision: int) -> None:
+        self._signals, self._processes, self._progress, self._revision = (
+            signals,
+            processes,
+            progress,
+            revision,
+        )
+        self.queue: list[Request | Outcome] = []
+        self.save = False  # until the next checkpoint
+        self.pause: Outcome | None = None  # a stop is part of the run's state, in `progress`; a pause is not
+
+    def agree(self, in_step: bool = False) -> list[Alarm | SkipUpdate]:
+        """Empties every process's queue, so all must call this together. Returns the objections to the step."""
+        if self._signals.received:
+            self.queue.append(Outcome.of_signal(self._signals.received[0]))
+        if not self._processes.any(bool(self.queue)):
+            return []
+        agreed = dict.fromkeys(request for each in self._processes.gather(self.queue) for request in each)
+        self.queue, objections = [], []
+        for request in agreed:
+            if isinstance(request, Save):
+                self.save = True
+            elif isinstance(request, Stop):
+                self.stop(request.reason)
+            elif isinstance(request, Outcome):
+                self.pause = request
+            elif isinstance(request, Pause):
+                self.pause = self.pause or Outcome("interrupted", request.reason)
+            elif in_step:
+                objections.append(request)
+            else:
+                raise UsageError(f"A policy may ask for {type(request).__name__} only during a step.")
+        return objections
+
+    def stop(self, reason: str) -> None:
+        self._progress.stop_reason = self._progress.stop_reason or reason
+        self._progress.stop_revision = self._revision
+
+
+class Policies:
+    """Emits events to the policies, and queues what they ask for."""
+
+    def __init__(self, policies: Mapping[str, Policy], requests: Requests) -> None:
+        for name, policy in policies.items():
+            if not isinstance(policy, Policy):
+                raise UsageError(f"policy.{name} must be a subclass of steadytrain.contracts.Policy.")
+        # By name, so that the order in the config cannot matter.
+        self.by_name = dict(sorted(policies.items()))
+        self._requests = requests
+        self._listeners = {
+            event: [
+                (name, getattr(policy, event))
+                for name, policy in self.by_name.items()
+                if getattr(type(policy), event) is not getattr(Policy, event)
+            ]
+            for event in _EVENTS
+        }
+
+    def emit(self, hook: str, event: Any, scalars: dict[str, float], suffix: str = "") -> None:
+        """The scalars that they answer with are added to `scalars`."""
+        for name, listener in self._listeners[hook]:
+            reply = listener(event)
+            if reply is None:
+                continue
+            for item in reply if isinstance(reply, Iterable) and not isinstance(reply, Mapping) else [reply]:
+                if isinstance(item, Request):
+                    self._requests.queue.append(item)
+                elif isinstance(item, Mapping):
+                    for tag, value in item.items():
+                        scalars[(tag if "/" in tag else f"policy/{name}/{tag}") + suffix] = float(value)
+                else:
+                    raise TypeError(
+                        f"policy.{name}.{hook} returned {item!r}: not a request or a dict of scalars."
+                    )
+
+    def state_dict(self) -> State:
+        return {
+            name: {"class": type(policy).__name__, "state": policy.state_dict()}
+            for name, policy in self.by_name.items()
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """A policy that a resume has added starts fresh."""
+        for name, policy in self.by_name.items():
+            if name in state and state[name]["class"] == type(policy).__name__:
+                policy.load_state_dict(state[name]["state"])
+
+
+class InterruptedAtStart(BaseException):
+    """A signal came while there was nothing yet to save."""
+
+
+class Signals:
+    """Catches the stop signals while it is entered. The loop acts on them between steps."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.deferring = False  # until training begins, a signal raises at once
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def any(self) -> bool:
+        return bool(self.received)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in self.received:
+            os.write(2, b"\nLeaving at once. The last checkpoint is intact.\n")
+            os._exit(128 + number)
+        self.received.append(number)
+        if not self.deferring:
+            self.deferring = True
+            raise InterruptedAtStart
+        if number == signal.SIGINT:
+            os.write(2, b"\nFinishing the step and saving. Ctrl-C again leaves at once.\n")

@@ -1,0 +1,1 @@
+"""Where scalars are written: metrics.jsonl, which is the record, and TensorBoard."""

@@ -1,0 +1,150 @@
+"""Values that change with the epoch or the step."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from steadytrain.contracts import EpochFinished, State, ValuePolicy
+from steadytrain.errors import UsageError
+from steadytrain.improvement import Improvement
+from steadytrain.values import Count, Mode, Natural, NonNegative, Positive, import_function
+
+
+@dataclass(kw_only=True)
+class Constant(ValuePolicy):
+    """Holds `initial`."""
+
+    def value(self, initial: float, index: int) -> float:
+        return initial
+
+
+@dataclass(kw_only=True)
+class Exponential(ValuePolicy):
+    """Multiplies by `multiplier` every `step_length` epochs or steps."""
+
+    multiplier: Positive
+    step_length: Count = 1
+    floordiv: bool = True  # in steps of `step_length`, or continuously
+    min_value: float | None = None
+    max_value: float | None = None
+
+    def __post_init__(self) -> None:
+        self._low = -math.inf if self.min_value is None else self.min_value
+        self._high = math.inf if self.max_value is None else self.max_value
+        if self._low > self._high:
+            raise UsageError("min_value is above max_value.")
+
+    def value(self, initial: float, index: int) -> float:
+        elapsed = index - (self.by == "step")
+        power = elapsed // self.step_length if self.floordiv else elapsed / self.step_length
+        try:
+            value = initial * float(self.multiplier) ** power
+        except OverflowError:
+            value = math.copysign(math.inf, initial) if initial else 0.0
+        return min(max(value, self._low), self._high)
+
+
+def _by_index(name: str, values: Mapping[Any, float] | None) -> list[tuple[int, float]]:
+    if not values:
+        raise UsageError(f"{name} is missing: give a map such as {{3:0.5,6:0.1}}.")
+    for index in values:
+        if not str(index).isdigit():
+            raise UsageError(f"{name}: '{index}' is not an epoch or step number.")
+    return sorted((int(index), value) for index, value in values.items())
+
+
+@dataclass(kw_only=True)
+class Schedule(ValuePolicy):
+    """Multiplies by given factors, each from a given epoch or step on."""
+
+    epoch2value_multiplier: Mapping[Any, float] | None = None
+    multiplier: float | None = None  # with `epochs`, in place of the map
+    epochs: Sequence[Natural] | None = None
+
+    def __post_init__(self) -> None:
+        if self.multiplier is None and self.epochs is None:
+            self._multipliers = _by_index("epoch2value_multiplier", self.epoch2value_multiplier)
+        elif self.epoch2value_multiplier is None and self.multiplier is not None and self.epochs:
+            self._multipliers = [(epoch, self.multiplier) for epoch in self.epochs]
+        else:
+            raise UsageError("Give either epoch2value_multiplier, or both multiplier and epochs.")
+
+    def value(self, initial: float, index: int) -> float:
+        return math.prod((multiplier for at, multiplier in self._multipliers if at <= index), start=initial)
+
+
+@dataclass(kw_only=True)
+class Switch(ValuePolicy):
+    """Takes given values, each from a given epoch or step on."""
+
+    epoch_to_value: Mapping[Any, float] | None = None
+
+    def __post_init__(self) -> None:
+        self._values = _by_index("epoch_to_value", self.epoch_to_value)
+
+    def value(self, initial: float, index: int) -> float:
+        return next((value for at, value in reversed(self._values) if at <= index), initial)
+
+
+@dataclass(kw_only=True)
+class Function(ValuePolicy):
+    """`function(index, *args, **kwargs)`."""
+
+    function: Any  # a dotted path
+    args: Sequence[Any] | None = None
+    kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self._call = (
+            self.function if callable(self.function) else import_function(str(self.function), "function")
+        )
+        if self.initial is not None:
+            raise UsageError(
+                "initial does not apply: the function gives every value. Pass it in args or kwargs."
+            )
+        if self.target is None:
+            self.initial = 0.0  # unused, but there is no target to take it from
+        try:
+            inspect.signature(self._call).bind(0, *self.args or (), **self.kwargs or {})
+        except TypeError as error:
+            raise UsageError(f"args and kwargs do not fit {self.function}: {error}.") from error
+        except ValueError:
+            pass  # a built-in without a signature
+
+    def value(self, initial: float, index: int) -> float:
+        return self._call(index, *self.args or (), **self.kwargs or {})
+
+
+@dataclass(kw_only=True)
+class Plateau(ValuePolicy):
+    """Multiplies by `multiplier` whenever a metric has stopped improving."""
+
+    multiplier: Positive
+    patience: Natural
+    rtol: NonNegative = 0.0
+    atol: NonNegative = 0.0
+    metric: str = "train/loss"
+    mode: Mode = "min"
+
+    def __post_init__(self) -> None:
+        if self.by != "epoch":
+            raise UsageError("by=step does not apply: a plateau is judged once an epoch.")
+        self.watches = self.metric
+        self._improvement = Improvement(self.mode, self.rtol, self.atol)
+        self._cuts: list[tuple[int, float]] = []  # from which epoch, and by how much
+
+    def value(self, initial: float, index: int) -> float:
+        return math.prod((multiplier for at, multiplier in self._cuts if at <= index), start=initial)
+
+    def epoch_finished(self, event: EpochFinished) -> None:
+        if self._improvement.stalls(self.metric, event.metrics, self.patience):
+            self._cuts.append((event.epoch + 1, self.multiplier))
+
+    def state_dict(self) -> State:
+        return {"cuts": list(self._cuts), "improvement": self._improvement.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._cuts = list(state["cuts"])
+        self._improvement.load_state_dict(state["improvement"])

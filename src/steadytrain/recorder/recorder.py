@@ -1,0 +1,211 @@
+"""Keeps the ring, judges alarms, and gathers the evidence for an incident."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from steadytrain.contracts import Alarm, Batch, Recording, SkipUpdate, State, StepResult, Task
+from steadytrain.errors import UsageError
+from steadytrain.processes import Processes
+from steadytrain.recorder.diagnosis import sample_losses, worst_first
+from steadytrain.recorder.incidents import Incidents, StepLine
+from steadytrain.recorder.ring import Ring
+from steadytrain.recorder.verdicts import ACCEPT, Rollbacks, Verdict
+from steadytrain.runs.snapshots import snapshot
+from steadytrain.tensors import tensors_in
+
+log = logging.getLogger(__name__)
+
+_HISTORY_STEPS = 200
+_OFF = Recording("off", *[0] * 9)
+
+
+class Evidence(NamedTuple):
+    """The step that is judged."""
+
+    step: int
+    epoch: int
+    batches: Sequence[Batch]
+    result: StepResult
+    updated: bool  # the objections came too late to drop the update
+
+
+class Recorder:
+    """The flight recorder. Without settings it keeps nothing, and non-finite numbers end the run."""
+
+    def __init__(self, settings: Recording | None, task: Task, processes: Processes) -> None:
+        self.is_on, self.settings = settings is not None, settings or _OFF
+        self._task, self._processes = task, processes
+        self.ring, self.rollbacks = Ring(self.settings, processes), Rollbacks()
+        self.history: deque[StepLine] = deque(maxlen=_HISTORY_STEPS)
+        self.incidents: Incidents | None = None  # none are written until this is set
+        self._last_alarm: int | None = None
+        self._skipped_in_a_row = 0
+        self._incident: int | None = None  # the one that is still being recorded
+        self._room = 0  # for how many steps it takes states
+
+    def snapshot_if_due(self, step: int, state_dict: Callable[[], State], first: bool = False) -> None:
+        """`first` marks the state that this process starts from."""
+        for_ring = self.is_on and (first or step % self.settings.every == 0)
+        if not for_ring and self._incident is None:
+            return
+        state = self.ring.copy(state_dict())
+        if self._incident is not None and self.incidents:
+            if self._incident <= step < self._incident + self._room:
+                self.incidents.add_state(self._incident, step, state)
+            if step >= self._incident + self.settings.after - 1:
+                self.close_incident()
+        if for_ring:
+            self.ring.add(step, state)
+
+    # Verdicts
+
+    def judge(self, objections: Sequence[Alarm | SkipUpdate], evidence: Evidence) -> Verdict:
+        result, skipping = evidence.result, SkipUpdate() in objections
+        if skipping and evidence.updated:
+            raise UsageError(
+                "A policy asked for SkipUpdate after the update. Return it from gradients_ready."
+            )
+        alarms = {objection.reason for objection in objections if isinstance(objection, Alarm)}
+        finite = evidence.updated or result.overflow or result.is_finite
+        if not finite:
+            alarms.add(f"non-finite {'gradient' if math.isfinite(result.loss) else 'loss'}")
+        verdict, reason = ACCEPT, "; ".join(sorted(alarms))
+        if alarms and self.is_on:
+            verdict = self._on_alarm(reason, finite or skipping, evidence)
+            self._record(verdict, evidence)
+        elif alarms and finite:
+            raise UsageError(f"A policy raised an alarm ({reason}), which needs policy.spike to be on.")
+        elif alarms and not skipping:
+            verdict = Verdict("diverge", reason)
+        if skipping and not verdict.drops_update:
+            return Verdict("skip")
+        return verdict._replace(reason=f"{verdict.reason} at step {evidence.step}")
+
+    def _on_alarm(self, reason: str, harmless: bool, evidence: Evidence) -> Verdict:
+        settings = self.settings
+        action: Any = "record" if settings.action == "skip" and evidence.updated else settings.action
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if self._last_alarm == evidence.step - 1 else 1
+        if action == "record" and not harmless:
+            return Verdict("diverge", reason)
+        if action == "skip" and self._skipped_in_a_row > settings.max_skips:
+            return Verdict("diverge", f"{reason}, after {settings.max_skips} skipped steps in a row")
+        if action == "rollback" and len(self.rollbacks.rollbacks) >= settings.max_rollbacks:
+            return Verdict("diverge", f"{reason}, after {settings.max_rollbacks} rollbacks")
+        return Verdict(action, reason)
+
+    def roll_back(self, step: int) -> State:
+        """Notes which steps are to be skipped, and returns the state to restore.
+
+        Steps from that state up to the skipped ones come out as before, so the result does not depend
+        on which states the ring happens to hold, and a kill cannot change it.
+        """
+        earlier = self.rollbacks.rollbacks
+        floor = earlier[-1][0] if earlier else 1
+        first = min(step, max(step - self.settings.lookback, floor, min(self.ring.states) + 1))
+        earlier.append([first, step])
+        self.rollbacks.lr_factors.append(self.settings.lr_factor)
+        target = self.ring.rewind(first - 1)
+        self.history = deque((line for line in self.history if line.step <= target), _HISTORY_STEPS)
+        log.warning("Rolling back to step %d; steps %d to %d will be skipped.", target, first, step)
+        return self.ring.states[target]
+
+    # Incidents
+
+    def _record(self, verdict: Verdict, evidence: Evidence) -> None:
+        """Opens an incident, unless this alarm belongs to the last one."""
+        step, result, settings = evidence.step, evidence.result, self.settings
+        same_event = self._last_alarm is not None and step - self._last_alarm <= max(1, settings.after)
+        self._last_alarm = step
+        if self.incidents is None or same_event:
+            return
+        action = settings.action if verdict.action == "diverge" else verdict.action
+        told = f"Step {step}: {verdict.reason} (action: {action})."
+        if self.incidents.count_besides(step) >= settings.max_incidents:
+            log.warning("%s No incident is kept: max_incidents is reached.", told)
+            return
+        samples, losses, text, data = self._gather_batches(evidence)
+        report = {
+            "step": step,
+            "epoch": evidence.epoch,
+            "reason": verdict.reason,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "action": action,
+            "diverged": verdict.action == "diverge",
+            "threads": torch.get_num_threads(),
+            "ledger": vars(self.rollbacks),
+            "samples": samples,
+            "highest_losses": [{"sample": int(at), "loss": loss} for at, loss in worst_first(losses)[:5]],
+        }
+        states = dict(list(self.ring.states.items())[-max(1, self.ring.budget) :])
+        lines = [line for line in self.history if line.step < step]
+        lines.append(StepLine(step, result.loss, None, result.grad_norm))
+        self.incidents.open(report, states, data, "".join(text), lines)
+        self._incident, self._room = step, min(settings.after, self.ring.budget - len(states))
+        log.warning("%s To diagnose it: replay=%s", told, self.incidents.path(step))
+
+    def _gather_batches(self, evidence: Evidence) -> list[list[Any]]:
+        """All processes' sample indices, (sample, loss) pairs, lines of text, and data."""
+        real = [batch for batch in evidence.batches if not batch.filler]
+        mine = (
+            [int(sample) for batch in real for sample in batch.samples],
+            sample_losses(evidence.batches, evidence.result),
+            [line for batch in real for line in self._describe(batch)],
+            [snapshot(batch.data) for batch in real if tensors_in(batch.data)],
+        )
+        return [
+            [item for part in parts for item in part]
+            for parts in zip(*self._processes.gather(mine), strict=True)
+        ]
+
+    def _describe(self, batch: Batch) -> list[str]:
+        texts = self._task.describe(batch.data) or [""] * len(batch.samples)
+        return [
+            f"{sample}\t{text!r}\n" if text else f"{sample}\n"
+            for sample, text in zip(batch.samples, texts, strict=True)
+        ]
+
+    def close_incident(self) -> None:
+        incident, self._incident, history = self._incident, None, self.history
+        if (
+            incident is not None
+            and self.incidents
+            and history
+            and history[0].step <= incident <= history[-1].step
+        ):
+            self.incidents.close(incident, history)
+
+    # State
+
+    def add_to_checkpoint(self, state: State, step: int) -> list[int]:
+        """Adds what a rollback after a resume needs. Returns the steps to which one could still go."""
+        state["shared"]["ledger"] = snapshot(vars(self.rollbacks))
+        if (anchor := self.ring.anchor(step)) is None:
+            return []
+        for part in ("shared", "rank"):
+            state[part]["anchor"] = self.ring.states[anchor][part]
+        return [kept for kept in self.ring.states if kept >= anchor]
+
+    def take_from_checkpoint(self, state: State, same_config: bool) -> None:
+        vars(self.rollbacks).update(state["shared"].get("ledger", {}))
+        # Rolling back past a change of config would apply it to steps that were taken without it.
+        if self.is_on and same_config and "anchor" in state["rank"]:
+            anchor = {part: state[part]["anchor"] for part in ("shared", "rank")}
+            self.ring.states[anchor["shared"]["progress"]["step"]] = anchor
+
+    def state_dict(self) -> State:
+        return {
+            "last_alarm": self._last_alarm,
+            "skipped_in_a_row": self._skipped_in_a_row,
+            "incident": self._incident,
+            "room": self._room,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._last_alarm, self._skipped_in_a_row = state["last_alarm"], state["skipped_in_a_row"]
+        self._incident, self._room = state["incident"], state["room"]
