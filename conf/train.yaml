@@ -6,12 +6,14 @@ defaults:
   - model: awd_lstm
   - optimizer: adamw
   - scheduler: constant
+  - update: plain
   - policy: [progress, profiler, memory, spike]
   - parallel: auto
   - data: pydoc
   - launcher: null
   - search: null
   - experiment: null
+  - debug: null
 
 seed: 0
 run_dir: null    # default: a new folder under outputs/
@@ -34,6 +36,9 @@ trainer:
   threads: null          # default: torch's choice
   deterministic: false   # deterministic GPU kernels, which exact resume needs there
   validate: true
+  validate_every: null      # also every so many steps, as val/loss_step and so on
+  validation_batches: null  # a limit on those validations; without validate_every, on the epoch's
+  debug: null            # conf/debug/ sets it
   test: true             # test the best weights at the end
 
 checkpoint:
@@ -46,4 +51,6 @@ checkpoint:
   metric: val/loss
   mode: min
 
-metrics: {}  # see docs/evaluation.md
+param_groups: {}  # see docs/methods.md
+optimizers: {}    # beside `optimizer`; see docs/methods.md
+metrics: {}       # see docs/evaluation.md

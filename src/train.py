@@ -7,10 +7,11 @@ import hydra
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from steadytrain.app.building import call, errors_named
+from steadytrain.app.building import call, errors_named, with_own_rate
+from steadytrain.app.components import PLAIN, entries
 from steadytrain.app.job import Job
 from steadytrain.app.launching import launch, run_job
-from steadytrain.engine import Outcome
+from steadytrain.engine import Outcome, ParameterGroups, ScheduledOptimizer
 from steadytrain.engine.hardware import choose_device, configure_torch
 from steadytrain.randomness import seed_everything
 
@@ -24,7 +25,7 @@ def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
 
 def train(job: Job) -> Outcome:
     config = job.config
-    configure_torch(config["trainer"]["threads"], config["trainer"]["deterministic"])
+    configure_torch(config["trainer"]["threads"], config["trainer"]["deterministic"], job.owns_process)
     device = choose_device(config["trainer"]["device"])
 
     seed_everything(config["seed"])
@@ -39,12 +40,24 @@ def train(job: Job) -> Outcome:
     parallel = build("parallel", config["parallel"], processes=job.processes)
     parallel.distribute(model, task, device)
 
-    optimizer = build("optimizer", config["optimizer"], params=list(model.parameters()), model=model)
-    scheduler = build("scheduler", config["scheduler"], optimizer=optimizer)
+    groups = ParameterGroups(model, entries(config, "param_groups"), entries(config, "optimizers"))
+
+    def build_optimizer(name: str, prefix: str, node: dict[str, Any]) -> tuple[Any, Any]:
+        params = groups.parameters(name)
+        optimizer = build(f"{prefix}optimizer", with_own_rate(node["optimizer"]), params=params, model=model)
+        groups.split(name, optimizer)
+        scheduler = node.get("scheduler") or {"_target_": "steadytrain.optim.Constant"}
+        return optimizer, build(f"{prefix}scheduler", scheduler, optimizer=optimizer)
+
+    optimizer, scheduler = build_optimizer("main", "", config)
+    optimizers = {
+        name: ScheduledOptimizer(*build_optimizer(name, f"optimizers.{name}.", node), node.get("clip_norm"))
+        for name, node in entries(config, "optimizers").items()
+    }
+    groups.report()
+    update = build("update", config.get("update") or PLAIN, model=model)
     policies = {
-        name: build(f"policy.{name}", node, model=model)
-        for name, node in (config.get("policy") or {}).items()
-        if node is not None
+        name: build(f"policy.{name}", node, model=model) for name, node in entries(config, "policy").items()
     }
     checkpoints = instantiate(config["checkpoint"], _partial_=True)(
         folder=job.folder, processes=job.processes
@@ -54,6 +67,8 @@ def train(job: Job) -> Outcome:
         parallel=parallel,
         optimizer=optimizer,
         scheduler=scheduler,
+        optimizers=optimizers,
+        update=update,
         policies=policies,
         checkpoints=checkpoints,
         metrics=config["metrics"],

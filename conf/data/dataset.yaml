@@ -7,6 +7,7 @@ data:
   train: null  # {_target_: my_project.Houses, split: train}
   valid: null
   test: null
+  valid_sets: {}  # further ones, by name
   batch_size: 32
   eval_batch_size: null
   shuffle: true

@@ -7,6 +7,7 @@ data:
   path: null   # a folder with train.src, train.tgt, valid.src, valid.tgt, and perhaps test files
   source: src  # the files' endings
   target: tgt
+  valid_sets: {}  # further ones: {news: [news.src, news.tgt]}
   encoding: utf-8
   level: word
   vocab_size: null

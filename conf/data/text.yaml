@@ -2,6 +2,7 @@
 data:
   _target_: steadytrain.data.Text
   path: null  # one file (split 90/10), or a folder of train, valid and test files
+  valid_sets: {}  # further ones: {news: news.txt}
   encoding: utf-8
   level: word  # word, char, bpe
   vocab_size: null  # an upper limit; by default 1,000,000 words or 8,000 BPE tokens

@@ -1,9 +1,15 @@
 """Whether a metric is still improving: shared by the plateau scheduler and two policies."""
 
 import math
+import re
 
 from steadytrain.contracts import Scalars, State
 from steadytrain.values import Mode
+
+
+def is_step_tag(tag: str) -> bool:
+    """Whether it comes from `trainer.validate_every`, as val/loss_step does."""
+    return re.match(r"val[^/]*/[^/]*_step(/|$)", tag) is not None
 
 
 class Improvement:
@@ -16,7 +22,12 @@ class Improvement:
         self._waited = 0
 
     def stalls(self, metric: str, metrics: Scalars, patience: int) -> bool:
-        """True once more than `patience` values in a row have not counted; the wait then starts again."""
+        """True once more than `patience` values in a row have not counted; the wait then starts again.
+
+        A metric is on the step axis or on the epoch axis, and the other's lines do not count.
+        """
+        if metric not in metrics:
+            return False
         if self._watched != f"{self._mode} {metric}":  # a resume may have changed either
             self._watched, self._best, self._waited = f"{self._mode} {metric}", math.inf, 0
         loss = metrics[metric] if self._mode == "min" else -metrics[metric]

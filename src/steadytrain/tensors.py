@@ -31,6 +31,10 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree
 
 
+def cloned(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().clone(), tree)
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, tree)

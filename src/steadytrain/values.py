@@ -1,8 +1,10 @@
 """Types for settings. The config check reads these annotations and refuses values outside them."""
 
 import pkgutil
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Annotated, Any, Literal
 
 from steadytrain.errors import UsageError
@@ -22,6 +24,16 @@ Positive = Annotated[float, Rule(lambda value: 0 < value < float("inf"), "above 
 NonNegative = Annotated[float, Rule(lambda value: 0 <= value < float("inf"), "at least 0 and finite")]
 Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
 Mode = Literal["min", "max"]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def check_name(key: str, name: Any) -> None:
+    """An entry's name becomes part of tags and file names."""
+    if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+        raise UsageError(f"{key}: the name {name!r} may have only letters, digits, _ and -.")
 
 
 def import_function(path: str, key: str) -> Callable[..., Any]:

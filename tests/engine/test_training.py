@@ -23,7 +23,7 @@ from helpers import (
 from steadytrain.contracts import Shard
 from steadytrain.data import Pydoc
 from steadytrain.data.text.tokenizers import Tokenizer
-from steadytrain.engine.sums import mean_scalars
+from steadytrain.engine.tags import mean_scalars
 from steadytrain.models import LSTM
 
 NET = (*(one for one in POINTS if not one.startswith("model.")), "model=custom", "model._target_=toys.Net")

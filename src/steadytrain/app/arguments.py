@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _FIXED_GROUPS = (
     "experiment",
     "launcher",
     "search",
+    "debug",
     *(key for key, one in COMPONENTS.items() if one.is_fixed_group),
 )
 
@@ -66,6 +68,10 @@ class Arguments:
     @property
     def is_sweep(self) -> bool:
         return bool({"-m", "--multirun"} & set(self.flags))
+
+    def flag(self, name: str) -> str | None:
+        """The word after it."""
+        return dict(pairwise(self.flags)).get(name)
 
     def _quote(self, override: str) -> str:
         """Hydra's grammar refuses accents and brackets in a bare value, and paths are full of them."""

@@ -13,8 +13,10 @@ from steadytrain.errors import UsageError
 
 def call(factory: partial[Any], key: str, offered: Mapping[str, Any]) -> Any:
     """Passes those of `offered` that the constructor names, unless it or the config has a value for them."""
-    arguments = {}
-    for name, parameter in inspect.signature(factory.func).parameters.items():
+    arguments, parameters = {}, inspect.signature(factory.func).parameters
+    if "params" in offered and not parameters.keys() & offered.keys():  # an optimizer's, by another name
+        factory = partial(factory, offered["params"])
+    for name, parameter in parameters.items():
         configured = factory.keywords.get(name)
         if name in offered and configured is None and parameter.default in (None, parameter.empty):
             arguments[name] = offered[name]
@@ -25,6 +27,11 @@ def call(factory: partial[Any], key: str, offered: Mapping[str, Any]) -> Any:
     except TypeError as error:
         raise UsageError(f"{key}: {error}. Add it with +{key}.NAME=VALUE.") from None
     return factory(**arguments)
+
+
+def with_own_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """A null `lr` leaves the rate to the class."""
+    return {key: value for key, value in optimizer.items() if (key, value) != ("lr", None)}
 
 
 @contextmanager
@@ -39,6 +46,6 @@ def errors_named(key: str) -> Iterator[None]:
             raise UsageError(f"{key}: {error}") from error
         raise
     except ValueError as error:
-        if key == "optimizer" and str(error).startswith("Invalid"):  # torch's own range checks
+        if key.endswith("optimizer") and str(error).startswith("Invalid"):  # torch's own range checks
             raise UsageError(f"{key}: {error}") from error
         raise

@@ -11,9 +11,10 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from steadytrain.app.components import COMPONENTS, Config, built_nodes
+from steadytrain.app.building import with_own_rate
+from steadytrain.app.components import COMPONENTS, Config, built_nodes, entries
 from steadytrain.errors import UsageError, suggest
-from steadytrain.values import Natural, Positive
+from steadytrain.values import Natural, Positive, check_name
 
 _SETTINGS: dict[str, Any] = {
     "seed": Natural,
@@ -24,6 +25,7 @@ _SETTINGS: dict[str, Any] = {
     "trust": bool,
 }
 _HYDRA_KEYS = {"_target_", "_partial_", "_convert_", "_recursive_", "_args_"}
+_OPTIMIZERS_KEYS = {"match", "optimizer", "scheduler", "clip_norm"}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -47,6 +49,7 @@ def check_config(config: Config, own_keys: Collection[str] = ()) -> None:
     maps = {key: Mapping[Any, Any] | None for key, component in COMPONENTS.items() if component.is_map}
     for key, annotation in (_SETTINGS | maps).items():
         _check_value(key, config.get(key, False if key == "trust" else None), annotation)
+    _check_entries(config)
     nodes = built_nodes(config)
     for key, (_, node) in nodes.items():
         if not isinstance(node, Mapping) or not node.get("_target_"):
@@ -58,8 +61,22 @@ def check_config(config: Config, own_keys: Collection[str] = ()) -> None:
             raise UsageError(f"{key} has no _target_, so there is nothing to build.{added}")
     _check_fit(config)
     for key, (component, node) in nodes.items():
+        if component is COMPONENTS["optimizer"]:
+            node = with_own_rate(node)
+            _check_value(f"{key}.lr", node.get("lr", 1), Positive)
         _check_node(key, node, component.passed)
-    _check_value("optimizer.lr", config["optimizer"].get("lr", 1), Positive)
+
+
+def _check_entries(config: Config) -> None:
+    for key in ("param_groups", "optimizers"):
+        for name, entry in entries(config, key).items():
+            _check_value(f"{key}.{name}", entry, Mapping[Any, Any])
+            check_name(key, name)
+    for name, entry in entries(config, "optimizers").items():
+        if unknown := entry.keys() - _OPTIMIZERS_KEYS:
+            key = min(unknown)
+            raise UsageError(f"Unknown key optimizers.{name}.{key}. {suggest(key, _OPTIMIZERS_KEYS)}")
+        _check_value(f"optimizers.{name}.clip_norm", entry.get("clip_norm"), Positive | None)
 
 
 def locate(key: str, path: Any) -> Any:

@@ -12,6 +12,8 @@ from steadytrain.runs import Checkpoints
 
 Config = dict[str, Any]
 
+PLAIN = {"_target_": "steadytrain.contracts.Update"}  # the update of a config that names none
+
 
 @dataclass(frozen=True)
 class Component:
@@ -23,6 +25,7 @@ class Component:
     may_not_change: tuple[str, ...] = ()
     is_fixed_group: bool = True  # a resume cannot choose another file of conf/KEY/
     is_map: bool = False  # it holds any number of components, by name
+    is_optional: bool = False  # an older config may lack it
 
 
 COMPONENTS = {
@@ -37,6 +40,13 @@ COMPONENTS = {
         (contracts.Scheduler, torch.optim.lr_scheduler.LRScheduler),
         ("optimizer",),
         may_not_change=("_target_", "build.*"),
+    ),
+    "update": Component((contracts.Update,), may_not_change=("_target_",), is_optional=True),
+    "param_groups": Component(
+        may_change=("*.*",), may_not_change=("*.match",), is_map=True, is_fixed_group=False
+    ),
+    "optimizers": Component(
+        may_not_change=("*.match", "*._target_", "*.scheduler.build.*"), is_map=True, is_fixed_group=False
     ),
     "policy": Component((contracts.Policy,), is_map=True),
     "metrics": Component(is_map=True, is_fixed_group=False),
@@ -55,6 +65,8 @@ COMPONENTS = {
             "signals",
             "seed",
             "revision",
+            "optimizers",
+            "update",
         ),
         is_fixed_group=False,
     ),
@@ -68,7 +80,14 @@ def entries(config: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def built_nodes(config: Config) -> dict[str, tuple[Component, Any]]:
     """Each node that needs a `_target_`, by its whole key."""
-    nodes = {key: (one, config.get(key)) for key, one in COMPONENTS.items() if not one.is_map}
-    return nodes | {
-        f"policy.{name}": (COMPONENTS["policy"], node) for name, node in entries(config, "policy").items()
+    nodes = {
+        key: (one, config.get(key))
+        for key, one in COMPONENTS.items()
+        if not one.is_map and (key in config or not one.is_optional)
     }
+    for name, node in entries(config, "policy").items():
+        nodes[f"policy.{name}"] = COMPONENTS["policy"], node
+    for name, entry in entries(config, "optimizers").items():
+        for key in ("optimizer", "scheduler") if entry.get("scheduler") else ("optimizer",):
+            nodes[f"optimizers.{name}.{key}"] = COMPONENTS[key], entry.get(key)
+    return nodes

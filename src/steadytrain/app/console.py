@@ -24,12 +24,17 @@ class _Console(logging.Handler):
                 print(text, file=sys.stderr, flush=True)
 
 
+def console_handler(is_main: bool) -> logging.Handler:
+    console = _Console(logging.INFO if is_main else logging.ERROR)
+    console.addFilter(lambda record: not getattr(record, "file_only", False))
+    return console
+
+
 def log_to_console(is_main: bool = True) -> None:
     root = logging.getLogger()
     root.setLevel(logging.INFO)
-    console = _Console(logging.INFO if is_main else logging.ERROR)
-    console.addFilter(lambda record: not getattr(record, "file_only", False))
-    root.handlers = [*(handler for handler in root.handlers if not isinstance(handler, _Console)), console]
+    others = (handler for handler in root.handlers if not isinstance(handler, _Console))
+    root.handlers = [*others, console_handler(is_main)]
     logging.getLogger("matplotlib").setLevel(logging.WARNING)
 
 

@@ -32,4 +32,5 @@ class Invocation:
     ] = ()  # a saved config is resolved, so nothing in it refers to the user's own keys
     new_folder: str = field(default_factory=_new_folder)  # the default run_dir, which also names this command
     pid: int = field(default_factory=os.getpid)
+    called_at: float | None = None  # set by `fit`, which runs in its caller's process
     sweep: SweepFolder | None = None  # once a sweep has claimed its folder

@@ -13,8 +13,9 @@ from typing import Any
 from omegaconf import OmegaConf
 from torch import nn
 
+from steadytrain.app import live
 from steadytrain.app.checking import check_config
-from steadytrain.app.components import Config
+from steadytrain.app.components import PLAIN, Config
 from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.provenance import provenance
@@ -42,13 +43,12 @@ class Job:
     def __init__(
         self, config: Config, path: Path, processes: Processes, invocation: Invocation | None = None
     ) -> None:
-        for node, key in ((config.get("data"), "path"), (config, "init_from")):
-            if isinstance(node, dict) and isinstance(node.get(key), str):
-                # Absolute, so that it resumes from any folder.
-                node[key] = os.path.abspath(os.path.expanduser(node[key]))
+        _make_paths_absolute(config)
         self.folder, self.processes = RunFolder(path), processes
         self.config = {**config, "run_dir": str(self.folder.path)}
-        self.invocation, self.signals = invocation or Invocation(), Signals()
+        self.invocation = invocation or Invocation()
+        self.owns_process = self.invocation.called_at is None
+        self.signals = Signals(may_exit=self.owns_process)
         self.revision = 0
         self._saved_in = self.folder
         self._record: dict[str, Any] = {}
@@ -90,6 +90,7 @@ class Job:
 
     def run(self, trainer: Trainer) -> Outcome:
         try:
+            self._check_built(trainer)
             if self.config.get("replay"):
                 diagnosis = replay(trainer, Path(self.config["replay"]))
                 self.processes.on_main(lambda: print(diagnosis))
@@ -98,7 +99,7 @@ class Job:
             self.signals.deferring = True
             self.processes.on_main(lambda: self._begin(trainer))
             self._begun = True
-            outcome = trainer.fit()
+            outcome = trainer.fit(self.invocation.called_at)
         except FolderLost:
             outcome = self._rescue(trainer)
         finally:
@@ -106,21 +107,38 @@ class Job:
         self.processes.on_main(lambda: self._finish(trainer, outcome))
         return outcome
 
+    def _check_built(self, trainer: Trainer) -> None:
+        """A fork's src/train.py may be older than its config."""
+        asked = [
+            key
+            for key in ("update", "optimizers", "param_groups")
+            if self.config.get(key) not in (None, {}, PLAIN)
+        ]
+        if trainer.update is None and asked:
+            raise UsageError(f"{asked[0]} would have no effect: src/train.py does not build it.")
+
     # The life of the job
 
     def execute(self, train: Callable[["Job"], Outcome], own_keys: Collection[str] = ()) -> Outcome:
-        """Raises `UsageError` only if nothing was started or changed."""
+        """Raises `UsageError` only if nothing was started or changed; in a caller's process, every error."""
+        if absent := live.descriptions(self.config):
+            raise live.not_given(absent, "fit")
         check_config(self.config, own_keys)
         with log_file() as self._log, self.signals:
             try:
                 return self._replay(train) if self.config.get("replay") else self._train(train)
             except InterruptedAtStart:
                 log.info("Interrupted before training began; there was nothing to save.")
+                if not self.owns_process:
+                    raise KeyboardInterrupt from None
                 return Outcome.of_signal(self.signals.received[0])
             except Exception as error:
                 if isinstance(error, UsageError) and not self._begun:
                     raise
-                return self._fail(error)
+                outcome = self._fail(error)
+                if not self.owns_process:
+                    raise
+                return outcome
             finally:
                 unused = not (self._begun or self.folder.config.exists() or self.folder.holds_results())
                 if self._created and unused and not self.folder.is_lost():
@@ -157,7 +175,7 @@ class Job:
             if record or folder.holds_results():
                 raise UsageError(f"{folder.path} holds results but no config.yaml. Choose another run_dir.")
             return {}, {}, False
-        changes = differences(read_config(folder.config), self.config)
+        changes = differences(read_config(folder.config), live.described(self.config))
         if self.config.get("resume"):
             check_resumable(changes)
         elif record.get("status") == "failed" and "provenance" not in record and not has_state:
@@ -173,6 +191,7 @@ class Job:
         step = trainer.progress.step
         here = provenance(self.invocation.command, self.processes.count, trainer.parallel.device)
         resumes = self._record.get("resumes", [])
+        fields: dict[str, Any]
         if not self._has_state or not self.folder.data.exists():
             trainer.data.save(self.folder.data)
         if "provenance" in self._record:
@@ -184,7 +203,9 @@ class Job:
             fields = {"resumes": [*resumes, {"step": step, "changes": self._changes, **here}]}
         else:
             self._write_config()
-            fields = {"provenance": {**here, "data_checksums": trainer.data.checksums()}, "resumes": []}  # type: ignore[dict-item]
+            fields = {"provenance": {**here, "data_checksums": trainer.data.checksums()}, "resumes": []}
+        if not self.owns_process:
+            fields["undriven"] = trainer.bindings.undriven
         self.folder.update(status="running", reason=None, **_standing(trainer), **fields)
         self._record_at_start = self.folder.record()
         if self._changes:
@@ -232,7 +253,8 @@ class Job:
         return Outcome("failed", reason)
 
     def _write_config(self) -> None:
-        write_text(self.folder.config, OmegaConf.to_yaml({**self.config, "resume": None, "trust": False}))
+        saved = {**live.described(self.config), "resume": None, "trust": False}
+        write_text(self.folder.config, OmegaConf.to_yaml(saved))
 
     def _finish(self, trainer: Trainer, outcome: Outcome) -> None:
         standing = _standing(trainer)
@@ -247,13 +269,18 @@ class Job:
             log.info("Saved at step %d. To continue:\n  %s", standing["step"], self._resume_command())
 
     def _resume_command(self) -> str:
-        trust = " trust=true" if first_untrusted(self.config, self.folder.path) else ""
-        return f"{self.invocation.program} {shlex.quote(f'resume={self.folder.path}')}{trust}"
+        saved, words = live.described(self.config), [f"resume={self.folder.path}"]
+        words += ["trust=true"] if first_untrusted(saved, self.folder.path) else []
+        if self.owns_process:
+            return f"{self.invocation.program} {shlex.join(words)}"
+        arguments = [*map(repr, words), *(["THE SAME OBJECTS"] if live.descriptions(saved) else [])]
+        return f"{self.invocation.program}({', '.join(arguments)})"
 
     def _fail(self, error: Exception) -> Outcome:
         plain = isinstance(error, UsageError | WriteError)
         outcome = Outcome("failed", str(error) if plain else f"{type(error).__name__}: {error}")
-        report_error(error, self.invocation.full_error)
+        if self.owns_process:
+            report_error(error, self.invocation.full_error)
         if self.processes.is_main and (self._begun or self._created):
             with suppress(WriteError):
                 if not (self._begun and self.folder.config.exists()):
@@ -266,13 +293,25 @@ class Job:
         return outcome
 
 
+def _make_paths_absolute(config: Config) -> None:
+    """So that the run resumes from any folder."""
+    data: Any = config["data"] if isinstance(config.get("data"), dict) else {}
+    places: list[tuple[Any, Any]] = [(data, "path"), (config, "init_from")]
+    sets: Any = data["valid_sets"] if isinstance(data.get("valid_sets"), dict) else {}
+    for name, files in sets.items():
+        places += [(files, at) for at in range(len(files))] if isinstance(files, list) else [(sets, name)]
+    for node, key in places:
+        if isinstance(path := node[key] if isinstance(node, list) else node.get(key), str):
+            node[key] = os.path.abspath(os.path.expanduser(path))
+
+
 def _standing(trainer: Trainer) -> dict[str, Any]:
     progress = trainer.progress
     return {
         "step": progress.step,
         "epoch": progress.latest_epoch,
         "best": trainer.best or trainer.checkpoints.best_record(),
-        "metrics": progress.metrics | trainer.test_metrics,
+        "metrics": progress.metrics | progress.step_metrics | trainer.test_metrics,
     }
 
 

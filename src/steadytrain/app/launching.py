@@ -1,7 +1,6 @@
 """Starts Hydra, runs each job that it composes, and turns the result into an exit code."""
 
 import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -10,23 +9,22 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any, cast
 
-from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app import sweeping
-from steadytrain.app.arguments import Arguments, key_of
+from steadytrain.app.arguments import Arguments
 from steadytrain.app.checking import interpolated_keys, resolve
+from steadytrain.app.composing import explain, register_resolvers
 from steadytrain.app.console import import_from_working_folder, log_to_console, report_error, wants_full_error
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
-from steadytrain.app.saved_config import leaves
 from steadytrain.app.script import COMMAND
 from steadytrain.engine import Outcome
-from steadytrain.errors import UsageError, suggest
+from steadytrain.errors import UsageError
 from steadytrain.processes import connect, disconnect, torchrun_agent, under_torchrun
 
 
@@ -64,7 +62,7 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     except KeyboardInterrupt:
         code = 130
     except (HydraException, OmegaConfBaseException) as error:
-        explained = UsageError(_explain(error, arguments, conf))
+        explained = UsageError(explain(error, arguments, conf))
         explained.__cause__ = error
         code = report_error(explained, invocation.full_error)
     except Exception as error:
@@ -108,20 +106,6 @@ def _program() -> list[str]:
     return name.split() if name == COMMAND else ["python", name]
 
 
-def register_resolvers(invocation: Invocation) -> None:
-    def sweep_dir(run_dir: Any) -> str:
-        return os.path.abspath(os.path.expanduser(run_dir or invocation.new_folder))
-
-    OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
-    OmegaConf.register_new_resolver("sweep_dir", sweep_dir, replace=True)
-    OmegaConf.register_new_resolver("invocation", lambda: invocation, replace=True)
-
-
-def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
-    """`${if_model:[LSTM],20,0.1}` is 20 if the model's class is LSTM."""
-    return then if str(_root_.model.get("_target_")).rpartition(".")[2] in names else otherwise
-
-
 @contextmanager
 def _hydra_raising_errors() -> Iterator[None]:
     """Hydra would otherwise print them in its own way, and exit with 1. It has no other switch for that."""
@@ -131,42 +115,3 @@ def _hydra_raising_errors() -> Iterator[None]:
         yield
     finally:
         os.environ["HYDRA_FULL_ERROR"] = before
-
-
-def _explain(error: Exception, arguments: Arguments, conf: Path) -> str:
-    message = str(error).split("\n\nConfig search path")[0].split("\nSee https://")[0].strip()
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return f"There is no {group} named '{name}'. {suggest(name, error.options)}"
-    if match := re.search(r"Could not override '([^']+)'", message):
-        key = match[1]
-        if (
-            key.startswith("policy.")
-            and (conf / "policy" / f"{key.split('.')[1]}.yaml").exists()
-            and f"policy.{key.split('.')[1]}._target_" not in _keys(arguments, conf)
-        ):
-            return f"{key}: that policy is not on. Add it with +policy={key.split('.')[1]}."
-        groups = [folder.name for folder in conf.iterdir() if folder.is_dir()]
-        return f"Unknown key {key}. {suggest(key, [*_keys(arguments, conf), *groups])} To add a new key, write +{key}=..."
-    if type(error).__name__ == "OverrideParseException":
-        return f"Cannot read the override {getattr(error, 'override', '')}: {message}\nQuote a value with special characters: \"key='a=b,c'\"."
-    cause = str(error.__cause__ or "").partition("\n")[0]
-    return f"{message}\n{cause}" if cause and cause not in message else message
-
-
-def _keys(arguments: Arguments, conf: Path) -> list[str]:
-    """The keys that the command's choice of groups has."""
-    choices = [
-        re.sub(r"^([^\[,]*),.*", r"\1", one)
-        for one in arguments.overrides
-        if (conf / key_of(one).partition("@")[0]).is_dir()
-    ]
-    flags = dict(zip(arguments.flags, arguments.flags[1:], strict=False))
-    if extra := flags.get("--config-dir") or flags.get("-cd"):
-        choices.append(f"hydra.searchpath=['file://{Path(extra).absolute()}']")
-    with initialize_config_dir(str(conf.resolve()), version_base="1.3"):
-        try:
-            cfg = compose("train", choices)
-        except HydraException:
-            cfg = compose("train")
-    return [key for key, _ in leaves(OmegaConf.to_container(cfg))]

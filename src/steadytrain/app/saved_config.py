@@ -9,11 +9,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from steadytrain.app.components import COMPONENTS, Config
+from steadytrain.app.components import COMPONENTS, PLAIN, Config, entries
 from steadytrain.errors import UsageError
 
 # They say what to do with a run, and are no part of it.
 INVOCATION_KEYS = ("run_dir", "resume", "replay", "trust")
+# Keys that older runs lack, with the value that stands for what those did.
+_ADDED = {"update._target_": PLAIN["_target_"]}
 
 
 def read_config(path: Path) -> Config:
@@ -34,8 +36,13 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield prefix[:-1], node
 
 
+def _settings(config: Config) -> dict[str, Any]:
+    order = list(entries(config, "param_groups"))  # later entries win
+    return _ADDED | dict(leaves(config)) | ({"param_groups": order} if len(order) > 1 else {})
+
+
 def differences(saved: Config, new: Config) -> dict[str, dict[str, Any]]:
-    before, after = dict(leaves(saved)), dict(leaves(new))
+    before, after = _settings(saved), _settings(new)
     keys = [key for key in {**before, **after} if key not in INVOCATION_KEYS]
     return {
         key: {"from": before.get(key), "to": after.get(key)}

@@ -20,13 +20,16 @@ from steadytrain.contracts.policies import (
     SkipUpdate,
     StepFinished,
     StepStarted,
+    StepValidated,
     Stop,
     ValidationStarted,
     ValuePolicy,
 )
-from steadytrain.contracts.tasks import Output, StepResult, Task
+from steadytrain.contracts.tasks import Output, Task
+from steadytrain.contracts.updates import MAIN, Loss, Step, StepResult, Update
 
 __all__ = [
+    "MAIN",
     "Alarm",
     "Averager",
     "Batch",
@@ -35,6 +38,7 @@ __all__ = [
     "EpochFinished",
     "EpochStarted",
     "GradientsReady",
+    "Loss",
     "Output",
     "Pause",
     "Policy",
@@ -51,11 +55,14 @@ __all__ = [
     "SkipUpdate",
     "State",
     "Stateful",
+    "Step",
     "StepFinished",
     "StepResult",
     "StepStarted",
+    "StepValidated",
     "Stop",
     "Task",
+    "Update",
     "ValidationStarted",
     "ValuePolicy",
     "Watcher",

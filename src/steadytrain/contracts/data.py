@@ -59,7 +59,7 @@ class Data(ABC):
     """Constructors only store settings; `prepare` reads the source."""
 
     domain: str | None = None  # data, task and model must agree on it, where they state one
-    splits: Sequence[str] = ("train", "valid")
+    splits: Sequence[str] = ("train", "valid")  # also "test", and "valid_NAME" for a further validation set
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         """Reads the source, with the vocabulary that `save` wrote to a folder if one is given."""

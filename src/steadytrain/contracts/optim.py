@@ -13,13 +13,16 @@ class Scheduler(ABC):
     """The only writer of each group's `lr`."""
 
     interval: Literal["step", "epoch", "metric"]  # what moves it, apart from warm-up
-    watches: str | None = None  # the epoch tag that it reads
+    watches: str | None = None  # the tag that it reads
 
     def plan(self, total_steps: int | None) -> None:
         """Called once, before the first step."""
 
     def step_finished(self) -> None:
         pass
+
+    def step_validated(self, metrics: Scalars) -> None:
+        """After each validation that `trainer.validate_every` asks for."""
 
     def epoch_finished(self, metrics: Scalars) -> None:
         pass

@@ -23,6 +23,7 @@ class RunStarted(NamedTuple):
     folder: Path
     device: torch.device
     is_main: bool  # only the main process should write files
+    clock_start: float | None = None  # when `fit` was called, if the process is older than the run
 
 
 class EpochStarted(NamedTuple):
@@ -48,6 +49,7 @@ class GradientsReady(NamedTuple):
     grad_norm: float  # before clipping
     size: float  # the tokens or samples behind the loss
     overflow: bool  # the fp16 scaler's ordinary overflow
+    optimizer: str = "main"  # sent before each update that a step makes
 
 
 class StepFinished(NamedTuple):
@@ -61,6 +63,14 @@ class StepFinished(NamedTuple):
     updated: bool  # False if the update was dropped
     logged: bool  # scalars returned now reach the step axis
     recorder_bytes: int  # memory that the flight recorder holds
+
+
+class StepValidated(NamedTuple):
+    """Sent after each validation that `trainer.validate_every` asks for."""
+
+    step: int
+    epoch: int
+    metrics: Scalars  # by tag: val/loss_step and so on
 
 
 class ValidationStarted(NamedTuple):
@@ -149,7 +159,7 @@ class Recording:
 class Policy:
     """Observes events and answers with requests, scalars by tag, or a list of both."""
 
-    watches: str | None = None  # an epoch tag that it reads; checked at start-up
+    watches: str | None = None  # a tag that it reads; checked at start-up
     wants_arrays = False
     recording: Recording | None = None  # turns the flight recorder on
 
@@ -166,6 +176,9 @@ class Policy:
         return None
 
     def step_finished(self, event: StepFinished) -> Reply:
+        return None
+
+    def step_validated(self, event: StepValidated) -> Reply:
         return None
 
     def validation_started(self, event: ValidationStarted) -> Reply:

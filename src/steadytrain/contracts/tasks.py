@@ -1,10 +1,9 @@
 """How a model and a batch give a loss."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,24 +54,3 @@ class Task(ABC):
 
     def load_state_dict(self, state: State) -> None:
         pass
-
-
-class StepResult(NamedTuple):
-    """What one pass forward and backward gave, over a step's batches and all processes."""
-
-    loss: float  # the mean, as it is reported
-    grad_norm: float  # before clipping
-    sums: dict[str, float]  # count, examples, loss, parts/*, and the task's metrics
-    outputs: list[Output]  # this process's, one for each batch
-    overflow: bool  # the fp16 scaler's ordinary overflow
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
-
-    @property
-    def parts(self) -> dict[str, float]:
-        """The mean of each named term of the objective."""
-        return {
-            name[6:]: value / self.sums["count"] for name, value in self.sums.items() if name[:6] == "parts/"
-        }

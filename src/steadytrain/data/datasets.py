@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
 from steadytrain.data.map_stream import Fetcher, MapStream
+from steadytrain.data.streams import further_splits
 from steadytrain.data.tensor_stream import TensorStream
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed
@@ -27,6 +28,7 @@ class Datasets(Data):
     train: Any = None
     valid: Any = None
     test: Any = None
+    valid_sets: Mapping[str, Any] | None = None  # further ones, by name
     batch_size: Count = 32
     eval_batch_size: Count | None = None
     shuffle: bool = True
@@ -39,11 +41,18 @@ class Datasets(Data):
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         if self.train is None:
             raise UsageError("data.train is missing: give a dataset, as in {_target_: my_project.Houses}.")
-        self.splits = [split for split in ("train", "valid", "test") if getattr(self, split) is not None]
+        self.splits = list(self._datasets)
         if isinstance(self.collate, str):
             self.collate = import_function(self.collate, "data.collate")
-        for split in self.splits:
-            self._check(split, getattr(self, split))
+        for split, dataset in self._datasets.items():
+            self._check(split.replace("valid_", "valid_sets.", 1), dataset)
+
+    @property
+    def _datasets(self) -> dict[str, Any]:
+        usual = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {split: one for split, one in usual.items() if one is not None} | further_splits(
+            self.valid_sets
+        )
 
     def _check(self, split: str, dataset: Any) -> None:
         if isinstance(dataset, IterableDataset):
@@ -81,15 +90,14 @@ class Datasets(Data):
 
     def checksums(self) -> dict[str, str]:
         """A dataset's `checksum` attribute if it has one; otherwise only its length is known."""
-        datasets = {split: getattr(self, split) for split in self.splits}
         return {
             split: str(dataset.checksum) if hasattr(dataset, "checksum") else f"{len(dataset)} samples"
-            for split, dataset in datasets.items()
+            for split, dataset in self._datasets.items()
             if hasattr(dataset, "checksum") or hasattr(dataset, "__len__")
         }
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
-        dataset, training = getattr(self, split), split == "train"
+        dataset, training = self._datasets[split], split == "train"
         size = self.batch_size if training else self.eval_batch_size or self.batch_size
         seed, drop_last = derive_seed(seed, split), training and self.drop_last
         if isinstance(dataset, IterableDataset):

@@ -1,7 +1,7 @@
 """Streams whose batches follow from (seed, pass, index), so that resuming is a seek."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from steadytrain.contracts import Batch, BatchStream, Shard, State
 from steadytrain.randomness import derive_seed
+from steadytrain.values import check_name
 
 
 def share(items: Any, shard: Shard) -> tuple[Any, bool]:
@@ -17,6 +18,13 @@ def share(items: Any, shard: Shard) -> tuple[Any, bool]:
         return items, False
     start, stop = (-(-len(items) * rank // shard.processes) for rank in (shard.rank, shard.rank + 1))
     return (items[start:stop], False) if start < stop else (items[:1], True)
+
+
+def further_splits(valid_sets: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The entries of `data.valid_sets`, by the names of their splits."""
+    for name in valid_sets or ():
+        check_name("data.valid_sets", name)
+    return {f"valid_{name}": one for name, one in (valid_sets or {}).items() if one is not None}
 
 
 def generator(*address: int | str) -> np.random.Generator:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from steadytrain.contracts import Policy, Task, ValuePolicy
-from steadytrain.engine.optimizers import ScheduledOptimizer, is_number
+from steadytrain.contracts import MAIN, Policy, ValuePolicy
+from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.errors import UsageError, suggest
+from steadytrain.values import is_number
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
@@ -26,10 +27,11 @@ class Bindings:
     """The value policies of a run, each bound to its target."""
 
     def __init__(
-        self, policies: Mapping[str, Policy], optimizer: ScheduledOptimizer, roots: Mapping[str, Any]
+        self, policies: Mapping[str, Policy], optimizers: Optimizers, roots: Mapping[str, Any]
     ) -> None:
-        self._optimizer, self._roots = optimizer, roots
+        self._optimizers, self._roots = optimizers, roots
         self._writers: dict[str, str] = {}  # policy names, by target
+        self.undriven: dict[str, float] = {}  # each attribute as it was before a policy wrote it
         self._bindings = {
             name: self._bind(name, one) for name, one in policies.items() if isinstance(one, ValuePolicy)
         }
@@ -44,14 +46,17 @@ class Bindings:
         target, rate_of = policy.target, None
         root, _, path = target.partition(".")
         try:
-            if root == "optimizer":
-                configured, write = self._optimizer.drive(path)
-                rate_of = self._optimizer if path == "lr" else None
+            if root in ("optimizer", "optimizers"):
+                prefix, optimizer, path = self._optimizer_at(root, path)
+                target, (configured, write) = f"{prefix}.{path}", optimizer.drive(prefix, path)
+                rate_of = optimizer if path == "lr" else None
             elif root in self._roots:
                 target, configured, write = _attribute(self._roots, root, path)
+                self.undriven[target] = configured
             else:
                 raise UsageError(
-                    f"it must start with optimizer., model. or task. {suggest(root, ['optimizer', *self._roots])}"
+                    "it must start with optimizer., optimizers.NAME., model., task. or update. "
+                    + suggest(root, ["optimizer", "optimizers", *self._roots])
                 )
         except UsageError as error:
             raise UsageError(f"policy.{name}.target={policy.target}: {error}") from None
@@ -60,6 +65,15 @@ class Bindings:
                 f"policy.{other} and policy.{name} both drive {target}. Keep one, or change its target."
             )
         return _Binding(policy, configured if policy.initial is None else policy.initial, write, rate_of)
+
+    def _optimizer_at(self, root: str, path: str) -> tuple[str, ScheduledOptimizer, str]:
+        """Its key in the config, itself, and the rest of the path."""
+        if root == "optimizer":
+            return root, self._optimizers[MAIN], path
+        (name, _, path), names = path.partition("."), self._optimizers.keys() - {MAIN}
+        if name not in names:
+            raise UsageError(f"there is no such optimizer. {suggest(name, names)}")
+        return f"optimizers.{name}.optimizer", self._optimizers[name], path.removeprefix("optimizer.")
 
     def drive(self, epoch: int, step: int, names: Iterable[str] | None = None) -> None:
         """Puts the values of these policies in force; by default, of all."""
@@ -104,9 +118,9 @@ def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, flo
     return reached, value, lambda new: setattr(owner, name, new)
 
 
-def apply_attributes(values: Mapping[str, float], model: nn.Module, task: Task) -> None:
+def apply_attributes(values: Mapping[str, float], **roots: Any) -> None:
     """Sets what `Bindings.attributes` gave. A driven loss weight, say, is part of a checkpoint's score."""
     for target, value in values.items():
         root, _, path = target.partition(".")
-        if root in ("model", "task") and not any(name.startswith("__") for name in path.split(".")):
-            _attribute({"model": model, "task": task}, root, path)[2](value)
+        if root in roots and not any(name.startswith("__") for name in path.split(".")):
+            _attribute(roots, root, path)[2](value)

@@ -17,7 +17,8 @@ from steadytrain.contracts import Batch, BatchStream
 from steadytrain.engine.custom_metrics import CustomMetric
 from steadytrain.engine.hardware import Precision, autocast
 from steadytrain.engine.parallel import Parallel
-from steadytrain.engine.sums import mean_scalars, named_sums, read_sums
+from steadytrain.engine.sums import named_sums, read_sums
+from steadytrain.engine.tags import mean_scalars, on_step_axis, prefix_of
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved, seed_everything
 from steadytrain.runs.snapshots import snapshot
@@ -84,7 +85,7 @@ class Evaluator:
         totals: Counter[str] = Counter()
         for sums, *_ in in_order:
             totals.update(sums)
-        prefix = "val" if split == "valid" else split
+        prefix = prefix_of(split)
         scalars = mean_scalars(prefix, totals, self._task.counts_tokens)
         if not gathering:
             return Evaluation(scalars, {})
@@ -143,26 +144,38 @@ class Validation:
     evaluator: Evaluator
     streams: Mapping[str, BatchStream]  # by split
     averages: Callable[[], Mapping[Tensor, Tensor]]
-    keep_arrays: bool
+    keep_arrays: bool  # of "valid", at an epoch's end
+    epoch_batches: int | None  # limits on each set's pass
+    step_batches: int | None
 
     def __post_init__(self) -> None:
         self._starts = {split: stream.state_dict() for split, stream in self.streams.items()}
 
     def tags(self) -> set[str]:
-        """It runs one batch of each set to learn them."""
+        """Those of an epoch. It runs one batch of each set to learn them."""
         passes = (
             self.evaluator.run(split, self._batches(split, 1), names_only=True) for split in self.streams
         )
         return {tag for one in passes if one for tag in one.metrics}
 
-    def run(self, should_stop: Callable[[], bool]) -> Evaluation | None:
+    def run(self, should_stop: Callable[[], bool], by_step: bool = False) -> Evaluation | None:
         """None if it was told to stop."""
-        if not self.streams:
-            return Evaluation({}, {})
-        with using_averages(self.averages()):
-            return self.evaluator.run(
-                "valid", self._batches("valid", None), keep_arrays=self.keep_arrays, should_stop=should_stop
-            )
+        joined = Evaluation({}, {})
+        with using_averages(self.averages() if self.streams else {}):
+            for split in self.streams:
+                one = self.evaluator.run(
+                    split,
+                    self._batches(split, self.step_batches if by_step else self.epoch_batches),
+                    keep_arrays=self.keep_arrays and split == "valid" and not by_step,
+                    should_stop=should_stop,
+                )
+                if one is None:
+                    return None
+                joined.metrics.update(
+                    {on_step_axis(tag) if by_step else tag: one.metrics[tag] for tag in one.metrics}
+                )
+                joined.arrays.update(one.arrays)
+        return joined
 
     def _batches(self, split: str, limit: int | None) -> Iterator[Batch]:
         self.streams[split].load_state_dict(self._starts[split])

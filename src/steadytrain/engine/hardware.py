@@ -53,16 +53,18 @@ def autocast(precision: Precision, device: torch.device) -> Any:
     return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
 
 
-def configure_torch(threads: int | None, deterministic: bool) -> None:
-    """Sets all that it covers, since a sweep's jobs share a process."""
-    # Tiny probabilities slow the output layer by half. Worker threads inherit this only if they start later.
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(threads or DEFAULT_THREADS)
+def configure_torch(threads: int | None, deterministic: bool, owns_process: bool = True) -> None:
+    """Sets all that it covers, since a sweep's jobs share a process; in a caller's, only what can be put back."""
+    if owns_process:
+        # Tiny probabilities slow the output layer by half. Worker threads inherit this only if they start later.
+        torch.set_flush_denormal(True)
+        _keep_freed_memory()
+    if threads or owns_process:
+        torch.set_num_threads(threads or DEFAULT_THREADS)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
         torch.use_deterministic_algorithms(deterministic)
-    _keep_freed_memory()
 
 
 def _keep_freed_memory() -> None:
@@ -83,22 +85,22 @@ class LossScaler:
     """`torch.amp.GradScaler`'s rule on a host float: the norm already tells of overflow, without a second wait."""
 
     def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+        self.is_on = enabled
         self.scale = 2.0**16 if enabled else 1.0
         self._finite_steps = 0
 
     def can_shrink(self) -> bool:
-        return self._enabled and self.scale > 1
+        return self.is_on and self.scale > 1
 
     def update(self, overflow: bool) -> None:
-        if self._enabled:
+        if self.is_on:
             self._finite_steps = 0 if overflow else self._finite_steps + 1
             if overflow or self._finite_steps % 2000 == 0:
                 self.scale *= 0.5 if overflow else 2.0
 
     def state_dict(self) -> State:
-        return {"scale": self.scale, "sound_steps": self._finite_steps} if self._enabled else {}
+        return {"scale": self.scale, "sound_steps": self._finite_steps} if self.is_on else {}
 
     def load_state_dict(self, state: State) -> None:
-        if state and self._enabled:
+        if state and self.is_on:
             self.scale, self._finite_steps = state["scale"], state["sound_steps"]

@@ -1,15 +1,20 @@
 """An optimizer with all that belongs to it: its scheduler, its clipping, and the settings that policies drive."""
 
-from collections.abc import Callable
-from numbers import Real
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from steadytrain.contracts import Scheduler, State
+from steadytrain.contracts import MAIN, Scalars, Scheduler, State, Watcher
+from steadytrain.engine.groups import NOTES
 from steadytrain.errors import UsageError, suggest
 from steadytrain.tensors import is_sharded, placed_like
+from steadytrain.values import is_number
+
+# A multiple of these means something; a multiple of a momentum does not.
+_PROPORTIONAL = ("weight_decay", "eps")
 
 
 class ScheduledOptimizer:
@@ -18,6 +23,8 @@ class ScheduledOptimizer:
     def __init__(self, optimizer: Optimizer, scheduler: Scheduler, clip_norm: float | None) -> None:
         self.optimizer, self.scheduler, self.clip_norm = optimizer, scheduler, clip_norm
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
         # As configured: schedulers have not yet written to the groups.
         self._configured = [
             {
@@ -27,20 +34,33 @@ class ScheduledOptimizer:
             }
             for group in optimizer.param_groups
         ]
+        self._notes = [
+            group.get(NOTES, {"lr_scale": 1.0, "set_by": {}, "replaced": {}}) for group in self._configured
+        ]
+        self._has_scales = any(notes["lr_scale"] != 1 for notes in self._notes)
         self._driven: list[str] = []
         self._driven_lr: float | None = None
         self.lr_before_resume: float | None = None  # set if a resume has changed the rate
 
     def scale_rates(self, scale: float) -> list[Any] | None:
         """Puts the rates of one update in force, and returns the scheduler's for `restore_rates`."""
-        if self._driven_lr is None and scale == 1:
+        if self._driven_lr is None and scale == 1 and not self._has_scales:
             return None
         scheduled = [group["lr"] for group in self.optimizer.param_groups]
-        for group in self.optimizer.param_groups:
+        for group, notes in zip(self.optimizer.param_groups, self._notes, strict=True):
             if self._driven_lr is not None:
                 group["lr"] = self._driven_lr * (group["lr"] / self._configured[0]["lr"])
-            group["lr"] = group["lr"] * scale
+            group["lr"] = group["lr"] * scale * notes["lr_scale"]
         return scheduled
+
+    def rates(self) -> dict[str, float]:
+        """Those in force: the optimizer's own under "", and one for each entry of `param_groups` that sets one."""
+        groups = self.optimizer.param_groups
+        rates = {"": float(groups[0]["lr"]) / self._notes[0]["lr_scale"]}
+        for group, notes in zip(groups, self._notes, strict=True):
+            if "lr" in notes["set_by"]:
+                rates.setdefault(notes["set_by"]["lr"], float(group["lr"]))
+        return rates
 
     def restore_rates(self, scheduled: list[Any] | None) -> None:
         """Many schedulers compound on the numbers that they wrote last."""
@@ -48,31 +68,32 @@ class ScheduledOptimizer:
             for group, lr in zip(self.optimizer.param_groups, scheduled, strict=True):
                 group["lr"] = lr
 
-    def drive(self, path: str) -> tuple[float, Callable[[float], None]]:
+    def drive(self, prefix: str, path: str) -> tuple[float, Callable[[float], None]]:
         """Hands a setting, such as "lr" or "betas.0", to a policy: its configured value, and a way to write it."""
         settings: dict[str, float] = {}
-        for group in reversed(self._configured):
-            for key, value in group.items():
-                items = enumerate(value) if isinstance(value, tuple | list) else [("", value)]
-                settings |= {f"{key}.{index}".rstrip("."): item for index, item in items if is_number(item)}
+        for group, notes in reversed(list(zip(self._configured, self._notes, strict=True))):
+            settings |= _numbers(group | notes["replaced"])
         if path not in settings:
-            raise UsageError(
-                f"there is no such setting. {suggest(f'optimizer.{path}', (f'optimizer.{key}' for key in settings))}"
-            )
+            choices = (f"{prefix}.{key}" for key in settings)
+            raise UsageError(f"there is no such setting. {suggest(f'{prefix}.{path}', choices)}")
         key, _, index = path.partition(".")
         self._driven.append(key)
+        shared, configured = settings[path], [_numbers(group).get(path) for group in self._configured]
 
         def write(value: float) -> None:
             if key == "lr":
                 self._driven_lr = value
                 return
-            for group in self.optimizer.param_groups:
-                if key in group and index:
-                    group[key] = (*group[key][: int(index)], value, *group[key][int(index) + 1 :])
-                elif key in group:
-                    group[key] = value
+            for group, notes, own in zip(self.optimizer.param_groups, self._notes, configured, strict=True):
+                if own is None:
+                    continue
+                if own == shared and key not in notes["set_by"]:
+                    own = value
+                elif shared and key in _PROPORTIONAL:
+                    own *= value / shared
+                group[key] = (*group[key][: int(index)], own, *group[key][int(index) + 1 :]) if index else own
 
-        return settings[path], write
+        return shared, write
 
     def state_dict(self) -> State:
         return {
@@ -100,5 +121,49 @@ class ScheduledOptimizer:
                     group[key] = value
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+def _numbers(group: State) -> dict[str, float]:
+    """By path, such as "eps" or "betas.0"."""
+    found: dict[str, float] = {}
+    for key, value in group.items():
+        items = enumerate(value) if isinstance(value, tuple | list) else [("", value)]
+        found |= {f"{key}.{index}".rstrip("."): item for index, item in items if is_number(item)}
+    return found
+
+
+class Optimizers(dict[str, ScheduledOptimizer]):
+    """A run's optimizers by name, the main one first."""
+
+    STATE_KEYS = ("optimizer", "hyperparameters", "scheduler", "optimizers")
+
+    def named(self, names: str | Sequence[str]) -> dict[str, ScheduledOptimizer]:
+        names = [names] if isinstance(names, str) else names
+        if unknown := set(names) - self.keys():
+            name = min(unknown)
+            raise UsageError(
+                f"The update asks for an optimizer '{name}', which is not in the config. {suggest(name, self)}"
+            )
+        return {name: one for name, one in self.items() if name in names}
+
+    def by_key(self, part: str) -> dict[str, Any]:
+        """Each "optimizer", or each "scheduler", by its key in the config."""
+        return {
+            part if name == MAIN else f"optimizers.{name}.{part}": getattr(one, part)
+            for name, one in self.items()
+        }
+
+    def watch(self, metrics: Scalars) -> dict[str, float]:
+        """Shows an epoch's validation to the optimizers that read it, and returns their scalars."""
+        return {
+            tag if name == MAIN else tag.replace("/", f"/{name}/", 1): value
+            for name, one in self.items()
+            if isinstance(one.optimizer, Watcher)
+            for tag, value in one.optimizer.epoch_finished(metrics).items()
+        }
+
+    def state_dict(self) -> State:
+        others = {name: one.state_dict() for name, one in self.items() if name != MAIN}
+        return self[MAIN].state_dict() | ({"optimizers": others} if others else {})
+
+    def load_state_dict(self, state: State) -> None:
+        for name, one in self.items():
+            one.load_state_dict(state if name == MAIN else state["optimizers"][name])

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from steadytrain.contracts import Output, Task
+from steadytrain.contracts import Loss, Output, Task
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
+
+_NOTHING = nullcontext()
 
 
 class _TaskStep(nn.Module):
@@ -22,8 +25,10 @@ class _TaskStep(nn.Module):
         self.model = model
         self._task = task
 
-    def forward(self, batch: Any) -> tuple[Tensor, Output]:
-        output = self._task.step(self.model, batch)
+    def forward(self, batch: Any, loss: Loss | None = None) -> tuple[Tensor, Output]:
+        output = (loss or self._task.step)(self.model, batch)
+        if loss and not isinstance(output, Output):
+            raise UsageError(f"A loss must return Output(summed loss, count), not a {type(output).__name__}.")
         return output.loss if output.objective is None else output.objective, output
 
 
@@ -43,25 +48,55 @@ class Parallel:
             raise UsageError("The model has no parameters to train.")
         self.model, self.task, self.device = model.to(device), task, device
         task.to(device)
-        self.module: Any = self._wrap(_TaskStep(model, task))
-        self._compiled: Any = None
+        self._task_step = _TaskStep(model, task)
+        self.module: Any = self._wrap(self._task_step)
+        self._compiled: dict[Any, Any] = {}
+        self._is_ddp = isinstance(self.module, DistributedDataParallel)
+        self._wrappers = {self._trainable(): self.module} if self._is_ddp else {}
 
     def forward(self) -> Any:
         """What to call on a batch, for its objective and its `Output`."""
-        if self.compiled and self._compiled is None:
-            self._compiled = torch.compile(self.module)
-        return self._compiled if self.compiled else self.module
+        if self._is_ddp:
+            self.module = self._wrapper_for(self._trainable())
+        if self.compiled and self.module not in self._compiled:
+            self._compiled[self.module] = torch.compile(self.module)
+        return self._compiled[self.module] if self.compiled else self.module
 
     def _wrap(self, module: _TaskStep) -> Any:
         if self.processes.count == 1:
             return module.forward
-        return nn.parallel.DistributedDataParallel(
+        return DistributedDataParallel(
             module, find_unused_parameters=self._find_unused, gradient_as_bucket_view=True
         )
 
-    def accumulating(self) -> AbstractContextManager[Any]:
-        """Gradients stay local."""
-        return self.module.no_sync() if self.processes.count > 1 else nullcontext()
+    def _trainable(self) -> frozenset[int]:
+        return frozenset(id(parameter) for parameter in self.model.parameters() if parameter.requires_grad)
+
+    def _wrapper_for(self, trainable: frozenset[int]) -> Any:
+        """DDP reduces the parameters that were trainable when it was built, so each such set has its own."""
+        if trainable and trainable not in self._wrappers:
+            self._drop_wrappers([other for other in self._wrappers if other & trainable])
+            # Looking for unused parameters also keeps the buckets fixed, and so the order of additions.
+            self._wrappers[trainable] = DistributedDataParallel(
+                self._task_step, find_unused_parameters=True, init_sync=False
+            )
+        return self._wrappers.get(trainable, self.module)
+
+    def allow_any_update(self) -> None:
+        """The first wrapper reuses the gradients' memory, while an update may still hold those of an earlier pass."""
+        self._drop_wrappers(list(self._wrappers))
+
+    def _drop_wrappers(self, keys: list[frozenset[int]]) -> None:
+        for wrapper in map(self._wrappers.pop, keys):
+            wrapper._remove_autograd_hooks()
+            self._compiled.pop(wrapper, None)
+
+    def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
+        """Gradients stay local while more batches follow."""
+        return self._without_sync() if more_follow and self.processes.count > 1 else _NOTHING
+
+    def _without_sync(self) -> AbstractContextManager[Any]:
+        return self.module.no_sync()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -93,7 +128,7 @@ class FullySharded(Parallel):
         return fully_shard(module, mesh=mesh, reshard_after_forward=False)
 
     @contextmanager
-    def accumulating(self) -> Iterator[None]:
+    def _without_sync(self) -> Iterator[None]:
         self.module.set_requires_gradient_sync(False)
         yield
         self.module.set_requires_gradient_sync(True)

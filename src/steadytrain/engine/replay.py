@@ -21,7 +21,7 @@ from steadytrain.runs.storage import read_state
 def replay(trainer: Trainer, incident: Path) -> str:
     """The trainer's folder must be a scratch one, since policies may write to it."""
     report, parallel = read_incident(incident), trainer.parallel
-    step = report["step"]
+    step, turn = report["step"], report.get("turn", 0)
     states = {at: path for at, path in step_folders(incident / "states").items() if at < step}
     if not states:
         raise UsageError(f"{incident} holds no state from before step {step}.")
@@ -37,14 +37,16 @@ def replay(trainer: Trainer, incident: Path) -> str:
 
     # Once untouched, for the loss; then again with hooks, which compiled code would not see.
     _run_until(trainer, step - 1)
-    loss, recorded = _examine_next_step(trainer, lambda result: result.loss), float(report["loss"])
+    loss, recorded = _examine_next_step(trainer, turn, lambda result: result.loss), float(report["loss"])
     same = loss == recorded or (math.isnan(loss) and math.isnan(recorded))
 
     def diagnose(result: StepResult) -> list[str]:
         return [
             *diagnosis.describe_samples(parallel.task, parallel.processes, trainer.step.batches, result),
             *(diagnosis.first_wild(kind, peaks[kind], earlier[kind]) for kind in ("output", "gradient")),
-            *diagnosis.largest_gradients(parallel.model, result.grad_norm),
+            *diagnosis.largest_gradients(
+                parallel.model, set(trainer.step.parameters(result.optimizers)), result.grad_norm
+            ),
         ]
 
     trainer.restore(before)
@@ -52,7 +54,7 @@ def replay(trainer: Trainer, incident: Path) -> str:
     with diagnosis.watching(parallel.model) as earlier:
         _run_until(trainer, step - 1)
     with diagnosis.watching(parallel.model) as peaks:
-        findings = _examine_next_step(trainer, diagnose)
+        findings = _examine_next_step(trainer, turn, diagnose)
     return "\n".join(
         [
             f"Incident at step {step}: {report['reason']}",
@@ -72,14 +74,18 @@ def _run_until(trainer: Trainer, step: int) -> None:
         trainer.requests.pause = None  # the run's time limit is not the replay's
 
 
-def _examine_next_step(trainer: Trainer, examine: Callable[[StepResult], Any]) -> Any:
-    """Takes the step as far as its gradients, and returns what `examine` makes of them."""
-    found = []
+def _examine_next_step(trainer: Trainer, turn: int, examine: Callable[[StepResult], Any]) -> Any:
+    """Takes the step as far as the gradients of that turn, and returns what `examine` makes of them."""
+    found, number = [], trainer.progress.step + 1
 
     def judge(result: StepResult) -> Verdict:
+        if len(trainer.step.judged) <= turn:
+            return trainer.judge_gradients(result)
         found.append(examine(result))
         return Verdict("skip")
 
-    trainer.step.run(trainer.begin_step(), judge)
+    trainer.step.run(number, trainer.begin_step(), judge, trainer.recorder.rollbacks.lr_scale(number))
     trainer.requests.queue.clear()
+    if not found:
+        raise UsageError(f"Step {number} ended before the update of the incident: the replay is not exact.")
     return found[0]

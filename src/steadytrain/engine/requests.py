@@ -19,6 +19,7 @@ _EVENTS = (
     "step_started",
     "gradients_ready",
     "step_finished",
+    "step_validated",
     "validation_started",
     "epoch_finished",
     "run_finished",
@@ -139,7 +140,8 @@ class InterruptedAtStart(BaseException):
 class Signals:
     """Catches the stop signals while it is entered. The loop acts on them between steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_exit: bool = True) -> None:
+        self._may_exit = may_exit
         self.received: list[int] = []
         self.deferring = False  # until training begins, a signal raises at once
         self._previous: dict[int, Any] = {}
@@ -158,6 +160,8 @@ class Signals:
 
     def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and number in self.received:
+            if not self._may_exit:
+                raise KeyboardInterrupt
             os.write(2, b"\nLeaving at once. The last checkpoint is intact.\n")
             os._exit(128 + number)
         self.received.append(number)

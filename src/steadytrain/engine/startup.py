@@ -1,16 +1,20 @@
 """What is worked out and checked before the first step."""
 
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
-from steadytrain.contracts import Averager, BatchStream, Policy, Recording
+from steadytrain.contracts import Averager, BatchStream, Data, Policy, Recording, Stateful
+from steadytrain.engine.optimizers import Optimizers
 from steadytrain.engine.step import Step
+from steadytrain.engine.tags import on_step_axis
 from steadytrain.errors import UsageError, suggest
 from steadytrain.randomness import generators_preserved
-from steadytrain.runs.snapshots import snapshot
+from steadytrain.tensors import cloned
+
+log = logging.getLogger(__name__)
 
 # Passes whose lengths are counted; later ones are taken to be like these.
 _COUNTED_PASSES = 1000
@@ -42,11 +46,22 @@ def by_key(policies: Mapping[str, Policy]) -> dict[str, Policy]:
     return {f"policy.{name}": policy for name, policy in policies.items()}
 
 
-def find_averager(optimizer: Optimizer, policies: Mapping[str, Policy]) -> Averager | None:
-    parts = {"optimizer": optimizer, **by_key(policies)}
-    return _only_one(
-        "average the weights", {key: part for key, part in parts.items() if isinstance(part, Averager)}
-    )
+def validation_splits(data: Data, validate: bool, **settings: int | None) -> list[str]:
+    """`settings` are those that mean nothing without validation."""
+    splits = [split for split in data.splits if split.partition("_")[0] == "valid"]
+    if splits and "valid" not in splits:
+        raise UsageError("data.valid_sets are further validation sets: give data.valid first.")
+    if not (validate and splits) and (idle := [key for key, value in settings.items() if value]):
+        raise UsageError(f"trainer.{idle[0]} needs validation data and trainer.validate=true.")
+    return splits if validate else []
+
+
+def find_averagers(optimizers: Optimizers, policies: Mapping[str, Policy]) -> list[Averager]:
+    """Any number of optimizers, since each has its own parameters; or one policy."""
+    own = {key: one for key, one in optimizers.by_key("optimizer").items() if isinstance(one, Averager)}
+    others = {key: one for key, one in by_key(policies).items() if isinstance(one, Averager)}
+    _only_one("average the weights", dict(list(own.items())[:1]) | others)
+    return [*own.values(), *others.values()]
 
 
 def find_recording(policies: Mapping[str, Policy]) -> Recording | None:
@@ -61,16 +76,19 @@ def _only_one(role: str, candidates: Mapping[str, Any]) -> Any:
     return next(iter(candidates.values()), None)
 
 
-def probe(step: Step, stream: BatchStream, device: torch.device) -> dict[str, float]:
-    """Runs the next batch forward and backward, undoes it, and returns its sums."""
-    position, carried = snapshot(stream.state_dict()), snapshot(step.task.state_dict())
+def probe(step: Step, stream: BatchStream, device: torch.device) -> dict[str, dict[str, float]]:
+    """Rehearses a step on the next batch, undoes it, and returns its sums by optimizer."""
+    # An update of the user's may write to the weights by itself.
+    parts: list[Stateful] = [stream, step.task, *(() if step.is_plain else (step.update, step.model))]
+    states = [cloned(part.state_dict()) for part in parts]
     with generators_preserved(device):
-        sums = step.gradients([next(stream)]).sums
-    step.undo_forward()
+        step.rehearse([next(stream)])
     step.model.zero_grad()
-    step.task.load_state_dict(carried)
-    stream.load_state_dict(position)
-    return sums
+    for part, state in zip(parts, states, strict=True):
+        part.load_state_dict(state)
+    if idle := [name for name in step.optimizers if name not in step.rates]:
+        log.warning("The update's first step does not apply the optimizer '%s'.", idle[0])
+    return {name: result.sums for name, result in step.results.items()}
 
 
 def is_left_to_watcher(metric: str, validating: bool) -> bool:
@@ -78,6 +96,8 @@ def is_left_to_watcher(metric: str, validating: bool) -> bool:
 
 
 def not_logged(key: str, metric: str, tags: Collection[str]) -> UsageError:
+    if metric in map(on_step_axis, (tag for tag in tags if tag.startswith("val"))):
+        return UsageError(f"{key}: '{metric}' is logged only with trainer.validate_every=N.")
     return UsageError(f"{key}: '{metric}' is not logged at the end of an epoch. {suggest(metric, tags)}")
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steadytrain.contracts import State, Stateful
+from steadytrain.contracts import MAIN, State, Stateful, StepResult
+from steadytrain.engine.optimizers import Optimizers
 from steadytrain.processes import Processes
-from steadytrain.tensors import is_sharded, map_tensors, placed_like
+from steadytrain.tensors import cloned, is_sharded, placed_like
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,12 @@ class Progress:
     metrics_step: int = -1
     stop_reason: str | None = None
     stop_revision: int = 0  # a stop holds until the config changes
+    # Older states lack the rest.
+    other_sums: dict[str, dict[str, float]] = field(default_factory=dict)  # by name in `optimizers`
+    steps_without_main: int = 0  # in which only other optimizers had a turn
+    unlogged: dict[str, float] = field(default_factory=dict)  # of their turns since the last step line
+    step_validation_due: bool = False
+    step_metrics: dict[str, float] = field(default_factory=dict)  # of this step's validation, if it had one
 
     @property
     def is_cut_short(self) -> bool:
@@ -47,32 +54,49 @@ class Progress:
 
     @property
     def validation_due(self) -> bool:
-        return self.phase == "validate"
+        return self.step_validation_due or self.phase == "validate"
+
+    @property
+    def metrics_now(self) -> dict[str, float]:
+        """What validations have said of the present weights."""
+        return (self.metrics if self.metrics_step == self.step else {}) | self.step_metrics
 
     @property
     def position(self) -> tuple[Any, ...]:
         """Two states of one run at the same position are the same."""
-        return self.step, self.phase, self.metrics_step, self.stop_reason
+        return self.step, self.phase, self.step_validation_due, self.metrics_step, self.stop_reason
 
     def has_logged(self, line: Mapping[str, Any]) -> bool:
         """Whether a line of metrics.jsonl belongs to the past of this state."""
+        if self.step_validation_due and line["step"] == self.step and "val/loss_step" in line:
+            return False
         return line["step"] <= self.step and (
             line["axis"] == "step" or line["epoch"] < self.epoch + self.is_cut_short
         )
 
     def begin_epoch(self) -> None:
         self.phase, self.epoch_steps, self.sums, self.losses = "train", 0, {}, array("d")
+        self.other_sums, self.steps_without_main = {}, 0
 
-    def add(self, loss: float, sums: dict[str, float]) -> None:
-        self.losses.append(loss)
-        for name, value in sums.items():
-            self.sums[name] = self.sums.get(name, 0.0) + value
+    def add(self, results: Mapping[str, StepResult]) -> None:
+        if MAIN in results:
+            self.losses.append(results[MAIN].loss)
+        else:
+            self.steps_without_main += 1
+        for optimizer, result in results.items():
+            sums = self.sums if optimizer == MAIN else self.other_sums.setdefault(optimizer, {})
+            for name, value in result.sums.items():
+                sums[name] = sums.get(name, 0.0) + value
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.epoch_steps - len(self.losses) - self.steps_without_main
 
     def state_dict(self) -> State:
         return {**vars(self), "losses": torch.from_numpy(np.array(self.losses))}
 
     def load_state_dict(self, state: State) -> None:
-        vars(self).update(state, losses=array("d", state["losses"].tolist()))
+        vars(self).update(vars(Progress()) | state, losses=array("d", state["losses"].tolist()))
 
 
 @dataclass
@@ -112,7 +136,7 @@ class Registry:
     """Gathers the parts of a run's state into one, and deals one out to them again."""
 
     model: nn.Module
-    optimizer: Stateful  # its keys stand beside those of `shared`
+    optimizers: Optimizers  # their keys stand beside those of `shared`
     averages: Callable[[], Mapping[Tensor, Tensor]]
     shared: Mapping[str, Stateful]  # the same in every process
     per_rank: Mapping[str, Stateful]
@@ -125,7 +149,7 @@ class Registry:
             "model": self.model.state_dict(),
             # For the tools. The averager's own state holds the same tensors, so they are stored once.
             "averages": {name: averages[parameter] for name, parameter in named if parameter in averages},
-            **self.optimizer.state_dict(),
+            **self.optimizers.state_dict(),
             **{name: part.state_dict() for name, part in self.shared.items()},
         }
         return {"shared": shared, "rank": {name: part.state_dict() for name, part in self.per_rank.items()}}
@@ -134,15 +158,13 @@ class Registry:
         """Leaves `state` untouched, and shares nothing with it. A missing per-rank part stays as it is."""
         shared = state["shared"]
         self.load_weights(shared["model"])
-        self.optimizer.load_state_dict(
-            _copied({key: shared[key] for key in ("optimizer", "hyperparameters", "scheduler")})
-        )
+        self.optimizers.load_state_dict({key: cloned(shared.get(key)) for key in Optimizers.STATE_KEYS})
         for name, part in self.shared.items():
             if name in shared:  # a resume may have turned the recorder on
-                part.load_state_dict(_copied(shared[name]))
+                part.load_state_dict(cloned(shared[name]))
         for name, value in state["rank"].items():
             if name in self.per_rank:
-                self.per_rank[name].load_state_dict(_copied(value))
+                self.per_rank[name].load_state_dict(cloned(value))
 
     def load_weights(self, weights: State) -> None:
         placed = weights.copy()
@@ -150,10 +172,6 @@ class Registry:
             if name in placed and is_sharded(current):
                 placed[name] = placed_like(placed[name], current)
         self.model.load_state_dict(placed)
-
-
-def _copied(state: Any) -> Any:
-    return map_tensors(torch.clone, state)
 
 
 def own_part(saved: State, processes: Processes) -> State:

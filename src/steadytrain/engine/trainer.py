@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from steadytrain.contracts import (
+    MAIN,
     Batch,
     Data,
     EpochFinished,
@@ -20,25 +22,26 @@ from steadytrain.contracts import (
     RunFinished,
     RunStarted,
     Save,
+    Scalars,
     Scheduler,
     State,
     Stateful,
     StepFinished,
     StepResult,
     StepStarted,
+    StepValidated,
+    Update,
     ValidationStarted,
-    Watcher,
 )
-from steadytrain.engine import startup
+from steadytrain.engine import debugging, startup, tags
 from steadytrain.engine.bindings import Bindings, apply_attributes
 from steadytrain.engine.evaluation import Evaluation, Evaluator, Validation
 from steadytrain.engine.hardware import Precision, synchronize
-from steadytrain.engine.optimizers import ScheduledOptimizer
+from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
 from steadytrain.engine.requests import Outcome, Policies, Requests, Signals
 from steadytrain.engine.state import Progress, Registry, Timing, own_part
 from steadytrain.engine.step import Step
-from steadytrain.engine.sums import mean_scalars
 from steadytrain.errors import UsageError
 from steadytrain.loggers.metrics import MetricsLog
 from steadytrain.randomness import Generators, derive_seed, generators_preserved, seed_everything
@@ -69,6 +72,8 @@ class Trainer:
     signals: Signals = field(default_factory=Signals)
     seed: Natural = 0
     revision: int = 0  # how often resumes have changed the config
+    optimizers: Mapping[str, ScheduledOptimizer] = field(default_factory=dict)  # beside the main one
+    update: Update | None = None
 
     # conf/train.yaml explains these.
     max_epochs: Count | None = None
@@ -84,29 +89,30 @@ class Trainer:
     device: str = "auto"
     threads: Count | None = None
     deterministic: bool = False
+    validate_every: Count | None = None
+    validation_batches: Count | None = None
+    debug: debugging.Debug | None = None
 
     def __post_init__(self) -> None:
         model, task, processes = self.parallel.model, self.parallel.task, self.parallel.processes
         self.parallel.compiled = self.compile
-        self.validate = self.validate and "valid" in self.data.splits
-        splits = ("train", "valid") if self.validate else ("train",)
-        self.streams = {split: self.data.stream(split, self.seed, processes.shard) for split in splits}
         self.progress, self.timing = Progress(ranking=str(self.checkpoints.criterion)), Timing()
         self.requests = Requests(self.signals, processes, self.progress, self.revision)
         self.dispatch = Policies(self.policies, self.requests)
-        optimizer = ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm)
-        self.step = Step(self.parallel, optimizer, self.precision)
-        self.bindings = Bindings(self.dispatch.by_name, optimizer, {"model": model, "task": task})
         self.recorder = Recorder(startup.find_recording(self.policies), task, processes)
-        self._averager = startup.find_averager(self.optimizer, self.policies)
-        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
-        self.validation = Validation(
-            self.evaluator,
-            {split: self.streams[split] for split in splits[1:]},
-            self.averages,
-            keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
-        )
         self.metrics_log = MetricsLog(self.checkpoints.folder)
+
+        main, update = (
+            ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm),
+            self.update or Update(),
+        )
+        self._optimizers = optimizers = Optimizers({MAIN: main, **dict(sorted(self.optimizers.items()))})
+        self._averagers = startup.find_averagers(optimizers, self.policies)
+        self.step = Step(self.parallel, optimizers, update, self.precision, self.debug == "anomaly")
+        self.bindings = Bindings(
+            self.dispatch.by_name, optimizers, {"model": model, "task": task, "update": update}
+        )
+        self._open_data()
 
         # A resume is exact for what is named here, and for nothing else.
         shared: dict[str, Stateful] = {
@@ -117,23 +123,49 @@ class Trainer:
         }
         if self.recorder.is_on:
             shared["recorder"] = self.recorder
+        if type(update) is not Update:
+            shared["update"] = update
         per_rank: dict[str, Stateful] = {
             "stream": self.streams["train"],
             "task": task,
             "random": Generators(self.parallel.device),
         }
-        self.registry = Registry(model, optimizer, self.averages, shared, per_rank)
+        self.registry = Registry(model, optimizers, self.averages, shared, per_rank)
 
         self.total_steps = startup.count_steps(
             self.streams["train"], self.max_epochs, self.max_steps, self.steps_per_epoch, self.accumulate
         )
-        self.scheduler.plan(self.total_steps)
+        for optimizer in optimizers.values():
+            optimizer.scheduler.plan(self.total_steps)
         self.test_metrics: dict[str, float] = {}
+        self._step_tags: set[str] = set()
         self._copier, self._is_saving = Copier(), False
         self._saved_position: tuple[Any, ...] | None = None
         model.train()
         if processes.count > 1:
             seed_everything(derive_seed(self.seed, "rank", processes.rank))
+
+    def _open_data(self) -> None:
+        every, batches, shard = self.validate_every, self.validation_batches, self.parallel.processes.shard
+        splits = startup.validation_splits(
+            self.data, self.validate, validate_every=every, validation_batches=batches
+        )
+        self.validate = bool(splits)
+        self.streams = {split: self.data.stream(split, self.seed, shard) for split in ("train", *splits)}
+        self._few = debugging.FEW if self.debug in ("quick", "overfit") else None
+        if self.debug == "quick":
+            self.validate_every = every and min(every, debugging.FEW)
+        if self.debug == "overfit":
+            self.streams["train"] = debugging.Repeated(self.streams["train"])
+        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
+        self.validation = Validation(
+            self.evaluator,
+            {split: self.streams[split] for split in splits},
+            self.averages,
+            keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
+            epoch_batches=self._few or (None if every else batches),
+            step_batches=self._few or batches,
+        )
 
     # The loop
 
@@ -151,7 +183,10 @@ class Trainer:
             if progress.validation_due and not requests.pause:
                 if not self._weights_are_finite():
                     return Outcome("diverged", f"the weights overflowed by step {progress.step}")
-                self._end_epoch()
+                if progress.step_validation_due:
+                    self._validate_step()
+                if progress.phase == "validate" and not requests.pause:
+                    self._end_epoch()
             if requests.pause:
                 self.save()
                 return requests.pause
@@ -181,9 +216,7 @@ class Trainer:
             self.requests.agree(in_step=True)  # objections to a step that is not taken
             self.metrics_log.write("step", number, progress.epoch, {"train/skipped_step": 1.0})
         else:
-            verdict = self.step.run(
-                batches, self._judge_gradients, rollbacks.lr_scale(number) if rollbacks.rollbacks else 1.0
-            )
+            verdict = self.step.run(number, batches, self.judge_gradients, rollbacks.lr_scale(number))
             if not verdict.abandons_step:
                 verdict = self._report_step(verdict)
             else:
@@ -192,6 +225,9 @@ class Trainer:
                 return verdict
         progress.step += 1
         progress.epoch_steps += 1
+        progress.step_metrics = {}
+        if self.validate_every and number % self.validate_every == 0:
+            progress.step_validation_due = True
         if self.checkpoints.is_due(number):
             self.requests.queue.append(Save())
         if progress.epoch_steps >= self.steps_per_epoch if self.steps_per_epoch else batches[-1].last:
@@ -220,7 +256,7 @@ class Trainer:
         )
         return batches
 
-    def _judge_gradients(self, result: StepResult) -> Verdict:
+    def judge_gradients(self, result: StepResult) -> Verdict:
         """`Step` asks this before it lets gradients reach the weights."""
         progress = self.progress
         event = GradientsReady(
@@ -230,15 +266,18 @@ class Trainer:
             result.grad_norm,
             result.sums["count"],
             result.overflow,
+            result.optimizers[0],
         )
         self.dispatch.emit("gradients_ready", event, self._step_scalars, "_step")
-        return self._judge(result, updated=False)
+        return self._judge(updated=False)
 
-    def _judge(self, result: StepResult, updated: bool) -> Verdict:
-        objections = self.requests.agree(in_step=True)
-        if not objections and (updated or result.is_finite):
+    def _judge(self, updated: bool) -> Verdict:
+        objections, step = self.requests.agree(in_step=True), self.step
+        if not objections and (updated or step.judged[-1].is_finite):
             return ACCEPT
-        evidence = Evidence(self.progress.step + 1, self.progress.epoch, self.step.batches, result, updated)
+        evidence = Evidence(
+            step.number, self.progress.epoch, step.batches, step.judged[-1], len(step.judged) - 1, updated
+        )
         verdict = self.recorder.judge(objections, evidence)
         if verdict.action == "stop":
             self.requests.stop(verdict.reason)
@@ -246,13 +285,15 @@ class Trainer:
 
     def _report_step(self, verdict: Verdict) -> Verdict:
         """Tells the policies and the log what came of the step. They may still object, and that verdict is returned."""
-        progress, number, result, lr = self.progress, self.progress.step + 1, self.step.result, self.step.lr
+        progress, step, number = self.progress, self.step, self.step.number
         self.timing.batch += self._step_fetched - self._step_began
         self.timing.step += perf_counter() - self._step_fetched
+        result = step.results.get(MAIN) or next(iter(step.results.values()))
+        lr = step.rates[MAIN][""] if MAIN in step.rates else None
         if lr is not None:
-            progress.lr = lr / self.step.batch_scale
+            progress.lr = lr / step.batch_scale
         if not verdict.drops_update:  # a dropped step keeps its number, but has no part in the epoch's means
-            progress.add(result.loss, result.sums)
+            progress.add(step.results)
         self.recorder.history.append(StepLine(number, result.loss, lr, result.grad_norm))
         logged = number % self.log_every == 0 or verdict.action != "accept"
         parts = result.parts if result.outputs[0].parts else {}
@@ -262,28 +303,25 @@ class Trainer:
             result.loss,
             parts,
             lr or 0.0,
-            lr is not None,
+            bool(step.rates),
             logged,
             self.recorder.ring.bytes,
         )
         self.dispatch.emit("step_finished", event, self._step_scalars, "_step")
         if logged:
             self._log_step()
-        return self._judge(result, updated=True)
+        elif self.optimizers:  # an optimizer whose turns fall between the logged steps must still be seen
+            progress.unlogged |= tags.step_scalars(step)
+        return self._judge(updated=True)
 
     def _log_step(self) -> None:
-        result, lr = self.step.result, self.step.lr
-        line = self._step_scalars | {
-            "train/loss_step": result.loss,
-            "train/lr": lr or 0.0,
-            "train/grad_norm": result.grad_norm,
-        }
-        line |= {f"train/loss_step/{name}": value for name, value in result.parts.items()}
-        if lr is None:
+        progress = self.progress
+        line, progress.unlogged = self._step_scalars | progress.unlogged | tags.step_scalars(self.step), {}
+        if self.step.was_dropped:
             line["train/skipped_step"] = 1.0
         line |= {f"policy/{name}_step": self.bindings.values[name] for name in self.bindings.by_step}
         line["time/step"] = perf_counter() - self._step_began
-        self.metrics_log.write("step", self.progress.step + 1, self.progress.epoch, line)
+        self.metrics_log.write("step", self.step.number, progress.epoch, line)
 
     def _drive(self) -> None:
         """Puts every value policy's value in force, as a new epoch or a restored state needs."""
@@ -301,23 +339,42 @@ class Trainer:
         finite = all(local_part(weight).isfinite().all() for weight in self.parallel.model.parameters())
         return not self.parallel.processes.any(not finite)
 
-    def _validate(self) -> Evaluation | None:
+    def _validate(self, by_step: bool = False) -> Evaluation | None:
         """None if a signal cut it off; a resume then begins it again."""
         started = perf_counter()
-        evaluation = self.validation.run(self.signals.any)
+        evaluation = self.validation.run(self.signals.any, by_step)
         self.timing.validation += perf_counter() - started
         if evaluation is None:
             self.requests.agree()
         return evaluation
 
+    def _validate_step(self) -> None:
+        progress, checkpoints = self.progress, self.checkpoints
+        if (evaluation := self._validate(by_step=True)) is None:
+            return
+        progress.step_validation_due, line = False, evaluation.metrics
+        if not line:  # a resume has turned validation off
+            return
+        self.dispatch.emit(
+            "step_validated", StepValidated(progress.step, progress.epoch, dict(line)), line, "_step"
+        )
+        progress.step_metrics = line
+        self.metrics_log.write("step", progress.step, progress.epoch, line)
+        for optimizer in self._optimizers.values():
+            optimizer.scheduler.step_validated(line)
+        progress.best = checkpoints.criterion.best_with(progress.best, line, progress.step)
+        if self.parallel.processes.is_main and checkpoints.is_among_best(progress.epoch, progress.step, line):
+            self.requests.queue.append(Save())
+        self.requests.agree()
+
     def _end_epoch(self) -> None:
         progress, checkpoints = self.progress, self.checkpoints
         if (evaluation := self._validate()) is None:
             return
-        if isinstance(self.optimizer, Watcher):
-            evaluation.metrics.update(self.optimizer.epoch_finished(evaluation.metrics))
+        evaluation.metrics.update(self._optimizers.watch(evaluation.metrics))
         self._report_epoch(evaluation)
-        self.scheduler.epoch_finished(progress.metrics)
+        for optimizer in self._optimizers.values():
+            optimizer.scheduler.epoch_finished(progress.metrics)
         progress.best = checkpoints.criterion.best_with(progress.best, progress.metrics, progress.step)
         if self.parallel.processes.is_main and checkpoints.is_due_after_epoch(
             progress.epoch, progress.step, progress.metrics
@@ -329,9 +386,10 @@ class Trainer:
 
     def _report_epoch(self, evaluation: Evaluation) -> None:
         progress, metric = self.progress, self.checkpoints.metric
-        line = progress.scalars | self._train_scalars(progress.sums, self.timing.train) | evaluation.metrics
-        if skipped := progress.epoch_steps - len(progress.losses):
-            line["train/skipped_steps"] = float(skipped)
+        trained = self._train_scalars({MAIN: progress.sums, **progress.other_sums}, self.timing.train)
+        line = progress.scalars | trained | evaluation.metrics
+        if progress.skipped_steps:
+            line["train/skipped_steps"] = float(progress.skipped_steps)
         line |= self._best_scalars(line)
         event = EpochFinished(
             step=progress.step,
@@ -351,27 +409,23 @@ class Trainer:
             )
         # Time and memory differ between processes, and any tag may decide what is best.
         line = self.parallel.processes.gather(line | added)[0]
-        if metric not in line and not startup.is_left_to_watcher(metric, self.validate):
+        if metric not in {*line, *self._step_tags} and not startup.is_left_to_watcher(metric, self.validate):
             raise startup.not_logged("checkpoint.metric", metric, line)
         progress.metrics, progress.metrics_step = line | self._best_scalars(line), progress.step
         self.metrics_log.write("epoch", progress.step, progress.epoch, progress.metrics)
 
-    def _train_scalars(self, sums: Mapping[str, float], seconds: float) -> dict[str, float]:
-        counts_tokens = self.parallel.task.counts_tokens
-        scalars = mean_scalars("train", sums, counts_tokens)
-        scalars["speed/examples_per_second"] = sums.get("examples", 0.0) / seconds
-        if counts_tokens:
-            scalars["speed/tokens_per_second"] = sums.get("count", 0.0) / seconds
-        return scalars | {f"policy/{name}": value for name, value in self.bindings.values.items()}
+    def _train_scalars(self, sums: Mapping[str, Scalars], seconds: float) -> dict[str, float]:
+        driven = {f"policy/{name}": value for name, value in self.bindings.values.items()}
+        return tags.epoch_scalars(sums, seconds, self.parallel.task.counts_tokens) | driven
 
     def _best_scalars(self, line: Mapping[str, float]) -> dict[str, float]:
         best = self.checkpoints.criterion.best_with(self.progress.best, line, self.progress.step)
-        if best is None or self.checkpoints.metric not in line:
+        if best is None or self.checkpoints.metric not in {*line, *self._step_tags}:
             return {}
         return {"best/value": best["value"], "best/steps_since": float(self.progress.step - best["step"])}
 
     def averages(self) -> Mapping[Tensor, Tensor]:
-        return self._averager.averages() if self._averager else {}
+        return {weight: average for one in self._averagers for weight, average in one.averages().items()}
 
     @property
     def best(self) -> Best | None:
@@ -394,7 +448,7 @@ class Trainer:
         summary = {
             "step": progress.step,
             "epoch": progress.latest_epoch,
-            "metrics": dict(progress.metrics) if progress.metrics_step == progress.step else {},
+            "metrics": progress.metrics_now,
             "cut_short": progress.is_cut_short,
             "best": self.best,
             "attributes": self.bindings.attributes(),
@@ -448,11 +502,15 @@ class Trainer:
         """One train and one validation batch, which leave no trace."""
         self._drive()
         sums = startup.probe(self.step, self.streams["train"], self.parallel.device)
-        tags = {*self._train_scalars(sums, 1.0), *self.validation.tags()}
-        watchers = {"optimizer": self.optimizer, "scheduler": self.scheduler, **startup.by_key(self.policies)}
-        startup.check_watched(tags, watchers, self.checkpoints.metric, self.validate)
+        validated = self.validation.tags()
+        self._step_tags = set(map(tags.on_step_axis, validated)) if self.validate_every else set()
+        logged = {*self._train_scalars(sums, 1.0), *validated, *self._step_tags}
+        watchers = self._optimizers.by_key("optimizer") | self._optimizers.by_key("scheduler")
+        startup.check_watched(
+            logged, watchers | startup.by_key(self.policies), self.checkpoints.metric, self.validate
+        )
 
-    def fit(self) -> Outcome:
+    def fit(self, clock_start: float | None = None) -> Outcome:
         """Runs to the end, writing to the folder, and tests the best weights. Call `prepare` first."""
         progress, status = self.progress, "failed"
         if progress.stop_revision != self.revision:
@@ -463,7 +521,7 @@ class Trainer:
         self._rewind_metrics()
         self.recorder.incidents = Incidents(self.checkpoints.folder, self.parallel.processes)
         try:
-            self.start_policies()
+            self.start_policies(clock_start)
             outcome = self.run()
             assert outcome is not None
             self.recorder.close_incident()
@@ -478,7 +536,7 @@ class Trainer:
         finally:
             self.dispatch.emit("run_finished", RunFinished(progress.step, progress.latest_epoch, status), {})
 
-    def start_policies(self) -> None:
+    def start_policies(self, clock_start: float | None = None) -> None:
         """Tells the policies, and gives the recorder the state that this process starts from."""
         progress, parallel = self.progress, self.parallel
         event = RunStarted(
@@ -489,6 +547,7 @@ class Trainer:
             self.checkpoints.folder.path,
             parallel.device,
             parallel.processes.is_main,
+            clock_start,
         )
         with generators_preserved(parallel.device):  # this event comes again at every resume
             self.dispatch.emit("run_started", event, progress.scalars)
@@ -536,11 +595,12 @@ class Trainer:
             return True
         chosen = parallel.processes.on_main(checkpoints.choose_for_test)
         self.registry.load_weights(storage.scored_weights(storage.read_state(chosen.path)["shared"]))
-        apply_attributes(storage.read_manifest(chosen.path)["attributes"], parallel.model, parallel.task)
+        apply_attributes(
+            storage.read_manifest(chosen.path)["attributes"], model=parallel.model, task=parallel.task
+        )
         stream = self.streams["test"] = self.data.stream("test", self.seed, parallel.processes.shard)
-        if (
-            evaluation := self.evaluator.run("test", stream.one_pass(), should_stop=self.signals.any)
-        ) is None:
+        batches = islice(stream.one_pass(), self._few)
+        if (evaluation := self.evaluator.run("test", batches, should_stop=self.signals.any)) is None:
             return False
         self.test_metrics = evaluation.metrics
         shown = ", ".join(f"{tag} {value:.5g}" for tag, value in self.test_metrics.items())

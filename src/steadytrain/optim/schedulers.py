@@ -136,7 +136,7 @@ class Noam(_Factor):
 
 @dataclass
 class Plateau(_Factor):
-    """Multiplies by `factor` after more than `patience` epochs without improvement."""
+    """Multiplies by `factor` after more than `patience` validations without improvement."""
 
     metric: str = "val/loss"
     mode: Mode = "min"
@@ -155,9 +155,13 @@ class Plateau(_Factor):
     def _factor(self) -> float:
         return max(self._scale, self.min_factor)
 
-    def epoch_finished(self, metrics: Scalars) -> None:
+    def step_validated(self, metrics: Scalars) -> None:
         if self._improvement.stalls(self.metric, metrics, self.patience):
             self._scale *= self.factor
+            self._write()
+
+    def epoch_finished(self, metrics: Scalars) -> None:
+        self.step_validated(metrics)
         super().epoch_finished(metrics)
 
     def state_dict(self) -> State:
@@ -188,10 +192,13 @@ class TorchScheduler(Scheduler):
         if self.interval == "step":
             self._scheduler.step()
 
-    def epoch_finished(self, metrics: Scalars) -> None:
-        if self.watches:
+    def step_validated(self, metrics: Scalars) -> None:
+        if self.watches and self.watches in metrics:
             self._scheduler.step(metrics[self.watches])
-        elif self.interval == "epoch":
+
+    def epoch_finished(self, metrics: Scalars) -> None:
+        self.step_validated(metrics)
+        if self.interval == "epoch":
             self._scheduler.step()
 
     def state_dict(self) -> State:

@@ -87,20 +87,23 @@ class ASGD(SGD):
         return self._averaged > 0 or (self._start_step is not None and self._updates > self._start_step)
 
     def _update(self) -> None:
+        if self._averaged:
+            self._begin_averages()  # a weight that has just thawed had its present value all along
         super()._update()
         self._updates += 1
         if not self._should_average():
             return
+        if not self._averaged:
+            self._begin_averages()
         self._averaged += 1
-        weights = [
-            weight for group in self.param_groups for weight in group["params"] if weight.requires_grad
-        ]
-        for weight in weights:
-            if "average" not in self.state[weight]:
-                self.state[weight]["average"] = weight.detach().clone()
-        torch._foreach_lerp_(
-            [self.state[weight]["average"] for weight in weights], weights, 1 / self._averaged
-        )
+        if averages := self.averages():
+            torch._foreach_lerp_(list(averages.values()), list(averages), 1 / self._averaged)
+
+    def _begin_averages(self) -> None:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.requires_grad and "average" not in self.state[weight]:
+                    self.state[weight]["average"] = weight.detach().clone()
 
     def averages(self) -> dict[Tensor, Tensor]:
         return {weight: state["average"] for weight, state in self.state.items() if "average" in state}

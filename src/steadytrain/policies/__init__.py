@@ -2,6 +2,7 @@
 
 from steadytrain.policies.array_files import Arrays
 from steadytrain.policies.ema import EMA
+from steadytrain.policies.freeze import Freeze
 from steadytrain.policies.memory import Memory
 from steadytrain.policies.profiler import Profiler
 from steadytrain.policies.progress_bar import Progress
@@ -15,6 +16,7 @@ __all__ = [
     "Constant",
     "EarlyStop",
     "Exponential",
+    "Freeze",
     "Function",
     "LossStop",
     "Memory",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from steadytrain.contracts import Policy, State, StepFinished
+from steadytrain.contracts import GradientsReady, Policy, State, StepFinished
 from steadytrain.tensors import placed_like
 from steadytrain.values import Fraction
 
@@ -12,10 +12,19 @@ class EMA(Policy):
     """Starts at the first iterate. Buffers, such as batch norm's statistics, are not averaged."""
 
     def __init__(self, model: nn.Module, decay: Fraction = 0.999, warmup: bool = True) -> None:
-        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._weights = dict(model.named_parameters())
         self._decay, self._warmup = decay, warmup
         self._averages: dict[str, Tensor] = {}
         self._updates = 0
+
+    def gradients_ready(self, event: GradientsReady) -> None:
+        if 0 < len(self._averages) < len(self._weights):
+            self._begin_averages()  # a weight that has just thawed had its present value all along
+
+    def _begin_averages(self) -> None:
+        for name, weight in self._weights.items():
+            if weight.requires_grad and name not in self._averages:
+                self._averages[name] = weight.detach().clone()
 
     @torch.no_grad()
     def step_finished(self, event: StepFinished) -> None:
@@ -23,11 +32,13 @@ class EMA(Policy):
             return
         self._updates += 1
         if not self._averages:
-            self._averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
+            self._begin_averages()
             return
         # Without warm-up, a short run's average would be mostly its first iterate.
         decay = min(self._decay, self._updates / (self._updates + 9)) if self._warmup else self._decay
-        torch._foreach_lerp_(list(self._averages.values()), list(self._weights.values()), 1 - decay)
+        torch._foreach_lerp_(
+            list(self._averages.values()), [self._weights[name] for name in self._averages], 1 - decay
+        )
 
     def averages(self) -> dict[Tensor, Tensor]:
         return {self._weights[name]: average for name, average in self._averages.items()}

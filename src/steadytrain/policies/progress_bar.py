@@ -7,7 +7,15 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from steadytrain.contracts import EpochFinished, Policy, RunFinished, RunStarted, StepFinished
+from steadytrain.contracts import (
+    EpochFinished,
+    Policy,
+    RunFinished,
+    RunStarted,
+    Scalars,
+    StepFinished,
+    StepValidated,
+)
 from steadytrain.values import Count, Positive
 
 log = logging.getLogger(__name__)
@@ -17,6 +25,16 @@ _BAR_SECONDS = 0.1
 
 def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def _by_split(metrics: Scalars) -> list[str]:
+    """As in "val loss 0.5 accuracy 0.8", for training and each validation set; without the parts of a loss."""
+    shown: dict[str, str] = {}
+    for tag, value in metrics.items():
+        split, _, name = tag.partition("/")
+        if split.partition("_")[0] in ("train", "val") and ("/" not in name or name.endswith("/loss")):
+            shown[split] = f"{shown.get(split, split)} {name} {value:.4g}"
+    return list(shown.values())
 
 
 @dataclass
@@ -53,6 +71,11 @@ class Progress(Policy):
             left = f" | {_clock(pace * max(0, total - event.step))} left"
         log.info("step %d/%s | loss %.4g%s", event.step, total or "?", event.loss, left)
 
+    def step_validated(self, event: StepValidated) -> None:
+        log.info(
+            "%s", " | ".join([f"step {event.step}/{self._run.total_steps or '?'}", *_by_split(event.metrics)])
+        )
+
     def epoch_finished(self, event: EpochFinished) -> None:
         total, metrics = self._run.total_steps, event.metrics
         if (event.epoch + 1) % self.every_epochs and event.step != total:
@@ -63,16 +86,7 @@ class Progress(Policy):
             _clock(monotonic() - self._started),
             f"{metrics['speed/examples_per_second']:,.0f} examples/s",
         ]
-        for split in ("train", "val"):
-            names = [
-                tag.partition("/")[2]
-                for tag in metrics
-                if tag.startswith(f"{split}/") and tag.count("/") == 1
-            ]
-            if names:
-                parts.append(
-                    " ".join([split, *(f"{name} {metrics[f'{split}/{name}']:.4g}" for name in names)])
-                )
+        parts += _by_split(metrics)
         parts.append(f"lr {event.lr:.3g}")
         if "best/value" in metrics:
             since = metrics["best/steps_since"]

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from steadytrain.contracts import EpochFinished, State, ValuePolicy
+from steadytrain.contracts import EpochFinished, State, StepValidated, ValuePolicy
 from steadytrain.errors import UsageError
-from steadytrain.improvement import Improvement
+from steadytrain.improvement import Improvement, is_step_tag
 from steadytrain.values import Count, Mode, Natural, NonNegative, Positive, import_function
 
 
@@ -129,22 +129,33 @@ class Plateau(ValuePolicy):
     mode: Mode = "min"
 
     def __post_init__(self) -> None:
-        if self.by != "epoch":
-            raise UsageError("by=step does not apply: a plateau is judged once an epoch.")
+        if is_step_tag(self.metric):
+            self.by = "step"
+        elif self.by != "epoch":
+            raise UsageError(f"by=step does not apply: {self.metric} is judged once an epoch.")
         self.watches = self.metric
         self._improvement = Improvement(self.mode, self.rtol, self.atol)
-        self._cuts: list[tuple[int, float]] = []  # from which epoch, and by how much
+        # From which epoch or step, and by how much. A resume may have moved the metric to the other axis.
+        self._cuts: dict[str, list[tuple[int, float]]] = {"epoch": [], "step": []}
 
     def value(self, initial: float, index: int) -> float:
-        return math.prod((multiplier for at, multiplier in self._cuts if at <= index), start=initial)
+        cuts = (cut for by, made in self._cuts.items() for at, cut in made if by != self.by or at <= index)
+        return math.prod(cuts, start=initial)
+
+    def step_validated(self, event: StepValidated) -> None:
+        self._cut_if_stalled(event)
 
     def epoch_finished(self, event: EpochFinished) -> None:
+        self._cut_if_stalled(event)
+
+    def _cut_if_stalled(self, event: StepValidated | EpochFinished) -> None:
         if self._improvement.stalls(self.metric, event.metrics, self.patience):
-            self._cuts.append((event.epoch + 1, self.multiplier))
+            self._cuts[self.by].append((getattr(event, self.by) + 1, self.multiplier))
 
     def state_dict(self) -> State:
-        return {"cuts": list(self._cuts), "improvement": self._improvement.state_dict()}
+        by_step = {"step_cuts": list(self._cuts["step"])} if self._cuts["step"] else {}
+        return {"cuts": list(self._cuts["epoch"]), "improvement": self._improvement.state_dict(), **by_step}
 
     def load_state_dict(self, state: State) -> None:
-        self._cuts = list(state["cuts"])
+        self._cuts = {"epoch": list(state["cuts"]), "step": list(state.get("step_cuts", ()))}
         self._improvement.load_state_dict(state["improvement"])

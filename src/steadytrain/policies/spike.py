@@ -1,11 +1,12 @@
 """Detects loss spikes, and sets up the flight recorder that acts on them."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from steadytrain.contracts import Alarm, GradientsReady, Policy, Recording, Reply, State
+from steadytrain.contracts import MAIN, Alarm, GradientsReady, Policy, Recording, Reply, State
 from steadytrain.values import Count, Natural, Positive
 
 _MEMORY = 100  # steps from which the ordinary deviation is taken
@@ -41,6 +42,23 @@ class _Series:
         vars(self).update(state, recent=recent, deviations=deque(state["deviations"], _MEMORY))
 
 
+class _Baseline:
+    """What is ordinary for one optimizer's loss and gradients."""
+
+    def __init__(self, window: int) -> None:
+        self.losses, self.log_norms = _Series(window), _Series(window)
+        self.usual_size = 0.0
+        self.alarms_in_a_row = 0
+
+    def state_dict(self) -> State:
+        return {**vars(self), "losses": self.losses.state_dict(), "log_norms": self.log_norms.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.losses.load_state_dict(state["losses"])
+        self.log_norms.load_state_dict(state["log_norms"])
+        self.usual_size, self.alarms_in_a_row = state["usual_size"], state["alarms_in_a_row"]
+
+
 @dataclass(kw_only=True)
 class Spike(Policy):
     """conf/policy/spike.yaml explains the settings. The engine itself raises the alarm for non-finite numbers."""
@@ -62,35 +80,40 @@ class Spike(Policy):
 
     def __post_init__(self) -> None:
         self.recording = Recording(**{name: getattr(self, name) for name in Recording.__annotations__})
-        self._losses, self._log_norms = _Series(self.window), _Series(self.window)
-        self._usual_size = 0.0
-        self._alarms_in_a_row = 0
+        self._baselines: defaultdict[str, _Baseline] = defaultdict(partial(_Baseline, self.window))
 
     def gradients_ready(self, event: GradientsReady) -> Reply:
         if not (math.isfinite(event.loss) and math.isfinite(event.grad_norm)):
             return None
-        log_norm = math.log(event.grad_norm) if event.grad_norm > 0 else None
-        reason = self._examine(event, log_norm) if event.step > self.warmup and self._losses.recent else None
-        self._alarms_in_a_row = self._alarms_in_a_row + 1 if reason else 0
+        baseline, log_norm = (
+            self._baselines[event.optimizer],
+            math.log(event.grad_norm) if event.grad_norm > 0 else None,
+        )
+        reason = (
+            self._examine(event, log_norm, baseline)
+            if event.step > self.warmup and baseline.losses.recent
+            else None
+        )
+        baseline.alarms_in_a_row = baseline.alarms_in_a_row + 1 if reason else 0
         # A spike is kept out of the baseline, or it would hide the next; a lasting change becomes the baseline.
-        if self._alarms_in_a_row == 0 or self._alarms_in_a_row > self.window:
-            self._losses.add(event.loss)
+        if baseline.alarms_in_a_row == 0 or baseline.alarms_in_a_row > self.window:
+            baseline.losses.add(event.loss)
             if log_norm is not None:
-                self._log_norms.add(log_norm)
-            self._usual_size += (event.size - self._usual_size) / min(self._losses.count, _MEMORY)
+                baseline.log_norms.add(log_norm)
+            baseline.usual_size += (event.size - baseline.usual_size) / min(baseline.losses.count, _MEMORY)
         return Alarm(reason) if reason else None
 
-    def _examine(self, event: GradientsReady, log_norm: float | None) -> str | None:
-        loss, mean = event.loss, self._losses.mean
+    def _examine(self, event: GradientsReady, log_norm: float | None, baseline: _Baseline) -> str | None:
+        loss, mean = event.loss, baseline.losses.mean
         if mean > 0 and loss > self.factor * mean:
             return f"loss {loss:.4g} is over {self.factor:g} times the recent mean of {mean:.4g}"
         if self.outlier is None:
             return None
         # A short batch is noisier, through no fault of the run.
-        noise = math.sqrt(self._usual_size / event.size) if event.size < self._usual_size else 1.0
-        if loss - mean > self.outlier * noise * max(self._losses.spread, 0.02 * abs(mean), 1e-3):
+        noise = math.sqrt(baseline.usual_size / event.size) if event.size < baseline.usual_size else 1.0
+        if loss - mean > self.outlier * noise * max(baseline.losses.spread, 0.02 * abs(mean), 1e-3):
             return f"loss {loss:.4g} is an outlier from the recent mean of {mean:.4g}"
-        norms = self._log_norms
+        norms = baseline.log_norms
         if log_norm is not None and log_norm - norms.mean - math.log(noise) > max(
             self.outlier / 2 * norms.spread, _MIN_NORM_RATIO
         ):
@@ -98,14 +121,10 @@ class Spike(Policy):
         return None
 
     def state_dict(self) -> State:
-        return {
-            "losses": self._losses.state_dict(),
-            "log_norms": self._log_norms.state_dict(),
-            "usual_size": self._usual_size,
-            "alarms_in_a_row": self._alarms_in_a_row,
-        }
+        others = {name: one.state_dict() for name, one in self._baselines.items() if name != MAIN}
+        return self._baselines[MAIN].state_dict() | ({"optimizers": others} if others else {})
 
     def load_state_dict(self, state: State) -> None:
-        self._losses.load_state_dict(state["losses"])
-        self._log_norms.load_state_dict(state["log_norms"])
-        self._usual_size, self._alarms_in_a_row = state["usual_size"], state["alarms_in_a_row"]
+        self._baselines.clear()
+        for name, saved in {MAIN: state, **state.get("optimizers", {})}.items():
+            self._baselines[name].load_state_dict(saved)

@@ -11,8 +11,11 @@ from steadytrain.contracts import (
     Pause,
     Policy,
     Reply,
+    RunStarted,
+    Scalars,
     State,
     StepFinished,
+    StepValidated,
     Stop,
     ValidationStarted,
 )
@@ -47,7 +50,7 @@ class LossStop(Policy):
 
 @dataclass
 class EarlyStop(Policy):
-    """Stops after `patience` epochs in a row that did not improve the metric by over `min_delta`."""
+    """Stops after `patience` validations in a row that did not improve the metric by over `min_delta`."""
 
     metric: str = "val/loss"
     mode: Mode = "min"
@@ -58,9 +61,15 @@ class EarlyStop(Policy):
         self.watches = self.metric
         self._improvement = Improvement(self.mode, rtol=math.inf, atol=self.min_delta)
 
+    def step_validated(self, event: StepValidated) -> Reply:
+        return self._stop_if_stalled(event.metrics, "validations")
+
     def epoch_finished(self, event: EpochFinished) -> Reply:
-        if self._improvement.stalls(self.metric, event.metrics, self.patience - 1):
-            return Stop(f"early_stop: {self.metric} has not improved for {self.patience} epochs")
+        return self._stop_if_stalled(event.metrics, "epochs")
+
+    def _stop_if_stalled(self, metrics: Scalars, unit: str) -> Reply:
+        if self._improvement.stalls(self.metric, metrics, self.patience - 1):
+            return Stop(f"early_stop: {self.metric} has not improved for {self.patience} {unit}")
         return None
 
     def state_dict(self) -> State:
@@ -78,10 +87,16 @@ class TimeLimit(Policy):
     margin_minutes: NonNegative = 0.0  # left for saving
 
     def __post_init__(self) -> None:
-        age = time.time() - (torchrun_agent() or psutil.Process()).create_time()
-        self._deadline = time.monotonic() - age + 60 * (self.minutes - self.margin_minutes)
+        self._start_clock((torchrun_agent() or psutil.Process()).create_time())
         self._mark: float | None = None
         self._validation_seconds = self._step_seconds = 0.0
+
+    def run_started(self, event: RunStarted) -> None:
+        if event.clock_start:
+            self._start_clock(event.clock_start)
+
+    def _start_clock(self, start: float) -> None:
+        self._deadline = time.monotonic() - (time.time() - start) + 60 * (self.minutes - self.margin_minutes)
 
     def _leave_unless_time_for(self, seconds: float) -> Reply:
         late = time.monotonic() + seconds >= self._deadline

@@ -1,7 +1,7 @@
 """Says what went wrong in a step: which samples, which module, which parameters."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -96,13 +96,13 @@ def describe_samples(
     return lines
 
 
-def largest_gradients(model: nn.Module, total: float) -> list[str]:
+def largest_gradients(model: nn.Module, among: Collection[Tensor], total: float) -> list[str]:
     norms = {
         name: whole(weight.grad).double().norm().item()
         for name, weight in model.named_parameters()
-        if weight.grad is not None
+        if weight in among and weight.grad is not None
     }
-    # The gradients have not yet been divided by the count, but their total norm is known.
+    # The gradients may not yet be divided by the count, but their total norm is known.
     raw_total = math.hypot(*norms.values())
     scale = total / raw_total if 0 < raw_total < math.inf and math.isfinite(total) else 1.0
     largest = worst_first(list(norms.items()))[:_SHOWN]

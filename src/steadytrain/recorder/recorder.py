@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steadytrain.contracts import Alarm, Batch, Recording, SkipUpdate, State, StepResult, Task
+from steadytrain.contracts import MAIN, Alarm, Batch, Recording, SkipUpdate, State, StepResult, Task
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.recorder.diagnosis import sample_losses, worst_first
@@ -31,6 +31,7 @@ class Evidence(NamedTuple):
     epoch: int
     batches: Sequence[Batch]
     result: StepResult
+    turn: int  # how many times the step had been judged before: once for each update that it makes
     updated: bool  # the objections came too late to drop the update
 
 
@@ -75,6 +76,8 @@ class Recorder:
         if not finite:
             alarms.add(f"non-finite {'gradient' if math.isfinite(result.loss) else 'loss'}")
         verdict, reason = ACCEPT, "; ".join(sorted(alarms))
+        if alarms and not evidence.updated and result.optimizers[0] != MAIN:
+            reason += f" for optimizers.{result.optimizers[0]}"
         if alarms and self.is_on:
             verdict = self._on_alarm(reason, finite or skipping, evidence)
             self._record(verdict, evidence)
@@ -135,6 +138,8 @@ class Recorder:
             "reason": verdict.reason,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
+            "optimizer": result.optimizers[0],
+            "turn": evidence.turn,
             "action": action,
             "diverged": verdict.action == "diverge",
             "threads": torch.get_num_threads(),

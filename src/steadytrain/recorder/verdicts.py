@@ -36,5 +36,7 @@ class Rollbacks:
         return any(first <= step <= last for first, last in self.rollbacks)
 
     def lr_scale(self, step: int) -> float:
+        if not self.rollbacks:
+            return 1.0
         cuts = zip(self.rollbacks, self.lr_factors, strict=True)
         return math.prod(factor for (first, _), factor in cuts if step >= first)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from steadytrain.contracts import Scalars
+from steadytrain.improvement import is_step_tag
 from steadytrain.runs.catalog import Checkpoint
 
 Best = dict[str, Any]  # metric, value and step, as run.json has them
@@ -51,12 +52,13 @@ class Criterion:
         """Best first.
 
         A validation that cut an epoch short counts only while it is the run's last, so that a run that goes
-        on from there ends like one that never stopped.
+        on from there ends like one that never stopped. One by step would have been made in any case.
         """
         checkpoints = list(checkpoints)
         scored = [
             one
             for one in checkpoints
-            if not math.isnan(self.score(one.metrics)) and (not one.cut_short or one is checkpoints[-1])
+            if not math.isnan(self.score(one.metrics))
+            and (not one.cut_short or one is checkpoints[-1] or is_step_tag(self.metric))
         ]
         return sorted(scored, key=lambda one: (self.cost(self.score(one.metrics)), one.step))

@@ -1,6 +1,7 @@
 """When checkpoints are written, in the background, and which are kept."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,6 +65,8 @@ class Checkpoints:
 
     def is_among_best(self, epoch: int, step: int, metrics: Scalars) -> bool:
         """Whether a checkpoint with these metrics would be kept for them."""
+        if math.isnan(self.criterion.score(metrics)):
+            return False
         self.wait()
         candidate = Checkpoint(self.folder.path, step, epoch, dict(metrics))
         earlier = [checkpoint for checkpoint in list_checkpoints(self.folder) if checkpoint.step < step]

@@ -54,7 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         default="scored",
         help="scored: as validated, with averages if there are any",
     )
-    option("evaluate watch", "--split", choices=("valid", "test"), default="valid")
+    option("evaluate", "--split", metavar="valid|test|valid_NAME", default="valid")
+    option("watch", "--split", choices=("valid", "test"), default="valid")
     option("evaluate watch", "--save-arrays", action="store_true", help="write arrays/SPLIT/step_N.npz")
     option("evaluate watch generate", "--device", default="auto")
     option("evaluate watch generate", "--threads", type=_count, help="default: as many as the run used")

@@ -1,5 +1,6 @@
 """`steadytrain report`."""
 
+import re
 from argparse import Namespace
 from collections import defaultdict
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 from steadytrain.app.saved_config import describe
 from steadytrain.engine.hardware import DEFAULT_THREADS
 from steadytrain.errors import UsageError
+from steadytrain.improvement import is_step_tag
 from steadytrain.loggers.metrics import read_metrics, tags_of
 from steadytrain.plotting import Mark
 from steadytrain.recorder.incidents import read_incident
@@ -55,11 +57,20 @@ def _run_report(folder: RunFolder) -> tuple[Page, str]:
             page.chart(series, "step", title, marks)
 
     page.text("Curves", "h2")
-    chart("Loss", "train/loss_step", "train/loss", "val/loss")
-    for name in (tag[4:] for tag in curves if tag.startswith("val/") and tag not in ("val/loss", "val/bpc")):
-        chart(name, f"train/{name}", f"val/{name}")
-    chart("Learning rate", "train/lr")
-    chart("Gradient norm", "train/grad_norm")
+    sets = [
+        prefix for prefix in dict.fromkeys(tag.partition("/")[0] for tag in curves) if prefix[:3] == "val"
+    ]
+    names = (
+        tag[4:] for tag in curves if tag.startswith("val/") and not is_step_tag(tag) and tag != "val/bpc"
+    )
+    for name in dict.fromkeys(("loss", *names)):
+        tags = [f"{prefix}/{name}" for prefix in ("train", *sets)]
+        chart("Loss" if name == "loss" else name, *(one for tag in tags for one in (f"{tag}_step", tag)))
+    for tag in curves:
+        if match := re.fullmatch(r"train/([^/]+)/loss", tag):
+            chart(f"Loss of {match[1]}", f"{tag}_step", tag)
+    chart("Learning rate", *(tag for tag in curves if tag.startswith("train/lr")))
+    chart("Gradient norm", *(tag for tag in curves if re.fullmatch(r"train/([^/]+/)?grad_norm", tag)))
     if driven := [tag for tag in curves if tag.startswith("policy/") and f"{tag}_step" not in curves]:
         page.text("Policy values", "h2")
         for tag in driven:
@@ -93,7 +104,7 @@ def _facts(folder: RunFolder, record: dict[str, Any], incidents: int) -> list[tu
     final = [
         f"{tag} {float(value):.5g}"
         for tag, value in record.get("metrics", {}).items()
-        if tag.startswith(("val/", "test/"))
+        if tag.startswith(("val/", "val_", "test/"))
     ]
     facts = {
         "Status": status + (f" ({record['reason']})" if record.get("reason") else ""),

@@ -5,22 +5,30 @@ from typing import Any
 
 from hydra.utils import instantiate
 
+from steadytrain.app import live
 from steadytrain.app.building import call, errors_named
 from steadytrain.app.trust import read_trusted
 from steadytrain.app.weights import Weights, load_into, read_weights
 from steadytrain.arrays import save_arrays
-from steadytrain.contracts import Shard
+from steadytrain.contracts import Output, Shard, Task
 from steadytrain.engine import Parallel
 from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.hardware import choose_device, configure_torch
-from steadytrain.errors import UsageError
+from steadytrain.errors import UsageError, suggest
 from steadytrain.processes import Processes
 from steadytrain.randomness import seed_everything
 from steadytrain.runs import RunFolder
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.folder import step_name
 from steadytrain.runs.storage import read_manifest
+
+
+class _NoTask(Task):
+    """Stands in for a live task that `load` was not given."""
+
+    def step(self, model: Any, batch: Any) -> Output:
+        raise live.not_given(["task"], "load")
 
 
 class SavedRun:
@@ -33,9 +41,13 @@ class SavedRun:
         threads: int | None = None,
         trust: bool = False,
         data_path: str | None = None,
+        objects: live.Objects | None = None,
     ) -> None:
+        """`objects` come from `load`, whose caller owns the process."""
         self.folder = RunFolder.existing(path)
-        self.config = read_trusted(self.folder.config, self.folder.path, trust, "--trust")
+        self.config = read_trusted(
+            self.folder.config, self.folder.path, trust, "--trust" if objects is None else "trust=True"
+        )
         if data_path:
             if "path" not in self.config["data"]:
                 raise UsageError("--data-path does not apply: this run's data has no data.path.")
@@ -43,16 +55,35 @@ class SavedRun:
         record = self.folder.record()
         self._provenance = record.get("provenance", {})
         # The thread count decides the order of additions, and so the last digits.
-        latest = (record.get("resumes") or [self._provenance])[-1]
-        configure_torch(threads or latest.get("threads"), self.config["trainer"]["deterministic"])
+        threads = threads or (record.get("resumes") or [self._provenance])[-1].get("threads")
+        self._settings = threads, self.config["trainer"]["deterministic"], objects is None
+        configure_torch(*self._settings)
         seed_everything(self.config["seed"])
+        facts = self._put_objects(objects or {})
         self.data = self._build("data")
         self.data.restore(self.folder.data)
-        facts = self.data.facts()
+        facts |= self.data.facts()
         self.task, self.model = self._build("task", **facts), self._build("model", **facts)
         self._parallel = Parallel(Processes())
-        self._parallel.distribute(self.model, self.task, choose_device(device, "--device"))
+        self._parallel.distribute(
+            self.model, self.task, choose_device(device, "--device" if objects is None else "device")
+        )
         self.model.eval()
+
+    def _put_objects(self, objects: live.Objects) -> dict[str, Any]:
+        """Returns the facts of a live training set. What is not given has a stand-in, until it is needed."""
+        saved = live.descriptions(self.config)
+        self._absent = saved.keys() - objects.keys()
+        self._has_live_data = any(key.startswith("data.") for key in {*saved, *objects})
+        if "model" in self._absent:
+            raise live.not_given(["model"], "load")
+        self._differing = {
+            key for key in saved.keys() & objects.keys() if live.describe(key, objects[key]) != saved[key]
+        }
+        stand_ins = {key: _NoTask() if key == "task" else range(2**31) for key in self._absent}
+        for key, content in (stand_ins | dict(objects)).items():
+            live.put(self.config, key, live.node_of(content, {}))
+        return dict(saved.get("data.train", {}).get("facts", {}))
 
     def _build(self, key: str, **offered: Any) -> Any:
         with errors_named(key):
@@ -60,20 +91,29 @@ class SavedRun:
 
     def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> None:
         load_into(self.model, read_weights(checkpoint, weights), str(checkpoint.path))
-        apply_attributes(read_manifest(checkpoint.path)["attributes"], self.model, self.task)
+        task = {} if "task" in self._absent else {"task": self.task}
+        apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, **task)
 
     def check_split(self, split: str) -> None:
         if split not in self.data.splits:
-            raise UsageError(f"This run's data has no {split} split.")
+            raise UsageError(f"This run's data has no {split} split. {suggest(split, self.data.splits)}")
+        key = f"data.{split.replace('valid_', 'valid_sets.', 1)}"
+        if needed := self._absent & {"task", key}:
+            raise live.not_given(sorted(needed), "load")
         if not self.data.is_restored(split):
             self.data.prepare(self.folder.data)
-        if self.data.checksums() != self._provenance.get("data_checksums", self.data.checksums()):
+        found = self.data.checksums()
+        saved = self._provenance.get("data_checksums", found)
+        if self._has_live_data:  # of which the other splits may be stand-ins
+            found, saved = found.get(split), saved.get(split, found.get(split))
+        if found != saved or key in self._differing:
             raise UsageError(
                 f"The data has changed since {self.folder.path} was trained, so its scores would not compare."
             )
 
     def evaluate(self, split: str, arrays_of_step: int | None = None) -> dict[str, float]:
         """Scores the loaded weights, and saves their arrays if a step number is given for the file."""
+        configure_torch(*self._settings)
         evaluator = Evaluator(self._parallel, self.config["trainer"]["precision"], self.config["metrics"])
         stream = self.data.stream(split, self.config["seed"], Shard())
         try:

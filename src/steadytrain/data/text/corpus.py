@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from steadytrain.contracts import Data
+from steadytrain.data.streams import further_splits
 from steadytrain.data.text.cache import cached, entry_for
 from steadytrain.data.text.token_files import VocabularySettings, id_type
 from steadytrain.data.text.tokenizers import Level, Tokenizer
@@ -35,6 +36,11 @@ class Corpus(Data):
     min_count: Count = 1
     batch_size: Count = 20
     eval_batch_size: Count | None = None
+    valid_sets: Mapping[str, Any] | None = (
+        None  # further ones, by name: a file, or a list with one for each side
+    )
+
+    _FURTHER_FILES: ClassVar[tuple[str, ...]] = ("a text file",)
 
     @abstractmethod
     def _fingerprints(self) -> dict[str, str]:
@@ -43,6 +49,18 @@ class Corpus(Data):
     @abstractmethod
     def _build(self, folder: Path, given: Mapping[str, Tokenizer]) -> dict[str, Any]:
         """Writes `<split>*.bin` and `<side>.tokenizer.json`; returns `splits` and `notes` for the log."""
+
+    def _further(self) -> dict[str, list[Path]]:
+        """The files of each further validation set, by split."""
+        found = {}
+        for split, files in further_splits(self.valid_sets).items():
+            paths = files if isinstance(files, list) else [files]
+            if len(paths) != len(self._FURTHER_FILES) or not all(isinstance(path, str) for path in paths):
+                raise UsageError(
+                    f"data.valid_sets.{split[6:]} must name {' and '.join(self._FURTHER_FILES)}."
+                )
+            found[split] = [Path(path).expanduser() for path in paths]
+        return found
 
     def _reading_settings(self) -> list[Any]:
         """The subclass's settings that change what `_build` writes."""
@@ -58,7 +76,12 @@ class Corpus(Data):
         return VocabularySettings(self.level, size, self.min_count)
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
-        self._checksums = self._fingerprints()
+        further = {
+            f"{split}.{side}": path
+            for split, paths in self._further().items()
+            for side, path in enumerate(paths)
+        }
+        self._checksums = self._fingerprints() | file_checksums(further)
         given = _load_tokenizers(vocabulary_from) if vocabulary_from else {}
         for tokenizer in given.values():
             if tokenizer.level != self.level:

@@ -36,6 +36,7 @@ class SentencePairs(Corpus):
     shared_vocabulary: bool = False
 
     domain = "parallel text"
+    _FURTHER_FILES = ("a list of a source file", "a target file")
 
     @abstractmethod
     def _pairs(self) -> Mapping[str, Iterable[tuple[str, str]]]:
@@ -45,7 +46,11 @@ class SentencePairs(Corpus):
         return [self.shared_vocabulary]
 
     def _build(self, folder: Path, given: Mapping[str, Tokenizer]) -> dict[str, Any]:
-        splits = self._pairs()
+        encoding = getattr(self, "encoding", "utf-8")
+        further = {
+            split: _aligned(source, target, encoding) for split, (source, target) in self._further().items()
+        }
+        splits = {**self._pairs(), **further}
         notes = [_write_sides(folder, split, pairs) for split, pairs in splits.items()]
         for sides in [_SIDES] if self.shared_vocabulary else [_SIDES[:1], _SIDES[1:]]:
             names = [f"{split}.{side}" for split in splits for side in sides]
@@ -159,21 +164,22 @@ class ParallelText(SentencePairs):
         return [*super()._reading_settings(), self.encoding]
 
     def _pairs(self) -> Mapping[str, Iterable[tuple[str, str]]]:
-        return {split: self._aligned(*paths) for split, paths in self._files.items()}
+        return {split: _aligned(*paths, self.encoding) for split, paths in self._files.items()}
 
-    def _aligned(self, source: Path, target: Path) -> Iterator[tuple[str, str]]:
-        counts, surplus = [0, 0], False
-        for pair in zip_longest(*(lines(read_text(path, self.encoding)) for path in (source, target))):
-            counts = [count + (side is not None) for count, side in zip(counts, pair, strict=True)]
-            if None in pair:
-                surplus = True
-            else:
-                yield pair[0], pair[1]
-        if surplus:
-            raise UsageError(
-                f"{source} has {counts[0]} lines and {target} has {counts[1]}, so line {min(counts) + 1} "
-                "has no partner. Line n of one file must translate line n of the other."
-            )
+
+def _aligned(source: Path, target: Path, encoding: str) -> Iterator[tuple[str, str]]:
+    counts, surplus = [0, 0], False
+    for pair in zip_longest(*(lines(read_text(path, encoding)) for path in (source, target))):
+        counts = [count + (side is not None) for count, side in zip(counts, pair, strict=True)]
+        if None in pair:
+            surplus = True
+        else:
+            yield pair[0], pair[1]
+    if surplus:
+        raise UsageError(
+            f"{source} has {counts[0]} lines and {target} has {counts[1]}, so line {min(counts) + 1} "
+            "has no partner. Line n of one file must translate line n of the other."
+        )
 
 
 def _has_suffix(suffix: str, path: Path) -> bool:

@@ -37,9 +37,15 @@ class RunningText(Corpus):
         """By split. If there is only "train", its last tenth is held out."""
 
     def _build(self, folder: Path, given: Mapping[str, Tokenizer]) -> dict[str, Any]:
-        sources = self._sources()
+        sources, encoding = self._sources(), getattr(self, "encoding", "utf-8")
+        further = {split: partial(read_text, path, encoding) for split, (path,) in self._further().items()}
         tokenizer, lacking = tokenise(
-            sources, ["train"], self._vocabulary, folder, given.get("text"), carve=len(sources) == 1
+            {**sources, **further},
+            ["train"],
+            self._vocabulary,
+            folder,
+            given.get("text"),
+            carve=len(sources) == 1,
         )
         tokenizer.save(folder / "text.tokenizer.json")
         self._folder, self._tokenizers = folder, {"text": tokenizer}

@@ -40,12 +40,12 @@ def tokenise(
 ) -> tuple[Tokenizer, dict[str, int]]:
     """Writes `<name>.bin` for each source. Returns the tokenizer and how many tokens of each it lacked.
 
-    `train` names the sources that the vocabulary comes from. With `carve` there is one source, "train",
-    and its last tenth becomes "valid".
+    `train` names the sources that the vocabulary comes from. With `carve`, the last tenth of "train"
+    becomes "valid".
     """
     if settings.level == "bpe":
         if carve:
-            sources, carve = _carve_text(sources["train"]), False
+            sources, carve = {**sources, **_carve_text(sources["train"])}, False
         texts = (chunk for name in train for chunk in sources[name]())
         tokenizer = tokenizer or BytePairs.train(texts, settings.size)
     reader = tokenizer or Vocabulary(settings.level, room=MAX_DISTINCT)
@@ -60,7 +60,7 @@ def tokenise(
     if carve:
         raw, total = spans["train"].path, spans["train"].stop
         cut = int(total * TRAIN_SHARE)
-        spans = {"train": _Span(raw, 0, cut), "valid": _Span(raw, cut, total)}
+        spans |= {"train": _Span(raw, 0, cut), "valid": _Span(raw, cut, total)}
 
     renumbering = np.arange(len(reader), dtype=np.uint32)
     if tokenizer is None:

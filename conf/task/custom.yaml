@@ -1,0 +1,2 @@
+# Any steadytrain.contracts.Task: give its class here, and its arguments beside it.
+_target_: null

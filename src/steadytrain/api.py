@@ -1,0 +1,198 @@
+"""`fit` and `load`: training and its results from a notebook or a script."""
+
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from steadytrain.app import live
+from steadytrain.app.arguments import Arguments, key_of
+from steadytrain.app.borrowing import borrowed_process
+from steadytrain.app.checking import interpolated_keys, resolve
+from steadytrain.app.components import Config
+from steadytrain.app.composing import compose_config, register_resolvers
+from steadytrain.app.invocation import Invocation
+from steadytrain.app.job import Job
+from steadytrain.app.saved_config import read_config
+from steadytrain.app.script import ROOT, load_script
+from steadytrain.app.weights import choose_checkpoint
+from steadytrain.contracts import Policy, Task, Update
+from steadytrain.engine.bindings import apply_attributes
+from steadytrain.errors import UsageError, suggest
+from steadytrain.loggers.metrics import read_metrics, tags_of
+from steadytrain.processes import connect
+from steadytrain.runs import RunFolder
+from steadytrain.runs.folder import step_folders
+from steadytrain.tools.saved_run import SavedRun
+
+
+class Run:
+    """A run's record, and a model with the weights of one of its checkpoints. `fit` and `load` return it."""
+
+    def __init__(
+        self, path: Path | str, checkpoint: str | None, objects: live.Objects, device: str, trust: bool
+    ) -> None:
+        self._folder = RunFolder.existing(path)
+        self._checkpoint, self._objects, self._device, self._trust = checkpoint, objects, device, trust
+        record = self._folder.record()
+        self.path = self._folder.path
+        self.status: str = record.get("status", "not started")
+        self.reason: str | None = record.get("reason")
+        self.best: dict[str, Any] | None = record.get("best")  # metric, value and step
+        # The latest validation's, and the test's.
+        self.metrics = {tag: float(value) for tag, value in record.get("metrics", {}).items()}
+        self.config: DictConfig = OmegaConf.create(read_config(self._folder.config), flags={"readonly": True})
+
+    def __repr__(self) -> str:
+        best = (
+            self.best
+            and f", best {self.best['metric']} {float(self.best['value']):.5g} at step {self.best['step']}"
+        )
+        return f"<Run {self.path}: {self.status}{best or ''}>"
+
+    @cached_property
+    def _saved(self) -> SavedRun:
+        with borrowed_process():
+            checkpoint = choose_checkpoint(self._folder, self._checkpoint)
+            saved = SavedRun(self.path, self._device, trust=self._trust, objects=self._objects)
+            saved.load(checkpoint)
+        return saved
+
+    @property
+    def model(self) -> nn.Module:
+        """In eval mode, with the weights that validation scored: the averages, where there are any."""
+        return self._saved.model
+
+    def evaluate(self, split: str = "valid") -> dict[str, float]:
+        """Scores `model` on "valid", "test" or "valid_NAME"."""
+        with borrowed_process():
+            self._saved.check_split(split)
+            return self._saved.evaluate(split)
+
+    def history(self, tag: str) -> list[float]:
+        """Each value that was logged under the tag."""
+        return [line[tag] for line in self._lines(tag)]
+
+    def steps(self, tag: str) -> list[int]:
+        """The step of each value in `history`."""
+        return [line["step"] for line in self._lines(tag)]
+
+    def _lines(self, tag: str) -> list[dict[str, Any]]:
+        lines = list(read_metrics(self._folder.metrics))
+        if tag not in (logged := {one for line in lines for one in tags_of(line)}):
+            raise UsageError(f"This run has not logged '{tag}'. {suggest(tag, logged)}")
+        return [line for line in lines if tag in line]
+
+
+def fit(
+    *overrides: str,
+    model: nn.Module | None = None,
+    train: Any = None,
+    valid: Any = None,
+    test: Any = None,
+    valid_sets: Mapping[str, Any] | None = None,
+    task: Task | None = None,
+    update: Update | None = None,
+    policies: Sequence[Policy] | Mapping[str, Policy] | None = None,
+    config_dir: Path | str | None = None,
+) -> Run:
+    """Trains as src/train.py does with these overrides. Each object that is given takes the place of the config's."""
+    objects = live.by_key(
+        model=model,
+        train=train,
+        valid=valid,
+        test=test,
+        valid_sets=valid_sets,
+        task=task,
+        update=update,
+        policies=policies,
+    )
+    arguments = _arguments(overrides, objects, config_dir)
+    invocation = Invocation(
+        "steadytrain.fit", shlex.join(["steadytrain.fit", *overrides]), called_at=time.time()
+    )
+    trainable = (
+        {parameter: parameter.requires_grad for parameter in model.parameters()} if model is not None else {}
+    )
+    with borrowed_process():
+        saved_keys = arguments.start_from_saved_config() or ()
+        register_resolvers(invocation)
+        cfg, processes = compose_config(arguments, ROOT / "conf"), connect()
+        config = resolve(cfg)
+        path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
+        _put_objects(config, objects, RunFolder(str(path)))
+        job = Job(config, Path(str(path)), processes, invocation)
+        try:
+            job.execute(load_script("train").train, {*interpolated_keys(cfg), *saved_keys})
+        finally:
+            for parameter, flag in trainable.items():
+                parameter.requires_grad, parameter.grad = flag, None
+    run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
+    if model is not None and step_folders(job.folder.checkpoints):
+        _ = run.model  # the caller holds this object, so it must not change later
+    return run
+
+
+def load(
+    path: Path | str,
+    checkpoint: str | int | None = None,
+    *,
+    model: nn.Module | None = None,
+    valid: Any = None,
+    test: Any = None,
+    valid_sets: Mapping[str, Any] | None = None,
+    task: Task | None = None,
+    device: str = "auto",
+    trust: bool = False,
+) -> Run:
+    """`checkpoint` is "best", "last" or a step; by default the best, if there is one."""
+    objects = live.by_key(model=model, valid=valid, test=test, valid_sets=valid_sets, task=task)
+    run = Run(path, None if checkpoint is None else str(checkpoint), objects, device, trust)
+    if model is not None:
+        _ = run.model
+    elif checkpoint is not None:
+        choose_checkpoint(RunFolder(path), str(checkpoint))
+    return run
+
+
+def _arguments(overrides: Sequence[str], objects: live.Objects, config_dir: Path | str | None) -> Arguments:
+    if wrong := [one for one in overrides if not isinstance(one, str)]:
+        raise UsageError(
+            f"Overrides are strings, as in 'seed=1', not {type(wrong[0]).__name__}. Pass objects by keyword."
+        )
+    arguments = Arguments.parse(list(overrides))
+    keys = [key_of(override).rpartition("@")[2] for override in arguments.overrides]
+    if arguments.flags or "replay" in keys:
+        raise UsageError(
+            f"fit takes overrides such as 'seed=1', not '{(arguments.flags or ['replay'])[0]}'. "
+            "Sweeps and replays need the command line."
+        )
+    for key in keys:
+        if replaced := [one for one in objects if f"{key}.".startswith(f"{one}.")]:
+            raise UsageError(
+                f"The override of {key} would have no effect, since {replaced[0]} is given as an object."
+            )
+    if "resume" not in keys:
+        if any(key.startswith("data.") for key in objects) and not {"data", "experiment"} & set(keys):
+            arguments.overrides.insert(0, "data=dataset")
+        if "model" in objects:
+            arguments.overrides.insert(0, "model=custom")
+    if config_dir:
+        arguments.flags += ["--config-dir", str(config_dir)]
+    return arguments
+
+
+def _put_objects(config: Config, objects: live.Objects, folder: RunFolder) -> None:
+    if "model" in objects and config["parallel"]["_target_"].endswith("FullySharded"):
+        raise UsageError(
+            "parallel=fsdp would take your model object apart. Name its class in the config instead."
+        )
+    for key, content in objects.items():
+        live.put(config, key, live.node_of(content, live.describe(key, content)))
+    # In the earlier call, policies wrote to these very objects.
+    apply_attributes(folder.record().get("undriven", {}), **objects)

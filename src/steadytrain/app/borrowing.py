@@ -1,0 +1,48 @@
+"""Lets a run use its caller's process, and gives that back as it was."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from steadytrain.app.console import console_handler
+from steadytrain.randomness import generators_preserved
+
+# Hydra, the random generators and torch's settings belong to the whole process, so runs take turns.
+_TURN = threading.RLock()
+
+
+@contextmanager
+def borrowed_process() -> Iterator[None]:
+    with _TURN, ExitStack() as undo:
+        undo.enter_context(generators_preserved())
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(
+            _set_deterministic,
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+
+        package = logging.getLogger("steadytrain")
+        if package.level == logging.NOTSET:
+            package.setLevel(logging.INFO)
+            undo.callback(package.setLevel, logging.NOTSET)
+        if not package.hasHandlers():  # otherwise the caller's logging shows our lines
+            package.addHandler(console := console_handler(os.environ.get("RANK", "0") == "0"))
+            undo.callback(package.removeHandler, console)
+        yield
+
+
+def _set_deterministic(enabled: bool, warn_only: bool) -> None:
+    if enabled or torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

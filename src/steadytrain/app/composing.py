@@ -1,0 +1,88 @@
+"""Composing conf/ with Hydra: our resolvers, and its errors in plain words."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from steadytrain.app.arguments import Arguments, key_of
+from steadytrain.app.invocation import Invocation
+from steadytrain.app.saved_config import leaves
+from steadytrain.errors import UsageError, suggest
+
+
+def register_resolvers(invocation: Invocation) -> None:
+    def sweep_dir(run_dir: Any) -> str:
+        return os.path.abspath(os.path.expanduser(run_dir or invocation.new_folder))
+
+    OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
+    OmegaConf.register_new_resolver("sweep_dir", sweep_dir, replace=True)
+    OmegaConf.register_new_resolver("invocation", lambda: invocation, replace=True)
+
+
+def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
+    """`${if_model:[LSTM],20,0.1}` is 20 if the model's class is LSTM."""
+    return then if str(_root_.model.get("_target_")).rpartition(".")[2] in names else otherwise
+
+
+def compose_config(arguments: Arguments, conf: Path) -> DictConfig:
+    try:
+        return _compose(arguments.flag("--config-name") or "train", arguments.overrides, arguments, conf)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UsageError(explain(error, arguments, conf)) from None
+
+
+def _compose(name: str, overrides: list[str], arguments: Arguments, conf: Path) -> DictConfig:
+    """It leaves alone a Hydra that the caller has started."""
+    if extra := arguments.flag("--config-dir") or arguments.flag("-cd"):
+        if not Path(extra).is_dir():
+            raise UsageError(f"The config folder {extra} does not exist.")
+        overrides = [*overrides, f"hydra.searchpath=['file://{Path(extra).absolute()}']"]
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(conf.resolve()), version_base="1.3"):
+            return compose(name, overrides)
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
+    message = str(error).split("\n\nConfig search path")[0].split("\nSee https://")[0].strip()
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"There is no {group} named '{name}'. {suggest(name, error.options)}"
+    if match := re.search(r"Could not override '([^']+)'", message):
+        key = match[1]
+        if (
+            key.startswith("policy.")
+            and (conf / "policy" / f"{key.split('.')[1]}.yaml").exists()
+            and f"policy.{key.split('.')[1]}._target_" not in _keys(arguments, conf)
+        ):
+            return f"{key}: that policy is not on. Add it with +policy={key.split('.')[1]}."
+        groups = [folder.name for folder in conf.iterdir() if folder.is_dir()]
+        return f"Unknown key {key}. {suggest(key, [*_keys(arguments, conf), *groups])} To add a new key, write +{key}=..."
+    if type(error).__name__ == "OverrideParseException":
+        return f"Cannot read the override {getattr(error, 'override', '')}: {message}\nQuote a value with special characters: \"key='a=b,c'\"."
+    cause = str(error.__cause__ or "").partition("\n")[0]
+    return f"{message}\n{cause}" if cause and cause not in message else message
+
+
+def _keys(arguments: Arguments, conf: Path) -> list[str]:
+    """The keys that the command's choice of groups has."""
+    choices = [
+        re.sub(r"^([^\[,]*),.*", r"\1", one)
+        for one in arguments.overrides
+        if (conf / key_of(one).partition("@")[0]).is_dir()
+    ]
+    try:
+        cfg = _compose("train", choices, arguments, conf)
+    except HydraException:
+        cfg = _compose("train", [], arguments, conf)
+    return [key for key, _ in leaves(OmegaConf.to_container(cfg))]

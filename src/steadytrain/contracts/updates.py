@@ -1,0 +1,69 @@
+"""A training method: what is done with one step's batches."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from steadytrain.contracts.common import State
+from steadytrain.contracts.tasks import Output
+
+MAIN = "main"  # the name of `optimizer`, beside those in `optimizers`
+
+Loss = Callable[[Any, Any], Output]  # of the model and a batch, as `Task.step` is
+
+
+class StepResult(NamedTuple):
+    """What one pass forward and backward gave, over a step's batches and all processes."""
+
+    loss: float  # the mean, as it is reported
+    objective: float  # the mean that was differentiated
+    grad_norm: float  # before clipping
+    sums: dict[str, float]  # count, examples, loss, parts/*, and the task's metrics
+    outputs: list[Output]  # this process's, one for each batch
+    optimizers: Sequence[str]  # whose parameters got the gradients
+    overflow: bool  # the fp16 scaler's ordinary overflow
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """The mean of each named term of the objective."""
+        return {
+            name[6:]: value / self.sums["count"] for name, value in self.sums.items() if name[:6] == "parts/"
+        }
+
+
+class Step(Protocol):
+    """One step, as an `Update` sees it. It takes care of accumulation, precision and the other processes."""
+
+    task: Any
+    model: Any
+    number: int  # the first is 1
+    optimizers: Sequence[str]  # "main", then the names in `optimizers`
+
+    def gradients(self, loss: Loss | None = None, of: str | Sequence[str] = MAIN) -> StepResult:
+        """Sets `.grad` of these optimizers' parameters to the gradient of the mean loss; by default, the task's."""
+
+    def apply(self, of: str | Sequence[str] = MAIN, closure: Callable[[], StepResult] | None = None) -> bool:
+        """Clips, and steps these optimizers. False if the update was dropped, as a non-finite one is."""
+
+    def parameters(self, of: str | Sequence[str] = MAIN) -> list[Tensor]:
+        """Those of these optimizers' parameters that are not frozen."""
+
+
+class Update:
+    """Called once a step. This one trains every optimizer on the task's loss; subclasses do otherwise."""
+
+    def __call__(self, step: Step) -> None:
+        step.gradients(of=step.optimizers)
+        step.apply(step.optimizers)
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass

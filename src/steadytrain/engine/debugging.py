@@ -1,0 +1,32 @@
+"""What `trainer.debug` changes, besides the settings in conf/debug/."""
+
+from dataclasses import replace
+from typing import Literal
+
+from steadytrain.contracts import Batch, BatchStream, State
+from steadytrain.tensors import cloned
+
+Debug = Literal["quick", "overfit", "anomaly"]
+
+# Of each held-out pass, and between validations by step, under `quick` and `overfit`.
+FEW = 2
+
+
+class Repeated(BatchStream):
+    """A stream's first batch, again and again."""
+
+    def __init__(self, stream: BatchStream) -> None:
+        self._batch = replace(next(stream), fresh=True, last=True)
+        stream.close()
+
+    def __next__(self) -> Batch:
+        return replace(self._batch, data=cloned(self._batch.data))  # a model may write to its input
+
+    def length(self, pass_index: int) -> int:
+        return 1
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass

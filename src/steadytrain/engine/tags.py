@@ -1,0 +1,56 @@
+"""The scalars that the engine logs, by tag."""
+
+import math
+from collections.abc import Mapping
+
+from steadytrain.contracts import MAIN, Scalars
+from steadytrain.engine.step import Step
+
+
+def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, float]:
+    count = sums.get("count", 0.0)
+    loss = sums["loss"] / count if count else math.nan
+    scalars = {f"{prefix}/loss": loss}
+    if counts_tokens:
+        scalars[f"{prefix}/ppl"] = math.inf if loss > 709 else math.exp(loss)
+        scalars[f"{prefix}/bpc"] = loss / math.log(2)
+    for name in sorted(sums.keys() - {"count", "examples", "loss"}):
+        scalars[f"{prefix}/{name.replace('parts/', 'loss/', 1)}"] = sums[name] / count if count else math.nan
+    return scalars
+
+
+def step_scalars(step: Step) -> dict[str, float]:
+    """Of each optimizer for which the step has computed gradients."""
+    scalars = {}
+    for name, norm in step.norms.items():
+        own = "" if name == MAIN else f"/{name}"
+        if result := step.results.get(name):
+            scalars[f"train{own}/loss_step"] = result.loss
+            scalars |= {f"train{own}/loss_step/{part}": value for part, value in result.parts.items()}
+        for entry, rate in step.rates.get(name, {"": 0.0}).items():
+            scalars[f"train/lr{own}/{entry}".rstrip("/")] = rate
+        scalars[f"train{own}/grad_norm"] = norm
+    return scalars
+
+
+def epoch_scalars(sums: Mapping[str, Scalars], seconds: float, counts_tokens: bool) -> dict[str, float]:
+    """From the epoch's sums, by optimizer."""
+    scalars = mean_scalars("train", sums.get(MAIN, {}), counts_tokens)
+    for name in sorted(sums.keys() - {MAIN}):
+        scalars |= mean_scalars(f"train/{name}", sums[name], counts_tokens=False)
+    busiest = max(sums.values(), key=lambda one: one.get("examples", 0.0))
+    scalars["speed/examples_per_second"] = busiest.get("examples", 0.0) / seconds
+    if counts_tokens:
+        scalars["speed/tokens_per_second"] = busiest.get("count", 0.0) / seconds
+    return scalars
+
+
+def prefix_of(split: str) -> str:
+    """Its tags start with this: "valid" gives "val", and "valid_news" gives "val_news"."""
+    return "val" + split[5:] if split.partition("_")[0] == "valid" else split
+
+
+def on_step_axis(tag: str) -> str:
+    """As in training: val/loss gives val/loss_step, and val/loss/PART gives val/loss_step/PART."""
+    prefix, name, *part = tag.split("/")
+    return "/".join([prefix, f"{name}_step", *part])
