@@ -5,6 +5,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from steadytrain.runs.storage import read_state
 from steadytrain.tools import cli
+from toys import Points
 
 # Hydra composes each config a second time only to look for `hydra.mode`, which no test sets.
 # That is a third of a small run. Tests that start src/train.py itself still pay it.
@@ -143,7 +145,7 @@ class Process:
         self._process.join()
 
 
-def torchrun(*overrides, processes=2, expect=0, **environment):
+def torchrun(*overrides, processes=2, expect=0, script=TRAIN, **environment):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = {
@@ -152,7 +154,7 @@ def torchrun(*overrides, processes=2, expect=0, **environment):
         **{key: str(value) for key, value in environment.items()},
     }
     done = subprocess.run(
-        [*launcher, TRAIN, *overrides], capture_output=True, text=True, env=environment, timeout=300
+        [*launcher, script, *overrides], capture_output=True, text=True, env=environment, timeout=300
     )
     assert done.returncode == expect, done.stderr
     return Result(done.returncode, done.stdout, done.stderr)
@@ -230,3 +232,27 @@ def assert_same_run(one, other):
 def fingerprint(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path: (hashlib.sha256(path.read_bytes()).hexdigest(), path.stat().st_mtime_ns) for path in files}
+
+
+def plain_batches(epochs=3):
+    """(epoch, inputs, labels), as POINTS gives them without shuffling."""
+    data = Points(90, 0)
+    return [
+        (epoch, *batch)
+        for epoch in range(epochs)
+        for batch in zip(data.points.split(16), data.labels.split(16), strict=True)
+    ]
+
+
+def seeded(model_class, **arguments):
+    torch.manual_seed(0)
+    return model_class(**arguments)
+
+
+def assert_weights(run, model, **tolerances):
+    torch.testing.assert_close(state(run)["shared"]["model"], model.state_dict(), **tolerances)
+
+
+def doc_blocks(page):
+    """(language, text) of each block of code."""
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)

@@ -200,3 +200,8 @@ def two_part_loss(prediction, target):
 
 def collate_as_dict(samples):
     return {"x": torch.stack([x for x, _ in samples]), "target": torch.stack([y for _, y in samples])}
+
+
+def root_loss(prediction, target):
+    """Finite, with a gradient that is not."""
+    return (0 * prediction).sqrt().sum(1)
