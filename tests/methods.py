@@ -79,7 +79,8 @@ class Pair(nn.Module):
 class Adversarial(Task):
     """With a gradient penalty. At a sample far from the rest, one of its losses is multiplied by `poison_by`."""
 
-    def __init__(self, poison_by=1.0, poisoned="critic"):
+    def __init__(self, poison_by=1.0, poisoned="critic", penalised=True):
+        self.penalised = penalised
         self.poison_by, self.poisoned = float(poison_by), poisoned
 
     def _weights(self, batch, loss):
@@ -89,7 +90,7 @@ class Adversarial(Task):
     def critic_loss(self, model, batch):
         real = batch[0].clone().requires_grad_()
         scores = model.score(real)
-        (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+        slope = torch.autograd.grad(scores.sum(), real, create_graph=True)[0] if self.penalised else 0 * real
         penalty = 0.1 * slope.square().sum(1)
         losses = F.softplus(-scores) + F.softplus(model.score(model.fake(batch[0]))) + penalty
         return Output(losses * self._weights(batch, "critic"), len(real), parts={"penalty": penalty.sum()})

@@ -242,6 +242,9 @@ def test_two_processes_give_one_processs_result_and_resume_exactly(method, mode)
     if (method, mode) == ("lbfgs", "parallel=fsdp"):
         assert "cannot go with parallel=fsdp" in torchrun(*base, mode, "run_dir=two", expect=1).err
         return
+    if (method, mode) == ("gan", "parallel=fsdp"):
+        assert "as a gradient penalty does" in torchrun(*base, mode, "run_dir=two", expect=1).err
+        base += ("+task.penalised=false",)
     train(*base, "run_dir=one")
     torchrun(*base, mode, "run_dir=two")
     torch.testing.assert_close(

@@ -206,7 +206,8 @@ def test_a_further_set_of_sentence_pairs_is_decoded_against_its_own_references()
     Path("a.tgt").write_text("1999-05-03\n2001-06-04\n")
     train(
         *DATES,
-        "trainer.max_steps=1",
+        "trainer.max_epochs=1",
+        "trainer.steps_per_epoch=30",
         "task.scores=[chrf]",
         "+data.valid_sets.mine=[a.src,a.tgt]",
         "run_dir=run",
