@@ -154,17 +154,19 @@ def test_an_ended_run_only_opens_and_can_be_extended():
     assert_same_run("straight", "run")
 
 
-def test_other_objects_are_not_taken_for_the_runs():
+def test_other_objects_are_not_taken_for_the_runs(caplog):
     tensors = torch.utils.data.TensorDataset(ROWS.points, ROWS.labels)
     rows, held_out = random_split(tensors, [60, 30], torch.Generator().manual_seed(0))
     objects = {"model": Tuned(), "train": rows, "valid": held_out}
-    fit("run_dir=run", **objects)
+    objects["policies"] = [EarlyStop(patience=9)]
+    run, rectified = fit("run_dir=run", **objects), Tuned()
+    rectified.backbone[0][1] = torch.nn.ReLU()
     other_cut = random_split(tensors, [60, 30], torch.Generator().manual_seed(1))
-    for change in ({"model": Tuned(noisy=True)}, {"train": other_cut[0]}, {"policies": [EarlyStop()]}):
+    for change in ({"model": rectified}, {"train": other_cut[0]}, {"policies": [EarlyStop()]}):
         with pytest.raises(UsageError, match="another config"):
             fit("run_dir=run", **objects | change)
-    with pytest.raises(UsageError, match="data has changed"):
-        steadytrain.load("run", model=Tuned(), valid=other_cut[1]).evaluate()
+    assert steadytrain.load("run", model=Tuned(), valid=other_cut[1]).evaluate() != run.evaluate()
+    assert caplog.text.count("not the valid set that the run had") == 1
 
 
 def test_load_asks_only_for_what_it_needs():
@@ -183,8 +185,54 @@ def test_load_asks_only_for_what_it_needs():
     command("export", "live", "weights.pt")
     Tuned().load_state_dict(torch.load("weights.pt"))
 
-    fit("run_dir=mlp", train=(ROWS.points, ROWS.labels))  # the config's model, sized by the data
+    fit("run_dir=mlp", train=[ROWS.points, ROWS.labels])  # the config's model, sized by the data
     assert steadytrain.load("mlp").model(ROWS.points).shape == (90, 3)
+
+
+def test_objects_that_served_in_one_run_start_the_next_as_new():
+    counter, task = toys.Counter(), Classification(label_smoothing=0.4)
+    objects = {"task": task, "update": Surgery(), "policies": [counter, EarlyStop(patience=2, min_delta=9)]}
+    driven = (
+        "+policy=exponential",
+        "policy.exponential.target=task.label_smoothing",
+        "policy.exponential.multiplier=0.5",
+    )
+    for run in "ab":
+        fit(*driven, f"run_dir={run}", model=seeded(Tuned), **objects)
+        assert (counter.steps, task.label_smoothing) == (18, 0.4)
+    assert_same_run("a", "b")
+
+
+def test_after_an_error_before_the_first_checkpoint_the_call_starts_over():
+    class Failing(toys.Counter):
+        at = 3
+
+        def step_finished(self, event):
+            assert event.step != self.at
+
+    net, policy = seeded(Tuned), Failing()
+    with pytest.raises(AssertionError):
+        fit("run_dir=run", model=net, policies=[policy])
+    policy.at = None
+    fit("run_dir=run", model=net, policies=[policy])
+    fit("run_dir=clean", model=seeded(Tuned), policies=[policy])
+    assert_same_run("clean", "run")
+
+
+def test_runs_that_share_a_model_each_score_their_own_checkpoint():
+    net = seeded(Tuned)
+    first, second = fit(model=net), fit(model=net)
+    weights = comparable(net.state_dict())
+    assert first.evaluate()["val/loss"] == first.best["value"] != second.evaluate()["val/loss"]
+    assert comparable(net.state_dict()) == weights
+
+
+def test_the_callers_log_level_holds_while_the_runs_own_log_gets_everything(caplog):
+    caplog.set_level(logging.WARNING)
+    caplog.handler.setLevel(logging.NOTSET)
+    fit("run_dir=run", "debug=quick", model=Tuned())
+    assert [one.levelname for one in caplog.records] == ["WARNING"]
+    assert "epoch 1 |" in Path("run/train.log").read_text()
 
 
 def surroundings():
@@ -247,7 +295,14 @@ def test_the_time_limit_counts_from_the_call(monkeypatch):
         (["policy.early_stop.patience=3"], {"policies": [EarlyStop()]}, "would have no effect"),
         (["-m"], {}, "need the command line"),
         ([Tuned()], {}, "Pass objects by keyword"),
-        ([], {"model": Tuned}, "must be a torch.nn.Module"),
+        ([], {"model": Tuned}, "model must be an instance of Module"),
+        ([], {"model": torch.nn.LazyLinear(3)}, "Call it on one batch first"),
+        ([], {"task": "regression"}, 'pass the override "task=regression"'),
+        ([], {"policies": [EarlyStop]}, "must be an instance of Policy"),
+        ([], {"valid_sets": [ROWS]}, "dict of datasets"),
+        (["seed=1 debug=quick"], {}, "a string of its own"),
+        (["+debug=quick"], {}, "without the"),
+        (["debug=true"], {}, "debug takes a name: anomaly, overfit, quick"),
         ([], {"train": DataLoader(ROWS)}, "Pass its dataset"),
         ([], {"train": (ROWS.points, HELD_OUT.labels)}, "one row for each sample"),
         ([], {"policies": [EarlyStop(), EarlyStop()]}, "as a dict"),

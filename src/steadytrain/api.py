@@ -1,11 +1,13 @@
 """`fit` and `load`: training and its results from a notebook or a script."""
 
+import re
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
@@ -21,14 +23,24 @@ from steadytrain.app.job import Job
 from steadytrain.app.saved_config import read_config
 from steadytrain.app.script import ROOT, load_script
 from steadytrain.app.weights import choose_checkpoint
-from steadytrain.contracts import Policy, Task, Update
+from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.engine.bindings import apply_attributes
 from steadytrain.errors import UsageError, suggest
 from steadytrain.loggers.metrics import read_metrics, tags_of
 from steadytrain.processes import connect
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
+from steadytrain.runs.snapshots import snapshot
+from steadytrain.runs.storage import read_manifest
 from steadytrain.tools.saved_run import SavedRun
+
+
+class _Loaded(NamedTuple):
+    """A checkpoint in memory."""
+
+    saved: SavedRun
+    weights: State
+    attributes: dict[str, float]  # as value policies had set them
 
 
 class Run:
@@ -56,23 +68,33 @@ class Run:
         return f"<Run {self.path}: {self.status}{best or ''}>"
 
     @cached_property
-    def _saved(self) -> SavedRun:
+    def _loaded(self) -> _Loaded:
         with borrowed_process():
-            checkpoint = choose_checkpoint(self._folder, self._checkpoint)
+            checkpoint = choose_checkpoint(self._folder, self._checkpoint or (None if self.best else "last"))
             saved = SavedRun(self.path, self._device, trust=self._trust, objects=self._objects)
             saved.load(checkpoint)
-        return saved
+        return _Loaded(
+            saved, snapshot(saved.model.state_dict()), read_manifest(checkpoint.path)["attributes"]
+        )
 
     @property
     def model(self) -> nn.Module:
         """In eval mode, with the weights that validation scored: the averages, where there are any."""
-        return self._saved.model
+        return self._loaded.saved.model
 
     def evaluate(self, split: str = "valid") -> dict[str, float]:
-        """Scores `model` on "valid", "test" or "valid_NAME"."""
+        """Scores the checkpoint on "valid", "test" or "valid_NAME", whatever has been done to `model` since."""
+        saved, weights, attributes = self._loaded
         with borrowed_process():
-            self._saved.check_split(split)
-            return self._saved.evaluate(split)
+            saved.check_split(split)
+            present = snapshot(saved.model.state_dict())
+            replaced = apply_attributes(attributes, model=saved.model, task=saved.task)
+            try:
+                saved.model.load_state_dict(weights)
+                return saved.evaluate(split)
+            finally:
+                saved.model.load_state_dict(present)
+                apply_attributes(replaced, model=saved.model, task=saved.task)
 
     def history(self, tag: str) -> list[float]:
         """Each value that was logged under the tag."""
@@ -116,22 +138,15 @@ def fit(
     invocation = Invocation(
         "steadytrain.fit", shlex.join(["steadytrain.fit", *overrides]), called_at=time.time()
     )
-    trainable = (
-        {parameter: parameter.requires_grad for parameter in model.parameters()} if model is not None else {}
-    )
     with borrowed_process():
         saved_keys = arguments.start_from_saved_config() or ()
         register_resolvers(invocation)
         cfg, processes = compose_config(arguments, ROOT / "conf"), connect()
         config = resolve(cfg)
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
-        _put_objects(config, objects, RunFolder(str(path)))
-        job = Job(config, Path(str(path)), processes, invocation)
-        try:
+        with _lending(objects, config, RunFolder(str(path))):
+            job = Job(config, Path(str(path)), processes, invocation)
             job.execute(load_script("train").train, {*interpolated_keys(cfg), *saved_keys})
-        finally:
-            for parameter, flag in trainable.items():
-                parameter.requires_grad, parameter.grad = flag, None
     run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
     if model is not None and step_folders(job.folder.checkpoints):
         _ = run.model  # the caller holds this object, so it must not change later
@@ -165,6 +180,10 @@ def _arguments(overrides: Sequence[str], objects: live.Objects, config_dir: Path
         raise UsageError(
             f"Overrides are strings, as in 'seed=1', not {type(wrong[0]).__name__}. Pass objects by keyword."
         )
+    if joined := [one for one in overrides if re.fullmatch(r"[^\s'\"{\[]+(\s+[+~]?[\w.@]+=\S+)+", one)]:
+        raise UsageError(
+            f"Pass each override as a string of its own: {', '.join(map(repr, joined[0].split()))}."
+        )
     arguments = Arguments.parse(list(overrides))
     keys = [key_of(override).rpartition("@")[2] for override in arguments.overrides]
     if arguments.flags or "replay" in keys:
@@ -187,12 +206,24 @@ def _arguments(overrides: Sequence[str], objects: live.Objects, config_dir: Path
     return arguments
 
 
-def _put_objects(config: Config, objects: live.Objects, folder: RunFolder) -> None:
+@contextmanager
+def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterator[None]:
+    """Puts the objects into the config, and afterwards undoes what would mislead the next run that gets them."""
     if "model" in objects and config["parallel"]["_target_"].endswith("FullySharded"):
         raise UsageError(
             "parallel=fsdp would take your model object apart. Name its class in the config instead."
         )
+    model = objects.get("model", nn.Module())
+    with suppress(UsageError):  # the folder may hold a run of another model, which the job refuses
+        apply_attributes(folder.record().get("undriven", {}), model=objects.get("model"))
     for key, content in objects.items():
+        live.renew(content)
         live.put(config, key, live.node_of(content, live.describe(key, content)))
-    # In the earlier call, policies wrote to these very objects.
-    apply_attributes(folder.record().get("undriven", {}), **objects)
+    weights, trainable = snapshot(model.state_dict()), {one: one.requires_grad for one in model.parameters()}
+    try:
+        yield
+    finally:
+        for parameter, flag in trainable.items():
+            parameter.requires_grad, parameter.grad = flag, None
+        if not step_folders(folder.checkpoints):  # so that repeating the call starts where this one did
+            model.load_state_dict(weights)

@@ -82,6 +82,7 @@ def test_anomaly_names_the_forward_line_and_otherwise_changes_nothing():
     train(*rooted, "run_dir=silent", expect=3)
     with pytest.warns(UserWarning, match=r"(?s)in root_loss.*sqrt"):
         assert "returned nan" in train(*rooted, "debug=anomaly", "run_dir=told", expect=1).err
+        assert "returned nan" in train("resume=silent", "trust=true", "debug=anomaly", expect=1).err
     assert not torch.is_anomaly_enabled()
     train(*PLAIN, "run_dir=plain")
     train(*PLAIN, "debug=anomaly", "run_dir=anomaly")

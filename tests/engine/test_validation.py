@@ -232,3 +232,13 @@ def test_a_further_set_of_sentence_pairs_is_decoded_against_its_own_references()
 )
 def test_a_mistake_is_refused(overrides, told):
     assert told in refused("train", *PLAIN, *overrides)
+
+
+def test_a_resume_cannot_rescore_but_can_begin_to_validate_by_step():
+    train(*PLAIN, "trainer.max_epochs=1", "run_dir=run")
+    longer = ("resume=run", "trainer.max_epochs=2", "trainer.validation_batches=1")
+    assert "cannot change trainer.validation_batches" in refused("train", *longer)
+    assert "never comes" in train(*longer, "trainer.validate_every=99").err
+    assert "cannot change trainer.validate_every" in refused(
+        "train", "resume=run", "trainer.validate_every=null"
+    )

@@ -139,6 +139,8 @@ class Arguments:
                 overrides += [] if key.rpartition(".")[2] in saved["policy"] else [override]
             elif override.startswith(("~", "hydra")):
                 overrides.append(override)
+            elif (key, value) == ("debug", "anomaly"):
+                overrides += ["++trainer.debug=anomaly", "++trainer.compile=false"]
             elif key in _FIXED_GROUPS:
                 if override not in first_command:
                     raise UsageError(

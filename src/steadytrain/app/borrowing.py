@@ -33,14 +33,27 @@ def borrowed_process() -> Iterator[None]:
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
 
-        package = logging.getLogger("steadytrain")
-        if package.level == logging.NOTSET:
-            package.setLevel(logging.INFO)
-            undo.callback(package.setLevel, logging.NOTSET)
-        if not package.hasHandlers():  # otherwise the caller's logging shows our lines
-            package.addHandler(console := console_handler(os.environ.get("RANK", "0") == "0"))
-            undo.callback(package.removeHandler, console)
+        _borrow_logging(undo)
         yield
+
+
+def _borrow_logging(undo: ExitStack) -> None:
+    """train.log gets every line. The caller's handlers, or else ours, show only what the caller's levels allow."""
+    package, root = logging.getLogger("steadytrain"), logging.getLogger()
+    level = package.getEffectiveLevel() if package.hasHandlers() or package.level else logging.INFO
+    if not package.hasHandlers():
+        package.addHandler(console := console_handler(os.environ.get("RANK", "0") == "0"))
+        undo.callback(package.removeHandler, console)
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        is_ours = record.name.partition(".")[0] == package.name
+        return not is_ours or (record.levelno >= level and not getattr(record, "file_only", False))
+
+    for handler in (*package.handlers, *root.handlers):
+        handler.addFilter(is_shown)
+        undo.callback(handler.removeFilter, is_shown)
+    undo.callback(package.setLevel, package.level)
+    package.setLevel(min(level, logging.INFO))
 
 
 def _set_deterministic(enabled: bool, warn_only: bool) -> None:

@@ -28,12 +28,14 @@ class Component:
     is_optional: bool = False  # an older config may lack it
 
 
+_CLASS = ("_target_", "_live_")
+
 COMPONENTS = {
     "data": Component(
         (contracts.Data, torch.utils.data.Dataset),
         may_change=("path", "url", "num_workers", "eval_batch_size"),
     ),
-    "task": Component((contracts.Task,), may_not_change=("_target_",)),
+    "task": Component((contracts.Task,), may_not_change=_CLASS),
     "model": Component((torch.nn.Module,), may_change=("*dropout*", "alpha", "beta")),
     "optimizer": Component((torch.optim.Optimizer,), ("params", "model"), may_not_change=("_target_",)),
     "scheduler": Component(
@@ -41,7 +43,7 @@ COMPONENTS = {
         ("optimizer",),
         may_not_change=("_target_", "build.*"),
     ),
-    "update": Component((contracts.Update,), may_not_change=("_target_",), is_optional=True),
+    "update": Component((contracts.Update,), may_not_change=_CLASS, is_optional=True),
     "param_groups": Component(
         may_change=("*.*",), may_not_change=("*.match",), is_map=True, is_fixed_group=False
     ),

@@ -16,6 +16,8 @@ from steadytrain.app.invocation import Invocation
 from steadytrain.app.saved_config import leaves
 from steadytrain.errors import UsageError, suggest
 
+_NOT_A_NAME = "Config group override must be a string"  # a plain ValueError of Hydra's
+
 
 def register_resolvers(invocation: Invocation) -> None:
     def sweep_dir(run_dir: Any) -> str:
@@ -34,8 +36,10 @@ def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
 def compose_config(arguments: Arguments, conf: Path) -> DictConfig:
     try:
         return _compose(arguments.flag("--config-name") or "train", arguments.overrides, arguments, conf)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(explain(error, arguments, conf)) from None
+    except Exception as error:
+        if is_config_error(error):
+            raise UsageError(explain(error, arguments, conf)) from None
+        raise
 
 
 def _compose(name: str, overrides: list[str], arguments: Arguments, conf: Path) -> DictConfig:
@@ -53,11 +57,25 @@ def _compose(name: str, overrides: list[str], arguments: Arguments, conf: Path) 
         GlobalHydra.instance().hydra = callers
 
 
+def is_config_error(error: Exception) -> bool:
+    return isinstance(error, HydraException | OmegaConfBaseException) or str(error).startswith(_NOT_A_NAME)
+
+
 def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
     message = str(error).split("\n\nConfig search path")[0].split("\nSee https://")[0].strip()
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return f"There is no {group} named '{name}'. {suggest(name, error.options)}"
+    if match := re.match(r"Multiple values for (\w+)\.", message):
+        return f"{message}\nOn the command line, write {match[1]}=NAME, without the +."
+    if message.startswith(_NOT_A_NAME):
+        groups = [
+            key_of(one) for one in arguments.overrides if re.fullmatch(r"\w+=(true|false|[\d.]+)", one, re.I)
+        ]
+        group = next((one for one in groups if (conf / one).is_dir()), "")
+        return (
+            f"{group} takes a name: {', '.join(sorted(path.stem for path in (conf / group).glob('*.yaml')))}."
+        )
     if match := re.search(r"Could not override '([^']+)'", message):
         key = match[1]
         if (

@@ -19,11 +19,12 @@ from steadytrain.app.components import PLAIN, Config
 from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.provenance import provenance
-from steadytrain.app.saved_config import check_resumable, describe, differences, read_config
+from steadytrain.app.saved_config import describe, differences, read_config, unresumable
 from steadytrain.app.trust import first_untrusted
 from steadytrain.app.weights import choose_checkpoint, load_into, read_weights
 from steadytrain.contracts import Data
 from steadytrain.engine import Outcome, Trainer
+from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.replay import replay
 from steadytrain.engine.requests import InterruptedAtStart, Signals
 from steadytrain.errors import UsageError, WriteError
@@ -104,6 +105,8 @@ class Job:
             outcome = self._rescue(trainer)
         finally:
             trainer.close()
+            # They may be a caller's objects. The model keeps the values that belong to its weights.
+            apply_attributes(trainer.bindings.undriven, task=trainer.parallel.task, update=trainer.update)
         self.processes.on_main(lambda: self._finish(trainer, outcome))
         return outcome
 
@@ -175,15 +178,22 @@ class Job:
             if record or folder.holds_results():
                 raise UsageError(f"{folder.path} holds results but no config.yaml. Choose another run_dir.")
             return {}, {}, False
-        changes = differences(read_config(folder.config), live.described(self.config))
+        saved, new = read_config(folder.config), live.described(self.config)
+        changes, fixed = differences(saved, new), unresumable(saved, new)
         if self.config.get("resume"):
-            check_resumable(changes)
+            if fixed:
+                raise UsageError(
+                    f"A resume cannot change {describe(fixed)}.\n"
+                    "To start a new run from this one's weights, use init_from=RUN."
+                )
         elif record.get("status") == "failed" and "provenance" not in record and not has_state:
             return {}, {}, False  # it never got through start-up
         elif changes:
+            other_way = (
+                "" if fixed else f", or change that run with resume={shlex.quote(str(folder.path))} KEY=VALUE"
+            )
             raise UsageError(
-                f"{folder.path} holds a run with another config: {describe(changes)}.\n"
-                f"Choose another run_dir, or change that run with resume={shlex.quote(str(folder.path))} KEY=VALUE."
+                f"{folder.path} holds a run with another config: {describe(changes)}.\nChoose another run_dir{other_way}."
             )
         return record, changes, has_state
 

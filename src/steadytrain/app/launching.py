@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app import sweeping
 from steadytrain.app.arguments import Arguments
 from steadytrain.app.checking import interpolated_keys, resolve
-from steadytrain.app.composing import explain, register_resolvers
+from steadytrain.app.composing import explain, is_config_error, register_resolvers
 from steadytrain.app.console import import_from_working_folder, log_to_console, report_error, wants_full_error
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
@@ -61,12 +59,12 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
         code = int(leaving.code or 0)
     except KeyboardInterrupt:
         code = 130
-    except (HydraException, OmegaConfBaseException) as error:
-        explained = UsageError(explain(error, arguments, conf))
-        explained.__cause__ = error
-        code = report_error(explained, invocation.full_error)
     except Exception as error:
-        code = report_error(error, invocation.full_error)
+        shown = error
+        if is_config_error(error):
+            shown = UsageError(explain(error, arguments, conf))
+            shown.__cause__ = error
+        code = report_error(shown, invocation.full_error)
     code = sweeping.finish_sweep(invocation, code)
     if code != 1:  # after a failure the other processes may never answer
         disconnect()

@@ -1,7 +1,10 @@
 """Objects that `fit` is handed in place of config nodes. A run's folder can hold only a description of each."""
 
+import copy
+import dataclasses
 import hashlib
 import re
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,14 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from steadytrain.app.components import Config
+from steadytrain.app.components import COMPONENTS, Config
+from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.data import Datasets
 from steadytrain.errors import UsageError
-from steadytrain.tensors import tensors_in
+from steadytrain.tensors import cloned, tensors_in
 
 Objects = Mapping[str, Any]  # by their keys in the config, such as "data.train"
 
 _MARK = "_live_"
+# By the id of each task, update or policy that has served in a run, and is still alive.
+_FIRST_STATES: dict[int, State] = {}
 
 
 class _Held:
@@ -38,18 +44,31 @@ def node_of(content: Any, description: Config) -> Config:
     return {"_target_": f"{__name__}.unwrap", "held": _Held(content, description)}
 
 
-def by_key(
-    *, policies: Any = None, valid_sets: Mapping[str, Any] | None = None, **objects: Any
-) -> dict[str, Any]:
+def by_key(*, policies: Any = None, valid_sets: Any = None, **objects: Any) -> dict[str, Any]:
     """From the keywords of `fit` and `load`."""
+    if not isinstance(valid_sets, Mapping | None):
+        raise UsageError("valid_sets must be a dict of datasets, by name.")
     datasets = {split: objects.pop(split, None) for split in ("train", "valid", "test")}
     datasets |= {f"valid_sets.{name}": one for name, one in (valid_sets or {}).items()}
     objects |= {f"data.{key}": _dataset(key, one) for key, one in datasets.items()}
     named = policies if isinstance(policies, Mapping) else _named(policies or ())
     objects |= {f"policy.{name}": one for name, one in named.items()}
-    if isinstance(objects.get("model"), type) or not isinstance(objects.get("model"), nn.Module | None):
-        raise UsageError(f"model must be a torch.nn.Module, not {objects['model']!r}.")
-    return {key: one for key, one in objects.items() if one is not None}
+    objects = {key: one for key, one in objects.items() if one is not None}
+    for key, one in objects.items():
+        _check_kind(key.partition(".")[0], one)
+    return objects
+
+
+def _check_kind(key: str, given: Any) -> None:
+    if key != "data" and not isinstance(given, kind := COMPONENTS[key].classes[0]):
+        hint = (
+            f' To choose one of conf/, pass the override "{key}={given}".' if isinstance(given, str) else ""
+        )
+        raise UsageError(f"{key} must be an instance of {kind.__name__}, not {given!r}.{hint}")
+    if key == "model" and any(map(nn.parameter.is_lazy, given.parameters())):
+        raise UsageError(
+            "The model has lazy modules. Call it on one batch first, so that they get their shapes."
+        )
 
 
 def _dataset(key: str, given: Any) -> Any:
@@ -60,7 +79,14 @@ def _dataset(key: str, given: Any) -> Any:
         )
     if isinstance(given, Tensor | np.ndarray):
         given = (given,)
-    if isinstance(given, tuple) and given and all(isinstance(one, Tensor | np.ndarray) for one in given):
+    if (
+        isinstance(given, tuple | list)
+        and given
+        and all(isinstance(one, Tensor | np.ndarray) for one in given)
+    ):
+        shapes = {one.shape for one in given}
+        if isinstance(given, list) and (len(shapes) == 1 or len({shape[:1] for shape in shapes}) > 1):
+            return given  # samples, not columns
         if len(lengths := {len(one) for one in given}) > 1:
             raise UsageError(
                 f"{key}: the tensors must have one row for each sample, not {sorted(lengths)} rows."
@@ -80,14 +106,27 @@ def _named(policies: Any) -> dict[str, Any]:
     return named
 
 
+def renew(content: Any) -> None:
+    """Takes back what an earlier run taught it, which stayed in it for the caller to read."""
+    if not isinstance(content, Task | Update | Policy):
+        return
+    if id(content) in _FIRST_STATES:
+        content.load_state_dict(copy.deepcopy(_FIRST_STATES[id(content)]))
+    else:
+        _FIRST_STATES[id(content)] = copy.deepcopy(cloned(content.state_dict()))
+        weakref.finalize(content, _FIRST_STATES.pop, id(content))
+
+
 def describe(key: str, content: Any) -> Config:
     """What must stay the same for a run to go on."""
     description: Config = {_MARK: type(content).__qualname__}
     if key == "model":
-        shapes = [
-            (name, tuple(one.shape)) for name, one in content.state_dict().items() if isinstance(one, Tensor)
-        ]
-        description["shapes"] = hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+        description["layers"] = hashlib.sha256(repr(_layers(content)).encode()).hexdigest()[:16]
+    elif dataclasses.is_dataclass(content) and not key.startswith("data."):
+        values = {one.name: getattr(content, one.name) for one in dataclasses.fields(content) if one.init}
+        description |= {
+            name: value for name, value in values.items() if type(value) in (bool, int, float, str)
+        }
     if key.startswith("data.") and (tensors := _tensors_of(content)):
         digest = hashlib.sha256()
         for tensor in tensors:
@@ -98,6 +137,15 @@ def describe(key: str, content: Any) -> Config:
         data.prepare()
         description["facts"] = data.facts()  # so that the config's model can be built without the data
     return description
+
+
+def _layers(model: nn.Module) -> list[Any]:
+    """With the settings of torch's own modules; another's text may show what changes in training."""
+    modules = [
+        (name, type(one).__name__, one.extra_repr() if type(one).__module__.startswith("torch.nn") else "")
+        for name, one in model.named_modules()
+    ]
+    return [*modules, *((name, tuple(one.shape)) for name, one in model.named_parameters())]
 
 
 def _tensors_of(dataset: Any) -> list[Tensor]:

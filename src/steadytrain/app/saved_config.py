@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app.components import COMPONENTS, PLAIN, Config, entries
+from steadytrain.engine.evaluation import batch_limits
 from steadytrain.errors import UsageError
 
 # They say what to do with a run, and are no part of it.
@@ -66,9 +67,18 @@ def _may_change(key: str) -> bool:
     )
 
 
-def check_resumable(changes: Mapping[str, Mapping[str, Any]]) -> None:
-    refused = {key: change for key, change in changes.items() if not _may_change(key)}
-    if refused:
-        raise UsageError(
-            f"A resume cannot change {describe(refused)}.\nTo start a new run from this one's weights, use init_from=RUN."
-        )
+def unresumable(saved: Config, new: Config) -> dict[str, dict[str, Any]]:
+    """The differences that a resume cannot make."""
+    before, after = _held_out_limits(saved["trainer"]), _held_out_limits(new["trainer"])
+    # Scores on other batches would compete with the old ones for the best checkpoint.
+    rescored = any(before[axis] != after[axis] for axis in before.keys() & after.keys())
+    limiting = ("trainer.validate_every", "trainer.validation_batches", "trainer.debug") if rescored else ()
+    return {
+        key: change
+        for key, change in differences(saved, new).items()
+        if key in limiting or not _may_change(key)
+    }
+
+
+def _held_out_limits(trainer: Config) -> dict[str, int | None]:
+    return batch_limits(*map(trainer.get, ("validate_every", "validation_batches", "debug")))

@@ -118,9 +118,12 @@ def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, flo
     return reached, value, lambda new: setattr(owner, name, new)
 
 
-def apply_attributes(values: Mapping[str, float], **roots: Any) -> None:
-    """Sets what `Bindings.attributes` gave. A driven loss weight, say, is part of a checkpoint's score."""
+def apply_attributes(values: Mapping[str, float], **roots: Any) -> dict[str, float]:
+    """Sets what `Bindings.attributes` gave, and returns what it replaced. A driven loss weight is part of a score."""
+    replaced = {}
     for target, value in values.items():
         root, _, path = target.partition(".")
-        if root in roots and not any(name.startswith("__") for name in path.split(".")):
-            _attribute(roots, root, path)[2](value)
+        if roots.get(root) is not None and not any(name.startswith("__") for name in path.split(".")):
+            _, replaced[target], write = _attribute(roots, root, path)
+            write(value)
+    return replaced

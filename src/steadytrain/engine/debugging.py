@@ -10,6 +10,11 @@ Debug = Literal["quick", "overfit", "anomaly"]
 
 # Of each held-out pass, and between validations by step, under `quick` and `overfit`.
 FEW = 2
+NOTICES = {
+    "quick": f"validation and the test read only {FEW} batches.",
+    "overfit": f"every step takes the same batch, and validation and the test read only {FEW}.",
+    "anomaly": "autograd checks every backward pass, which is slow.",
+}
 
 
 class Repeated(BatchStream):

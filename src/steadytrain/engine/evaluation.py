@@ -15,6 +15,7 @@ from torch import Tensor
 from steadytrain.arrays import flatten, join
 from steadytrain.contracts import Batch, BatchStream
 from steadytrain.engine.custom_metrics import CustomMetric
+from steadytrain.engine.debugging import FEW
 from steadytrain.engine.hardware import Precision, autocast
 from steadytrain.engine.parallel import Parallel
 from steadytrain.engine.sums import named_sums, read_sums
@@ -137,6 +138,14 @@ class Evaluator:
         return dict(zip(sums, read_sums(list(sums.values()), self._device.type == "cpu"), strict=True))
 
 
+def batch_limits(validate_every: Any, validation_batches: Any, debug: Any) -> dict[str, int | None]:
+    """How many batches of a held-out set are read: by "epoch", in the "test", and by "step" if that is on."""
+    few = FEW if debug in ("quick", "overfit") else None
+    if validate_every:
+        return {"epoch": few, "test": few, "step": few or validation_batches}
+    return {"epoch": few or validation_batches, "test": few}
+
+
 @dataclass
 class Validation:
     """A run's validation sets. They are scored on the averaged weights, where there are any."""
@@ -145,8 +154,7 @@ class Validation:
     streams: Mapping[str, BatchStream]  # by split
     averages: Callable[[], Mapping[Tensor, Tensor]]
     keep_arrays: bool  # of "valid", at an epoch's end
-    epoch_batches: int | None  # limits on each set's pass
-    step_batches: int | None
+    limits: Mapping[str, int | None]  # from `batch_limits`
 
     def __post_init__(self) -> None:
         self._starts = {split: stream.state_dict() for split, stream in self.streams.items()}
@@ -165,7 +173,7 @@ class Validation:
             for split in self.streams:
                 one = self.evaluator.run(
                     split,
-                    self._batches(split, self.step_batches if by_step else self.epoch_batches),
+                    self._batches(split, self.limits.get("step" if by_step else "epoch")),
                     keep_arrays=self.keep_arrays and split == "valid" and not by_step,
                     should_stop=should_stop,
                 )

@@ -57,7 +57,9 @@ class Requests:
         self.pause: Outcome | None = None  # a stop is part of the run's state, in `progress`; a pause is not
 
     def agree(self, in_step: bool = False) -> list[Alarm | SkipUpdate]:
-        """Empties every process's queue, so all must call this together. Returns the objections to the step."""
+        """Empties every process's queue, so all must call this together. It sets `save`, `pause` and a stop, and
+        returns the objections to the step.
+        """
         if self._signals.received:
             self.queue.append(Outcome.of_signal(self._signals.received[0]))
         if not self._processes.any(bool(self.queue)):

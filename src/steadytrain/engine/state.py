@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Progress:
-    """Where a run stands, and the sums of the epoch in hand. The fields are part of the disk format."""
+    """Where a run stands, and the sums of the epoch in hand. The fields are part of the disk format.
+
+    An epoch goes from "between" to "train" at its first step, to "validate" after its last, and back once its
+    line is logged. A run can be saved in each phase, and also while a validation by step is due.
+    """
 
     step: int = 0  # steps finished
     epoch: int = 0  # the one in hand, or the next

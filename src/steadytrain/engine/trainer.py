@@ -35,7 +35,7 @@ from steadytrain.contracts import (
 )
 from steadytrain.engine import debugging, startup, tags
 from steadytrain.engine.bindings import Bindings, apply_attributes
-from steadytrain.engine.evaluation import Evaluation, Evaluator, Validation
+from steadytrain.engine.evaluation import Evaluation, Evaluator, Validation, batch_limits
 from steadytrain.engine.hardware import Precision, synchronize
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
@@ -102,17 +102,15 @@ class Trainer:
         self.recorder = Recorder(startup.find_recording(self.policies), task, processes)
         self.metrics_log = MetricsLog(self.checkpoints.folder)
 
-        main, update = (
-            ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm),
-            self.update or Update(),
-        )
-        self._optimizers = optimizers = Optimizers({MAIN: main, **dict(sorted(self.optimizers.items()))})
+        main = ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm)
+        update = self.update or Update()
+        self._all_optimizers = optimizers = Optimizers({MAIN: main, **dict(sorted(self.optimizers.items()))})
         self._averagers = startup.find_averagers(optimizers, self.policies)
         self.step = Step(self.parallel, optimizers, update, self.precision, self.debug == "anomaly")
         self.bindings = Bindings(
             self.dispatch.by_name, optimizers, {"model": model, "task": task, "update": update}
         )
-        self._open_data()
+        self._set_up_data()
 
         # A resume is exact for what is named here, and for nothing else.
         shared: dict[str, Stateful] = {
@@ -145,32 +143,13 @@ class Trainer:
         if processes.count > 1:
             seed_everything(derive_seed(self.seed, "rank", processes.rank))
 
-    def _open_data(self) -> None:
-        every, batches, shard = self.validate_every, self.validation_batches, self.parallel.processes.shard
-        splits = startup.validation_splits(
-            self.data, self.validate, validate_every=every, validation_batches=batches
-        )
-        self.validate = bool(splits)
-        self.streams = {split: self.data.stream(split, self.seed, shard) for split in ("train", *splits)}
-        self._few = debugging.FEW if self.debug in ("quick", "overfit") else None
-        if self.debug == "quick":
-            self.validate_every = every and min(every, debugging.FEW)
-        if self.debug == "overfit":
-            self.streams["train"] = debugging.Repeated(self.streams["train"])
-        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
-        self.validation = Validation(
-            self.evaluator,
-            {split: self.streams[split] for split in splits},
-            self.averages,
-            keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
-            epoch_batches=self._few or (None if every else batches),
-            step_batches=self._few or batches,
-        )
-
     # The loop
 
     def run(self, until: int | None = None) -> Outcome | None:
-        """Trains from the present state to the end of the run; or, returning None, until that step is done."""
+        """Trains from the present state to the end of the run; or, returning None, until that step is done.
+
+        Whatever tells the policies something ends with `requests.agree()`, which sets the flags read here.
+        """
         progress, requests = self.progress, self.requests
         while progress.validation_due or not (progress.step == until or self.at_limit()):
             if not progress.validation_due:  # already due only if a signal cut it off
@@ -210,19 +189,19 @@ class Trainer:
     def _train_step(self) -> Verdict:
         progress, rollbacks, started = self.progress, self.recorder.rollbacks, perf_counter()
         batches, number = self.begin_step(), progress.step + 1
-        if rollbacks.rollbacks and rollbacks.skips(number):
+        if rollbacks.skips(number):
             self.parallel.task.reset()
             self.step.schedule()
             self.requests.agree(in_step=True)  # objections to a step that is not taken
             self.metrics_log.write("step", number, progress.epoch, {"train/skipped_step": 1.0})
         else:
             verdict = self.step.run(number, batches, self.judge_gradients, rollbacks.lr_scale(number))
-            if not verdict.abandons_step:
-                verdict = self._report_step(verdict)
-            else:
-                self._log_step()
             if verdict.abandons_step:
+                self._log_step()
                 return verdict
+            self._report_step(verdict)
+            if (afterwards := self._judge(updated=True)).abandons_step:
+                return afterwards
         progress.step += 1
         progress.epoch_steps += 1
         progress.step_metrics = {}
@@ -230,7 +209,10 @@ class Trainer:
             progress.step_validation_due = True
         if self.checkpoints.is_due(number):
             self.requests.queue.append(Save())
-        if progress.epoch_steps >= self.steps_per_epoch if self.steps_per_epoch else batches[-1].last:
+        ends_epoch = (
+            progress.epoch_steps >= self.steps_per_epoch if self.steps_per_epoch else batches[-1].last
+        )
+        if ends_epoch:
             progress.phase = "validate"
             self._emit_validation_started()
         self.requests.agree()
@@ -242,7 +224,7 @@ class Trainer:
         progress, stream = self.progress, self.streams["train"]
         if progress.phase == "between":
             progress.begin_epoch()
-            self._drive()
+            self._apply_value_policies()
             self.dispatch.emit("epoch_started", EpochStarted(progress.step, progress.epoch), progress.scalars)
         self._step_began, batches = perf_counter(), [next(stream)]
         while len(batches) < self.accumulate and (self.steps_per_epoch or not batches[-1].last):
@@ -283,8 +265,8 @@ class Trainer:
             self.requests.stop(verdict.reason)
         return verdict
 
-    def _report_step(self, verdict: Verdict) -> Verdict:
-        """Tells the policies and the log what came of the step. They may still object, and that verdict is returned."""
+    def _report_step(self, verdict: Verdict) -> None:
+        """Tells the policies, which may still object, and the log what came of the step."""
         progress, step, number = self.progress, self.step, self.step.number
         self.timing.batch += self._step_fetched - self._step_began
         self.timing.step += perf_counter() - self._step_fetched
@@ -312,7 +294,6 @@ class Trainer:
             self._log_step()
         elif self.optimizers:  # an optimizer whose turns fall between the logged steps must still be seen
             progress.unlogged |= tags.step_scalars(step)
-        return self._judge(updated=True)
 
     def _log_step(self) -> None:
         progress = self.progress
@@ -323,7 +304,7 @@ class Trainer:
         line["time/step"] = perf_counter() - self._step_began
         self.metrics_log.write("step", self.step.number, progress.epoch, line)
 
-    def _drive(self) -> None:
+    def _apply_value_policies(self) -> None:
         """Puts every value policy's value in force, as a new epoch or a restored state needs."""
         self.bindings.drive(self.progress.latest_epoch, max(1, self.progress.step))
 
@@ -360,7 +341,7 @@ class Trainer:
         )
         progress.step_metrics = line
         self.metrics_log.write("step", progress.step, progress.epoch, line)
-        for optimizer in self._optimizers.values():
+        for optimizer in self._all_optimizers.values():
             optimizer.scheduler.step_validated(line)
         progress.best = checkpoints.criterion.best_with(progress.best, line, progress.step)
         if self.parallel.processes.is_main and checkpoints.is_among_best(progress.epoch, progress.step, line):
@@ -371,9 +352,9 @@ class Trainer:
         progress, checkpoints = self.progress, self.checkpoints
         if (evaluation := self._validate()) is None:
             return
-        evaluation.metrics.update(self._optimizers.watch(evaluation.metrics))
+        evaluation.metrics.update(self._all_optimizers.watch(evaluation.metrics))
         self._report_epoch(evaluation)
-        for optimizer in self._optimizers.values():
+        for optimizer in self._all_optimizers.values():
             optimizer.scheduler.epoch_finished(progress.metrics)
         progress.best = checkpoints.criterion.best_with(progress.best, progress.metrics, progress.step)
         if self.parallel.processes.is_main and checkpoints.is_due_after_epoch(
@@ -460,7 +441,7 @@ class Trainer:
     def restore(self, state: State) -> None:
         """With `run`, this is all there is to a resume, a rollback and a replay."""
         self.registry.load_state_dict(state)
-        self._drive()
+        self._apply_value_policies()
         # After a resume has changed the criterion, only the kept checkpoints can compete.
         if self.progress.ranking != (ranking := str(self.checkpoints.criterion)):
             self.progress.ranking, self.progress.best = ranking, self.checkpoints.best_record()
@@ -492,6 +473,28 @@ class Trainer:
 
     # Before and after the loop
 
+    def _set_up_data(self) -> None:
+        every, batches, shard = self.validate_every, self.validation_batches, self.parallel.processes.shard
+        splits = startup.validation_splits(
+            self.data, self.validate, validate_every=every, validation_batches=batches
+        )
+        self.validate = bool(splits)
+        self.streams = {split: self.data.stream(split, self.seed, shard) for split in ("train", *splits)}
+        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
+        self.validation = Validation(
+            self.evaluator,
+            {split: self.streams[split] for split in splits},
+            self.averages,
+            keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
+            limits=batch_limits(every, batches, self.debug),
+        )
+        if self.debug:
+            log.warning("This is a debug run: %s", debugging.NOTICES[self.debug])
+        if self.debug == "quick" and every:
+            self.validate_every = min(every, debugging.FEW)
+        if self.debug == "overfit":
+            self.streams["train"] = debugging.Repeated(self.streams["train"])
+
     def prepare(self) -> None:
         """Loads the latest checkpoint and runs the start-up check. Mistakes show here, before any training."""
         if saved := self.checkpoints.load_latest():
@@ -500,12 +503,16 @@ class Trainer:
 
     def check(self) -> None:
         """One train and one validation batch, which leave no trace."""
-        self._drive()
+        if (self.validate_every or 0) > (self.total_steps or math.inf):
+            log.warning(
+                "trainer.validate_every is more than the run's %d steps, so it never comes.", self.total_steps
+            )
+        self._apply_value_policies()
         sums = startup.probe(self.step, self.streams["train"], self.parallel.device)
         validated = self.validation.tags()
         self._step_tags = set(map(tags.on_step_axis, validated)) if self.validate_every else set()
         logged = {*self._train_scalars(sums, 1.0), *validated, *self._step_tags}
-        watchers = self._optimizers.by_key("optimizer") | self._optimizers.by_key("scheduler")
+        watchers = self._all_optimizers.by_key("optimizer") | self._all_optimizers.by_key("scheduler")
         startup.check_watched(
             logged, watchers | startup.by_key(self.policies), self.checkpoints.metric, self.validate
         )
@@ -599,7 +606,7 @@ class Trainer:
             storage.read_manifest(chosen.path)["attributes"], model=parallel.model, task=parallel.task
         )
         stream = self.streams["test"] = self.data.stream("test", self.seed, parallel.processes.shard)
-        batches = islice(stream.one_pass(), self._few)
+        batches = islice(stream.one_pass(), self.validation.limits["test"])
         if (evaluation := self.evaluator.run("test", batches, should_stop=self.signals.any)) is None:
             return False
         self.test_metrics = evaluation.metrics

@@ -15,7 +15,8 @@ from steadytrain.loggers.events import EventFile
 from steadytrain.runs.folder import RunFolder
 
 _INDEX_KEYS = ("axis", "step", "epoch")
-# Each is made anew, at every start and rollback, from the folder and the lines that stand. It has `write` and `close`.
+# Each has `write(axis, step, epoch, scalars)` and `close()`. At every start and rollback it is made anew, from the
+# `RunFolder` and the lines that stand, each a tuple of `write`'s arguments.
 _FORMATS = (EventFile,)
 
 

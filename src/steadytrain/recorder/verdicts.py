@@ -33,7 +33,7 @@ class Rollbacks:
     lr_factors: list[float] = field(default_factory=list)  # each in force from its rollback's first step
 
     def skips(self, step: int) -> bool:
-        return any(first <= step <= last for first, last in self.rollbacks)
+        return bool(self.rollbacks) and any(first <= step <= last for first, last in self.rollbacks)
 
     def lr_scale(self, step: int) -> float:
         if not self.rollbacks:

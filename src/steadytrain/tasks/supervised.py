@@ -95,6 +95,11 @@ class Classification(_Supervised):
             raise UsageError(
                 f"The model or data does not fit task=classification: it needs (batch, classes) logits and "
                 f"integer targets, not {tuple(prediction.shape)} and {target.dtype} {tuple(target.shape)}."
+                + (
+                    " For targets that are quantities, use task=regression."
+                    if target.is_floating_point()
+                    else ""
+                )
             )
         else:
             target = target.long()

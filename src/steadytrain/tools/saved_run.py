@@ -1,5 +1,6 @@
 """Rebuilds a run's data, task and model from its folder."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from steadytrain.runs import RunFolder
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.folder import step_name
 from steadytrain.runs.storage import read_manifest
+
+log = logging.getLogger(__name__)
 
 
 class _NoTask(Task):
@@ -73,13 +76,11 @@ class SavedRun:
     def _put_objects(self, objects: live.Objects) -> dict[str, Any]:
         """Returns the facts of a live training set. What is not given has a stand-in, until it is needed."""
         saved = live.descriptions(self.config)
-        self._absent = saved.keys() - objects.keys()
+        self._absent, self._given = saved.keys() - objects.keys(), objects
         self._has_live_data = any(key.startswith("data.") for key in {*saved, *objects})
+        self._has_live_task, self._descriptions = "task" in {*saved, *objects}, saved
         if "model" in self._absent:
             raise live.not_given(["model"], "load")
-        self._differing = {
-            key for key in saved.keys() & objects.keys() if live.describe(key, objects[key]) != saved[key]
-        }
         stand_ins = {key: _NoTask() if key == "task" else range(2**31) for key in self._absent}
         for key, content in (stand_ins | dict(objects)).items():
             live.put(self.config, key, live.node_of(content, {}))
@@ -91,8 +92,8 @@ class SavedRun:
 
     def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> None:
         load_into(self.model, read_weights(checkpoint, weights), str(checkpoint.path))
-        task = {} if "task" in self._absent else {"task": self.task}
-        apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, **task)
+        task = None if self._has_live_task else self.task  # its owner may use it for another run
+        apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, task=task)
 
     def check_split(self, split: str) -> None:
         if split not in self.data.splits:
@@ -102,11 +103,15 @@ class SavedRun:
             raise live.not_given(sorted(needed), "load")
         if not self.data.is_restored(split):
             self.data.prepare(self.folder.data)
+        if key in self._given:
+            if self._descriptions.get(key) not in (None, live.describe(key, self._given[key])):
+                log.warning("This is not the %s set that the run had, so the scores do not compare.", split)
+            return
         found = self.data.checksums()
         saved = self._provenance.get("data_checksums", found)
         if self._has_live_data:  # of which the other splits may be stand-ins
-            found, saved = found.get(split), saved.get(split, found.get(split))
-        if found != saved or key in self._differing:
+            found, saved = found.get(split), saved.get(split)
+        if found != saved:
             raise UsageError(
                 f"The data has changed since {self.folder.path} was trained, so its scores would not compare."
             )
