@@ -136,7 +136,9 @@ class Optimizers(dict[str, ScheduledOptimizer]):
     STATE_KEYS = ("optimizer", "hyperparameters", "scheduler", "optimizers")
 
     def named(self, names: str | Sequence[str]) -> dict[str, ScheduledOptimizer]:
-        names = [names] if isinstance(names, str) else names
+        names = (names,) if isinstance(names, str) else names
+        if names == tuple(self):
+            return self
         if unknown := set(names) - self.keys():
             name = min(unknown)
             raise UsageError(

@@ -86,7 +86,7 @@ def probe(step: Step, stream: BatchStream, device: torch.device) -> dict[str, di
     step.model.zero_grad()
     for part, state in zip(parts, states, strict=True):
         part.load_state_dict(state)
-    if idle := [name for name in step.optimizers if name not in step.rates]:
+    if idle := [name for name in step.optimizers if name not in step.turns or not step.turns[name].rates]:
         log.warning("The update's first step does not apply the optimizer '%s'.", idle[0])
     return {name: result.sums for name, result in step.results.items()}
 

@@ -11,6 +11,8 @@ from steadytrain.contracts import Batch, Output
 from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError
 
+OBJECTIVE = "objective/"  # its key among the sums; the slash keeps it apart from a task's metrics
+
 
 def named_sums(output: Output) -> dict[str, Any]:
     sums = {"loss": output.loss, **output.metrics}
@@ -39,7 +41,7 @@ def add_up(
     for batch, output in zip(batches, outputs, strict=True):
         named = named_sums(output)
         if with_objective:
-            named["objective/"] = output.loss if output.objective is None else output.objective
+            named[OBJECTIVE] = output.loss if output.objective is None else output.objective
         names += named
         # Every process must report the same names.
         tensors += [0.0] * len(named) if batch.filler else named.values()

@@ -22,14 +22,14 @@ def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, f
 def step_scalars(step: Step) -> dict[str, float]:
     """Of each optimizer for which the step has computed gradients."""
     scalars = {}
-    for name, norm in step.norms.items():
+    for name, turn in step.turns.items():
         own = "" if name == MAIN else f"/{name}"
         if result := step.results.get(name):
             scalars[f"train{own}/loss_step"] = result.loss
             scalars |= {f"train{own}/loss_step/{part}": value for part, value in result.parts.items()}
-        for entry, rate in step.rates.get(name, {"": 0.0}).items():
+        for entry, rate in (turn.rates or {"": 0.0}).items():
             scalars[f"train/lr{own}/{entry}".rstrip("/")] = rate
-        scalars[f"train{own}/grad_norm"] = norm
+        scalars[f"train{own}/grad_norm"] = turn.norm
     return scalars
 
 

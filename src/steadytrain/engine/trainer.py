@@ -271,7 +271,11 @@ class Trainer:
         self.timing.batch += self._step_fetched - self._step_began
         self.timing.step += perf_counter() - self._step_fetched
         result = step.results.get(MAIN) or next(iter(step.results.values()))
-        lr = step.rates[MAIN][""] if MAIN in step.rates else None
+        rates = step.turns[MAIN].rates if MAIN in step.turns else None
+        lr, updated = (
+            rates[""] if rates else None,
+            bool(rates) or any(one.rates for one in step.turns.values()),
+        )
         if lr is not None:
             progress.lr = lr / step.batch_scale
         if not verdict.drops_update:  # a dropped step keeps its number, but has no part in the epoch's means
@@ -285,7 +289,7 @@ class Trainer:
             result.loss,
             parts,
             lr or 0.0,
-            bool(step.rates),
+            updated,
             logged,
             self.recorder.ring.bytes,
         )
