@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from steadytrain.app.collector import collector_paused
 
-from steadytrain import contracts
-from steadytrain.engine import Parallel, Trainer
-from steadytrain.runs import Checkpoints
+with collector_paused():  # a command imports torch here first
+    import torch
+
+    from steadytrain import contracts
+    from steadytrain.engine import Parallel, Trainer
+    from steadytrain.runs import Checkpoints
 
 Config = dict[str, Any]
 

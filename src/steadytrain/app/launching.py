@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from steadytrain.app import sweeping
 from steadytrain.app.arguments import Arguments
 from steadytrain.app.checking import interpolated_keys, resolve
+from steadytrain.app.collector import present_objects_frozen
 from steadytrain.app.composing import explain, is_config_error, register_resolvers
 from steadytrain.app.console import import_from_working_folder, log_to_console, report_error, wants_full_error
 from steadytrain.app.invocation import Invocation
@@ -53,7 +54,7 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     code, arguments, invocation = 0, Arguments([], []), Invocation(full_error=wants_full_error())
     try:
         arguments = _hand_to_hydra(invocation)
-        with _hydra_raising_errors():
+        with _hydra_raising_errors(), present_objects_frozen():
             main()
     except SystemExit as leaving:
         code = int(leaving.code or 0)

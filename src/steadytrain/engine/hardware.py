@@ -93,10 +93,9 @@ class LossScaler:
         return self.is_on and self.scale > 1
 
     def update(self, overflow: bool) -> None:
-        if self.is_on:
-            self._finite_steps = 0 if overflow else self._finite_steps + 1
-            if overflow or self._finite_steps % 2000 == 0:
-                self.scale *= 0.5 if overflow else 2.0
+        self._finite_steps = 0 if overflow else self._finite_steps + 1
+        if overflow or self._finite_steps % 2000 == 0:
+            self.scale *= 0.5 if overflow else 2.0
 
     def state_dict(self) -> State:
         return {"scale": self.scale, "sound_steps": self._finite_steps} if self.is_on else {}

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +38,9 @@ class ScheduledOptimizer:
         self._notes = [
             group.get(NOTES, {"lr_scale": 1.0, "set_by": {}, "replaced": {}}) for group in self._configured
         ]
+        self._rate_groups = {
+            notes["set_by"]["lr"]: index for index, notes in enumerate(self._notes) if "lr" in notes["set_by"]
+        }
         self._has_scales = any(notes["lr_scale"] != 1 for notes in self._notes)
         self._driven: list[str] = []
         self._driven_lr: float | None = None
@@ -57,16 +61,14 @@ class ScheduledOptimizer:
         """Those in force: the optimizer's own under "", and one for each entry of `param_groups` that sets one."""
         groups = self.optimizer.param_groups
         rates = {"": float(groups[0]["lr"]) / self._notes[0]["lr_scale"]}
-        for group, notes in zip(groups, self._notes, strict=True):
-            if "lr" in notes["set_by"]:
-                rates.setdefault(notes["set_by"]["lr"], float(group["lr"]))
+        for entry, index in self._rate_groups.items():
+            rates[entry] = float(groups[index]["lr"])
         return rates
 
-    def restore_rates(self, scheduled: list[Any] | None) -> None:
+    def restore_rates(self, scheduled: list[Any]) -> None:
         """Many schedulers compound on the numbers that they wrote last."""
-        if scheduled:
-            for group, lr in zip(self.optimizer.param_groups, scheduled, strict=True):
-                group["lr"] = lr
+        for group, lr in zip(self.optimizer.param_groups, scheduled, strict=True):
+            group["lr"] = lr
 
     def drive(self, prefix: str, path: str) -> tuple[float, Callable[[float], None]]:
         """Hands a setting, such as "lr" or "betas.0", to a policy: its configured value, and a way to write it."""
@@ -135,10 +137,14 @@ class Optimizers(dict[str, ScheduledOptimizer]):
 
     STATE_KEYS = ("optimizer", "hyperparameters", "scheduler", "optimizers")
 
+    @cached_property
+    def names(self) -> Sequence[str]:
+        return tuple(self)
+
     def named(self, names: str | Sequence[str]) -> dict[str, ScheduledOptimizer]:
-        names = (names,) if isinstance(names, str) else names
-        if names == tuple(self):
+        if names is self.names:
             return self
+        names = (names,) if isinstance(names, str) else names
         if unknown := set(names) - self.keys():
             name = min(unknown)
             raise UsageError(

@@ -15,8 +15,6 @@ from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.tensors import tensors_in
 
-_NOTHING = nullcontext()
-
 
 class _TaskStep(nn.Module):
     """The task and the model as one module: DDP and FSDP hook into `forward`, and a task may call any method."""
@@ -24,10 +22,11 @@ class _TaskStep(nn.Module):
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model = model
-        self._task = task
+        self._parts = task, model  # sooner read than a submodule
 
     def forward(self, batch: Any, loss: Loss | None = None) -> tuple[Tensor, Output]:
-        output = (loss or self._task.step)(self.model, batch)
+        task, model = self._parts
+        output = (loss or task.step)(model, batch)
         if loss and not isinstance(output, Output):
             raise UsageError(f"A loss must return Output(summed loss, count), not a {type(output).__name__}.")
         return output.loss if output.objective is None else output.objective, output
@@ -48,6 +47,7 @@ class Parallel:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UsageError("The model has no parameters to train.")
         self.model, self.task, self.device = model.to(device), task, device
+        self.on_host = device.type == "cpu"
         task.to(device)
         self._task_step = _TaskStep(model, task)
         self.module: Any = self._wrap(self._task_step)
@@ -92,12 +92,9 @@ class Parallel:
             wrapper._remove_autograd_hooks()
             self._compiled.pop(wrapper, None)
 
-    def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
-        """Gradients stay local while more batches follow."""
-        return self._without_sync() if more_follow and self.processes.count > 1 else _NOTHING
-
-    def _without_sync(self) -> AbstractContextManager[Any]:
-        return self.module.no_sync()
+    def accumulating(self) -> AbstractContextManager[Any]:
+        """Gradients stay local."""
+        return self.module.no_sync() if self.processes.count > 1 else nullcontext()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -130,7 +127,7 @@ class FullySharded(Parallel):
         return fully_shard(module, mesh=mesh, reshard_after_forward=False)
 
     @contextmanager
-    def _without_sync(self) -> Iterator[None]:
+    def accumulating(self) -> Iterator[None]:
         self.module.set_requires_gradient_sync(False)
         yield
         self.module.set_requires_gradient_sync(True)

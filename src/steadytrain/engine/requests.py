@@ -62,7 +62,7 @@ class Requests:
         """
         if self._signals.received:
             self.queue.append(Outcome.of_signal(self._signals.received[0]))
-        if not self._processes.any(bool(self.queue)):
+        if not (self._processes.any(bool(self.queue)) if self._processes.count > 1 else self.queue):
             return []
         agreed = dict.fromkeys(request for each in self._processes.gather(self.queue) for request in each)
         self.queue, objections = [], []

@@ -90,7 +90,7 @@ class Progress:
         for optimizer, result in results.items():
             sums = self.sums if optimizer == MAIN else self.other_sums.setdefault(optimizer, {})
             for name, value in result.sums.items():
-                sums[name] = sums.get(name, 0.0) + value
+                sums[name] = sums[name] + value if name in sums else value
 
     @property
     def skipped_steps(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.autograd.graph import _engine_run_backward
 
 from steadytrain.contracts import MAIN, Batch, Loss, Output, State, StepResult, Update
@@ -57,13 +58,17 @@ class Step:
         if not isinstance(update, Update):
             raise UsageError("update._target_ must be a subclass of steadytrain.contracts.Update.")
         self.task, self.model, self.update = parallel.task, parallel.model, update
-        self.optimizers: Sequence[str] = tuple(optimizers)
+        self.optimizers = optimizers.names
         # A scaler's ordinary overflows would pass for anomalies.
         self.scaler = LossScaler(precision == "fp16" and not find_anomalies)
         # The plain update does not look at the gradients, which saves two passes over them.
         self.is_plain = type(update).__call__ is Update.__call__
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
-        self._autocast, self._on_host = autocast(precision, parallel.device), parallel.device.type == "cpu"
+        self._autocast, self._on_host = autocast(precision, parallel.device), parallel.on_host
+        # torch's wrapper only serves the threads of other devices.
+        self._run_backward = (
+            Variable._execution_engine.run_backward if self._on_host else _engine_run_backward
+        )
         self._has_buffers = next(self.model.buffers(), None) is not None
         self._buffers_before: list[Tensor] = []
         self._is_rehearsal = False
@@ -73,7 +78,8 @@ class Step:
     def run(self, number: int, batches: Sequence[Batch], judge: Judge, lr_cut: float = 1.0) -> Verdict:
         self._begin(number, batches, judge, lr_cut)
         self._call_update()
-        self.scaler.update(self._overflowed)
+        if self.scaler.is_on:
+            self.scaler.update(self._overflowed)
         if self._verdict.drops_update:
             self.undo_forward()
         self.schedule()
@@ -101,32 +107,39 @@ class Step:
         factor = unit * self._parallel.processes.count / (count * self.scaler.scale)
         mean, norm, names = sums["loss"] / count, math.hypot(*norms) * factor, tuple(chosen)
         objective = sums.pop(OBJECTIVE, sums["loss"]) / count
-        result = StepResult(mean, objective, norm, sums, outputs, names, self._is_overflow(mean, norm))
+        result = StepResult(
+            mean, objective, norm, sums, outputs, names, self.scaler.is_on and self._is_overflow(mean, norm)
+        )
         self.results.setdefault(names[0], result)
-        for name, own_grads, own_norm in zip(names, grads, norms, strict=True):
+        for at, name in enumerate(names):
             earlier = self.turns.get(name)
             self.turns[name] = turn = Turn(
-                result, own_grads, own_norm * factor, factor, earlier.rates if earlier else None
+                result, grads[at], norms[at] * factor, factor, earlier.rates if earlier else None
             )
             if not self.is_plain:
                 _divide_and_clip(turn, None)
         return result
 
     def _forward_and_backward(self, loss: Loss | None) -> tuple[list[Output], int]:
-        parallel = self._parallel
-        outputs: list[Output] = []
-        forward, unit = parallel.forward(), _NOMINAL_COUNT if parallel.processes.count > 1 else 0
-        for batch in self.batches:
-            if batch.fresh:
-                self.task.reset()
-            data = batch.data if self._on_host else to_device(batch.data, parallel.device)
-            with parallel.accumulating(len(outputs) + 1 < len(self.batches)):
-                with self._autocast:
-                    objective, output = forward(data, loss)
-                unit = unit or max(1, output.count)
-                _backward(objective, 0.0 if batch.filler else self.scaler.scale / unit, parallel.device)
+        """Also returns the unit: the count by which the gradients are divided so far."""
+        forward, outputs = self._parallel.forward(), []
+        unit = _NOMINAL_COUNT if self._parallel.processes.count > 1 else 0
+        for batch in self.batches[:-1]:
+            with self._parallel.accumulating():
+                output, unit = self._one_batch(forward, loss, batch, unit)
             outputs.append(output)
-        return outputs, unit
+        output, unit = self._one_batch(forward, loss, self.batches[-1], unit)
+        return [*outputs, output], unit
+
+    def _one_batch(self, forward: Any, loss: Loss | None, batch: Batch, unit: int) -> tuple[Output, int]:
+        if batch.fresh:
+            self.task.reset()
+        data = batch.data if self._on_host else to_device(batch.data, self._parallel.device)
+        with self._autocast:
+            objective, output = forward(data, loss)
+        unit = unit or max(1, output.count)
+        self._backward(objective, 0.0 if batch.filler else self.scaler.scale / unit)
+        return output, unit
 
     def apply(self, of: str | Sequence[str] = MAIN, closure: Callable[[], StepResult] | None = None) -> bool:
         chosen = self._all.named(of)
@@ -149,7 +162,8 @@ class Step:
         if not self._is_rehearsal:
             optimizer.optimizer.step(*closure)
         rates = optimizer.rates()
-        optimizer.restore_rates(scheduled)
+        if scheduled:
+            optimizer.restore_rates(scheduled)
         return rates
 
     def schedule(self) -> None:
@@ -223,12 +237,22 @@ class Step:
                     buffer.copy_(before)
         self.task.reset()
 
+    def _backward(self, objective: Tensor, weight: float) -> None:
+        """`objective.backward(weights)`, without its checks, which import sympy: half as slow as torch itself."""
+        if not objective.requires_grad:
+            raise UsageError(
+                "A loss depends on no parameter that it is to train. Are they frozen, or is something detached?"
+            )
+        weights = _filled(objective.shape, weight, objective.dtype, self._parallel.device)
+        self._run_backward((objective,), (weights,), False, False, (), True, True)
+
     def _grads_of(self, chosen: _Chosen) -> list[list[Tensor]]:
-        grads = [
-            [grad for one in optimizer.parameters if (grad := one.grad) is not None]
-            for optimizer in chosen.values()
-        ]
-        return [list(map(local_part, own)) for own in grads] if self._parallel.shards_gradients else grads
+        """This process's part of each one's."""
+        found = []
+        for optimizer in chosen.values():
+            grads = [grad for one in optimizer.parameters if (grad := one.grad) is not None]
+            found.append(list(map(local_part, grads)) if self._parallel.shards_gradients else grads)
+        return found
 
     # For updates other than the plain one
 
@@ -312,16 +336,6 @@ def _divide_and_clip(turn: Turn, clip_norm: float | None) -> None:
         factor *= clip_norm / (turn.norm + 1e-6)
     if factor != 1 and turn.grads:
         torch._foreach_mul_(turn.grads, factor)
-
-
-def _backward(objective: Tensor, weight: float, device: torch.device) -> None:
-    if not objective.requires_grad:
-        raise UsageError("The loss depends on no parameter that is being trained. Are they all frozen?")
-    # What `objective.backward(weights)` calls, after checks that import sympy: half as slow as torch itself.
-    weights = _filled(objective.shape, weight, objective.dtype, device)
-    _engine_run_backward(
-        (objective,), (weights,), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
 
 
 @functools.lru_cache(maxsize=8)

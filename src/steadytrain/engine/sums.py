@@ -31,27 +31,27 @@ def add_up(
     """A step's sums, and the norm of each list of gradients, over all processes."""
     if not any(gradients):
         raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
-    sums, on_host, processes = (
-        {"count": 0.0, "examples": 0.0},
-        parallel.device.type == "cpu",
-        parallel.processes,
-    )
+    sums = {"count": 0.0, "examples": 0.0}
     names: list[str] = []
-    tensors: list[Any] = []
-    for batch, output in zip(batches, outputs, strict=True):
-        named = named_sums(output)
+    terms: list[Any] = []
+    for at, output in enumerate(outputs):
+        batch, named = batches[at], named_sums(output)
         if with_objective:
             named[OBJECTIVE] = output.loss if output.objective is None else output.objective
         names += named
         # Every process must report the same names.
-        tensors += [0.0] * len(named) if batch.filler else named.values()
+        terms += [0.0] * len(named) if batch.filler else named.values()
         if not batch.filler:
             sums["count"] += output.count
             sums["examples"] += len(batch.samples)
-    values = read_sums([*tensors, *[_norm(grads, on_host) for grads in gradients]], on_host)
-    for name, value in zip(names, values, strict=False):
-        sums[name] = sums.get(name, 0.0) + value
-    norms = values[len(names) :]
+    if parallel.on_host:
+        values, norms = list(map(_host_sum, terms)), list(map(_host_norm, gradients))
+    else:
+        values = read_sums([*terms, *map(_device_norm, gradients)], on_host=False)
+        norms = values[len(terms) :]
+    for at, name in enumerate(names):
+        sums[name] = sums[name] + values[at] if name in sums else values[at]
+    processes = parallel.processes
     if processes.count == 1:
         return sums, norms
     counted = parallel.shards_gradients or processes.is_main
@@ -59,15 +59,16 @@ def add_up(
     return dict(zip(sums, totals, strict=False)), list(map(math.sqrt, totals[len(sums) :]))
 
 
-def _norm(grads: list[Tensor], on_host: bool) -> Any:
-    if not grads:
-        return 0.0
-    norms = torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
-    return (
-        math.hypot(*map(Tensor.item, norms))
-        if on_host
-        else torch.linalg.vector_norm(torch.stack(list(norms)))
-    )
+def _host_norm(grads: list[Tensor]) -> float:
+    return math.hypot(*map(Tensor.item, _norms(grads))) if grads else 0.0
+
+
+def _device_norm(grads: list[Tensor]) -> Any:
+    return torch.linalg.vector_norm(torch.stack(list(_norms(grads)))) if grads else 0.0
+
+
+def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
 
 
 def read_sums(values: Sequence[Any], on_host: bool) -> list[float]:
@@ -83,6 +84,6 @@ def _host_sum(value: Any) -> float:
     if not isinstance(value, Tensor):
         return float(value)
     # Python adds up a batch's few numbers sooner than torch can be called.
-    return (
-        value.item() if not (axes := value.ndim) else sum(value.tolist()) if axes == 1 else value.sum().item()
-    )
+    if (axes := value.ndim) == 1:
+        return float(sum(value.tolist()))
+    return float(value.sum().item() if axes else value.item())

@@ -135,6 +135,7 @@ class Trainer:
         )
         for optimizer in optimizers.values():
             optimizer.scheduler.plan(self.total_steps)
+        self._step_limit, self._epoch_limit = self.max_steps or math.inf, self.max_epochs or math.inf
         self.test_metrics: dict[str, float] = {}
         self._step_tags: set[str] = set()
         self._copier, self._is_saving = Copier(), False
@@ -151,7 +152,7 @@ class Trainer:
         Whatever tells the policies something ends with `requests.agree()`, which sets the flags read here.
         """
         progress, requests = self.progress, self.requests
-        while progress.validation_due or not (progress.step == until or self.at_limit()):
+        while not self.at_limit() and (progress.step != until or progress.validation_due):
             if not progress.validation_due:  # already due only if a signal cut it off
                 verdict = self._train_step()
                 if verdict.action == "rollback":
@@ -178,11 +179,11 @@ class Trainer:
 
     def at_limit(self) -> bool:
         progress = self.progress
-        return not progress.validation_due and (
+        return (
             progress.stop_reason is not None
-            or progress.step >= (self.max_steps or math.inf)
-            or progress.epoch >= (self.max_epochs or math.inf)
-        )
+            or progress.step >= self._step_limit
+            or progress.epoch >= self._epoch_limit
+        ) and not progress.validation_due
 
     # A step
 

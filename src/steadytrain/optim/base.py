@@ -24,8 +24,12 @@ class EagerOptimizer(Optimizer):
 
     def _plain_step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        with torch.set_grad_enabled(False):
+        recording = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # `no_grad` would add five calls
+        try:
             self._update()
+        finally:
+            torch._C._set_grad_enabled(recording)
         return loss
 
     _hooked_step = Optimizer.profile_hook_step(_plain_step)

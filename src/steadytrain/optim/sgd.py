@@ -35,10 +35,12 @@ class SGD(EagerOptimizer):
 
     def _update(self) -> None:
         for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if not weights:
+            weights = group["params"]
+            steps: Sequence[Tensor] = [grad for weight in weights if (grad := weight.grad) is not None]
+            if not steps:
                 continue
-            steps: Sequence[Tensor] = [weight.grad for weight in weights]
+            if len(steps) < len(weights):
+                weights = [weight for weight in weights if weight.grad is not None]
             if group["momentum"]:
                 steps = self._with_momentum(weights, steps, group)
             elif group["weight_decay"]:

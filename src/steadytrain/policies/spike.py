@@ -107,7 +107,11 @@ class Spike(Policy):
         loss, mean = event.loss, baseline.losses.mean
         if mean > 0 and loss > self.factor * mean:
             return f"loss {loss:.4g} is over {self.factor:g} times the recent mean of {mean:.4g}"
-        if self.outlier is None:
+        # Most steps are within the least margins, which spares working out the others.
+        if self.outlier is None or (
+            loss - mean <= self.outlier * baseline.losses.spread
+            and (log_norm is None or log_norm - baseline.log_norms.mean <= _MIN_NORM_RATIO)
+        ):
             return None
         # A short batch is noisier, through no fault of the run.
         noise = math.sqrt(baseline.usual_size / event.size) if event.size < baseline.usual_size else 1.0

@@ -87,7 +87,7 @@ class Recorder:
             verdict = Verdict("diverge", reason)
         if skipping and not verdict.drops_update:
             return Verdict("skip")
-        return verdict._replace(reason=f"{verdict.reason} at step {evidence.step}")
+        return Verdict(verdict.action, f"{verdict.reason} at step {evidence.step}")
 
     def _on_alarm(self, reason: str, harmless: bool, evidence: Evidence) -> Verdict:
         settings = self.settings

@@ -2,24 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 Action = Literal["accept", "record", "skip", "stop", "rollback", "diverge"]
 
 
-class Verdict(NamedTuple):
+@dataclass
+class Verdict:
     """What the loop is to do about a step, and why."""
 
     action: Action
     reason: str = ""
 
-    @property
-    def drops_update(self) -> bool:
-        return self.action not in ("accept", "record")
-
-    @property
-    def abandons_step(self) -> bool:
-        return self.action in ("rollback", "diverge")
+    def __post_init__(self) -> None:
+        self.drops_update = self.action not in ("accept", "record")
+        self.abandons_step = self.action in ("rollback", "diverge")
 
 
 ACCEPT = Verdict("accept")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -86,9 +87,8 @@ class Classification(_Supervised):
             )
 
     def _score(self, prediction: Tensor, target: Tensor) -> Output:
-        classes = (
-            prediction.ndim == 2 and target.shape == prediction.shape[:1] and not target.is_floating_point()
-        )
+        shape, kind = prediction.shape, target.dtype
+        classes = len(shape) == 2 and target.shape == (shape[0],) and not kind.is_floating_point
         if self.loss is not None:
             output = self._custom_loss(prediction, target)
         elif not classes:
@@ -102,8 +102,8 @@ class Classification(_Supervised):
                 )
             )
         else:
-            target = target.long()
-            output = Output(F.cross_entropy(prediction, target, reduction="none"), target.shape[0])
+            target = target if kind is torch.long else target.long()
+            output = Output(F.cross_entropy(prediction, target, reduction="none"), shape[0])
             if self.label_smoothing:
                 output.objective = F.cross_entropy(
                     prediction, target, reduction="sum", label_smoothing=self.label_smoothing
