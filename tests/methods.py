@@ -134,8 +134,36 @@ class Mistaken(Update):
             step.apply()
         elif self.mistake == "unknown name":
             step.gradients(of="critics")
+        elif self.mistake == "name as loss":
+            step.gradients("main")
+        elif self.mistake == "returns a tensor":
+            return step.gradients().outputs[0].loss
+        elif self.mistake == "own noise":
+            step.gradients()
+            step.parameters()[0].grad += torch.randn(8, 4)
+            step.apply()
         elif self.mistake == "bare loss":
             step.gradients(lambda model, batch: model(batch[0]).mean())
+        return None
+
+
+class Misnamed(Update):
+    def step(self, step):
+        step.gradients()
+
+
+class Forgetful(Mistaken):
+    def state_dict(self):
+        return {"mistake": self.mistake}
+
+
+class Counting(Update):
+    calls = 0
+
+    def __call__(self, step):
+        super().__call__(step)
+        self.calls += 1
+        return {"calls": self.calls}
 
 
 class SignSGD(torch.optim.Optimizer):

@@ -174,18 +174,41 @@ def test_an_update_of_ones_own_equals_a_plain_loop_and_can_be_driven():
     assert_weights("run", model)
 
 
-def test_the_manuals_update_adds_its_noise(monkeypatch):
+def manuals_update():
     Path("noisy_update.py").write_text(
         next(text for language, text in doc_blocks("methods.md") if language == "python")
     )
-    monkeypatch.syspath_prepend(".")
+    return "update._target_=noisy_update.NoisyGradients", "+update.deviation=0.01"
+
+
+def test_the_manuals_update_adds_its_noise():
     one_step = (*PLAIN, "trainer.max_steps=1", "trainer.clip_norm=null")
     train(*one_step, "run_dir=plain")
-    train(*one_step, "update._target_=noisy_update.NoisyGradients", "+update.deviation=0.01", "run_dir=noisy")
+    train(*one_step, *manuals_update(), "run_dir=noisy")
     plain, noisy = (state(run)["shared"]["model"]["backbone.0.0.weight"] for run in ("plain", "noisy"))
     torch.testing.assert_close(
         plain - noisy, 0.3 * 0.01 * torch.randn(8, 4, generator=torch.Generator().manual_seed(1))
     )
+
+
+def test_an_update_logs_what_it_returns_and_its_rehearsal_does_not_count():
+    train(*PLAIN, "update._target_=methods.Counting", "trainer.max_steps=3", "run_dir=run")
+    assert values("run", "update/calls_step") == [1, 2, 3]
+
+
+def test_a_critic_that_trains_on_the_main_loss_is_pointed_out():
+    assert "use update=alternating" in train(*GAN, "update=plain", "trainer.max_steps=1").err
+    assert "Warning" not in train(*GAN, "trainer.max_steps=1").err
+
+
+@pytest.mark.slow
+def test_noise_must_be_the_same_in_every_process_as_the_manuals_is():
+    mistaken = "+update={_target_:methods.Mistaken,mistake:own noise}"
+    assert "would drift apart" in torchrun(*PLAIN, mistaken, expect=1).err
+    noisy = (*PLAIN, *manuals_update())
+    torchrun(*noisy, "parallel=fsdp", "run_dir=two")
+    train(*noisy, "run_dir=one")
+    torch.testing.assert_close(state("two")["shared"]["model"], state("one")["shared"]["model"])
 
 
 def test_plain_trains_several_optimizers_on_one_loss_each_with_its_own_clipping_and_policy():
@@ -393,6 +416,13 @@ def test_a_resume_changes_a_further_optimizers_rate_but_not_its_parameters_or_th
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:unknown name}"), "'critics', which is not in"),
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:bare loss}"), "must return Output"),
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:nothing}"), "did not call step.gradients"),
+        ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:name as loss}"), "step.gradients(of='main')"),
+        ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:returns a tensor}"), "not a dict of scalars"),
+        (
+            (*PLAIN, "+update={_target_:methods.Forgetful,mistake:nothing}"),
+            "both state_dict and load_state_dict",
+        ),
+        ((*PLAIN, "update._target_=methods.Misnamed"), "must define __call__"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start_up(overrides, told):

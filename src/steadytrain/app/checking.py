@@ -25,7 +25,7 @@ _SETTINGS: dict[str, Any] = {
     "trust": bool,
 }
 _HYDRA_KEYS = {"_target_", "_partial_", "_convert_", "_recursive_", "_args_"}
-_OPTIMIZERS_KEYS = {"match", "optimizer", "scheduler", "clip_norm"}
+_OPTIMIZERS_KEYS = ("match", "optimizer", "scheduler", "clip_norm")
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -73,9 +73,12 @@ def _check_entries(config: Config) -> None:
             _check_value(f"{key}.{name}", entry, Mapping[Any, Any])
             check_name(key, name)
     for name, entry in entries(config, "optimizers").items():
-        if unknown := entry.keys() - _OPTIMIZERS_KEYS:
+        if unknown := entry.keys() - set(_OPTIMIZERS_KEYS):
             key = min(unknown)
-            raise UsageError(f"Unknown key optimizers.{name}.{key}. {suggest(key, _OPTIMIZERS_KEYS)}")
+            raise UsageError(
+                f"Unknown key optimizers.{name}.{key}. An entry has {', '.join(_OPTIMIZERS_KEYS)}; "
+                f"the optimizer's own settings go in optimizers.{name}.optimizer."
+            )
         _check_value(f"optimizers.{name}.clip_norm", entry.get("clip_norm"), Positive | None)
 
 
@@ -130,6 +133,7 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Any, passed: Col
         elif not takes_any:
             raise UsageError(
                 f"Unknown key {key}.{name}. {suggest(f'{key}.{name}', (f'{key}.{one}' for one in valid))}"
+                + (" For another class, start from optimizer=custom." if key == "optimizer" else "")
             )
 
 

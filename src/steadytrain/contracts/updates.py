@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from steadytrain.contracts.common import State
+from steadytrain.contracts.common import Scalars, State
 from steadytrain.contracts.tasks import Output
 
 MAIN = "main"  # the name of `optimizer`, beside those in `optimizers`
@@ -58,9 +58,11 @@ class Step(Protocol):
 class Update:
     """Called once a step. This one trains every optimizer on the task's loss; subclasses do otherwise."""
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, step: Step) -> Scalars | None:
+        """Scalars that it returns are logged as update/NAME_step."""
         step.gradients(of=step.optimizers)
         step.apply(step.optimizers)
+        return None
 
     def state_dict(self) -> State:
         return {}

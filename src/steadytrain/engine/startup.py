@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from steadytrain.contracts import Averager, BatchStream, Data, Policy, Recording, Stateful
+from steadytrain.contracts import Averager, BatchStream, Data, Policy, Recording, Stateful, Update
 from steadytrain.engine.optimizers import Optimizers
 from steadytrain.engine.step import Step
-from steadytrain.engine.tags import on_step_axis
+from steadytrain.engine.tags import on_step_axis, step_scalars
 from steadytrain.errors import UsageError, suggest
 from steadytrain.randomness import generators_preserved
 from steadytrain.tensors import cloned
@@ -64,6 +64,23 @@ def find_averagers(optimizers: Optimizers, policies: Mapping[str, Policy]) -> li
     return [*own.values(), *others.values()]
 
 
+def checked_update(update: Any) -> Update:
+    if update is None or type(update) is Update:
+        return Update()
+    if not isinstance(update, Update):
+        raise UsageError("update._target_ must be a subclass of steadytrain.contracts.Update.")
+    kind = type(update)
+    if kind.__call__ is Update.__call__:
+        raise UsageError(
+            f"{kind.__name__} must define __call__(self, step), or it would be the plain update."
+        )
+    if (kind.state_dict is Update.state_dict) != (kind.load_state_dict is Update.load_state_dict):
+        raise UsageError(
+            f"{kind.__name__} must define both state_dict and load_state_dict, or it cannot resume."
+        )
+    return update
+
+
 def find_recording(policies: Mapping[str, Policy]) -> Recording | None:
     return _only_one(
         "set up the recorder", {key: one.recording for key, one in by_key(policies).items() if one.recording}
@@ -81,13 +98,22 @@ def probe(step: Step, stream: BatchStream, device: torch.device) -> dict[str, di
     # An update of the user's may write to the weights by itself.
     parts: list[Stateful] = [stream, step.task, *(() if step.is_plain else (step.update, step.model))]
     states = [cloned(part.state_dict()) for part in parts]
+    attributes = dict(vars(step.update))
     with generators_preserved(device):
         step.rehearse([next(stream)])
+    step_scalars(step)  # refuses what it could not log
     step.model.zero_grad()
+    vars(step.update).clear()
+    vars(step.update).update(attributes)
     for part, state in zip(parts, states, strict=True):
         part.load_state_dict(state)
-    if idle := [name for name in step.optimizers if name not in step.turns or not step.turns[name].rates]:
-        log.warning("The update's first step does not apply the optimizer '%s'.", idle[0])
+    for name in step.optimizers:
+        if name not in step.turns or not step.turns[name].rates:
+            log.warning("The update's first step does not apply the optimizer '%s'.", name)
+        elif name not in step.results and hasattr(step.task, f"{name}_loss"):
+            log.warning(
+                "optimizers.%s trains on the main loss. For %s_loss, use update=alternating.", name, name
+            )
     return {name: result.sums for name, result in step.results.items()}
 
 

@@ -55,14 +55,12 @@ class Step:
         precision: Precision,
         find_anomalies: bool,
     ) -> None:
-        if not isinstance(update, Update):
-            raise UsageError("update._target_ must be a subclass of steadytrain.contracts.Update.")
         self.task, self.model, self.update = parallel.task, parallel.model, update
         self.optimizers = optimizers.names
         # A scaler's ordinary overflows would pass for anomalies.
         self.scaler = LossScaler(precision == "fp16" and not find_anomalies)
         # The plain update does not look at the gradients, which saves two passes over them.
-        self.is_plain = type(update).__call__ is Update.__call__
+        self.is_plain = type(update) is Update
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
         self._autocast, self._on_host = autocast(precision, parallel.device), parallel.on_host
         # torch's wrapper only serves the threads of other devices.
@@ -196,9 +194,9 @@ class Step:
     def _call_update(self) -> None:
         if self._find_anomalies:
             with torch.autograd.set_detect_anomaly(True):
-                self.update(self)
+                self.scalars = self.update(self)
         else:
-            self.update(self)
+            self.scalars = self.update(self)
         if not self.results:
             raise UsageError(
                 f"{type(self.update).__name__} did not call step.gradients in step {self.number}."
@@ -271,6 +269,10 @@ class Step:
 
     def _rewind_task_if_repeated(self, loss: Loss | None) -> None:
         """A second pass over the same batches must start from the same hidden state."""
+        if isinstance(loss, str):
+            raise UsageError(
+                f"step.gradients takes a loss first. For an optimizer, write step.gradients(of='{loss}')."
+            )
         loss = None if loss == self.task.step else loss
         if loss in self._carried:
             self.task.load_state_dict(cloned(self._carried[loss]))

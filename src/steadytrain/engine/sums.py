@@ -10,6 +10,7 @@ from torch import Tensor
 from steadytrain.contracts import Batch, Output
 from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError
+from steadytrain.processes import Processes
 
 OBJECTIVE = "objective/"  # its key among the sums; the slash keeps it apart from a task's metrics
 
@@ -56,7 +57,18 @@ def add_up(
         return sums, norms
     counted = parallel.shards_gradients or processes.is_main
     totals = processes.sum([*sums.values(), *(norm * norm if counted else 0.0 for norm in norms)])
-    return dict(zip(sums, totals, strict=False)), list(map(math.sqrt, totals[len(sums) :]))
+    shared = list(map(math.sqrt, totals[len(sums) :]))
+    if not (batches or parallel.shards_gradients):  # an update has had its hands on the gradients
+        _check_alike(math.hypot(*norms), math.hypot(*shared), processes)
+    return dict(zip(sums, totals, strict=False)), shared
+
+
+def _check_alike(norm: float, mains: float, processes: Processes) -> None:
+    if processes.any(abs(norm - mains) > 1e-5 * mains):
+        raise UsageError(
+            "The update has changed the gradients differently in each process, so their models would drift apart. "
+            "Draw random numbers from a generator that is seeded with step.number."
+        )
 
 
 def _host_norm(grads: list[Tensor]) -> float:

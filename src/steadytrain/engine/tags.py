@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from steadytrain.contracts import MAIN, Scalars
 from steadytrain.engine.step import Step
+from steadytrain.errors import UsageError
 
 
 def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, float]:
@@ -21,7 +22,9 @@ def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, f
 
 def step_scalars(step: Step) -> dict[str, float]:
     """Of each optimizer for which the step has computed gradients."""
-    scalars = {}
+    if not isinstance(step.scalars, Mapping | None):
+        raise UsageError(f"{type(step.update).__name__} returned {step.scalars!r}, not a dict of scalars.")
+    scalars = {f"update/{name}_step": float(value) for name, value in (step.scalars or {}).items()}
     for name, turn in step.turns.items():
         own = "" if name == MAIN else f"/{name}"
         if result := step.results.get(name):

@@ -103,7 +103,7 @@ class Trainer:
         self.metrics_log = MetricsLog(self.checkpoints.folder)
 
         main = ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm)
-        update = self.update or Update()
+        update = startup.checked_update(self.update)
         self._all_optimizers = optimizers = Optimizers({MAIN: main, **dict(sorted(self.optimizers.items()))})
         self._averagers = startup.find_averagers(optimizers, self.policies)
         self.step = Step(self.parallel, optimizers, update, self.precision, self.debug == "anomaly")
@@ -121,7 +121,7 @@ class Trainer:
         }
         if self.recorder.is_on:
             shared["recorder"] = self.recorder
-        if type(update) is not Update:
+        if not self.step.is_plain:
             shared["update"] = update
         per_rank: dict[str, Stateful] = {
             "stream": self.streams["train"],
