@@ -163,10 +163,7 @@ class Trainer:
             if progress.validation_due and not requests.pause:
                 if not self._weights_are_finite():
                     return Outcome("diverged", f"the weights overflowed by step {progress.step}")
-                if progress.step_validation_due:
-                    self._validate_step()
-                if progress.phase == "validate" and not requests.pause:
-                    self._end_epoch()
+                self._validate_what_is_due()
             if requests.pause:
                 self.save()
                 return requests.pause
@@ -176,6 +173,14 @@ class Trainer:
                 self.save()
             self.recorder.snapshot_if_due(progress.step, self.registry.state_dict)
         return None if progress.step == until else self._finish()
+
+    def advance(self) -> Verdict | None:
+        """For a loop of the caller's: one step, or the validation that is due. A verdict means that it was abandoned."""
+        if self.progress.validation_due:
+            self._validate_what_is_due()
+        elif not self.at_limit() and (verdict := self._train_step()).abandons_step:
+            return verdict
+        return None
 
     def at_limit(self) -> bool:
         progress = self.progress
@@ -273,10 +278,8 @@ class Trainer:
         self.timing.step += perf_counter() - self._step_fetched
         result = step.results.get(MAIN) or next(iter(step.results.values()))
         rates = step.turns[MAIN].rates if MAIN in step.turns else None
-        lr, updated = (
-            rates[""] if rates else None,
-            bool(rates) or any(one.rates for one in step.turns.values()),
-        )
+        lr = rates[""] if rates else None
+        updated = lr is not None or any(turn.rates for turn in step.turns.values())
         if lr is not None:
             progress.lr = lr / step.batch_scale
         if not verdict.drops_update:  # a dropped step keeps its number, but has no part in the epoch's means
@@ -333,6 +336,12 @@ class Trainer:
         if evaluation is None:
             self.requests.agree()
         return evaluation
+
+    def _validate_what_is_due(self) -> None:
+        if self.progress.step_validation_due:
+            self._validate_step()
+        if self.progress.phase == "validate" and not self.requests.pause:
+            self._end_epoch()
 
     def _validate_step(self) -> None:
         progress, checkpoints = self.progress, self.checkpoints
@@ -580,11 +589,8 @@ class Trainer:
         So a run that is extended from here ends like one that was never stopped.
         """
         progress = self.progress
-        policies, scalars, stop_reason = (
-            snapshot(self.dispatch.state_dict()),
-            dict(progress.scalars),
-            progress.stop_reason,
-        )
+        policies = snapshot(self.dispatch.state_dict())
+        scalars, stop_reason = dict(progress.scalars), progress.stop_reason
         with generators_preserved(self.parallel.device):
             self._emit_validation_started()
             self.requests.agree()
