@@ -50,12 +50,13 @@ METHODS = {"gan": GAN, "sam": SAM, "lbfgs": LBFGS, "fine_tuning": FINE_TUNING}
 class Tuned(nn.Module):
     """`noisy` adds what two processes would not do as one: batch statistics and dropout."""
 
-    def __init__(self, noisy=False, double=False):
+    def __init__(self, noisy=False, double=False, frozen=False):
         super().__init__()
         extras = (nn.BatchNorm1d(8), nn.Dropout(0.2)) if noisy else ()
         blocks = [nn.Sequential(nn.Linear(4, 8), nn.Tanh(), *extras), nn.Linear(8, 8)]
         self.backbone, self.head = nn.ModuleList(blocks), nn.Linear(8, 3)
         self.to(torch.float64 if double else torch.float32)
+        self.backbone.requires_grad_(not frozen)
         self.is_double = double
 
     def forward(self, x):
@@ -123,6 +124,23 @@ class Surgery(Update):
 
     def load_state_dict(self, state):
         self.calls = state["calls"]
+
+
+class Simultaneous(Update):
+    """The generator's loss goes through the critic, whose gradients are already waiting."""
+
+    def __call__(self, step):
+        step.gradients(step.task.critic_loss, of="critic")
+        step.gradients()
+        step.apply("critic")
+        step.apply()
+
+
+class Twice(Update):
+    def __call__(self, step):
+        first, second = step.gradients(), step.gradients()
+        step.apply()
+        return {"first": first.loss, "second": second.loss}
 
 
 class Mistaken(Update):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,22 @@ def test_a_gan_equals_a_plain_loop(every):
     assert values("run", "train/critic/loss")[0] == pytest.approx(first_epoch.item(), rel=1e-5)
     assert len(values("run", "train/critic/loss/penalty")) == 3
     assert values("run", "train/skipped_step") == values("run", "train/skipped_steps") == []
+
+
+def test_a_loss_leaves_the_other_optimizers_gradients_alone():
+    train(*GAN, "update=plain", "update._target_=methods.Simultaneous", "trainer.max_epochs=1", "run_dir=run")
+
+    model, task = seeded(Pair), Adversarial()
+    generator = torch.optim.Adam(model.generator.parameters(), lr=0.003, betas=(0.9, 0.99))
+    critic = torch.optim.SGD(model.critic.parameters(), lr=0.1, momentum=0.5)
+    for _, *batch in islice(plain_batches(), 6):
+        model.zero_grad()
+        task.critic_loss(model, batch).loss.mean().backward(inputs=list(model.critic.parameters()))
+        task.step(model, batch).loss.mean().backward(inputs=list(model.generator.parameters()))
+        nn.utils.clip_grad_norm_(model.critic.parameters(), 0.2)
+        critic.step()
+        generator.step()
+    assert_weights("run", model)
 
 
 def test_turns_between_the_logged_steps_are_logged_too():
@@ -306,7 +323,7 @@ def test_an_overflow_in_one_turn_halves_the_scale_once_and_spares_the_other_turn
     assert not Path("run/incidents").exists()
 
 
-def test_sam_without_a_radius_is_plain_training_even_with_a_hidden_state():
+def test_a_second_pass_starts_from_the_same_hidden_state():
     base = (
         *LANGUAGE,
         "model=lstm",
@@ -315,9 +332,10 @@ def test_sam_without_a_radius_is_plain_training_even_with_a_hidden_state():
         "optimizer.lr=2",
         "trainer.max_epochs=1",
     )
-    train(*base, "run_dir=plain")
-    train(*base, "update=sam", "update.rho=0", "run_dir=sam")
-    assert values("sam", "train/loss_step") == pytest.approx(values("plain", "train/loss_step"), rel=1e-5)
+    train(*base, "run_dir=once")
+    train(*base, "update._target_=methods.Twice", "run_dir=twice")
+    assert values("twice", "update/second_step") == values("twice", "update/first_step")
+    assert values("twice", "update/second_step") == pytest.approx(values("once", "train/loss_step"), rel=1e-5)
 
 
 @pytest.mark.parametrize("poisoned", ["critic", "main"])

@@ -11,6 +11,7 @@ from helpers import (
     refused,
     seeded,
     state,
+    torchrun,
     train,
     values,
 )
@@ -20,11 +21,13 @@ FROZEN = (*PLAIN, "+model.noisy=true", "+policy=freeze", "policy.freeze.match=ba
 
 
 def unmoved(run, step):
+    """The modules of which no weight and no statistic has changed."""
     start, now = (
         comparable(seeded(Tuned, noisy=True).state_dict()),
         comparable(state(run, step)["shared"]["model"]),
     )
-    return {name.rpartition(".")[0] for name in start if start[name] == now[name]}
+    modules = {name: name.rpartition(".")[0] for name in start}
+    return set(modules.values()) - {modules[name] for name in start if start[name] != now[name]}
 
 
 def test_stages_thaw_in_turn_and_statistics_rest_until_then():
@@ -49,6 +52,15 @@ def test_a_rollback_past_the_thaw_freezes_again():
     train(*base, alarm, "policy.spike.every=1", "run_dir=near")
     assert [line["step"] for line in lines("far") if "train/skipped_step" in line] == [8, 9]
     assert values("far", "train/loss_step") == values("near", "train/loss_step")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["parallel=auto", "parallel=fsdp"])
+def test_a_backbone_that_arrives_frozen_thaws_on_two_processes(mode):
+    base = (*FROZEN, "model.noisy=false", "policy.freeze.until_epoch=1")
+    train(*base, "run_dir=one")
+    torchrun(*base, "+model.frozen=true", mode, "run_dir=two")
+    torch.testing.assert_close(state("two")["shared"]["model"], state("one")["shared"]["model"])
 
 
 def test_a_resume_may_thaw():
