@@ -358,6 +358,20 @@ def test_a_non_finite_turn_is_dropped_recorded_and_replayed(poisoned):
     assert ("generator." in diagnosis.partition("largest gradients")[2]) == (poisoned == "main")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["parallel=auto", "parallel=fsdp"])
+def test_two_processes_roll_a_turn_back_as_one_does(mode):
+    # The critic has one output, so under FSDP the second process's shard of that layer is empty.
+    base = (*POISONED, "+task.penalised=false", "+task.poison_by=inf", "+task.poisoned=main", "+policy=ema")
+    base += ("policy.spike.action=rollback", "trainer.max_epochs=1")
+    train(*base, "run_dir=one")
+    torchrun(*base, mode, "run_dir=two")
+    assert values("two", "train/skipped_steps") == [3]
+    for part in ("model", "averages"):
+        torch.testing.assert_close(state("two")["shared"][part], state("one")["shared"][part])
+    assert "bit-identical" in torchrun("replay=two/incidents/step_000000003").out
+
+
 def test_each_optimizers_loss_is_judged_by_its_own_history_and_rolled_back():
     long = (
         "data.train.size=800",

@@ -76,6 +76,14 @@ def test_a_copy_is_apart_from_the_original_and_reuses_its_memory():
     assert copier.copy({"a": weight})["a"].data_ptr() == first["a"].data_ptr()
 
 
+def test_a_copy_ties_only_what_was_tied():
+    rows, empty = torch.eye(2), torch.empty(0, 2)
+    copies = Copier().copy([rows[0], rows[1], empty, empty.clone(), empty.detach()])
+    assert [copies[0].tolist(), copies[1].tolist()] == rows.tolist()
+    assert copies[2] is not copies[3]
+    assert copies[2] is copies[4]
+
+
 UNVALIDATED = (
     *POINTS,
     "trainer.validate=false",

@@ -22,8 +22,7 @@ class Copier:
         def copy_once(tensor: Tensor) -> Tensor:
             if tensor.layout != torch.strided:
                 return tensor.detach().to("cpu", copy=True)
-            identity = (local_part(tensor).data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            if identity not in copies:
+            if (identity := _identity(tensor)) not in copies:
                 copies[identity] = _fill(spare.pop() if spare else None, tensor.detach())
                 self._buffers.append(copies[identity])
             return copies[identity]
@@ -33,6 +32,12 @@ class Copier:
     @property
     def bytes(self) -> int:
         return sum(local_part(buffer).nbytes for buffer in self._buffers)
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Not its address: all empty shards have the same, and the processes must agree on what is tied."""
+    local = local_part(tensor)
+    return local.untyped_storage(), local.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _fill(buffer: Tensor | None, tensor: Tensor) -> Tensor:
