@@ -344,6 +344,7 @@ def test_the_guides_gan_is_short_and_learns_the_circle(monkeypatch):
     assert points.std(0).min() > 0.55  # all of the circle has 0.71
 
 
+@pytest.mark.slow
 def test_the_guides_notebook_runs_and_logs_once():
     write_the_guides_files()
     done = subprocess.run([sys.executable, "notebook.py"], capture_output=True, text=True, check=True)

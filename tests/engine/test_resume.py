@@ -97,6 +97,7 @@ POLICIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(POLICIES)))
 def test_combinations_of_optimizer_scheduler_and_policy(seed, monkeypatch):
     draw, policy = random.Random(seed), POLICIES[seed]

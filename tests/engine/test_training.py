@@ -186,6 +186,7 @@ def test_the_perplexity_of_a_huge_loss_is_infinite():
     assert mean_scalars("val", {"loss": 1e6, "count": 2}, counts_tokens=True)["val/ppl"] == math.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     "base", [(*LANGUAGE, "optimizer.lr=1", "trainer.max_epochs=1"), DATES], ids=["language", "translation"]

@@ -255,6 +255,7 @@ def test_plain_trains_several_optimizers_on_one_loss_each_with_its_own_clipping_
     assert_weights("run", model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [*METHODS, "surgery"])
 def test_a_killed_run_resumes_bit_for_bit(method):
     base = (*METHODS.get(method, SURGERY), NOISY, SIGNALLER, "+policy=ema", "checkpoint.every_steps=4")

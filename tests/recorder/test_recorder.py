@@ -177,6 +177,7 @@ def test_a_users_policy_can_raise_the_alarm(hook):
     assert "bit-identical" in train("replay=run/incidents/step_000000008").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["ntasgd", "adamw"])
 def test_a_language_model_with_a_hundredfold_rate_gives_an_incident(optimizer):
     rate = {"ntasgd": 2000, "adamw": 0.3}[optimizer]
@@ -211,6 +212,7 @@ ROLLING = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [34, 37, 40])
 def test_a_kill_around_a_rollback_changes_nothing(step):
     train(*ROLLING, "trainer.max_epochs=1", "run_dir=straight")

@@ -102,6 +102,7 @@ def test_a_run_whose_config_is_moved_keeps_its_checkpoints(straight):
         assert Path(written).read_text() == Path("run/config.old").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", ["checkpoint.every_steps=2", "checkpoint.every_steps=null"])
 @pytest.mark.parametrize(
     "vanish", [partial(os.rename, dst="renamed"), shutil.rmtree], ids=["moved", "deleted"]
@@ -133,6 +134,7 @@ def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
     assert_same_run(straight, rescued)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6, 7, 8, 17, 18])
 def test_a_kill_at_a_rename(count, straight):
     Process("train", *RUN, "run_dir=run", prepare=partial(die_at_rename, count)).wait(-9)
@@ -297,6 +299,7 @@ def test_a_run_in_format_1_resumes_and_evaluates():
     )
 
 
+@pytest.mark.slow
 def test_the_script_itself_trains_into_a_new_folder():
     done = subprocess.run([sys.executable, TRAIN, "experiment=smoke"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

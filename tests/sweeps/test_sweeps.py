@@ -74,6 +74,7 @@ def test_hparams_has_the_swept_keys(whole):
     assert sessions == {(("optimizer.lr", lr), ("seed", seed)) for lr in (0.01, 0.3) for seed in range(3)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "code"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_a_sweep_stopped_in_job_3_ends_like_one_that_was_not(name, code, whole):
     Process("train", *GRID, "run_dir=sweep", SIGNAL=name, SIGNAL_AT=7, ONLY_IN="seed-2").wait(code)
@@ -173,6 +174,7 @@ def test_optuna_outlives_a_diverged_trial_and_reopens_its_study():
     assert (min(scores), max(scores)) == (float(leaderboard("sweep")[0]["mean"]), float("inf"))
 
 
+@pytest.mark.slow
 def test_a_refused_command_leaves_no_mark_on_the_ranking():
     sweep = ("-m", *BASE, "+policy=ema", "+policy=loss_stop", "seed=0,1", "run_dir=sweep")
     train(*sweep, "+sed=3", expect=2)

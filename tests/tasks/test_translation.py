@@ -96,6 +96,7 @@ def test_the_reported_loss_leaves_out_padding_and_smoothing():
     )
 
 
+@pytest.mark.slow
 def test_generate_translates_line_for_line_and_gives_the_logged_scores(monkeypatch):
     Path("pairs").mkdir()
     sources = [" ".join(f"w{(row * step) % 7}" for step in range(1, 6 + row % 2)) for row in range(28)]
