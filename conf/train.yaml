@@ -49,7 +49,7 @@ checkpoint:
   keep_last: 2
   keep_best: 1
   metric: val/loss
-  mode: min
+  mode: null  # min, max; default: the metric's own direction
 
 param_groups: {}  # see docs/methods.md
 optimizers: {}    # beside `optimizer`; see docs/methods.md

@@ -15,6 +15,7 @@ pytest.register_assert_rewrite("helpers")
 def _environment(tmp_path_factory):
     tests = Path(__file__).parent
     os.environ["STEADYTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["PYTHONPATH"] = os.pathsep.join([str(tests), str(tests.parent / "src")])
     os.environ.pop("HYDRA_FULL_ERROR", None)
 

@@ -5,6 +5,8 @@ import resource
 import signal
 import sys
 
+import psutil
+
 
 def die_at_rename(count, after=""):
     """SIGKILL at the count-th rename, counted from the first whose path contains `after`."""
@@ -22,3 +24,12 @@ def die_at_rename(count, after=""):
 def limit_file_size(size):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def cap_memory():
+    most = psutil.Process().memory_info().vms + 2**29
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+
+
+def ignore_hangups():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -11,10 +11,12 @@ import signal
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from hydra._internal.hydra import Hydra
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -45,6 +47,12 @@ POINTS = (
     "trainer.max_epochs=2",
     *COMMON,
 )
+# The same, in order, for a model of the test's own.
+OWN = (
+    *(one for one in POINTS if not one.startswith(("model.", "optimizer="))),
+    "model=custom",
+    "data.shuffle=false",
+)
 DATES = (
     "data=dates",
     "data.train_size=75",
@@ -72,7 +80,7 @@ def command(*words, expect=0):
     """`steadytrain WORDS`, in this process."""
     out, err, code = io.StringIO(), io.StringIO(), 0
     argv, environment = sys.argv, dict(os.environ)
-    handlers = {number: signal.getsignal(number) for number in (2, 10, 12, 15)}
+    handlers = {number: signal.getsignal(number) for number in (1, 2, 10, 12, 15)}
     sys.argv = ["steadytrain", *map(str, words)]
     try:
         with redirect_stdout(out), redirect_stderr(err):
@@ -212,7 +220,9 @@ def comparable(value):
     if isinstance(value, dict):
         varying = ("time/", "speed/", "memory/", "timing", "anchor", "stop_revision", "revision")
         return {key: comparable(item) for key, item in value.items() if not str(key).startswith(varying)}
-    if isinstance(value, list | tuple):
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.tolist()
+    if isinstance(value, list | tuple | deque):
         return [comparable(item) for item in value]
     return value.hex() if isinstance(value, float) else value
 
@@ -227,6 +237,15 @@ def assert_same_run(one, other):
     assert comparable(tensorboard(Path(one, "tensorboard"))) == comparable(
         tensorboard(Path(other, "tensorboard"))
     )
+
+
+def stop_and_resume(monkeypatch, step, *overrides, like):
+    """With SIGNALLER among the overrides. The run must end as the one in the folder `like`."""
+    with monkeypatch.context() as patch:
+        patch.setenv("SIGNAL_AT", str(step))
+        train(*overrides, "run_dir=stopped", expect=138)
+    train(*overrides, "run_dir=stopped")
+    assert_same_run(like, "stopped")
 
 
 def fingerprint(folder):

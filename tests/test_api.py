@@ -296,7 +296,6 @@ def test_the_time_limit_counts_from_the_call(monkeypatch):
         (["-m"], {}, "need the command line"),
         ([Tuned()], {}, "Pass objects by keyword"),
         ([], {"model": Tuned}, "model must be an instance of Module"),
-        ([], {"model": torch.nn.LazyLinear(3)}, "Call it on one batch first"),
         ([], {"task": "regression"}, 'pass the override "task=regression"'),
         ([], {"policies": [EarlyStop]}, "must be an instance of Policy"),
         ([], {"valid_sets": [ROWS]}, "dict of datasets"),

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from steadytrain.contracts import Alarm, Output, Policy, Save, SkipUpdate, Stop, Task
+from steadytrain.contracts.policies import ignores_gradients
 
 
 class Points(Dataset):
@@ -113,7 +114,9 @@ class SlopeTask(Task):
 
 
 class Signaller(Policy):
-    """SIGNAL_AT lists steps after which this process sends itself SIGNAL; HOLD_AT waits for the file `go`."""
+    """SIGNAL_AT lists steps after which this process sends itself SIGNAL; HOLD_AT waits for the file `go`;
+    FAIL_AT raises in the middle of a step.
+    """
 
     def step_finished(self, event):
         if os.environ.get("ONLY_RANK", os.environ.get("RANK")) != os.environ.get("RANK"):
@@ -133,6 +136,11 @@ class Signaller(Policy):
 
     def run_started(self, event):
         self.folder = event.folder
+
+    @ignores_gradients
+    def gradients_ready(self, event):
+        if str(event.step) == os.environ.get("FAIL_AT"):
+            raise ZeroDivisionError("a mistake in the user's policy")
 
 
 class Asker(Policy):

@@ -2,3 +2,4 @@
 _target_: steadytrain.engine.Parallel
 # false saves a little, if every step uses every parameter
 find_unused_parameters: ${if_model:[AWDLSTM,LSTM,Transformer,Seq2Seq,MLP],false,true}
+timeout_minutes: null  # for which the others wait for a process that hangs; default: 120

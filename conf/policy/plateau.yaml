@@ -7,4 +7,4 @@ patience: 2
 rtol: 0.0
 atol: 0.0
 metric: train/loss
-mode: min
+mode: null  # min, max; default: the metric's own direction

@@ -6,7 +6,7 @@ hydra:
   sweeper:
     n_trials: 20
     n_jobs: 1
-    direction: ${checkpoint.mode}imize
+    direction: ${best_mode:}imize
     max_failure_rate: 1.0
     study_name: study
     storage: sqlite:///${hydra.sweep.dir}/optuna.db

@@ -15,23 +15,31 @@ from torch import nn
 from steadytrain.app import live
 from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.borrowing import borrowed_process
+from steadytrain.app.building import build
 from steadytrain.app.checking import interpolated_keys, resolve
 from steadytrain.app.components import Config
 from steadytrain.app.composing import compose_config, register_resolvers
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
+from steadytrain.app.lazy import lazy_names, materialise
 from steadytrain.app.saved_config import read_config
 from steadytrain.app.script import ROOT, load_script
+from steadytrain.app.secrets import Secrets
 from steadytrain.app.weights import choose_checkpoint
+from steadytrain.boundary import modes
+from steadytrain.boundary.modules import Buffers
+from steadytrain.boundary.packing import pack, unpack
 from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.engine.bindings import apply_attributes
+from steadytrain.engine.state import load_for_scoring
 from steadytrain.errors import UsageError, suggest
 from steadytrain.loggers.metrics import read_metrics, tags_of
 from steadytrain.processes import connect
+from steadytrain.randomness import seed_everything
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
 from steadytrain.runs.snapshots import snapshot
-from steadytrain.runs.storage import read_manifest
+from steadytrain.runs.storage import read_manifest, scored_weights
 from steadytrain.tools.saved_run import SavedRun
 
 
@@ -39,7 +47,7 @@ class _Loaded(NamedTuple):
     """A checkpoint in memory."""
 
     saved: SavedRun
-    weights: State
+    state: State  # of the model and the task
     attributes: dict[str, float]  # as value policies had set them
 
 
@@ -49,7 +57,7 @@ class Run:
     def __init__(
         self, path: Path | str, checkpoint: str | None, objects: live.Objects, device: str, trust: bool
     ) -> None:
-        self._folder = RunFolder.existing(path)
+        self._folder = RunFolder.existing(path, trust)
         self._checkpoint, self._objects, self._device, self._trust = checkpoint, objects, device, trust
         record = self._folder.record()
         self.path = self._folder.path
@@ -72,10 +80,9 @@ class Run:
         with borrowed_process():
             checkpoint = choose_checkpoint(self._folder, self._checkpoint or (None if self.best else "last"))
             saved = SavedRun(self.path, self._device, trust=self._trust, objects=self._objects)
-            saved.load(checkpoint)
-        return _Loaded(
-            saved, snapshot(saved.model.state_dict()), read_manifest(checkpoint.path)["attributes"]
-        )
+            state = saved.load(checkpoint)
+        shared = {"model": scored_weights(state["shared"]), "buffers": state["shared"].get("buffers", {})}
+        return _Loaded(saved, {**state, "shared": shared}, read_manifest(checkpoint.path)["attributes"])
 
     @property
     def model(self) -> nn.Module:
@@ -84,17 +91,18 @@ class Run:
 
     def evaluate(self, split: str = "valid") -> dict[str, float]:
         """Scores the checkpoint on "valid", "test" or "valid_NAME", whatever has been done to `model` since."""
-        saved, weights, attributes = self._loaded
+        saved, state, attributes = self._loaded
+        model, task = saved.model, saved.task
         with borrowed_process():
             saved.check_split(split)
-            present = snapshot(saved.model.state_dict())
-            replaced = apply_attributes(attributes, model=saved.model, task=saved.task)
+            present, replaced = _state_of(model, task), apply_attributes(attributes, model=model, task=task)
             try:
-                saved.model.load_state_dict(weights)
+                # The state would not fit another class of task than the run's.
+                load_for_scoring(model, task if saved.has_its_task else None, state, state["shared"]["model"])
                 return saved.evaluate(split)
             finally:
-                saved.model.load_state_dict(present)
-                apply_attributes(replaced, model=saved.model, task=saved.task)
+                load_for_scoring(model, task, present, present["shared"]["model"])
+                apply_attributes(replaced, model=model, task=task)
 
     def history(self, tag: str) -> list[float]:
         """Each value that was logged under the tag."""
@@ -109,6 +117,14 @@ class Run:
         if tag not in (logged := {one for line in lines for one in tags_of(line)}):
             raise UsageError(f"This run has not logged '{tag}'. {suggest(tag, logged)}")
         return [line for line in lines if tag in line]
+
+
+def _state_of(model: nn.Module, task: Task | None = None) -> State:
+    """A copy on the host, as `load_for_scoring` takes it."""
+    with modes.training(model):
+        shared = {"model": model.state_dict(), "buffers": Buffers(model).state_dict()}
+        state = {"shared": shared, "ranks": [{"task": task.state_dict() if task else {}}]}
+        return unpack(snapshot(pack(state, "The state")))
 
 
 def fit(
@@ -136,16 +152,20 @@ def fit(
     )
     arguments = _arguments(overrides, objects, config_dir)
     invocation = Invocation(
-        "steadytrain.fit", shlex.join(["steadytrain.fit", *overrides]), called_at=time.time()
+        "steadytrain.fit",
+        shlex.join(["steadytrain.fit", *overrides]),
+        called_at=time.time(),
+        overridden=tuple(map(key_of, arguments.overrides)),
     )
     with borrowed_process():
+        arguments.check_files(ROOT / "conf")
         saved_keys = arguments.start_from_saved_config() or ()
         register_resolvers(invocation)
         cfg, processes = compose_config(arguments, ROOT / "conf"), connect()
-        config = resolve(cfg)
+        secrets, config = Secrets(cfg), resolve(cfg)
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
         with _lending(objects, config, RunFolder(str(path))):
-            job = Job(config, Path(str(path)), processes, invocation)
+            job = Job(config, Path(str(path)), processes, invocation, secrets)
             job.execute(load_script("train").train, {*interpolated_keys(cfg), *saved_keys})
     run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
     if model is not None and step_folders(job.folder.checkpoints):
@@ -216,14 +236,19 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
     model = objects.get("model", nn.Module())
     with suppress(UsageError):  # the folder may hold a run of another model, which the job refuses
         apply_attributes(folder.record().get("undriven", {}), model=objects.get("model"))
-    for key, content in objects.items():
+    for key, content in sorted(objects.items(), key=lambda item: item[0] == "model"):
         live.renew(content)
+        if key == "model" and lazy_names(model):  # its description has the shapes
+            seed_everything(config["seed"])
+            data = build("data", config["data"])
+            data.prepare()
+            materialise(model, data, config)
         live.put(config, key, live.node_of(content, live.describe(key, content)))
-    weights, trainable = snapshot(model.state_dict()), {one: one.requires_grad for one in model.parameters()}
+    before, trainable = _state_of(model), {one: one.requires_grad for one in model.parameters()}
     try:
         yield
     finally:
         for parameter, flag in trainable.items():
             parameter.requires_grad, parameter.grad = flag, None
         if not step_folders(folder.checkpoints):  # so that repeating the call starts where this one did
-            model.load_state_dict(weights)
+            load_for_scoring(model, None, before, before["shared"]["model"])

@@ -14,6 +14,12 @@ class WriteError(Exception):
     """A file could not be written. The command exits with code 1."""
 
 
+def describe_error(error: BaseException) -> str:
+    """With its notes, which say where a dataset failed."""
+    told = str(error) if isinstance(error, UsageError | WriteError) else f"{type(error).__name__}: {error}"
+    return " ".join([told, *(f"({note})" for note in getattr(error, "__notes__", ()))])
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that names the valid choice nearest to `name`."""
     choices = sorted(map(str, valid))

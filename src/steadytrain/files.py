@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import WriteError
+from steadytrain.limits import JSON_BYTES, parse_json, read_limited
 
 
 @contextmanager
@@ -72,8 +73,8 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+def read_json(path: Path, most: int = JSON_BYTES) -> Any:
+    return parse_json(read_limited(path, most), path)
 
 
 def sha256(path: Path) -> str:

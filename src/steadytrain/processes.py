@@ -4,7 +4,8 @@ import functools
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,19 +14,20 @@ import torch
 import torch.distributed as dist
 
 from steadytrain.contracts import Shard
-from steadytrain.errors import UsageError, WriteError
+from steadytrain.errors import UsageError, WriteError, describe_error
 
 T = TypeVar("T")
 
-# One process may spend long preparing a corpus while the others wait. A dead peer is noticed at once.
-_TIMEOUT = timedelta(hours=2)
+_MEETING_TIMEOUT = timedelta(hours=2)
+# The watchdog ends a long wait, and can say for whom. A dead peer is noticed at once.
+_TIMEOUT = timedelta(days=30)
 
 
 class Processes:
     """Small host-side collectives over gloo, so that they never wait for a GPU."""
 
-    def __init__(self, group: Any = None) -> None:
-        self.group = group
+    def __init__(self, group: Any = None, store: Any = None) -> None:
+        self.group, self.store = group, store
         self.rank = dist.get_rank() if group else 0
         self.count = dist.get_world_size() if group else 1
         self.is_main = self.rank == 0
@@ -34,6 +36,11 @@ class Processes:
     def another(self) -> "Processes":
         """The same processes on a channel of their own, for another thread."""
         return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT)) if self.group else self
+
+    def collectives_entered(self) -> int:
+        """These, and those of DDP and FSDP."""
+        groups: list[Any] = [self.group, dist.group.WORLD]
+        return sum(group._get_sequence_number_for_group() for group in groups)
 
     def sum(self, values: list[float]) -> list[float]:
         if self.count == 1:
@@ -53,6 +60,23 @@ class Processes:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def raise_together(self, error: Exception | None) -> None:
+        """Raises in every process if any has an error, so that they can still save together."""
+        if self.count > 1 and self.any(error is not None):
+            told = self.gather(error and describe_error(error))
+            rank = next(rank for rank, text in enumerate(told) if text)
+            error = error or RuntimeError(f"Process {rank} has failed: {told[rank]}")
+        if error:
+            raise error
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.raise_together(error)
+        self.raise_together(None)
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Runs `function` in the main process; all get its result or its error."""
@@ -83,10 +107,10 @@ def connect() -> Processes:
     if not under_torchrun():
         return Processes()
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    store, rank, count = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    store, rank, count = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
     store = dist.PrefixStore(_name_of_attempt(store, rank, count), store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
-    return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT), store)
 
 
 def _name_of_attempt(store: Any, rank: int, count: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PLAIN = frozenset({float, int, bool, str, type(None)})
+_PLAIN = frozenset({float, int, bool, str, type(None), torch.Size})
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

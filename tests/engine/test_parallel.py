@@ -226,3 +226,9 @@ def test_accumulation_synchronises_once_a_step():
     )
     events = json.loads(Path("run/traces/step_000000003.json").read_text())["traceEvents"]
     assert sum(event.get("name") == "c10d::allreduce_" for event in events) == 2
+
+
+@pytest.mark.slow
+def test_fsdp_refuses_a_parameter_that_forward_moves():
+    error = torchrun(*NET, "model._target_=ordinary.Codebook", "parallel=fsdp", expect=1).err
+    assert "forward moves the parameter code" in error

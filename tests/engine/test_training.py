@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ordinary
 import toys
 from helpers import (
     DATES,
     LANGUAGE,
+    OWN,
     POINTS,
     assert_same_run,
     checkpoint_steps,
@@ -213,10 +215,21 @@ def test_fp16_overflow_shrinks_the_scale_and_is_no_incident():
 
 
 @pytest.mark.slow
-def test_compiled_and_plain_models_share_checkpoints():
-    train(*POINTS, "run_dir=plain")
-    train(*POINTS, "trainer.compile=true", "trainer.max_epochs=1", "run_dir=mixed")
+def test_compiling_takes_effect_and_checkpoints_serve_plain_code_too():
+    run = (
+        *OWN,
+        "model._target_=ordinary.Compiled",
+        *ordinary.PARTLY_LABELLED,
+        "task.loss=ordinary.weighted_loss",
+    )
+    train(*run, "trainer.compile=true", "trainer.max_epochs=1", "run_dir=mixed")
     train("resume=mixed", "trainer.compile=false", "trainer.max_epochs=2")
+    doubled_at_first = (
+        "+policy=switch",
+        "policy.switch.target=model.gain",
+        "policy.switch.epoch_to_value={0:2,1:1}",
+    )
+    train(*run, *doubled_at_first, "run_dir=plain")
     assert values("mixed", "train/loss_step") == pytest.approx(values("plain", "train/loss_step"), rel=1e-4)
 
 

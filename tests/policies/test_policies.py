@@ -7,23 +7,32 @@ import subprocess
 import sys
 import termios
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
+import torch
 
 from helpers import (
+    OWN,
     POINTS,
     TRAIN,
     assert_same_run,
+    assert_weights,
     checkpoint_steps,
     comparable,
     lines,
     record,
+    seeded,
     state,
     train,
     values,
 )
+from ordinary import Assorted, Clock
 from steadytrain.contracts import EpochFinished, GradientsReady
-from steadytrain.policies import EarlyStop, LossStop, Spike
+from steadytrain.models import MLP
+from steadytrain.policies import EarlyStop, LossStop, Spike, stopping
+from toys import Points
 
 
 def first_stop(policy, losses):
@@ -75,6 +84,55 @@ def test_spike_rules():
     assert alarms(noisy(4) + noisy(400))[-1] < 90  # a lasting change becomes the new level
 
 
+def healthy_run(target, batch_size, seed):
+    """The losses and gradient norms of 1,200 steps of a plain loop."""
+    torch.manual_seed(seed)
+    x = torch.randn(800, 8)
+    y = {"sine": x[:, :1].sin(), "skewed": x[:, :1].exp(), "classes": x[:, :3].argmax(1)}[target]
+    loss_of = torch.nn.CrossEntropyLoss() if target == "classes" else torch.nn.MSELoss()
+    model = MLP(8, 3 if target == "classes" else 1)
+    optimizer, losses, norms = torch.optim.AdamW(model.parameters(), 0.003, fused=True), [], []
+    for rows in torch.cat([torch.randperm(800) for _ in range(48)]).split(batch_size)[:1200]:
+        optimizer.zero_grad()
+        (loss := loss_of(model(x[rows]), y[rows])).backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+    return losses, norms
+
+
+@pytest.mark.parametrize(("target", "batch_size"), [("sine", 8), ("sine", 4), ("skewed", 8), ("classes", 8)])
+def test_a_healthy_noisy_run_raises_no_alarm_but_a_spike_in_it_does(target, batch_size):
+    losses, norms = healthy_run(target, batch_size, seed=100)
+    assert alarms(losses, norms) == []
+    losses[699] = 30 * max(losses[599:699])
+    assert alarms(losses, norms) == [700]
+
+
+def test_gradients_ready_sees_and_may_change_the_gradients_that_are_applied():
+    masks = ("model._target_=ordinary.Assorted", "+policy.masks._target_=ordinary.MasksGradients")
+    train(
+        *OWN,
+        *masks,
+        "optimizer=sgd",
+        "trainer.accumulate=2",
+        "trainer.clip_norm=0.2",
+        "trainer.max_epochs=1",
+        "run_dir=run",
+    )
+    model, data, norms = seeded(Assorted), Points(90, 0), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    for x, y in zip(data.points.split(32), data.labels.split(32), strict=True):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        norms.append(torch.nn.utils.get_total_norm([one.grad for one in model.parameters()]).item())
+        model.head.weight.grad.zero_()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+        optimizer.step()
+    assert values("run", "policy/masks/norm_step") == pytest.approx(norms, rel=1e-5)
+    assert_weights("run", model)
+
+
 def test_a_stop_still_validates_saves_and_tests():
     train(
         *POINTS,
@@ -96,12 +154,20 @@ def test_a_policy_can_skip_an_update_and_ask_for_saves():
     assert comparable(state("run", 2)["shared"]["model"]) == comparable(state("run", 3)["shared"]["model"])
 
 
-def test_time_limit_saves_and_exits_with_75():
-    train(*POINTS, "+policy=time_limit", "policy.time_limit.minutes=1000", "run_dir=straight")
-    result = train(*POINTS, "+policy=time_limit", "policy.time_limit.minutes=1e-6", "run_dir=run", expect=75)
-    assert (record("run")["status"], checkpoint_steps("run")) == ("interrupted", [1])
+def test_time_limit_saves_and_exits_with_75(monkeypatch):
+    began = psutil.Process().create_time()  # the process is a minute old when the run starts
+    monkeypatch.setattr(
+        stopping, "time", SimpleNamespace(monotonic=lambda: Clock.now, time=lambda: began + 60)
+    )
+    run = (*POINTS, "+policy=time_limit", "+policy.clock._target_=ordinary.Clock")
+    train(*run, "policy.time_limit.minutes=14.5", "run_dir=straight")
+    result = train(
+        *run, "policy.time_limit.minutes=11.5", "policy.time_limit.margin_minutes=2", "run_dir=run", expect=75
+    )
+    # The ninth step would end after ten minutes.
+    assert (record("run")["status"], checkpoint_steps("run")[-1]) == ("interrupted", 8)
     assert "resume=" in result.err
-    train("resume=run", "policy.time_limit.minutes=1000")
+    train("resume=run")
     assert_same_run("straight", "run")
 
 

@@ -112,3 +112,16 @@ def test_the_order_of_policies_changes_nothing():
 )
 def test_bad_policies_are_refused_at_start_up(overrides, message):
     assert message in refused("train", *POINTS, *overrides.split())
+
+
+def test_a_policy_keeps_the_proportions_of_an_optimizers_own_groups():
+    own = ("optimizer=custom", "optimizer._target_=ordinary.NoDecayOnBiases", "+optimizer.weight_decay=0.5")
+    train(
+        *POINTS,
+        *own,
+        "+policy=exponential",
+        "policy.exponential.target=optimizer.weight_decay",
+        "run_dir=run",
+    )
+    groups = state("run")["shared"]["optimizer"]["param_groups"]
+    assert [group["weight_decay"] for group in groups] == [0.45, 0]

@@ -1,6 +1,8 @@
 import json
 import math
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,11 +20,13 @@ from helpers import (
     values,
     wait_until,
 )
+from ordinary import Clock
 from steadytrain.files import Lock
 from steadytrain.runs import new_checkpoints
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.snapshots import Copier
+from steadytrain.runs.storage import read_manifest
 
 
 @pytest.mark.parametrize(("metric", "mode"), [("val/loss", "min"), ("train/loss", "max")])
@@ -46,11 +50,29 @@ def test_the_last_and_the_best_are_kept_whatever_the_saving_period(metric, mode)
         assert kept["metrics"][metric] == lines("run", "epoch")[kept["epoch"]][metric]
 
 
-def test_saving_by_steps_and_by_minutes():
+def test_saving_by_steps_and_by_minutes(monkeypatch):
     train(*POINTS, "checkpoint.every_steps=5", "checkpoint.keep_last=99", "run_dir=steps")
-    train(*POINTS, "checkpoint.every_minutes=1e-9", "checkpoint.keep_last=99", "run_dir=minutes")
     assert checkpoint_steps("steps") == [5, 6, 10, 12]
-    assert checkpoint_steps("minutes") == list(range(1, 13))
+    monkeypatch.setattr("steadytrain.runs.checkpoints.time", SimpleNamespace(monotonic=lambda: Clock.now))
+    clock = "+policy.clock._target_=ordinary.Clock"
+    train(*POINTS, clock, "checkpoint.every_minutes=3.5", "checkpoint.keep_last=99", "run_dir=minutes")
+    assert checkpoint_steps("minutes") == [4, 6, 10, 12]  # the wait begins anew at the epoch's save
+
+
+def test_a_save_reads_no_more_for_many_kept_checkpoints_and_the_end_prunes(monkeypatch):
+    reads = []
+    monkeypatch.setattr(
+        "steadytrain.runs.catalog.read_manifest", lambda path: reads.append(path) or read_manifest(path)
+    )
+    monkeypatch.setattr("steadytrain.runs.checkpoints.time", SimpleNamespace(monotonic=count().__next__))
+    often = ("checkpoint.every_steps=1", "checkpoint.keep_last=60", "checkpoint.every_minutes=null")
+    train(*POINTS, *often, "trainer.max_epochs=8", "run_dir=run")
+    del reads[:]
+    train("resume=run", "trainer.max_epochs=12")
+    assert len(reads) < 6 * 72  # at the start and the end, and not at each of 24 saves
+    assert [one["step"] for one in record("run")["checkpoints"]] == checkpoint_steps("run")
+    assert checkpoint_steps("run")[-60:] == list(range(13, 73))
+    assert len(checkpoint_steps("run")) <= 61
 
 
 def test_a_resume_may_rank_by_another_metric_or_mode():

@@ -58,7 +58,7 @@ def held(*overrides):
     return process
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP"])
 def test_a_signal_saves_and_prints_the_resume_command(name, straight):
     # To the whole group, loader workers included, as a terminal or a scheduler sends it.
     process = held("data.num_workers=1")

@@ -1,10 +1,17 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import POINTS, lines, train, values
+from helpers import OWN, POINTS, lines, seeded, train, values
+from ordinary import PARTLY_LABELLED, WEIGHTS, Assorted, Partly, masked_by_hand
+from steadytrain.contracts import Batch, Output
+from steadytrain.engine import Parallel
+from steadytrain.engine.evaluation import Evaluator
 from steadytrain.errors import UsageError
-from steadytrain.tasks import Regression
+from steadytrain.processes import Processes
+from steadytrain.tasks import Classification, Regression
 
 
 @pytest.mark.parametrize(
@@ -38,3 +45,111 @@ def test_regression_never_broadcasts():
     torch.testing.assert_close(output.loss.mean(), F.mse_loss(inputs[:, 0], target.float()))
     with pytest.raises(UsageError, match=r"\(5, 5\)"):
         Regression().step(torch.nn.Identity(), (torch.randn(5, 5), target))
+
+
+def doubled(prediction, target):
+    return 2 * F.nll_loss(prediction.log_softmax(1), target, WEIGHTS, ignore_index=255)
+
+
+def subset(prediction, target):
+    return F.cross_entropy(prediction[target != 255], target[target != 255])
+
+
+def over_split(task, prediction, target, size):
+    """The means that a validation logs, for a model that returns its input."""
+    parallel = Parallel(Processes())
+    parallel.distribute(torch.nn.PReLU(init=1.0).to(prediction.dtype), task, torch.device("cpu"))
+    batches = [
+        Batch(pair, range(len(pair[0])))
+        for pair in zip(prediction.split(size), target.split(size), strict=True)
+    ]
+    return Evaluator(parallel, "fp32", None).run("valid", batches).metrics
+
+
+@pytest.mark.parametrize("size", [1, 4, 7])
+@pytest.mark.parametrize(
+    ("loss", "label", "pixels"),
+    [
+        (None, -100, ()),
+        (torch.nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1), -100, ()),
+        (torch.nn.CrossEntropyLoss(ignore_index=0), 0, ()),
+        (torch.nn.CrossEntropyLoss(ignore_index=255), 255, (2, 5)),
+        (partial(F.cross_entropy, weight=WEIGHTS, ignore_index=255), 255, (5,)),
+        (doubled, 255, ()),
+        (subset, 255, ()),
+    ],
+)
+def test_ignored_labels_and_class_weights_give_the_whole_splits_value(loss, label, pixels, size, caplog):
+    torch.manual_seed(0)
+    logits, target = torch.randn(20, 3, *pixels), torch.randint(3, (20, *pixels))
+    target[torch.rand(target.shape) < 0.3], target[4:8] = label, label
+    metrics = over_split(Classification(loss=loss), logits, target, size)
+    assert metrics["val/loss"] == pytest.approx((loss or F.cross_entropy)(logits, target).item(), rel=1e-6)
+    assert metrics["val/accuracy"] == pytest.approx(
+        (logits.argmax(1) == target)[target != label].float().mean().item()
+    )
+    assert not caplog.text
+
+
+def test_a_mean_that_is_masked_by_hand_is_warned_of_and_may_give_its_count(caplog):
+    def counted(prediction, target):
+        return Output(F.cross_entropy(prediction, target, reduction="none"), (target >= 0).sum())
+
+    torch.manual_seed(0)
+    logits, target = torch.randn(12, 3), torch.tensor([-100, -100, 0, 1, 2, 0] * 2)
+    whole = pytest.approx(F.cross_entropy(logits, target).item())
+    assert over_split(Classification(loss=counted), logits, target, 8)["val/loss"] == whole
+    assert not caplog.text
+    over_split(Classification(loss=masked_by_hand), logits, target, 6)
+    assert "depend on the batch size" in caplog.text
+
+
+def test_regression_keeps_float64_and_leaves_out_missing_targets():
+    def known(prediction, target):
+        return F.mse_loss(prediction[~target.isnan()], target[~target.isnan()])
+
+    target = 1e9 + torch.arange(20, dtype=torch.float64).view(10, 2)
+    assert over_split(Regression(), target + 2**-10, target, 3)["val/loss"] == 2**-20
+    prediction = target + torch.arange(2)
+    target[:5, 0] = torch.nan
+    assert over_split(Regression(loss=known), prediction, target, 3)["val/loss"] == pytest.approx(10 / 15)
+
+
+@pytest.mark.parametrize("loss", ["task.loss=null", "task.loss=ordinary.weighted_loss"])
+def test_a_batch_without_labels_adds_nothing(loss):
+    blank = (
+        *PARTLY_LABELLED,
+        "+data.train.blank=[0,32]",
+        "+data.valid.blank=[16,32]",
+        "model._target_=ordinary.Assorted",
+    )
+    train(
+        *OWN, *blank, loss, "optimizer=sgd", "optimizer.momentum=0.9", "trainer.clip_norm=null", "run_dir=run"
+    )
+    model, data, losses = seeded(Assorted), Partly(90, 0), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
+    for x, y in [*zip(data.points[32:].split(16), data.labels[32:].split(16), strict=True)] * 2:
+        optimizer.zero_grad()
+        losses.append(F.cross_entropy(model(x), y, None if "null" in loss else WEIGHTS))
+        losses[-1].backward()
+        optimizer.step()
+    assert values("run", "train/loss_step") == pytest.approx([one.item() for one in losses], rel=1e-4)
+    assert values("run", "train/skipped_steps") == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named", "code"),
+    [
+        ("task=custom task._target_=ordinary.NotScalars +task.where=step", "Output.metrics['by_class']", 2),
+        (
+            "task=custom task._target_=ordinary.NotScalars +task.where=split",
+            "'by_class' of NotScalars.summarise",
+            2,
+        ),
+        ("+metrics.counts={function:ordinary.per_class,output:{guess:prediction}}", "metrics.counts", 1),
+    ],
+)
+def test_a_metric_that_is_not_a_scalar_is_refused_by_name(overrides, named, code):
+    error = train(*POINTS, *overrides.split(), expect=code).err
+    assert named in error
+    assert "must be one number, not of shape (3,)" in error

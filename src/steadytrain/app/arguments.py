@@ -1,16 +1,19 @@
 """The command line, before Hydra reads it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.config_store import ConfigStore
 
 from steadytrain.app.components import COMPONENTS, Config, entries
 from steadytrain.app.trust import read_trusted
 from steadytrain.errors import UsageError
+from steadytrain.limits import DEPTH, read_yaml_text, too_deep
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.runs import RunFolder
 
@@ -54,6 +57,9 @@ class Arguments:
     @classmethod
     def parse(cls, words: list[str]) -> "Arguments":
         overrides = [word for word in words if not word.startswith("-") and re.match(r"~|[+\w.@/]+=", word)]
+        for override in overrides:  # Hydra's parser recurses
+            if max(accumulate((one in "[{(") - (one in "]})") for one in override)) > DEPTH:
+                raise too_deep(f"The override of {key_of(override)[:80]}")
         arguments = cls([word for word in words if word not in overrides], overrides)
         arguments.overrides = [arguments._quote(override) for override in overrides]
         policies = [override for override in overrides if key_of(override) == "policy"]
@@ -97,6 +103,17 @@ class Arguments:
                 )
         return None
 
+    def check_files(self, conf: Path) -> None:
+        """Holds the config files that the command names to the limits, before Hydra reads them."""
+        names = [self.flag("--config-name") or "train"]
+        for override in self.overrides:
+            group, choices = key_of(override).partition("@")[0], override.partition("=")[2]
+            names += [f"{group}/{choice}" for choice in re.findall(r"[\w./-]+", choices)[:100]]
+        for folder in filter(None, (str(conf), self.flag("--config-dir"), self.flag("-cd"))):
+            for name in names:
+                with suppress(OSError, ValueError, yaml.YAMLError):  # Hydra reports these
+                    read_yaml_text(Path(folder, f"{name.removesuffix('.yaml')}.yaml"))
+
     def start_from_saved_config(self) -> Config | None:
         """For `resume` and `replay`, makes the saved config the one that Hydra composes, and returns it."""
         resume, replay = self.value("resume"), self.value("replay")
@@ -104,15 +121,16 @@ class Arguments:
             raise UsageError(
                 "-m cannot go with resume or replay. To continue a sweep, repeat it with its run_dir."
             )
+        trust = (self.value("trust") or "").lower() == "true"
         if replay:
             incident = Path(replay).expanduser().resolve()
             read_incident(incident)
             for override in self.overrides:
                 if key_of(override) not in ("replay", "trust", "trainer.device", "data.path", "parallel"):
                     raise UsageError(f"replay reruns an incident as it was, so it does not take {override}.")
-            folder, path = RunFolder.existing(incident.parents[1]), incident / "config.yaml"
+            folder, path = RunFolder.existing(incident.parents[1], trust), incident / "config.yaml"
         elif resume:
-            folder = RunFolder.existing(resume)
+            folder = RunFolder.existing(resume, trust)
             path = folder.config
             if Path(self.value("run_dir") or folder.path).resolve() != folder.path.resolve():
                 raise UsageError(
@@ -120,7 +138,7 @@ class Arguments:
                 )
         else:
             return None
-        saved = read_trusted(path, folder.path, (self.value("trust") or "").lower() == "true", "trust=true")
+        saved = read_trusted(path, folder.path, trust, "trust=true")
         self._compose_from({**saved, "run_dir": str(folder.path)}, folder.record())
         return saved
 

@@ -10,6 +10,7 @@ import torch
 
 from steadytrain.app.console import console_handler
 from steadytrain.randomness import generators_preserved
+from steadytrain.redaction import redacted
 
 # Hydra, the random generators and torch's settings belong to the whole process, so runs take turns.
 _TURN = threading.RLock()
@@ -47,6 +48,8 @@ def _borrow_logging(undo: ExitStack) -> None:
 
     def is_shown(record: logging.LogRecord) -> bool:
         is_ours = record.name.partition(".")[0] == package.name
+        if is_ours and (hidden := redacted(record.getMessage())) != record.getMessage():
+            record.msg, record.args = hidden, ()
         return not is_ours or (record.levelno >= level and not getattr(record, "file_only", False))
 
     for handler in (*package.handlers, *root.handlers):

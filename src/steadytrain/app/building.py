@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from hydra.errors import InstantiationException
+from hydra.utils import instantiate
 
 from steadytrain.errors import UsageError
 
@@ -27,6 +28,12 @@ def call(factory: partial[Any], key: str, offered: Mapping[str, Any]) -> Any:
     except TypeError as error:
         raise UsageError(f"{key}: {error}. Add it with +{key}.NAME=VALUE.") from None
     return factory(**arguments)
+
+
+def build(key: str, node: Mapping[str, Any], **offered: Any) -> Any:
+    """As src/train.py does, for those who need a part of a run again."""
+    with errors_named(key):
+        return call(instantiate(node, _partial_=True, _convert_="all"), key, offered)
 
 
 def with_own_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:

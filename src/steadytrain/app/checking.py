@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import sys
 import types
 import typing
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -129,12 +131,28 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Any, passed: Col
     valid = parameters.keys() - set(passed)
     for name in node.keys() - _HYDRA_KEYS:
         if name in valid:
-            _check_value(f"{key}.{name}", node[name], parameters[name].annotation, parameters[name].default)
+            annotation = _evaluated(parameters[name].annotation, target)
+            _check_value(f"{key}.{name}", node[name], annotation, parameters[name].default)
         elif not takes_any:
             raise UsageError(
                 f"Unknown key {key}.{name}. {suggest(f'{key}.{name}', (f'{key}.{one}' for one in valid))}"
                 + (" For another class, start from optimizer=custom." if key == "optimizer" else "")
             )
+
+
+def _evaluated(annotation: Any, target: Any) -> Any:
+    """One by one, since a name that is imported only for type checkers must not cost the others their checks."""
+    if isinstance(annotation, type):
+        return annotation
+    target = inspect.unwrap(target)
+    # A dataclass inherits fields from other modules.
+    modules = (sys.modules.get(one.__module__) for one in getattr(target, "__mro__", [target]))
+    names = ChainMap(*(vars(module) for module in modules if module))
+    try:
+        holder = types.SimpleNamespace(__annotations__={"value": annotation})
+        return typing.get_type_hints(holder, {}, names, include_extras=True)["value"]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
 
 
 def _check_value(key: str, value: Any, annotation: Any, default: Any = ...) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app.arguments import Arguments, key_of
+from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.saved_config import leaves
 from steadytrain.errors import UsageError, suggest
 
 _NOT_A_NAME = "Config group override must be a string"  # a plain ValueError of Hydra's
+_SHIPPED = ("AWDLSTM", "LSTM", "MLP", "Seq2Seq", "Transformer")
 
 
 def register_resolvers(invocation: Invocation) -> None:
@@ -24,18 +27,44 @@ def register_resolvers(invocation: Invocation) -> None:
         return os.path.abspath(os.path.expanduser(run_dir or invocation.new_folder))
 
     OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
+    OmegaConf.register_new_resolver("best_mode", _best_mode, replace=True)
     OmegaConf.register_new_resolver("sweep_dir", sweep_dir, replace=True)
     OmegaConf.register_new_resolver("invocation", lambda: invocation, replace=True)
 
 
 def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
-    """`${if_model:[LSTM],20,0.1}` is 20 if the model's class is LSTM."""
-    return then if str(_root_.model.get("_target_")).rpartition(".")[2] in names else otherwise
+    """`${if_model:[LSTM,mine.Net],20,0.1}` is 20 for these models. The name of one of ours means that one alone."""
+    target = str(_root_.model.get("_target_"))
+    name, is_ours = target.rpartition(".")[2], target.startswith("steadytrain.models.")
+    return then if target in names or (name in names and (is_ours or name not in _SHIPPED)) else otherwise
+
+
+def _best_mode(*, _root_: Any) -> str:
+    """That of `checkpoint.metric`, for a sweeper."""
+    return sweep_criterion(_root_).mode
+
+
+def own_rate(overrides: Sequence[str], arguments: Arguments, conf: Path) -> list[str]:
+    """The override that keeps an experiment's rate from an optimizer that it was not tuned for, if one is needed."""
+    chosen = {key_of(one): one for one in overrides}
+    if not {"experiment", "optimizer"} <= chosen.keys() or "optimizer.lr" in chosen:
+        return []
+    name = arguments.flag("--config-name") or "train"
+    recipes, own = (
+        OmegaConf.to_container(_compose(name, [chosen[key]], arguments, conf).optimizer)
+        for key in ("experiment", "optimizer")
+    )
+    assert isinstance(recipes, dict) and isinstance(own, dict)
+    if recipes["_target_"] == own["_target_"] or "lr" not in own:
+        return []
+    rate = "null" if own["lr"] is None else repr(own["lr"])
+    return [f"optimizer.lr={rate}"]
 
 
 def compose_config(arguments: Arguments, conf: Path) -> DictConfig:
     try:
-        return _compose(arguments.flag("--config-name") or "train", arguments.overrides, arguments, conf)
+        overrides = [*arguments.overrides, *own_rate(arguments.overrides, arguments, conf)]
+        return _compose(arguments.flag("--config-name") or "train", overrides, arguments, conf)
     except Exception as error:
         if is_config_error(error):
             raise UsageError(explain(error, arguments, conf)) from None

@@ -1,22 +1,24 @@
 """Logging to standard error and train.log, and how errors reach the user."""
 
+import errno
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-from steadytrain.errors import UsageError, WriteError
+from steadytrain.errors import UsageError, WriteError, describe_error
+from steadytrain.redaction import redacted
 
 
 class _Console(logging.Handler):
     """Writes to standard error, above the progress bar if there is one."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = ("Warning: " if record.levelno == logging.WARNING else "") + self.format(record)
+        text = ("Warning: " if record.levelno == logging.WARNING else "") + redacted(self.format(record))
         with suppress(OSError):  # a closed terminal must not end the run
             if "tqdm" in sys.modules:
                 sys.modules["tqdm"].tqdm.write(text, file=sys.stderr)
@@ -59,7 +61,7 @@ class LogFile(logging.Handler):
                 file.close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._held.append(self.format(record) + "\n")
+        self._held.append(redacted(self.format(record)) + "\n")
         if self._file:
             with suppress(OSError):
                 self._file.writelines(self._held)
@@ -78,6 +80,45 @@ def log_file() -> Iterator[LogFile]:
         handler.end()
 
 
+class _Outliving:
+    """A stream that goes quiet once its reader is gone, as `tee` is after Ctrl-C and a terminal after a hang-up."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, method: Any, *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def outliving_readers() -> Iterator[None]:
+    """So that no `print`, a user's included, ends the run before it has saved."""
+    out: Any = _Outliving(sys.stdout)
+    err: Any = _Outliving(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
+            err.flush()
+
+
 def wants_full_error() -> bool:
     return os.environ.get("HYDRA_FULL_ERROR") == "1"
 
@@ -86,9 +127,9 @@ def report_error(error: BaseException, full: bool) -> int:
     """Prints it, and returns the exit code. Only errors in code get a traceback, unless `full`."""
     plain = isinstance(error, UsageError | WriteError)
     if not plain or full:
-        traceback.print_exception(error)
+        print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     elif os.environ.get("RANK", "0") == "0" or isinstance(error, WriteError):
-        print(f"Error: {error}", file=sys.stderr)
+        print(redacted(f"Error: {describe_error(error)}"), file=sys.stderr)
     return 2 if isinstance(error, UsageError) else 1
 
 

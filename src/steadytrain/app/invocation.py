@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from steadytrain.processes import torchrun_agent
 from steadytrain.sweeps.folder import SweepFolder
@@ -30,6 +31,9 @@ class Invocation:
     saved_keys: tuple[
         str, ...
     ] = ()  # a saved config is resolved, so nothing in it refers to the user's own keys
+    overridden: tuple[str, ...] = ()  # the keys that the command sets
+    flags: tuple[str, ...] = ()  # Hydra's
+    conf: Path | None = None
     new_folder: str = field(default_factory=_new_folder)  # the default run_dir, which also names this command
     pid: int = field(default_factory=os.getpid)
     called_at: float | None = None  # set by `fit`, which runs in its caller's process

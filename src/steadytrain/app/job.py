@@ -1,5 +1,6 @@
 """One run, from claiming its folder to recording how it ended."""
 
+import copy
 import logging
 import os
 import shlex
@@ -17,19 +18,27 @@ from steadytrain.app import live
 from steadytrain.app.checking import check_config
 from steadytrain.app.components import PLAIN, Config
 from steadytrain.app.console import LogFile, log_file, report_error
+from steadytrain.app.continuing import Changes, Past, compare, read_past
+from steadytrain.app.cuts import share_cuts
+from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
+from steadytrain.app.lazy import lazy_names, materialise
 from steadytrain.app.provenance import provenance
-from steadytrain.app.saved_config import describe, differences, read_config, unresumable
-from steadytrain.app.trust import first_untrusted
+from steadytrain.app.saved_config import describe
+from steadytrain.app.secrets import Secrets
+from steadytrain.app.trust import code_settings, first_untrusted
 from steadytrain.app.weights import choose_checkpoint, load_into, read_weights
 from steadytrain.contracts import Data
 from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.replay import replay
 from steadytrain.engine.requests import InterruptedAtStart, Signals
-from steadytrain.errors import UsageError, WriteError
+from steadytrain.engine.watchdog import Watchdog
+from steadytrain.errors import UsageError, WriteError, describe_error
 from steadytrain.files import write_text
+from steadytrain.limits import LimitError, check_yaml
 from steadytrain.processes import Processes
+from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import FolderLost, step_folders
 
@@ -42,7 +51,12 @@ class Job:
     """What src/train.py needs besides the config. Nothing in the folder changes until the checks have passed."""
 
     def __init__(
-        self, config: Config, path: Path, processes: Processes, invocation: Invocation | None = None
+        self,
+        config: Config,
+        path: Path,
+        processes: Processes,
+        invocation: Invocation | None = None,
+        secrets: Secrets | None = None,
     ) -> None:
         _make_paths_absolute(config)
         self.folder, self.processes = RunFolder(path), processes
@@ -54,7 +68,10 @@ class Job:
         self._saved_in = self.folder
         self._record: dict[str, Any] = {}
         self._record_at_start: dict[str, Any] = {}
-        self._changes: dict[str, Any] = {}
+        self._changes: Changes = {}
+        self._moves: Changes = {}
+        self._secrets = secrets or Secrets()
+        self._watchdog = Watchdog(processes, self._record_hang)
         self._has_state = self._created = self._begun = False
         self._log = LogFile()
 
@@ -65,6 +82,8 @@ class Job:
             raise UsageError(
                 "data._target_ must be a steadytrain.contracts.Data. For a torch Dataset, use data=dataset."
             )
+        share_cuts(data, self.config["data"], self.config["seed"])
+        self._data = data
         source = self._saved_in if self._has_state else self._fine_tuned_from()
         data.prepare(source.data if source else None)
         saved, found = (
@@ -81,15 +100,20 @@ class Job:
     def initialise(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"model._target_ must give a torch.nn.Module, not {type(model).__name__}.")
+        if lazy_names(model):
+            materialise(model, self._data, self.config)
         if not self._has_state and (source := self._fine_tuned_from()):
             checkpoint = choose_checkpoint(source, None)
             load_into(model, read_weights(checkpoint), f"init_from={source.path}")
             log.info("Starting from the weights of %s", checkpoint.path)
 
     def _fine_tuned_from(self) -> RunFolder | None:
-        return RunFolder.existing(self.config["init_from"]) if self.config.get("init_from") else None
+        source = self.config.get("init_from")
+        return RunFolder.existing(source, bool(self.config.get("trust"))) if source else None
 
     def run(self, trainer: Trainer) -> Outcome:
+        self._watchdog.minutes = trainer.parallel.timeout_minutes or self._watchdog.minutes
+        self._watchdog.step = lambda: trainer.progress.step + (not trainer.progress.validation_due)
         try:
             self._check_built(trainer)
             if self.config.get("replay"):
@@ -127,7 +151,7 @@ class Job:
         if absent := live.descriptions(self.config):
             raise live.not_given(absent, "fit")
         check_config(self.config, own_keys)
-        with log_file() as self._log, self.signals:
+        with log_file() as self._log, self.signals, self._watchdog:
             try:
                 return self._replay(train) if self.config.get("replay") else self._train(train)
             except InterruptedAtStart:
@@ -150,14 +174,20 @@ class Job:
 
     def _replay(self, train: Callable[["Job"], Outcome]) -> Outcome:
         self._record, self._has_state = self.folder.record(), True
+        fill_in(self.config, copy.deepcopy(self.config), ())
         with tempfile.TemporaryDirectory() as scratch:
             self.folder = RunFolder(scratch)
             return train(self)
 
     def _train(self, train: Callable[["Job"], Outcome]) -> Outcome:
-        self._record, self._changes, self._has_state = self.processes.on_main(self._claim)
+        past = self.processes.on_main(self._claim)
+        self._record, self._has_state = past.record, past.has_state
         self.folder.pin()
-        if self._record.get("status") in _ENDED and not self._changes:
+        fill_in(self.config, past.config, self.invocation.overridden)
+        self._changes, self._moves = self.processes.on_main(
+            lambda: compare(past, self._config_to_save(), live.described(self.config), self.folder.path)
+        )
+        if self._record.get("status") in _ENDED and not (self._changes or self._moves):
             outcome = Outcome(self._record["status"], self._record["reason"])
             log.info("%s has already %s; nothing to do.", self.folder.path, _told(outcome))
             return outcome
@@ -166,36 +196,16 @@ class Job:
         )
         return train(self)
 
-    def _claim(self) -> tuple[dict[str, Any], dict[str, Any], bool]:
+    def _claim(self) -> Past:
         folder, created = self.folder, not self.folder.path.exists()
         if folder.path.is_file() or (folder.path / ".jobs").exists():
             raise UsageError(f"run_dir: {folder.path} is a file or a sweep's folder. Choose another.")
+        if folder.config.exists():
+            folder.owner.check_links(bool(self.config.get("trust")))
         if not folder.lock.acquire():
             raise UsageError(f"Another process is using {folder.path}. Stop it, or choose another run_dir.")
         self._created = created
-        record, has_state = folder.record(), bool(step_folders(folder.checkpoints))
-        if not folder.config.exists():
-            if record or folder.holds_results():
-                raise UsageError(f"{folder.path} holds results but no config.yaml. Choose another run_dir.")
-            return {}, {}, False
-        saved, new = read_config(folder.config), live.described(self.config)
-        changes, fixed = differences(saved, new), unresumable(saved, new)
-        if self.config.get("resume"):
-            if fixed:
-                raise UsageError(
-                    f"A resume cannot change {describe(fixed)}.\n"
-                    "To start a new run from this one's weights, use init_from=RUN."
-                )
-        elif record.get("status") == "failed" and "provenance" not in record and not has_state:
-            return {}, {}, False  # it never got through start-up
-        elif changes:
-            other_way = (
-                "" if fixed else f", or change that run with resume={shlex.quote(str(folder.path))} KEY=VALUE"
-            )
-            raise UsageError(
-                f"{folder.path} holds a run with another config: {describe(changes)}.\nChoose another run_dir{other_way}."
-            )
-        return record, changes, has_state
+        return read_past(folder, bool(self.config.get("resume")))
 
     def _begin(self, trainer: Trainer) -> None:
         step = trainer.progress.step
@@ -210,7 +220,8 @@ class Job:
                 log.warning(
                     "Not the same %s as before, so this resume may not be bit-exact.", " and ".join(differing)
                 )
-            fields = {"resumes": [*resumes, {"step": step, "changes": self._changes, **here}]}
+            moved = {"moved": self._moves} if self._moves else {}
+            fields = {"resumes": [*resumes, {"step": step, "changes": self._changes, **moved, **here}]}
         else:
             self._write_config()
             fields = {"provenance": {**here, "data_checksums": trainer.data.checksums()}, "resumes": []}
@@ -218,7 +229,7 @@ class Job:
             fields["undriven"] = trainer.bindings.undriven
         self.folder.update(status="running", reason=None, **_standing(trainer), **fields)
         self._record_at_start = self.folder.record()
-        if self._changes:
+        if "provenance" in self._record:
             self._write_config()
         self._log.begin(self.folder.log)
         parameters = sum(parameter.numel() for parameter in trainer.parallel.model.parameters())
@@ -233,7 +244,7 @@ class Job:
             f"{trainer.total_steps:,}" if trainer.total_steps else "an unknown number of",
         )
         if "provenance" in self._record:
-            log.info("Resuming from step %d. %s", step, describe(self._changes, limit=100))
+            log.info("Resuming from step %d. %s", step, describe(self._changes | self._moves, limit=100))
 
     def _rescue(self, trainer: Trainer) -> Outcome:
         """Makes the folder anew from memory; beside its path, if another run has taken that."""
@@ -262,16 +273,28 @@ class Job:
         )
         return Outcome("failed", reason)
 
+    def _config_to_save(self) -> Config:
+        return self._secrets.hidden_in(live.described(self.config))
+
     def _write_config(self) -> None:
-        saved = {**live.described(self.config), "resume": None, "trust": False}
-        write_text(self.folder.config, OmegaConf.to_yaml(saved))
+        saved = {**self._config_to_save(), "resume": None, "trust": False}
+        text = OmegaConf.to_yaml(saved)
+        check_yaml(text, "The config")  # or it could not be read again
+        for path in (self.folder.config, self.folder.config_in_force):
+            write_text(path, text)
+        if not (
+            self.config.get("trust") and self._record
+        ):  # trusting a stranger's run once does not make it one's own
+            self.folder.owner.claim(code_settings(saved))
 
     def _finish(self, trainer: Trainer, outcome: Outcome) -> None:
         standing = _standing(trainer)
         if not self.folder.config.exists():
             log.warning("%s was moved or deleted in mid-run, and is written again.", self.folder.config)
             self._write_config()
-        self.folder.update(status=outcome.status, reason=outcome.reason, **standing)
+        self.folder.update(
+            status=outcome.status, reason=outcome.reason and redacted(outcome.reason), **standing
+        )
         best = standing["best"]
         summary = f" Best {best['metric']}: {best['value']:.5g} at step {best['step']}." if best else ""
         log.info("The run has %s.%s", _told(outcome), summary)
@@ -279,27 +302,37 @@ class Job:
             log.info("Saved at step %d. To continue:\n  %s", standing["step"], self._resume_command())
 
     def _resume_command(self) -> str:
-        saved, words = live.described(self.config), [f"resume={self.folder.path}"]
+        saved, words = self._config_to_save(), [f"resume={self.folder.path}"]
         words += ["trust=true"] if first_untrusted(saved, self.folder.path) else []
         if self.owns_process:
             return f"{self.invocation.program} {shlex.join(words)}"
         arguments = [*map(repr, words), *(["THE SAME OBJECTS"] if live.descriptions(saved) else [])]
         return f"{self.invocation.program}({', '.join(arguments)})"
 
+    def _record_hang(self, reason: str) -> None:
+        """In the watchdog's thread, and perhaps not in the main process."""
+        if self._begun:
+            self._log.begin(self.folder.log)
+            with suppress(WriteError):
+                self.folder.update(status="failed", reason=reason)
+        log.error("%s. The checkpoints are intact.", reason)
+
     def _fail(self, error: Exception) -> Outcome:
-        plain = isinstance(error, UsageError | WriteError)
-        outcome = Outcome("failed", str(error) if plain else f"{type(error).__name__}: {error}")
+        outcome = Outcome("failed", redacted(describe_error(error)))
         if self.owns_process:
             report_error(error, self.invocation.full_error)
         if self.processes.is_main and (self._begun or self._created):
-            with suppress(WriteError):
+            with suppress(WriteError, LimitError):
                 if not (self._begun and self.folder.config.exists()):
                     self._write_config()
                 self.folder.update(status="failed", reason=outcome.reason)
             self._log.begin(self.folder.log)
             log.error("The run has failed.", exc_info=error, extra={"file_only": True})
         if self._begun and step_folders(self.folder.checkpoints):
-            log.info("The checkpoints are intact. To continue:\n  %s", self._resume_command())
+            step = max(step_folders(self.folder.checkpoints))
+            log.info(
+                "The checkpoints are intact, up to step %d. To continue:\n  %s", step, self._resume_command()
+            )
         return outcome
 
 

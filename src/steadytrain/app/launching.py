@@ -14,14 +14,21 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from steadytrain.app import sweeping
-from steadytrain.app.arguments import Arguments
+from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.checking import interpolated_keys, resolve
 from steadytrain.app.collector import present_objects_frozen
-from steadytrain.app.composing import explain, is_config_error, register_resolvers
-from steadytrain.app.console import import_from_working_folder, log_to_console, report_error, wants_full_error
+from steadytrain.app.composing import explain, is_config_error, own_rate, register_resolvers
+from steadytrain.app.console import (
+    import_from_working_folder,
+    log_to_console,
+    outliving_readers,
+    report_error,
+    wants_full_error,
+)
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.script import COMMAND
+from steadytrain.app.secrets import Secrets
 from steadytrain.engine import Outcome
 from steadytrain.errors import UsageError
 from steadytrain.processes import connect, disconnect, torchrun_agent, under_torchrun
@@ -36,9 +43,9 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
         log_to_console()
         return sweeping.run_sweep_job(cfg, train, own_keys, invocation)
     try:
-        processes, config = connect(), resolve(cfg)
+        processes, secrets, config = connect(), Secrets(cfg), resolve(cfg)
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
-        job = Job(config, Path(str(path)), processes, invocation)
+        job = Job(config, Path(str(path)), processes, invocation, secrets)
         outcome = job.execute(train, own_keys)
     except UsageError as error:
         sys.exit(report_error(error, invocation.full_error))
@@ -47,13 +54,15 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
     return sweeping.objective(job, outcome)
 
 
+@outliving_readers()
 def launch(main: Callable[[], Any], conf: Path) -> None:
     """Runs `main`, which is Hydra's, on this process's command line."""
     log_to_console(os.environ.get("RANK", "0") == "0")
     import_from_working_folder()
-    code, arguments, invocation = 0, Arguments([], []), Invocation(full_error=wants_full_error())
+    code, arguments, invocation = 0, Arguments([], []), Invocation(full_error=wants_full_error(), conf=conf)
     try:
-        arguments = _hand_to_hydra(invocation)
+        arguments = Arguments.parse(sys.argv[1:])
+        _hand_to_hydra(arguments, invocation, conf)
         with _hydra_raising_errors(), present_objects_frozen():
             main()
     except SystemExit as leaving:
@@ -72,9 +81,10 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     sys.exit(code)
 
 
-def _hand_to_hydra(invocation: Invocation) -> Arguments:
+def _hand_to_hydra(arguments: Arguments, invocation: Invocation, conf: Path) -> None:
     """Fills in the invocation, and rewrites the command line for Hydra, which reads only that."""
-    arguments, program = Arguments.parse(sys.argv[1:]), _program()
+    program = _program()
+    arguments.check_files(conf)
     if arguments.is_sweep and under_torchrun():
         raise UsageError(
             "-m cannot run under torchrun. Start each job with its own torchrun, or sweep with launcher=slurm."
@@ -83,15 +93,16 @@ def _hand_to_hydra(invocation: Invocation) -> Arguments:
         [*program, *(flag for flag in arguments.flags if flag not in ("-m", "--multirun"))]
     )
     invocation.command = shlex.join([*program, *sys.argv[1:]])
+    invocation.overridden, invocation.flags = tuple(map(key_of, arguments.overrides)), tuple(arguments.flags)
     invocation.saved_keys = tuple(arguments.start_from_saved_config() or ())
     register_resolvers(invocation)
     only_shows = any(flag.partition("=")[0] in ("--cfg", "-c") for flag in arguments.flags)
     sys.argv[1:] = [
         *arguments.overrides,
+        *([] if arguments.is_sweep else own_rate(arguments.overrides, arguments, conf)),
         *([] if only_shows else ["+hydra.invocation=${invocation:}"]),
         *arguments.flags,
     ]
-    return arguments
 
 
 def _program() -> list[str]:

@@ -1,6 +1,5 @@
 """Objects that `fit` is handed in place of config nodes. A run's folder can hold only a description of each."""
 
-import copy
 import dataclasses
 import hashlib
 import re
@@ -14,16 +13,19 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from steadytrain.app.components import COMPONENTS, Config
+from steadytrain.boundary import modes
+from steadytrain.boundary.packing import copied
 from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.data import Datasets
 from steadytrain.errors import UsageError
-from steadytrain.tensors import cloned, tensors_in
+from steadytrain.tensors import tensors_in
 
 Objects = Mapping[str, Any]  # by their keys in the config, such as "data.train"
 
 _MARK = "_live_"
 # By the id of each task, update or policy that has served in a run, and is still alive.
 _FIRST_STATES: dict[int, State] = {}
+_FIRST_MODES: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 class _Held:
@@ -42,6 +44,11 @@ def unwrap(held: _Held) -> Any:
 
 def node_of(content: Any, description: Config) -> Config:
     return {"_target_": f"{__name__}.unwrap", "held": _Held(content, description)}
+
+
+def content_of(node: Mapping[str, Any]) -> Any:
+    """The object that a node carries, or None."""
+    return node["held"].content if isinstance(node.get("held"), _Held) else None
 
 
 def by_key(*, policies: Any = None, valid_sets: Any = None, **objects: Any) -> dict[str, Any]:
@@ -65,10 +72,6 @@ def _check_kind(key: str, given: Any) -> None:
             f' To choose one of conf/, pass the override "{key}={given}".' if isinstance(given, str) else ""
         )
         raise UsageError(f"{key} must be an instance of {kind.__name__}, not {given!r}.{hint}")
-    if key == "model" and any(map(nn.parameter.is_lazy, given.parameters())):
-        raise UsageError(
-            "The model has lazy modules. Call it on one batch first, so that they get their shapes."
-        )
 
 
 def _dataset(key: str, given: Any) -> Any:
@@ -108,13 +111,24 @@ def _named(policies: Any) -> dict[str, Any]:
 
 def renew(content: Any) -> None:
     """Takes back what an earlier run taught it, which stayed in it for the caller to read."""
+    if isinstance(content, nn.Module):
+        _renew_modes(content)
     if not isinstance(content, Task | Update | Policy):
         return
     if id(content) in _FIRST_STATES:
-        content.load_state_dict(copy.deepcopy(_FIRST_STATES[id(content)]))
+        content.load_state_dict(copied(_FIRST_STATES[id(content)]))
     else:
-        _FIRST_STATES[id(content)] = copy.deepcopy(cloned(content.state_dict()))
+        _FIRST_STATES[id(content)] = copied(content.state_dict(), f"{type(content).__name__}.state_dict()")
         weakref.finalize(content, _FIRST_STATES.pop, id(content))
+
+
+def _renew_modes(model: nn.Module) -> None:
+    """A run leaves the whole model in eval mode, which hides the parts that its owner had put in it."""
+    if model.training or model not in _FIRST_MODES:
+        _FIRST_MODES[model] = {
+            name for name, one in model.named_modules() if model.training and not one.training
+        }
+    modes.start_training(model, {one for name, one in model.named_modules() if name in _FIRST_MODES[model]})
 
 
 def describe(key: str, content: Any) -> Config:

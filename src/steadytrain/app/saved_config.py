@@ -1,5 +1,9 @@
 """A run's config.yaml: reading it, and comparing it with a new one."""
 
+import filecmp
+import io
+import os
+import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from steadytrain.app.components import COMPONENTS, PLAIN, Config, entries
 from steadytrain.engine.evaluation import batch_limits
 from steadytrain.errors import UsageError
+from steadytrain.limits import read_yaml_text
 
 # They say what to do with a run, and are no part of it.
 INVOCATION_KEYS = ("run_dir", "resume", "replay", "trust")
@@ -21,7 +26,7 @@ _ADDED = {"update._target_": PLAIN["_target_"]}
 
 def read_config(path: Path) -> Config:
     try:
-        config: Any = OmegaConf.to_container(OmegaConf.load(path))
+        config: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(read_yaml_text(path))))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
     if not isinstance(config, dict) or "trainer" not in config:
@@ -49,7 +54,34 @@ def differences(saved: Config, new: Config) -> dict[str, dict[str, Any]]:
         key: {"from": before.get(key), "to": after.get(key)}
         for key in keys
         if before.get(key) != after.get(key)
+        and repr(before.get(key)) != repr(after.get(key))  # NaN is itself
     }
+
+
+def is_move(key: str, change: Mapping[str, Any]) -> bool:
+    """Whether a difference only says that data lies elsewhere: the old place is gone, or holds the same."""
+    old, new = change["from"], change["to"]
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(
+            one == other or is_move(key, {"from": one, "to": other})
+            for one, other in zip(old, new, strict=True)
+        )
+    if not (key.startswith("data.") and isinstance(old, str) and isinstance(new, str)):
+        return False
+    is_path = os.sep in old or re.search("path|root|dir|folder|file", key.rpartition(".")[2])
+    old, new = os.path.expanduser(old), os.path.expanduser(new)
+    return bool(is_path) and os.path.exists(new) and (not os.path.exists(old) or _hold_the_same(old, new))
+
+
+def _hold_the_same(one: str, other: str) -> bool:
+    if os.path.samefile(one, other):
+        return True
+    if not (os.path.isdir(one) and os.path.isdir(other)):
+        return filecmp.cmp(one, other, shallow=False)
+    names = sorted(os.listdir(one))
+    return names == sorted(os.listdir(other)) and all(
+        _hold_the_same(os.path.join(one, name), os.path.join(other, name)) for name in names
+    )
 
 
 def describe(changes: Mapping[str, Mapping[str, Any]], limit: int = 6) -> str:

@@ -1,6 +1,7 @@
 """Runs a sweep's jobs so that each costs only itself, and ends the sweep with its ranking."""
 
 import logging
+import math
 import os
 import signal
 import sys
@@ -13,20 +14,27 @@ from typing import Any
 
 import psutil
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from steadytrain.app.arguments import added_policies, key_of
+from steadytrain.app.arguments import Arguments, added_policies, key_of
 from steadytrain.app.checking import resolve
+from steadytrain.app.composing import own_rate
 from steadytrain.app.console import report_error
+from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
+from steadytrain.app.secrets import Secrets
 from steadytrain.engine import Outcome
 from steadytrain.engine.hardware import DEFAULT_THREADS
-from steadytrain.engine.requests import STOP_SIGNALS
+from steadytrain.engine.requests import stop_signals
 from steadytrain.errors import UsageError, WriteError
+from steadytrain.limits import SWEEP_JOBS, LimitError
 from steadytrain.processes import Processes, under_torchrun
+from steadytrain.redaction import redacted
 from steadytrain.runs.best import Criterion
+from steadytrain.runs.folder import refuse_url
 from steadytrain.sweeps.folder import SweepFolder
 from steadytrain.sweeps.leaderboard import publish_ranking
 
@@ -44,16 +52,37 @@ class SweepStart(Callback):
         try:
             if under_torchrun():
                 raise UsageError("A sweep cannot run under torchrun.")
+            refuse_url(config.get("run_dir") or "")
+            _check_size(config.hydra)
             sweep = SweepFolder(config.hydra.sweep.dir)
-            sweep.claim()
+            sweep.claim(bool(config.get("trust")))
         except (UsageError, WriteError) as error:
             sys.exit(
                 report_error(error, invocation.full_error)
             )  # Hydra turns a callback's other errors into warnings
         invocation.sweep = sweep
         log.info("Sweep folder: %s", sweep.path)
-        for number in STOP_SIGNALS:
+        for number in stop_signals():
             signal.signal(number, partial(_stop_sweep, sweep))
+
+
+def _check_size(hydra: DictConfig) -> None:
+    """Hydra's own sweeper lists every job before it starts one."""
+    if not hydra.sweeper._target_.endswith("BasicSweeper"):
+        return
+    configured = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    given: Any = OmegaConf.to_container(hydra.overrides.task)
+    sizes: dict[str, int] = {}
+    for override in OverridesParser.create().parse_overrides([*configured, *given]):
+        values: Any = override.value()
+        size = 1
+        if override.is_range_sweep():
+            size = math.ceil((values.stop - values.start) / values.step)
+        elif override.is_choice_sweep():
+            size = len(values.list)
+        sizes[override.get_key_element()] = size
+    if (jobs := math.prod(sizes.values())) > SWEEP_JOBS:
+        raise LimitError("The sweep", f"it has {jobs:,} jobs, and the most is {SWEEP_JOBS:,}")
 
 
 def _stop_sweep(sweep: SweepFolder, number: int, frame: object) -> None:
@@ -89,12 +118,17 @@ def run_sweep_job(
             raise UsageError(
                 f"Hydra dropped +policy={name}, as the experiment overrides the list. Write +policy@policy.{name}={name}."
             )
-        job = Job(resolve(cfg), path, Processes(), invocation)
+        if invocation.conf:
+            cfg.merge_with_dotlist(
+                own_rate(overrides, Arguments(list(invocation.flags), []), invocation.conf)
+            )
+        secrets = Secrets(cfg)
+        job = Job(resolve(cfg), path, Processes(), invocation, secrets)
         outcome = job.execute(train, own_keys)
     except Exception as error:
         report_error(error, invocation.full_error)
-        sweep.enter(overrides, error=str(error), **entry)
-        return Criterion(cfg.checkpoint.metric, cfg.checkpoint.mode).worst
+        sweep.enter(overrides, error=redacted(str(error)), **entry)
+        return sweep_criterion(cfg).worst
     if outcome.status == "interrupted":
         _leave(
             outcome, job, in_parallel="joblib" in hydra.launcher._target_ and os.getpid() != invocation.pid

@@ -10,6 +10,7 @@ from typing import Any
 from steadytrain.app.components import COMPONENTS, Config
 from steadytrain.app.saved_config import read_config
 from steadytrain.errors import UsageError
+from steadytrain.runs import RunFolder
 
 _CLASSES = tuple(kind for component in COMPONENTS.values() for kind in component.classes)
 _TORCH_CLASSES = tuple(kind for kind in _CLASSES if kind.__module__.startswith("torch."))
@@ -22,16 +23,28 @@ def read_trusted(path: Path, folder: Path, trust: bool, flag: str) -> Config:
     if not trust and (setting := first_untrusted(config, folder)):
         raise UsageError(
             f"{path} names code that is not a model, dataset, task, optimizer, scheduler or policy class: "
-            f"{setting}\nIf you trust whoever made this run, add {flag}."
+            f"{setting}\nThat is not known as your own choice. If you trust whoever made this run, add {flag}."
         )
     return config
 
 
 def first_untrusted(config: Config, folder: Path) -> str | None:
-    """The first setting that would run code other than a component class's."""
+    """The first setting that would run code other than a component class's, and that the user did not choose."""
     if composing := config.keys() & {"hydra", "defaults"}:
         return min(composing)
-    return next(_untrusted(config, (), folder), None)
+    owner = RunFolder(folder).owner
+    return next(
+        (setting for setting in _untrusted(config, (), folder) if not owner.vouches_for(setting)), None
+    )
+
+
+def code_settings(node: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
+    """All that `first_untrusted` could object to, in its words."""
+    for name, value in node.items() if isinstance(node, Mapping) else enumerate(node):
+        if isinstance(value, Mapping | list):
+            yield from code_settings(value, (*keys, str(name)))
+        elif name in ("_target_", *_FUNCTION_KEYS) or "${" in str(value):
+            yield f"{'.'.join((*keys, str(name)))}={value}"
 
 
 def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:

@@ -1,11 +1,14 @@
 """Choosing a checkpoint of a run, and reading its weights."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from torch import nn
 
 from steadytrain.app.saved_config import read_config
+from steadytrain.boundary import modes
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder
@@ -50,13 +53,22 @@ def choose_checkpoint(folder: RunFolder, which: str | None) -> Checkpoint:
 
 
 def read_weights(checkpoint: Checkpoint, weights: Weights = "scored") -> State:
-    shared = read_state(checkpoint.path)["shared"]
-    return shared["model"] if weights == "raw" else scored_weights(shared)
+    return weights_in(read_state(checkpoint.path), weights)
+
+
+def weights_in(saved: State, weights: Weights) -> State:
+    return saved["shared"]["model"] if weights == "raw" else scored_weights(saved["shared"])
 
 
 def load_into(model: nn.Module, weights: State, source: str) -> None:
-    try:
+    with naming_misfits(source), modes.training(model):
         model.load_state_dict(weights)
+
+
+@contextmanager
+def naming_misfits(source: str) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         problems = [line.strip() for line in str(error).splitlines()[1:3]]
         raise UsageError(

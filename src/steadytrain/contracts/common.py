@@ -8,7 +8,7 @@ Scalars = Mapping[str, float]
 
 
 class Stateful(Protocol):
-    """State may hold tensors, numbers, strings, None, and lists, tuples and dicts of those."""
+    """State may hold tensors, NumPy values, numbers, text and paths, in lists, tuples, dicts, sets and deques."""
 
     def state_dict(self) -> State: ...
     def load_state_dict(self, state: State, /) -> Any: ...

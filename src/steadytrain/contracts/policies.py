@@ -1,10 +1,10 @@
 """Policies: the events that they observe, and the requests that they answer with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -41,7 +41,7 @@ class StepStarted(NamedTuple):
 
 
 class GradientsReady(NamedTuple):
-    """Sent before the gradients reach the weights, while the update can still be dropped."""
+    """Sent while the update can still be dropped. `.grad` is of the mean loss; it is clipped and applied next."""
 
     step: int
     epoch: int
@@ -154,6 +154,15 @@ class Recording:
     lr_factor: float
     max_rollbacks: int
     max_skips: int
+
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+
+def ignores_gradients(hook: Hook) -> Hook:
+    """Marks a `gradients_ready` that neither reads nor writes `.grad`, which spares the step two passes over it."""
+    hook.ignores_gradients = True  # type: ignore[attr-defined]
+    return hook
 
 
 class Policy:

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from steadytrain.contracts.common import Scalars, State
+from steadytrain.values import Mode
 
 
 @dataclass(slots=True)
@@ -16,11 +17,14 @@ class Output:
     """A batch's result. Losses and metrics are sums: the engine divides once, by all counts together."""
 
     loss: Tensor  # reported; one sum, or better one sum per sample, so that incidents can name samples
-    count: int  # the tokens or samples summed over
+    count: float | Tensor  # the tokens or samples summed over, or the sum of their weights; it may be 0
     objective: Tensor | None = None  # optimised in place of `loss`
     parts: Mapping[str, Tensor] = field(default_factory=dict)  # named terms of the objective
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each a sum, or one per sample
     arrays: Mapping[str, Any] = field(default_factory=dict)  # in evaluation, for `arrays` and `metrics`
+    metric_counts: Mapping[str, float | Tensor] = field(
+        default_factory=dict
+    )  # where `count` is not a metric's
 
 
 class Task(ABC):
@@ -29,6 +33,7 @@ class Task(ABC):
     domain: str | None = None
     counts_tokens = False  # adds ppl, bpc and speed/tokens_per_second
     wants_arrays = False  # turns `summarise` on
+    metric_modes: ClassVar[Mapping[str, Mode]] = {}  # by name, as in {"f1": "max"}: which way is better
 
     @abstractmethod
     def step(self, model: Any, batch: Any) -> Output: ...

@@ -32,9 +32,8 @@ class StepResult(NamedTuple):
     @property
     def parts(self) -> dict[str, float]:
         """The mean of each named term of the objective."""
-        return {
-            name[6:]: value / self.sums["count"] for name, value in self.sums.items() if name[:6] == "parts/"
-        }
+        count = self.sums["count"] or 1
+        return {name[6:]: value / count for name, value in self.sums.items() if name[:6] == "parts/"}
 
 
 class Step(Protocol):

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
 from steadytrain.data.map_stream import Fetcher, MapStream
-from steadytrain.data.streams import further_splits
+from steadytrain.data.streams import further_splits, note_place
 from steadytrain.data.tensor_stream import TensorStream
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed
@@ -76,7 +76,11 @@ class Datasets(Data):
         """The sizes of a flat input and of the output, where (tensor, target) samples show them."""
         if isinstance(self.train, IterableDataset):
             return {}
-        sample = self.train[0]
+        try:
+            sample = self.train[0]
+        except Exception as error:
+            note_place(error, "train", "sample 0")
+            raise
         if not (isinstance(sample, tuple | list) and len(sample) == 2 and hasattr(sample[0], "shape")):
             return {}
         facts: dict[str, Any] = {"input_size": torch.Size(sample[0].shape).numel()}
@@ -101,10 +105,12 @@ class Datasets(Data):
         size = self.batch_size if training else self.eval_batch_size or self.batch_size
         seed, drop_last = derive_seed(seed, split), training and self.drop_last
         if isinstance(dataset, IterableDataset):
-            return IterableStream(dataset, self.collate or default_collate, size, drop_last, seed, shard)
+            return IterableStream(
+                dataset, self.collate or default_collate, size, drop_last, seed, shard, split
+            )
         if getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__ and not (
             self.collate or self.num_workers
         ):
             return TensorStream(dataset.tensors, size, training and self.shuffle, drop_last, seed, shard)
-        fetcher = Fetcher(dataset, self.collate, seed, shard)
+        fetcher = Fetcher(dataset, self.collate, seed, shard, split)
         return MapStream(fetcher, size, training and self.shuffle, drop_last, self.num_workers)

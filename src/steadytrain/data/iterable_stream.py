@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from steadytrain.contracts import Batch, BatchStream, Shard, State
-from steadytrain.data.streams import share
+from steadytrain.data.streams import note_place, share
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
 
@@ -23,10 +23,11 @@ class IterableStream(BatchStream):
         drop_last: bool,
         seed: int,
         shard: Shard,
+        split: str = "train",
     ) -> None:
         self._dataset, self._collate, self._size = dataset, collate, size
         self._needed = size if drop_last else 1
-        self._seed, self._shard = seed, shard
+        self._seed, self._shard, self._split = seed, shard, split
         self._first_state = self._dataset_state()
         self._position: State = {"pass": 0, "index": 0, "dataset": self._first_state}
         self._iterator: Iterator[Any] | None = None
@@ -40,7 +41,12 @@ class IterableStream(BatchStream):
         samples = []
         for place in range(index * self._size, (index + 1) * self._size):
             seed_host(derive_seed(self._seed, self._position["pass"], place))
-            if (sample := next(self._iterator, _END)) is _END:
+            try:
+                sample = next(self._iterator, _END)
+            except Exception as error:
+                note_place(error, self._split, f"sample {place} of the pass")
+                raise
+            if sample is _END:
                 break
             samples.append(sample)
         return samples
@@ -80,3 +86,9 @@ class IterableStream(BatchStream):
 
     def load_state_dict(self, state: State) -> None:
         self._position, self._iterator = dict(state), None
+
+    def close(self) -> None:
+        """Leaves the dataset where it was found, for another stream."""
+        self._iterator = None
+        if self._first_state is not None:
+            self._dataset.load_state_dict(copy.deepcopy(self._first_state))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from steadytrain.contracts import Batch, Shard, State
-from steadytrain.data.streams import IndexedStream, sample_order, share
+from steadytrain.data.streams import IndexedStream, note_place, sample_order, share
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
 
 Entry = tuple[int, Tensor]  # the pass, and a global batch's indices
@@ -25,6 +25,7 @@ class Fetcher(Dataset[Batch]):
     collate: Callable[[list[Any]], Any] | None
     seed: int
     shard: Shard
+    split: str = "train"
 
     def __getitem__(self, entry: Entry) -> Batch:
         pass_index, everyone = entry
@@ -32,10 +33,17 @@ class Fetcher(Dataset[Batch]):
         indices = mine.tolist()
         samples = []
         with generators_preserved():
-            for index in indices:
-                seed_host(derive_seed(self.seed, pass_index, index))
-                samples.append(self.dataset[index])
-            return Batch((self.collate or default_collate)(samples), indices, filler=filler)
+            try:
+                for index in indices:
+                    seed_host(derive_seed(self.seed, pass_index, index))
+                    samples.append(self.dataset[index])
+                return Batch((self.collate or default_collate)(samples), indices, filler=filler)
+            except Exception as error:
+                unread = indices[len(samples) :]
+                note_place(
+                    error, self.split, f"sample {unread[0]}" if unread else f"collating samples {indices}"
+                )
+                raise
 
 
 class _Cuts(Sequence[Entry]):
@@ -103,5 +111,5 @@ class MapStream(IndexedStream):
 
 def _ignore_stop_signals(worker: int) -> None:
     # Terminals and schedulers signal the whole process group, and the step in hand needs its batch.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)

@@ -20,6 +20,11 @@ def share(items: Any, shard: Shard) -> tuple[Any, bool]:
     return (items[start:stop], False) if start < stop else (items[:1], True)
 
 
+def note_place(error: Exception, split: str, place: str) -> None:
+    """A note, so that callers can still catch their own error by its class."""
+    error.add_note(f"in data.{split.replace('valid_', 'valid_sets.', 1)}, at {place}")
+
+
 def further_splits(valid_sets: Mapping[str, Any] | None) -> dict[str, Any]:
     """The entries of `data.valid_sets`, by the names of their splits."""
     for name in valid_sets or ():

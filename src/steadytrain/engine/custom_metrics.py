@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from steadytrain.boundary.scalars import as_scalar
 from steadytrain.errors import UsageError, suggest
 from steadytrain.values import import_function
 
-_FIELDS = ("function", "batch", "output", "kwargs")
+_FIELDS = ("function", "batch", "output", "kwargs", "mode")
 
 
 class CustomMetric:
@@ -29,7 +30,7 @@ class CustomMetric:
         )
         if not callable(self._function):
             raise UsageError(f"{self._key}.function is not callable: {function!r}.")
-        self._maps = {field: spec.get(field) or {} for field in _FIELDS[1:]}
+        self._maps = {field: spec.get(field) or {} for field in _FIELDS[1:4]}
         self._check_arguments()
 
     def _check_arguments(self) -> None:
@@ -73,4 +74,4 @@ class CustomMetric:
         }
 
     def compute(self, arguments: Mapping[str, Any]) -> float:
-        return float(self._function(**arguments, **self._maps["kwargs"]))
+        return as_scalar(self._function(**arguments, **self._maps["kwargs"]), self._key)

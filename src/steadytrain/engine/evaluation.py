@@ -1,7 +1,6 @@
 """One pass over a held-out split. It leaves the model, the task and the RNG as it found them."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,16 +12,18 @@ import torch
 from torch import Tensor
 
 from steadytrain.arrays import flatten, join
-from steadytrain.contracts import Batch, BatchStream
+from steadytrain.boundary import modes
+from steadytrain.boundary.packing import copied
+from steadytrain.boundary.scalars import as_scalar, check_output, read_sums
+from steadytrain.contracts import Batch, BatchStream, Output
 from steadytrain.engine.custom_metrics import CustomMetric
 from steadytrain.engine.debugging import FEW
 from steadytrain.engine.hardware import Precision, autocast
 from steadytrain.engine.parallel import Parallel
-from steadytrain.engine.sums import named_sums, read_sums
+from steadytrain.engine.sums import add_batch, named_sums
 from steadytrain.engine.tags import mean_scalars, on_step_axis, prefix_of
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved, seed_everything
-from steadytrain.runs.snapshots import snapshot
 from steadytrain.tensors import to_device
 
 
@@ -35,7 +36,7 @@ class Evaluation(NamedTuple):
 
 @contextmanager
 def using_averages(averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    raw = {parameter: parameter.detach().clone() for parameter in averages}
+    raw = {tensor: tensor.detach().clone() for tensor in averages}
     _assign(averages)
     try:
         yield
@@ -55,6 +56,7 @@ class Evaluator:
     def __init__(self, parallel: Parallel, precision: Precision, metrics: Mapping[str, Any] | None) -> None:
         self.parallel, self._task, self._device = parallel, parallel.task, parallel.device
         self._autocast = autocast(precision, self._device)
+        self._checked_names: set[str] = set()
         self._metrics = [
             CustomMetric(name, spec) for name, spec in (metrics or {}).items() if spec is not None
         ]
@@ -71,7 +73,7 @@ class Evaluator:
         """None if any process was told to stop. With `names_only`, custom metrics are checked but not called."""
         gathering = keep_arrays or self._task.wants_arrays or bool(self._metrics)
         results: list[Any] | None = []
-        with self._isolated():
+        with self.isolated(), modes.evaluating(self.parallel.model):
             for batch in batches:
                 if should_stop():
                     results = None
@@ -83,16 +85,19 @@ class Evaluator:
         if None in everyone:
             return None
         in_order = [result for result in chain.from_iterable(zip(*everyone, strict=True)) if result]
-        totals: Counter[str] = Counter()
+        totals: dict[str, float] = {}
         for sums, *_ in in_order:
-            totals.update(sums)
+            add_batch(totals, sums)
         prefix = prefix_of(split)
         scalars = mean_scalars(prefix, totals, self._task.counts_tokens)
         if not gathering:
             return Evaluation(scalars, {})
         _, samples, outputs, picked = zip(*in_order, strict=True)
         arrays, indices = join(outputs), list(chain.from_iterable(samples))
-        extra = list(self._task.summarise(split, indices, arrays).items())
+        extra = [
+            (name, as_scalar(value, f"The '{name}' of {type(self._task).__name__}.summarise"))
+            for name, value in self._task.summarise(split, indices, arrays).items()
+        ]
         for metric, fields in zip(self._metrics, zip(*picked, strict=True), strict=True):
             arguments = metric.arguments(join(fields), arrays)
             with generators_preserved(self._device):
@@ -108,27 +113,32 @@ class Evaluator:
         return Evaluation(scalars, {**arrays, "sample_index": np.array(indices)} if keep_arrays else {})
 
     @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        model, carried = self.parallel.model, snapshot(self._task.state_dict())
-        modes = {module: module.training for module in model.modules()}
+    def isolated(self) -> Iterator[None]:
+        """For a pass without gradients, after which training goes on as if there had been none."""
+        carried = copied(self._task.state_dict(), "task.state_dict()")
         with generators_preserved(self._device), torch.no_grad(), self.parallel.evaluating():
             seed_everything(0)  # a model that samples scores the same in the run and in the tools
-            model.eval()
             self._task.reset()
-            yield
-        for module, training in modes.items():
-            module.training = training
-        self._task.load_state_dict(carried)
+            try:
+                with self.parallel.processes.failing_together():
+                    yield
+            finally:
+                self._task.load_state_dict(carried)
 
-    def _step(self, batch: Batch, gathering: bool) -> tuple[Any, ...] | None:
-        if batch.filler:
-            return None
+    def forward(self, batch: Batch) -> Output:
         if batch.fresh:
             self._task.reset()
         data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
         with self._autocast:
-            output = self._task.step(self.parallel.model, data)
-        sums = {**named_sums(output), "count": output.count}
+            return self._task.step(self.parallel.model, data)
+
+    def _step(self, batch: Batch, gathering: bool) -> tuple[Any, ...] | None:
+        if batch.filler:
+            return None
+        sums = named_sums(output := self.forward(batch))
+        if not sums.keys() <= self._checked_names:
+            check_output(output, len(batch.samples))
+            self._checked_names.update(sums)
         if not gathering:
             return (sums,)
         picked = [flatten(metric.pick(batch.data)) for metric in self._metrics]

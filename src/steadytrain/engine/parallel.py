@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from steadytrain.contracts import Loss, Output, Task
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.tensors import tensors_in
+from steadytrain.values import Positive
 
 
 class _TaskStep(nn.Module):
@@ -27,8 +29,9 @@ class _TaskStep(nn.Module):
     def forward(self, batch: Any, loss: Loss | None = None) -> tuple[Tensor, Output]:
         task, model = self._parts
         output = (loss or task.step)(model, batch)
-        if loss and not isinstance(output, Output):
-            raise UsageError(f"A loss must return Output(summed loss, count), not a {type(output).__name__}.")
+        if not isinstance(output, Output):
+            what = "A loss" if loss else "The task's step"
+            raise UsageError(f"{what} must return Output(summed loss, count), not a {type(output).__name__}.")
         return output.loss if output.objective is None else output.objective, output
 
 
@@ -37,8 +40,16 @@ class Parallel:
 
     shards_gradients = False
 
-    def __init__(self, processes: Processes, find_unused_parameters: bool = True) -> None:
-        self.processes = processes
+    def __init__(
+        self,
+        processes: Processes,
+        find_unused_parameters: bool = True,
+        timeout_minutes: Positive | None = None,
+    ) -> None:
+        self.processes, self.timeout_minutes = processes, timeout_minutes
+        self._reduces_by_hand = False
+        # Frozen parameters, such as a codebook, which are kept like buffers. The start-up check finds them.
+        self.moved_by_forward: list[Tensor] = []
         self.compiled = False
         self._find_unused = find_unused_parameters
 
@@ -59,6 +70,9 @@ class Parallel:
         """What to call on a batch, for its objective and its `Output`."""
         if self._is_ddp:
             self.module = self._wrapper_for(self._trainable())
+            self._share(self.moved_by_forward)
+        elif self._reduces_by_hand:
+            self._share_buffers()
         if self.compiled and self.module not in self._compiled:
             self._compiled[self.module] = torch.compile(self.module)
         return self._compiled[self.module] if self.compiled else self.module
@@ -92,17 +106,51 @@ class Parallel:
             wrapper._remove_autograd_hooks()
             self._compiled.pop(wrapper, None)
 
+    def adapt_to(self, objective: Tensor) -> None:
+        """Shown a graph at start-up, before its backward pass. DDP cannot follow one that runs another inside it."""
+        if self._is_ddp and self.processes.any(_has_reentrant_checkpoint(objective)):
+            self._drop_wrappers(list(self._wrappers))
+            self.module, self._is_ddp, self._reduces_by_hand = self._task_step.forward, False, True
+
+    def after_backward(self) -> None:
+        if not self._reduces_by_hand:
+            return
+        parameters = [one for one in self.model.parameters() if one.requires_grad]
+        users = self.processes.sum([float(one.grad is not None) for one in parameters])
+        for parameter in compress(parameters, users):
+            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = grad / self.processes.count
+            dist.all_reduce(parameter.grad)
+
     def accumulating(self) -> AbstractContextManager[Any]:
         """Gradients stay local."""
-        return self.module.no_sync() if self.processes.count > 1 else nullcontext()
+        return self.module.no_sync() if self._is_ddp else nullcontext()
+
+    def _share_buffers(self) -> None:
+        self._share([*self.model.buffers(), *self.moved_by_forward])
+
+    def _share(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.processes.count > 1 else ():
+            dist.broadcast(tensor.detach(), 0)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """The same whole model in every process, and no collectives inside."""
-        if self.processes.count > 1:
-            for buffer in self.model.buffers():
-                dist.broadcast(buffer, 0)
+        self._share_buffers()
         yield
+
+
+def _has_reentrant_checkpoint(objective: Tensor) -> bool:
+    """The other kind of activation checkpointing leaves no node of its own."""
+    nodes: list[Any] = [objective.grad_fn]
+    seen = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            if "checkpoint" in node.name().lower():
+                return True
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return False
 
 
 class FullySharded(Parallel):
@@ -110,12 +158,12 @@ class FullySharded(Parallel):
 
     shards_gradients = True
 
-    def __init__(self, processes: Processes) -> None:
+    def __init__(self, processes: Processes, timeout_minutes: Positive | None = None) -> None:
         if processes.group is None:
             raise UsageError(
                 "parallel=fsdp needs torchrun, as in: torchrun --nproc-per-node 2 src/train.py ..."
             )
-        super().__init__(processes)
+        super().__init__(processes, timeout_minutes=timeout_minutes)
 
     def _wrap(self, module: _TaskStep) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
@@ -138,11 +186,13 @@ class FullySharded(Parallel):
         for unit in (self.module, *self._blocks):
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
-        with super().evaluating():
-            yield
-        for unit in (self.module, *self._blocks):
-            unit.set_reshard_after_forward(unit is not self.module, recurse=False)
-            unit.reshard()
+        try:
+            with super().evaluating():
+                yield
+        finally:
+            for unit in (self.module, *self._blocks):
+                unit.set_reshard_after_forward(unit is not self.module, recurse=False)
+                unit.reshard()
 
 
 def _refuse_inner_backward(module: nn.Module, blocks: list[nn.Module]) -> None:

@@ -4,14 +4,15 @@ import os
 import signal
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from steadytrain.boundary.scalars import as_scalar
 from steadytrain.contracts import Alarm, Pause, Policy, Request, Save, SkipUpdate, State, Stop
 from steadytrain.engine.state import Progress
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _EXIT_CODES = {"completed": 0, "stopped": 0, "failed": 1, "diverged": 3, "interrupted": 75}
 _EVENTS = (
     "run_started",
@@ -104,6 +105,9 @@ class Policies:
             ]
             for event in _EVENTS
         }
+        self.see_gradients = not all(
+            hasattr(hook, "ignores_gradients") for _, hook in self._listeners["gradients_ready"]
+        )
 
     def emit(self, hook: str, event: Any, scalars: dict[str, float], suffix: str = "") -> None:
         """The scalars that they answer with are added to `scalars`."""
@@ -116,7 +120,9 @@ class Policies:
                     self._requests.queue.append(item)
                 elif isinstance(item, Mapping):
                     for tag, value in item.items():
-                        scalars[(tag if "/" in tag else f"policy/{name}/{tag}") + suffix] = float(value)
+                        scalars[(tag if "/" in tag else f"policy/{name}/{tag}") + suffix] = as_scalar(
+                            value, f"policy.{name}'s '{tag}'"
+                        )
                 else:
                     raise TypeError(
                         f"policy.{name}.{hook} returned {item!r}: not a request or a dict of scalars."
@@ -135,6 +141,17 @@ class Policies:
                 policy.load_state_dict(state[name]["state"])
 
 
+def stop_signals() -> list[signal.Signals]:
+    """With SIGHUP, unless nohup has asked for it to be ignored."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *hangup]
+
+
+def _tell(text: str) -> None:
+    with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading
+        os.write(2, f"\n{text}\n".encode())
+
+
 class InterruptedAtStart(BaseException):
     """A signal came while there was nothing yet to save."""
 
@@ -150,7 +167,7 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+            self._previous = {number: signal.signal(number, self._handle) for number in stop_signals()}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -164,11 +181,11 @@ class Signals:
         if number == signal.SIGINT and number in self.received:
             if not self._may_exit:
                 raise KeyboardInterrupt
-            os.write(2, b"\nLeaving at once. The last checkpoint is intact.\n")
+            _tell("Leaving at once. The last checkpoint is intact.")
             os._exit(128 + number)
         self.received.append(number)
         if not self.deferring:
             self.deferring = True
             raise InterruptedAtStart
         if number == signal.SIGINT:
-            os.write(2, b"\nFinishing the step and saving. Ctrl-C again leaves at once.\n")
+            _tell("Finishing the step and saving. Ctrl-C again leaves at once.")

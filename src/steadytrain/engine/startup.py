@@ -1,18 +1,25 @@
 """What is worked out and checked before the first step."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from steadytrain.contracts import Averager, BatchStream, Data, Policy, Recording, Stateful, Update
+from steadytrain.boundary.packing import copied
+from steadytrain.boundary.side_effects import AsFound, held_by, modules_of
+from steadytrain.contracts import Averager, Batch, BatchStream, Data, Policy, Recording, Stateful, Update
+from steadytrain.engine.averages import ScheduleFree
+from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.optimizers import Optimizers
 from steadytrain.engine.step import Step
 from steadytrain.engine.tags import on_step_axis, step_scalars
 from steadytrain.errors import UsageError, suggest
+from steadytrain.improvement import Ranks, known_mode
 from steadytrain.randomness import generators_preserved
-from steadytrain.tensors import cloned
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +65,11 @@ def validation_splits(data: Data, validate: bool, **settings: int | None) -> lis
 
 def find_averagers(optimizers: Optimizers, policies: Mapping[str, Policy]) -> list[Averager]:
     """Any number of optimizers, since each has its own parameters; or one policy."""
-    own = {key: one for key, one in optimizers.by_key("optimizer").items() if isinstance(one, Averager)}
+    own = {
+        key: one if isinstance(one, Averager) else ScheduleFree(one)
+        for key, one in optimizers.by_key("optimizer").items()
+        if isinstance(one, Averager) or ScheduleFree.fits(one)
+    }
     others = {key: one for key, one in by_key(policies).items() if isinstance(one, Averager)}
     _only_one("average the weights", dict(list(own.items())[:1]) | others)
     return [*own.values(), *others.values()]
@@ -93,20 +104,34 @@ def _only_one(role: str, candidates: Mapping[str, Any]) -> Any:
     return next(iter(candidates.values()), None)
 
 
-def probe(step: Step, stream: BatchStream, device: torch.device) -> dict[str, dict[str, float]]:
-    """Rehearses a step on the next batch, undoes it, and returns its sums by optimizer."""
-    # An update of the user's may write to the weights by itself.
-    parts: list[Stateful] = [stream, step.task, *(() if step.is_plain else (step.update, step.model))]
-    states = [cloned(part.state_dict()) for part in parts]
-    attributes = dict(vars(step.update))
+@contextmanager
+def leaving_no_trace(step: Step, stream: BatchStream, device: torch.device) -> Iterator[AsFound]:
+    parts: dict[str, Stateful] = {"The stream": stream, "task": step.task, "update": step.update}
+    states = {name: copied(part.state_dict(), f"{name}.state_dict()") for name, part in parts.items()}
+    modules = dict(step.model.named_modules(prefix="model")) | modules_of(step.task, step.model)
+    found = AsFound(modules | {"task": step.task, "update": step.update})
     with generators_preserved(device):
-        step.rehearse([next(stream)])
+        try:
+            yield found
+        finally:
+            step.model.zero_grad()
+            found.put_back()
+            for name, part in parts.items():
+                part.load_state_dict(states[name])
+
+
+def probe(step: Step, stream: BatchStream) -> dict[str, dict[str, float]]:
+    """Rehearses a step on the next batch, and returns its sums by optimizer."""
+    own = _parameters_of_task(step)
+    for parameter in own.values():
+        parameter.grad = None
+    step.rehearse([next(stream)])
     step_scalars(step)  # refuses what it could not log
-    step.model.zero_grad()
-    vars(step.update).clear()
-    vars(step.update).update(attributes)
-    for part, state in zip(parts, states, strict=True):
-        part.load_state_dict(state)
+    if untrained := [path for path, parameter in own.items() if parameter.grad is not None]:
+        raise UsageError(
+            f"{untrained[0]} is a parameter of the task, so it would be neither trained nor saved. Move it into the "
+            "model; or if it is meant to stay as it is, call requires_grad_(False) on it."
+        )
     for name in step.optimizers:
         if name not in step.turns or not step.turns[name].rates:
             log.warning("The update's first step does not apply the optimizer '%s'.", name)
@@ -115,6 +140,42 @@ def probe(step: Step, stream: BatchStream, device: torch.device) -> dict[str, di
                 "optimizers.%s trains on the main loss. For %s_loss, use update=alternating.", name, name
             )
     return {name: result.sums for name, result in step.results.items()}
+
+
+def moved_by_forward(found: AsFound, evaluator: Evaluator, batch: Batch) -> list[Tensor]:
+    """The frozen parameters that the rehearsal has moved."""
+    parallel, model = evaluator.parallel, evaluator.parallel.model
+    frozen = {name: one for name, one in model.named_parameters() if not one.requires_grad}
+    if frozen and parallel.shards_gradients:  # whose shards do not show it
+        with evaluator.isolated():
+            gathered = AsFound(dict(model.named_modules()))
+            evaluator.forward(batch)
+            moved = set(gathered.moved())
+            if names := [name for name, one in model.named_parameters() if name in frozen and one in moved]:
+                raise UsageError(
+                    f"The model's forward moves the parameter {names[0]}, and parallel=fsdp would lose that change. "
+                    "Make it a buffer."
+                )
+    moved = set(found.moved()) if frozen else set()
+    anywhere = parallel.processes.sum([float(one in moved) for one in frozen.values()])
+    return list(compress(frozen.values(), anywhere))
+
+
+def _parameters_of_task(step: Step) -> dict[str, Tensor]:
+    """By path; but for the model's, those of its own optimizers, and those of modules that it has put in eval mode."""
+    held = dict(held_by(step.task, "task"))
+    for path, module in modules_of(step.task, step.model).items():
+        held |= dict(module.named_parameters(path, recurse=False)) if module.training else {}
+    optimizers = (one for one in held.values() if isinstance(one, torch.optim.Optimizer))
+    taken = {
+        *step.model.parameters(),
+        *(p for one in optimizers for group in one.param_groups for p in group["params"]),
+    }
+    return {
+        path: one
+        for path, one in held.items()
+        if isinstance(one, Tensor) and one.requires_grad and one.is_leaf and one not in taken
+    }
 
 
 def is_left_to_watcher(metric: str, validating: bool) -> bool:
@@ -140,3 +201,13 @@ def check_watched(
         ranked_by in tags or ranked_by.startswith(_LATE_PREFIXES) or is_left_to_watcher(ranked_by, validating)
     ):
         raise not_logged("checkpoint.metric", ranked_by, tags)
+
+
+def check_modes(parts: Mapping[str, Any]) -> None:
+    for key, part in parts.items():
+        if isinstance(part, Ranks) and not (part.mode or known_mode(part.metric)):
+            name = part.metric.rpartition("/")[2].removesuffix("_step")
+            raise UsageError(
+                f"Is a lower or a higher {part.metric} better? Set {key}.mode=min or {key}.mode=max; or for a metric of "
+                f"the task's, declare it in the task's class, as in metric_modes = {{'{name}': 'max'}}."
+            )

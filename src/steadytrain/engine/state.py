@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steadytrain.contracts import MAIN, State, Stateful, StepResult
+from steadytrain.boundary import modes
+from steadytrain.boundary.modules import Buffers, Flags, load_weights
+from steadytrain.boundary.packing import copied, pack
+from steadytrain.contracts import MAIN, State, Stateful, StepResult, Task
 from steadytrain.engine.optimizers import Optimizers
 from steadytrain.processes import Processes
-from steadytrain.tensors import cloned, is_sharded, placed_like
 
 log = logging.getLogger(__name__)
 
@@ -145,8 +147,14 @@ class Registry:
     shared: Mapping[str, Stateful]  # the same in every process
     per_rank: Mapping[str, Stateful]
 
+    def __post_init__(self) -> None:
+        self._beside_weights: dict[str, Stateful] = {
+            "flags": Flags(self.model),
+            "buffers": Buffers(self.model),
+        }
+
     def state_dict(self) -> State:
-        """It aliases live tensors: copy it before the next step."""
+        """Packed. It aliases live tensors: copy it before the next step."""
         averages = self.averages()
         named = self.model.named_parameters(remove_duplicate=False) if averages else ()
         shared = {
@@ -154,28 +162,40 @@ class Registry:
             # For the tools. The averager's own state holds the same tensors, so they are stored once.
             "averages": {name: averages[parameter] for name, parameter in named if parameter in averages},
             **self.optimizers.state_dict(),
-            **{name: part.state_dict() for name, part in self.shared.items()},
+            **{name: part.state_dict() for name, part in {**self._beside_weights, **self.shared}.items()},
         }
-        return {"shared": shared, "rank": {name: part.state_dict() for name, part in self.per_rank.items()}}
+        rank = {name: part.state_dict() for name, part in self.per_rank.items()}
+        return {"shared": _packed(shared), "rank": _packed(rank)}
 
     def load_state_dict(self, state: State) -> None:
-        """Leaves `state` untouched, and shares nothing with it. A missing per-rank part stays as it is."""
+        """Leaves `state` untouched, and shares nothing with it. A part that it lacks stays as it is."""
         shared = state["shared"]
-        self.load_weights(shared["model"])
-        self.optimizers.load_state_dict({key: cloned(shared.get(key)) for key in Optimizers.STATE_KEYS})
-        for name, part in self.shared.items():
-            if name in shared:  # a resume may have turned the recorder on
-                part.load_state_dict(cloned(shared[name]))
-        for name, value in state["rank"].items():
-            if name in self.per_rank:
-                self.per_rank[name].load_state_dict(cloned(value))
+        _deal_out(shared, self._beside_weights)  # first, since a change of mode may move weights
+        load_weights(self.model, shared["model"])
+        self.optimizers.load_state_dict({key: copied(shared.get(key)) for key in Optimizers.STATE_KEYS})
+        _deal_out(shared, self.shared)
+        _deal_out(state["rank"], self.per_rank)
 
-    def load_weights(self, weights: State) -> None:
-        placed = weights.copy()
-        for name, current in self.model.state_dict().items():
-            if name in placed and is_sharded(current):
-                placed[name] = placed_like(placed[name], current)
-        self.model.load_state_dict(placed)
+
+def _deal_out(saved: State, parts: Mapping[str, Stateful]) -> None:
+    for name, part in parts.items():
+        if name in saved:
+            part.load_state_dict(copied(saved[name]))
+
+
+def _packed(parts: State) -> State:
+    return {name: pack(part, f"The state of {name}") for name, part in parts.items()}
+
+
+def load_for_scoring(
+    model: nn.Module, task: Task | None, saved: State, weights: State, rank: int = 0
+) -> None:
+    """Puts in all that a validation saw of a state from disk."""
+    with modes.training(model):
+        Buffers(model).load_state_dict(saved["shared"].get("buffers", {}))
+        load_weights(model, weights)
+    if task:
+        task.load_state_dict(copied(saved["ranks"][rank % len(saved["ranks"])]["task"]))
 
 
 def own_part(saved: State, processes: Processes) -> State:

@@ -13,6 +13,10 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import _engine_run_backward
 
+from steadytrain.boundary.modes import allowing_one_sample
+from steadytrain.boundary.packing import copied
+from steadytrain.boundary.scalars import check_output, host_sum
+from steadytrain.boundary.side_effects import RunningState
 from steadytrain.contracts import MAIN, Batch, Loss, Output, State, StepResult, Update
 from steadytrain.engine.hardware import LossScaler, Precision, autocast
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
@@ -54,21 +58,22 @@ class Step:
         update: Update,
         precision: Precision,
         find_anomalies: bool,
+        judge_sees_gradients: bool = False,
     ) -> None:
         self.task, self.model, self.update = parallel.task, parallel.model, update
         self.optimizers = optimizers.names
         # A scaler's ordinary overflows would pass for anomalies.
         self.scaler = LossScaler(precision == "fp16" and not find_anomalies)
-        # The plain update does not look at the gradients, which saves two passes over them.
-        self.is_plain = type(update) is Update
+        # If neither the update nor the judge looks at the gradients, that saves two passes over them.
+        self.is_plain, self._judge_sees_gradients = type(update) is Update, judge_sees_gradients
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
         self._autocast, self._on_host = autocast(precision, parallel.device), parallel.on_host
         # torch's wrapper only serves the threads of other devices.
         self._run_backward = (
             Variable._execution_engine.run_backward if self._on_host else _engine_run_backward
         )
-        self._has_buffers = next(self.model.buffers(), None) is not None
-        self._buffers_before: list[Tensor] = []
+        self.running_state = RunningState(self.model, parallel.moved_by_forward)
+        self._checked_names: set[str] = set()
         self._is_rehearsal = False
         if not self.is_plain:
             parallel.allow_any_update()
@@ -99,8 +104,11 @@ class Step:
 
         grads = self._grads_of(chosen)
         sums, norms = add_up(self.batches, outputs, grads, self._parallel, with_objective=not self.is_plain)
-        if (count := sums["count"]) <= 0:
-            raise UsageError("The task counted no tokens or samples in a whole step, so it has no mean loss.")
+        count = sums["count"] or 1.0
+        if not count > 0:
+            raise UsageError(f"Output.count must be 0 or more, not {count}.")
+        if sums["count"] and not any(grads):
+            raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
         # The gradients hold sum / unit, scaled, and averaged over the processes. This makes them sum / count.
         factor = unit * self._parallel.processes.count / (count * self.scaler.scale)
         mean, norm, names = sums["loss"] / count, math.hypot(*norms) * factor, tuple(chosen)
@@ -108,35 +116,49 @@ class Step:
         result = StepResult(
             mean, objective, norm, sums, outputs, names, self.scaler.is_on and self._is_overflow(mean, norm)
         )
-        self.results.setdefault(names[0], result)
+        if sums["count"] or self._is_rehearsal:
+            self.results.setdefault(names[0], result)
         for at, name in enumerate(names):
             earlier = self.turns.get(name)
             self.turns[name] = turn = Turn(
                 result, grads[at], norms[at] * factor, factor, earlier.rates if earlier else None
             )
-            if not self.is_plain:
+            if not self.is_plain or self._judge_sees_gradients:
                 _divide_and_clip(turn, None)
         return result
 
-    def _forward_and_backward(self, loss: Loss | None) -> tuple[list[Output], int]:
+    def _forward_and_backward(self, loss: Loss | None) -> tuple[list[Output], float]:
         """Also returns the unit: the count by which the gradients are divided so far."""
         forward, outputs = self._parallel.forward(), []
-        unit = _NOMINAL_COUNT if self._parallel.processes.count > 1 else 0
+        unit = _NOMINAL_COUNT if self._parallel.processes.count > 1 else 0.0
         for batch in self.batches[:-1]:
             with self._parallel.accumulating():
                 output, unit = self._one_batch(forward, loss, batch, unit)
             outputs.append(output)
-        output, unit = self._one_batch(forward, loss, self.batches[-1], unit)
+        if self.batches[-1].last and len(self.batches[-1].samples) == 1:
+            with allowing_one_sample(self.model):
+                output, unit = self._one_batch(forward, loss, self.batches[-1], unit)
+        else:
+            output, unit = self._one_batch(forward, loss, self.batches[-1], unit)
+        self._parallel.after_backward()
         return [*outputs, output], unit
 
-    def _one_batch(self, forward: Any, loss: Loss | None, batch: Batch, unit: int) -> tuple[Output, int]:
+    def _one_batch(self, forward: Any, loss: Loss | None, batch: Batch, unit: float) -> tuple[Output, float]:
         if batch.fresh:
             self.task.reset()
         data = batch.data if self._on_host else to_device(batch.data, self._parallel.device)
         with self._autocast:
             objective, output = forward(data, loss)
-        unit = unit or max(1, output.count)
-        self._backward(objective, 0.0 if batch.filler else self.scaler.scale / unit)
+        if self._is_rehearsal:
+            self._parallel.adapt_to(objective)
+        if self._is_rehearsal or not output.metrics.keys() <= self._checked_names:
+            check_output(output, len(batch.samples))
+            self._checked_names.update(output.metrics)
+        # The host does not wait for a count that is on the device.
+        count = host_sum(output.count) if getattr(output.count, "is_cpu", True) else _NOMINAL_COUNT
+        if count or self._parallel.processes.count > 1:  # the others wait for this one's backward pass
+            unit = unit or max(1, count)
+            self._backward(objective, self.scaler.scale / unit if count and not batch.filler else 0.0)
         return output, unit
 
     def apply(self, of: str | Sequence[str] = MAIN, closure: Callable[[], StepResult] | None = None) -> bool:
@@ -147,6 +169,8 @@ class Step:
             return self._apply_with(closure, chosen)
         if not self._passes(self.turns[MAIN].result if self.is_plain else self._measure_again(chosen)):
             return False
+        if self._judge_sees_gradients:
+            self._measure_again(chosen)
         for name, optimizer in chosen.items():
             if optimizer.needs_closure:
                 raise UsageError(f"{type(optimizer.optimizer).__name__} needs update=closure.")
@@ -188,8 +212,7 @@ class Step:
         self.results: dict[str, StepResult] = {}  # each optimizer's first, whose loss is the one reported
         self.judged: list[StepResult] = []  # in order; a replay stops at one of them
         self._carried: dict[Loss | None, State] = {}  # the task's state before each loss first ran
-        if self._has_buffers:
-            self._buffers_before = [buffer.clone() for buffer in self.model.buffers()]
+        self._running_state_before = self.running_state.copy()
 
     def _call_update(self) -> None:
         if self._find_anomalies:
@@ -197,22 +220,23 @@ class Step:
                 self.scalars = self.update(self)
         else:
             self.scalars = self.update(self)
-        if not self.results:
+        if not self.turns:
             raise UsageError(
                 f"{type(self.update).__name__} did not call step.gradients in step {self.number}."
             )
-        if not self.judged:  # it has applied nothing, but its loss may still be a spike
+        if self.results and not self.judged:  # it has applied nothing, but its loss may still be a spike
             self._passes(next(iter(self.results.values())))
 
     def rehearse(self, batches: Sequence[Batch]) -> None:
-        """Runs the update as for a first step, but moves no optimizer."""
+        """Runs the update as for a first step, but moves no optimizer. The caller undoes the rest."""
         self._begin(1, batches, lambda result: ACCEPT, 1.0)
         self._is_rehearsal = True
         self._call_update()
         self._is_rehearsal = False
-        self.undo_forward()
 
     def _passes(self, result: StepResult) -> bool:
+        if not result.sums["count"]:  # a batch without labels: nothing to judge, and nothing to apply
+            return self._is_rehearsal
         self.judged.append(result)
         self._overflowed |= result.overflow
         if (verdict := self._judge(result)) is not ACCEPT:
@@ -229,10 +253,7 @@ class Step:
 
     def undo_forward(self) -> None:
         """A dropped batch must leave nothing behind in running statistics or carried state."""
-        with torch.no_grad():
-            for buffer, before in zip(self.model.buffers(), self._buffers_before, strict=False):
-                if buffer.shape == before.shape:
-                    buffer.copy_(before)
+        self.running_state.put_back(self._running_state_before)
         self.task.reset()
 
     def _backward(self, objective: Tensor, weight: float) -> None:
@@ -275,12 +296,12 @@ class Step:
             )
         loss = None if loss == self.task.step else loss
         if loss in self._carried:
-            self.task.load_state_dict(cloned(self._carried[loss]))
+            self.task.load_state_dict(copied(self._carried[loss]))
         else:
-            self._carried[loss] = cloned(self.task.state_dict())
+            self._carried[loss] = copied(self.task.state_dict(), "task.state_dict()")
 
     def _measure_again(self, chosen: _Chosen) -> StepResult:
-        """The update may have changed the gradients."""
+        """The update, or a policy, may have changed the gradients."""
         if missing := chosen.keys() - self.turns.keys():
             raise UsageError(
                 f"step.apply('{min(missing)}') needs step.gradients(of='{min(missing)}') before it."
@@ -313,7 +334,7 @@ class Step:
             result = self._measure_again(chosen)
             if not (norms and result.is_finite) and not self._passes(result):
                 raise _Dropped
-            norms.append(result.grad_norm)
+            norms.append((self._measure_again(chosen) if self._judge_sees_gradients else result).grad_norm)
             _divide_and_clip(self.turns[name], optimizer.clip_norm)
             return torch.tensor(objective, dtype=torch.float64)
 

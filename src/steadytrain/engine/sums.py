@@ -7,19 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadytrain.boundary.scalars import read_sums
 from steadytrain.contracts import Batch, Output
 from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 
-OBJECTIVE = "objective/"  # its key among the sums; the slash keeps it apart from a task's metrics
+# Keys among the sums. The slash keeps them apart from a task's metrics.
+OBJECTIVE = "objective/"
+COUNT_OF = "count/"  # and the name of a metric that has a count of its own
 
 
 def named_sums(output: Output) -> dict[str, Any]:
-    sums = {"loss": output.loss, **output.metrics}
+    sums = {"count": output.count, "loss": output.loss, **output.metrics}
     for name, part in output.parts.items():
         sums[f"parts/{name}"] = part
+    for name, count in output.metric_counts.items():
+        sums[COUNT_OF + name] = count
     return sums
+
+
+def add_batch(totals: dict[str, float], sums: dict[str, float], counts: bool = True) -> None:
+    """A sum over nothing adds nothing, even if it is NaN. Its name is entered all the same."""
+    is_whole = counts and sums["count"]
+    for name, value in sums.items():
+        if not is_whole and not (counts and (name.startswith(COUNT_OF) or sums.get(COUNT_OF + name))):
+            value = 0.0
+        totals[name] = totals[name] + value if name in totals else value
 
 
 def add_up(
@@ -30,35 +44,28 @@ def add_up(
     with_objective: bool,
 ) -> tuple[dict[str, float], list[float]]:
     """A step's sums, and the norm of each list of gradients, over all processes."""
-    if not any(gradients):
-        raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
-    sums = {"count": 0.0, "examples": 0.0}
-    names: list[str] = []
+    named = list(map(named_sums, outputs))
     terms: list[Any] = []
     for at, output in enumerate(outputs):
-        batch, named = batches[at], named_sums(output)
         if with_objective:
-            named[OBJECTIVE] = output.loss if output.objective is None else output.objective
-        names += named
-        # Every process must report the same names.
-        terms += [0.0] * len(named) if batch.filler else named.values()
-        if not batch.filler:
-            sums["count"] += output.count
-            sums["examples"] += len(batch.samples)
+            named[at][OBJECTIVE] = output.loss if output.objective is None else output.objective
+        terms += named[at].values()
     if parallel.on_host:
-        values, norms = list(map(_host_sum, terms)), list(map(_host_norm, gradients))
+        values, norms = read_sums(terms, on_host=True), list(map(_host_norm, gradients))
     else:
         values = read_sums([*terms, *map(_device_norm, gradients)], on_host=False)
         norms = values[len(terms) :]
-    for at, name in enumerate(names):
-        sums[name] = sums[name] + values[at] if name in sums else values[at]
+    sums, unread = {"count": 0.0, "examples": 0.0}, iter(values)
+    for at, batch in enumerate(batches):
+        add_batch(sums, dict(zip(named[at], unread, strict=False)), not batch.filler)
+        sums["examples"] += 0 if batch.filler else len(batch.samples)
     processes = parallel.processes
     if processes.count == 1:
         return sums, norms
     counted = parallel.shards_gradients or processes.is_main
     totals = processes.sum([*sums.values(), *(norm * norm if counted else 0.0 for norm in norms)])
     shared = list(map(math.sqrt, totals[len(sums) :]))
-    if not (batches or parallel.shards_gradients):  # an update has had its hands on the gradients
+    if not (batches or parallel.shards_gradients):  # users' code has had its hands on the gradients
         _check_alike(math.hypot(*norms), math.hypot(*shared), processes)
     return dict(zip(sums, totals, strict=False)), shared
 
@@ -66,8 +73,8 @@ def add_up(
 def _check_alike(norm: float, mains: float, processes: Processes) -> None:
     if processes.any(abs(norm - mains) > 1e-5 * mains):
         raise UsageError(
-            "The update has changed the gradients differently in each process, so their models would drift apart. "
-            "Draw random numbers from a generator that is seeded with step.number."
+            "The update or a policy has changed the gradients differently in each process, so their models would "
+            "drift apart. Draw random numbers from a generator that is seeded with the step's number."
         )
 
 
@@ -81,21 +88,3 @@ def _device_norm(grads: list[Tensor]) -> Any:
 
 def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
-
-
-def read_sums(values: Sequence[Any], on_host: bool) -> list[float]:
-    """The sum of each. On a GPU this is one transfer, and the only point at which the host waits."""
-    if on_host:
-        return [_host_sum(value) for value in values]
-    tensors = [value.detach().sum().float() for value in values if isinstance(value, Tensor)]
-    read = iter(torch.stack(tensors).tolist())
-    return [next(read) if isinstance(value, Tensor) else float(value) for value in values]
-
-
-def _host_sum(value: Any) -> float:
-    if not isinstance(value, Tensor):
-        return float(value)
-    # Python adds up a batch's few numbers sooner than torch can be called.
-    if (axes := value.ndim) == 1:
-        return float(sum(value.tolist()))
-    return float(value.sum().item() if axes else value.item())

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 
+from steadytrain.boundary.scalars import as_scalar
 from steadytrain.contracts import MAIN, Scalars
 from steadytrain.engine.step import Step
+from steadytrain.engine.sums import COUNT_OF
 from steadytrain.errors import UsageError
 
 
@@ -16,7 +18,9 @@ def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, f
         scalars[f"{prefix}/ppl"] = math.inf if loss > 709 else math.exp(loss)
         scalars[f"{prefix}/bpc"] = loss / math.log(2)
     for name in sorted(sums.keys() - {"count", "examples", "loss"}):
-        scalars[f"{prefix}/{name.replace('parts/', 'loss/', 1)}"] = sums[name] / count if count else math.nan
+        if not name.startswith(COUNT_OF):
+            own = sums.get(COUNT_OF + name, count)
+            scalars[f"{prefix}/{name.replace('parts/', 'loss/', 1)}"] = sums[name] / own if own else math.nan
     return scalars
 
 
@@ -24,7 +28,10 @@ def step_scalars(step: Step) -> dict[str, float]:
     """Of each optimizer for which the step has computed gradients."""
     if not isinstance(step.scalars, Mapping | None):
         raise UsageError(f"{type(step.update).__name__} returned {step.scalars!r}, not a dict of scalars.")
-    scalars = {f"update/{name}_step": float(value) for name, value in (step.scalars or {}).items()}
+    scalars = {
+        f"update/{name}_step": as_scalar(value, f"The update's '{name}'")
+        for name, value in (step.scalars or {}).items()
+    }
     for name, turn in step.turns.items():
         own = "" if name == MAIN else f"/{name}"
         if result := step.results.get(name):

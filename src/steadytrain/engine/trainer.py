@@ -4,13 +4,15 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from time import perf_counter
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
+from steadytrain.boundary import modes
+from steadytrain.boundary.modules import Buffers, ExtraState
+from steadytrain.boundary.packing import copied
+from steadytrain.boundary.side_effects import UnsavedAttributes
 from steadytrain.contracts import (
     MAIN,
     Batch,
@@ -34,24 +36,27 @@ from steadytrain.contracts import (
     ValidationStarted,
 )
 from steadytrain.engine import debugging, startup, tags
-from steadytrain.engine.bindings import Bindings, apply_attributes
+from steadytrain.engine.averages import Averages
+from steadytrain.engine.bindings import Bindings
 from steadytrain.engine.evaluation import Evaluation, Evaluator, Validation, batch_limits
+from steadytrain.engine.final_test import score_test_split
 from steadytrain.engine.hardware import Precision, synchronize
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
 from steadytrain.engine.requests import Outcome, Policies, Requests, Signals
+from steadytrain.engine.salvage import save_last_whole_step
 from steadytrain.engine.state import Progress, Registry, Timing, own_part
 from steadytrain.engine.step import Step
-from steadytrain.errors import UsageError
+from steadytrain.errors import UsageError, WriteError
 from steadytrain.loggers.metrics import MetricsLog
 from steadytrain.randomness import Generators, derive_seed, generators_preserved, seed_everything
 from steadytrain.recorder.incidents import Incidents, StepLine
 from steadytrain.recorder.recorder import Evidence, Recorder
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
-from steadytrain.runs import storage
 from steadytrain.runs.best import Best
 from steadytrain.runs.checkpoints import Checkpoints
-from steadytrain.runs.snapshots import Copier, snapshot
+from steadytrain.runs.folder import FolderLost
+from steadytrain.runs.snapshots import Copier
 from steadytrain.tensors import local_part
 from steadytrain.values import Count, Natural, Positive
 
@@ -105,12 +110,19 @@ class Trainer:
         main = ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm)
         update = startup.checked_update(self.update)
         self._all_optimizers = optimizers = Optimizers({MAIN: main, **dict(sorted(self.optimizers.items()))})
-        self._averagers = startup.find_averagers(optimizers, self.policies)
-        self.step = Step(self.parallel, optimizers, update, self.precision, self.debug == "anomaly")
+        self.step = Step(
+            self.parallel,
+            optimizers,
+            update,
+            self.precision,
+            self.debug == "anomaly",
+            self.dispatch.see_gradients,
+        )
         self.bindings = Bindings(
             self.dispatch.by_name, optimizers, {"model": model, "task": task, "update": update}
         )
         self._set_up_data()
+        modes.start_training(model)
 
         # A resume is exact for what is named here, and for nothing else.
         shared: dict[str, Stateful] = {
@@ -128,7 +140,12 @@ class Trainer:
             "task": task,
             "random": Generators(self.parallel.device),
         }
-        self.registry = Registry(model, optimizers, self.averages, shared, per_rank)
+        if processes.count > 1:
+            per_rank["extra_state"] = ExtraState(model)
+        if self.parallel.shards_gradients:  # DDP gives every process the first one's buffers; FSDP does not
+            per_rank["buffers"] = Buffers(model, persistent_too=True)
+        self.registry = Registry(model, optimizers, self.averages.weights, shared, per_rank)
+        self._unsaved = UnsavedAttributes(model, task, self.bindings.undriven)
 
         self.total_steps = startup.count_steps(
             self.streams["train"], self.max_epochs, self.max_steps, self.steps_per_epoch, self.accumulate
@@ -140,7 +157,8 @@ class Trainer:
         self._step_tags: set[str] = set()
         self._copier, self._is_saving = Copier(), False
         self._saved_position: tuple[Any, ...] | None = None
-        model.train()
+        self.last_saved: State | None = None
+        self.failed_between_steps = False  # an error has left the state that of a whole step
         if processes.count > 1:
             seed_everything(derive_seed(self.seed, "rank", processes.rank))
 
@@ -161,7 +179,7 @@ class Trainer:
                 if verdict.action == "diverge":
                     return Outcome("diverged", verdict.reason)
             if progress.validation_due and not requests.pause:
-                if not self._weights_are_finite():
+                if not self.weights_are_finite():
                     return Outcome("diverged", f"the weights overflowed by step {progress.step}")
                 self._validate_what_is_due()
             if requests.pause:
@@ -198,15 +216,15 @@ class Trainer:
         if rollbacks.skips(number):
             self.parallel.task.reset()
             self.step.schedule()
-            self.requests.agree(in_step=True)  # objections to a step that is not taken
-            self.metrics_log.write("step", number, progress.epoch, {"train/skipped_step": 1.0})
+            self._pass_over(number)
         else:
             verdict = self.step.run(number, batches, self.judge_gradients, rollbacks.lr_scale(number))
             if verdict.abandons_step:
                 self._log_step()
                 return verdict
-            self._report_step(verdict)
-            if (afterwards := self._judge(updated=True)).abandons_step:
+            if not self.step.results:  # its batches had no label
+                self._pass_over(number)
+            elif (afterwards := self._report_step(verdict)).abandons_step:
                 return afterwards
         progress.step += 1
         progress.epoch_steps += 1
@@ -225,16 +243,18 @@ class Trainer:
         self.timing.train += perf_counter() - started
         return ACCEPT
 
+    def _pass_over(self, number: int) -> None:
+        self.requests.agree(in_step=True)  # objections to a step that is not taken
+        self.metrics_log.write("step", number, self.progress.epoch, {"train/skipped_step": 1.0})
+
     def begin_step(self) -> list[Batch]:
         """Begins an epoch if one is due, fetches the step's batches, and tells the policies."""
-        progress, stream = self.progress, self.streams["train"]
+        progress = self.progress
         if progress.phase == "between":
             progress.begin_epoch()
             self._apply_value_policies()
             self.dispatch.emit("epoch_started", EpochStarted(progress.step, progress.epoch), progress.scalars)
-        self._step_began, batches = perf_counter(), [next(stream)]
-        while len(batches) < self.accumulate and (self.steps_per_epoch or not batches[-1].last):
-            batches.append(next(stream))
+        self._step_began, batches = perf_counter(), self._fetch()
         self._step_fetched = perf_counter()
         self._step_scalars: dict[str, float] = {}
         if self.bindings.by_step:
@@ -242,6 +262,21 @@ class Trainer:
         self.dispatch.emit(
             "step_started", StepStarted(progress.step + 1, progress.epoch), self._step_scalars, "_step"
         )
+        return batches
+
+    def _fetch(self) -> list[Batch]:
+        stream, processes = self.streams["train"], self.parallel.processes
+        position, failure = copied(stream.state_dict()), None
+        try:
+            batches = [next(stream)]
+            while len(batches) < self.accumulate and (self.steps_per_epoch or not batches[-1].last):
+                batches.append(next(stream))
+        except Exception as error:
+            failure = error
+        if processes.any(failure is not None):
+            stream.load_state_dict(position)
+            self.failed_between_steps = self.progress.epoch_steps > 0  # or the epoch has been announced
+            processes.raise_together(failure)
         return batches
 
     def judge_gradients(self, result: StepResult) -> Verdict:
@@ -271,7 +306,7 @@ class Trainer:
             self.requests.stop(verdict.reason)
         return verdict
 
-    def _report_step(self, verdict: Verdict) -> None:
+    def _report_step(self, verdict: Verdict) -> Verdict:
         """Tells the policies, which may still object, and the log what came of the step."""
         progress, step, number = self.progress, self.step, self.step.number
         self.timing.batch += self._step_fetched - self._step_began
@@ -302,6 +337,7 @@ class Trainer:
             self._log_step()
         elif self.optimizers:  # an optimizer whose turns fall between the logged steps must still be seen
             progress.unlogged |= tags.step_scalars(step)
+        return self._judge(updated=True)
 
     def _log_step(self) -> None:
         progress = self.progress
@@ -324,14 +360,19 @@ class Trainer:
         event = ValidationStarted(progress.step, progress.epoch, tuple(progress.losses))
         self.dispatch.emit("validation_started", event, progress.scalars)
 
-    def _weights_are_finite(self) -> bool:
+    def weights_are_finite(self) -> bool:
         finite = all(local_part(weight).isfinite().all() for weight in self.parallel.model.parameters())
         return not self.parallel.processes.any(not finite)
 
     def _validate(self, by_step: bool = False) -> Evaluation | None:
         """None if a signal cut it off; a resume then begins it again."""
         started = perf_counter()
-        evaluation = self.validation.run(self.signals.any, by_step)
+        try:
+            with self.parallel.processes.failing_together():
+                evaluation = self.validation.run(self.signals.any, by_step)
+        except Exception:
+            self.failed_between_steps = True
+            raise
         self.timing.validation += perf_counter() - started
         if evaluation is None:
             self.requests.agree()
@@ -419,9 +460,6 @@ class Trainer:
             return {}
         return {"best/value": best["value"], "best/steps_since": float(self.progress.step - best["step"])}
 
-    def averages(self) -> Mapping[Tensor, Tensor]:
-        return {weight: average for one in self._averagers for weight, average in one.averages().items()}
-
     @property
     def best(self) -> Best | None:
         """A validation that cut an epoch short counts only here: `progress.best` is over whole epochs."""
@@ -437,7 +475,11 @@ class Trainer:
         self.checkpoints.check_folder()  # also waits until the copier's buffers are free
         if not self._is_saving or self._saved_position == progress.position:
             return
-        state = self._copier.copy(self.registry.state_dict())
+        self._unsaved.warn()
+        statistics = self.averages.statistics_to_save(progress.step)
+        state = self.registry.state_dict()
+        state["shared"]["averages"] |= statistics
+        self.last_saved = state = self._copier.copy(state)
         state["shared"]["revision"] = self.revision
         rollback_steps = self.recorder.add_to_checkpoint(state, progress.step)
         summary = {
@@ -455,6 +497,7 @@ class Trainer:
     def restore(self, state: State) -> None:
         """With `run`, this is all there is to a resume, a rollback and a replay."""
         self.registry.load_state_dict(state)
+        self.averages.forget()
         self._apply_value_policies()
         # After a resume has changed the criterion, only the kept checkpoints can compete.
         if self.progress.ranking != (ranking := str(self.checkpoints.criterion)):
@@ -479,9 +522,9 @@ class Trainer:
         self._saved_position = None
         self.save()
         self.checkpoints.wait()
-        self._rewind_metrics()
+        self.rewind_metrics()
 
-    def _rewind_metrics(self) -> None:
+    def rewind_metrics(self) -> None:
         if self._is_saving and self.parallel.processes.is_main:
             self.metrics_log.rewind(self.progress.has_logged)
 
@@ -494,11 +537,15 @@ class Trainer:
         )
         self.validate = bool(splits)
         self.streams = {split: self.data.stream(split, self.seed, shard) for split in ("train", *splits)}
+        if self.debug == "overfit":
+            self.streams["train"] = debugging.Repeated(self.streams["train"])
         self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
+        averagers = startup.find_averagers(self._all_optimizers, self.policies)
+        self.averages = Averages(averagers, self.evaluator, self.streams["train"], self.step.running_state)
         self.validation = Validation(
             self.evaluator,
             {split: self.streams[split] for split in splits},
-            self.averages,
+            lambda: self.averages.with_statistics(self.progress.step),
             keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
             limits=batch_limits(every, batches, self.debug),
         )
@@ -506,8 +553,6 @@ class Trainer:
             log.warning("This is a debug run: %s", debugging.NOTICES[self.debug])
         if self.debug == "quick" and every:
             self.validate_every = min(every, debugging.FEW)
-        if self.debug == "overfit":
-            self.streams["train"] = debugging.Repeated(self.streams["train"])
 
     def prepare(self) -> None:
         """Loads the latest checkpoint and runs the start-up check. Mistakes show here, before any training."""
@@ -522,14 +567,20 @@ class Trainer:
                 "trainer.validate_every is more than the run's %d steps, so it never comes.", self.total_steps
             )
         self._apply_value_policies()
-        sums = startup.probe(self.step, self.streams["train"], self.parallel.device)
-        validated = self.validation.tags()
+        with startup.leaving_no_trace(self.step, self.streams["train"], self.parallel.device) as found:
+            sums = startup.probe(self.step, self.streams["train"])
+            self.parallel.moved_by_forward[:] = startup.moved_by_forward(
+                found, self.evaluator, self.step.batches[0]
+            )
+            self.registry.state_dict()  # refuses what a checkpoint could not hold
+            self._unsaved.warn()
+            validated = self.validation.tags()
         self._step_tags = set(map(tags.on_step_axis, validated)) if self.validate_every else set()
         logged = {*self._train_scalars(sums, 1.0), *validated, *self._step_tags}
         watchers = self._all_optimizers.by_key("optimizer") | self._all_optimizers.by_key("scheduler")
-        startup.check_watched(
-            logged, watchers | startup.by_key(self.policies), self.checkpoints.metric, self.validate
-        )
+        watchers |= startup.by_key(self.policies)
+        startup.check_watched(logged, watchers, self.checkpoints.metric, self.validate)
+        startup.check_modes({"checkpoint": self.checkpoints} | watchers)
 
     def fit(self, clock_start: float | None = None) -> Outcome:
         """Runs to the end, writing to the folder, and tests the best weights. Call `prepare` first."""
@@ -539,19 +590,26 @@ class Trainer:
         if progress.is_cut_short and not self.at_limit():
             progress.metrics_step = -1  # the epoch goes on, and will get its line when it ends
         self._is_saving = self.signals.deferring = True
-        self._rewind_metrics()
+        self.rewind_metrics()
         self.recorder.incidents = Incidents(self.checkpoints.folder, self.parallel.processes)
         try:
             self.start_policies(clock_start)
-            outcome = self.run()
+            try:
+                outcome = self.run()
+            except Exception as error:
+                if not isinstance(error, WriteError | FolderLost):
+                    save_last_whole_step(self)
+                raise
             assert outcome is not None
             self.recorder.close_incident()
             self.checkpoints.wait()
             if outcome.status != "diverged":  # whose state is not worth saving
                 self.checkpoints.check_folder()
-            if outcome.exit_code == 0 and not self._test():
+            tested = score_test_split(self) if outcome.exit_code == 0 else {}
+            if tested is None:
                 self.requests.agree()
                 outcome = self.requests.pause or outcome
+            self.test_metrics = tested or {}
             status = outcome.status
             return outcome
         finally:
@@ -589,7 +647,7 @@ class Trainer:
         So a run that is extended from here ends like one that was never stopped.
         """
         progress = self.progress
-        policies = snapshot(self.dispatch.state_dict())
+        policies = copied(self.dispatch.state_dict(), "The state of policies")
         scalars, stop_reason = dict(progress.scalars), progress.stop_reason
         with generators_preserved(self.parallel.device):
             self._emit_validation_started()
@@ -599,31 +657,6 @@ class Trainer:
         self.dispatch.load_state_dict(policies)
         self.requests.queue.clear()
         progress.scalars, progress.stop_reason = scalars, stop_reason
-
-    def _test(self) -> bool:
-        """Leaves the tested weights in the model. False if a signal came first."""
-        checkpoints, parallel = self.checkpoints, self.parallel
-        if not (
-            self.validate
-            or parallel.processes.on_main(lambda: checkpoints.wait_for_watchers(self.signals.any))
-        ):
-            return False
-        parallel.processes.on_main(checkpoints.prune)
-        if not (self.test and "test" in self.data.splits):
-            return True
-        chosen = parallel.processes.on_main(checkpoints.choose_for_test)
-        self.registry.load_weights(storage.scored_weights(storage.read_state(chosen.path)["shared"]))
-        apply_attributes(
-            storage.read_manifest(chosen.path)["attributes"], model=parallel.model, task=parallel.task
-        )
-        stream = self.streams["test"] = self.data.stream("test", self.seed, parallel.processes.shard)
-        batches = islice(stream.one_pass(), self.validation.limits["test"])
-        if (evaluation := self.evaluator.run("test", batches, should_stop=self.signals.any)) is None:
-            return False
-        self.test_metrics = evaluation.metrics
-        shown = ", ".join(f"{tag} {value:.5g}" for tag, value in self.test_metrics.items())
-        log.info("Test of the weights of step %d: %s", chosen.step, shown)
-        return True
 
     def close(self) -> None:
         self.checkpoints.close()

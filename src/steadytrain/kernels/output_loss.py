@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from steadytrain.kernels.linear import linear, product, spare_rows, weight_gradient
+from steadytrain.kernels.linear import Linear, linear, product, spare_rows, weight_gradient
 
 # Logits held at once: in float32, under the 32 MB above which malloc takes fresh pages.
 _CHUNK_LOGITS = 7_500_000
@@ -23,13 +23,27 @@ class TokenLosses(NamedTuple):
     @classmethod
     def of(cls, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> "TokenLosses":
         """The plain form. Targets of -100 count for nothing."""
-        log_probabilities = logits.float().log_softmax(-1)
+        log_probabilities = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
         losses = F.nll_loss(log_probabilities, targets, reduction="none")
         objective = losses.sum()
         if smoothing:
             uniform = -(log_probabilities.mean(-1) * (targets >= 0)).sum()
             objective = (1 - smoothing) * objective + smoothing * uniform
         return cls(objective, losses.detach(), logits.argmax(-1))
+
+
+def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> TokenLosses:
+    """`TokenLosses.of(head(hidden), targets, smoothing)`; fused only where the call would do nothing but multiply."""
+    if isinstance(head, nn.Linear) and type(head) in (nn.Linear, Linear) and not _is_hooked(head):
+        return output_loss(hidden, head.weight, head.bias, targets, smoothing)
+    return TokenLosses.of(head(hidden), targets, smoothing)
+
+
+def _is_hooked(head: nn.Module) -> bool:
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    return "forward" in vars(head) or any(
+        getattr(head, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}") for kind in kinds
+    )
 
 
 def output_loss(

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from steadytrain.contracts import Scalars
 from steadytrain.errors import UsageError
 from steadytrain.files import replacing, to_json, writing
+from steadytrain.limits import LINE_BYTES, LimitError
 from steadytrain.loggers.events import EventFile
 from steadytrain.runs.folder import RunFolder
 
@@ -25,13 +26,15 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     if not path.exists():
         return
     with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
+        for number, text in enumerate(iter(lambda: file.readline(LINE_BYTES + 1), b""), 1):
+            if len(text) > LINE_BYTES:
+                raise LimitError(f"{path}, line {number},", f"it is longer than {LINE_BYTES // 2**20} MB")
             try:
                 line = {
                     key: value if key in _INDEX_KEYS else float(value)
                     for key, value in json.loads(text).items()
                 }
-            except (ValueError, AttributeError, TypeError) as error:
+            except (ValueError, AttributeError, TypeError, RecursionError, OverflowError) as error:
                 if text.endswith(b"\n") and file.read(1):
                     raise UsageError(
                         f"{path}, line {number} is damaged. Mend or delete that line."

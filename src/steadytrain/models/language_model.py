@@ -27,7 +27,7 @@ class LanguageModel(nn.Module, ABC):
     """`features` then `head`. They are apart so that the task can fuse the head with the loss."""
 
     domain = "text"
-    head: nn.Linear
+    head: nn.Linear  # or any module, such as an adapter around one
 
     @abstractmethod
     def features(self, tokens: Tensor, state: Any = None) -> Features: ...

@@ -4,13 +4,14 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from steadytrain.contracts import Scalars, Scheduler, State
 from steadytrain.errors import UsageError
-from steadytrain.improvement import Improvement
+from steadytrain.improvement import Improvement, Ranks
 from steadytrain.values import Count, Fraction, Mode, Natural, NonNegative, Positive
 
 
@@ -135,11 +136,11 @@ class Noam(_Factor):
 
 
 @dataclass
-class Plateau(_Factor):
+class Plateau(_Factor, Ranks):
     """Multiplies by `factor` after more than `patience` validations without improvement."""
 
     metric: str = "val/loss"
-    mode: Mode = "min"
+    mode: Mode | None = None
     factor: Positive = 0.25
     patience: Natural = 1
     rtol: NonNegative = 1e-4
@@ -149,14 +150,14 @@ class Plateau(_Factor):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.watches = self.metric
-        self._improvement = Improvement(self.mode, rtol=self.rtol, atol=math.inf)
+        self._improvement = Improvement(rtol=self.rtol, atol=math.inf)
         self._scale = 1.0
 
     def _factor(self) -> float:
         return max(self._scale, self.min_factor)
 
     def step_validated(self, metrics: Scalars) -> None:
-        if self._improvement.stalls(self.metric, metrics, self.patience):
+        if self._improvement.stalls(self.metric, self.mode, metrics, self.patience):
             self._scale *= self.factor
             self._write()
 
@@ -173,6 +174,26 @@ class Plateau(_Factor):
         super().load_state_dict(state)
 
 
+_Interval = Literal["step", "epoch", "metric"]
+
+
+def _built(build: Any, optimizer: Optimizer) -> Any:
+    """`SequentialLR` and `ChainedScheduler` take other schedulers, which need the optimizer too."""
+    if isinstance(build, partial) and "schedulers" in build.keywords:
+        return build(
+            optimizer=optimizer, schedulers=[_built(one, optimizer) for one in build.keywords["schedulers"]]
+        )
+    return build(optimizer)
+
+
+def _usual_interval(scheduler: Any) -> _Interval:
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return "metric"
+    members = map(_usual_interval, getattr(scheduler, "_schedulers", ()))
+    by_step = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) or "step" in members
+    return "step" if by_step else "epoch"
+
+
 class TorchScheduler(Scheduler):
     """Adapts any class of `torch.optim.lr_scheduler`; `build` makes it from the optimizer."""
 
@@ -180,13 +201,13 @@ class TorchScheduler(Scheduler):
         self,
         optimizer: Optimizer,
         build: Callable[[Optimizer], Any],
-        interval: Literal["step", "epoch", "metric"],
+        interval: _Interval | None = None,
         metric: str = "val/loss",
     ) -> None:
-        self.interval = interval
-        self.watches = metric if interval == "metric" else None
         self._configured = optimizer.param_groups[0]["lr"]
-        self._scheduler = build(optimizer)
+        self._scheduler = _built(build, optimizer)
+        self.interval = interval or _usual_interval(self._scheduler)
+        self.watches = metric if self.interval == "metric" else None
 
     def step_finished(self) -> None:
         if self.interval == "step":

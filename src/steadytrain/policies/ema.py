@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.contracts import GradientsReady, Policy, State, StepFinished
+from steadytrain.contracts.policies import ignores_gradients
 from steadytrain.tensors import placed_like
 from steadytrain.values import Fraction
 
 
 class EMA(Policy):
-    """Starts at the first iterate. Buffers, such as batch norm's statistics, are not averaged."""
+    """Starts at the first iterate. Buffers are not averaged; the engine measures batch norm's statistics anew."""
 
     def __init__(self, model: nn.Module, decay: Fraction = 0.999, warmup: bool = True) -> None:
         self._weights = dict(model.named_parameters())
@@ -17,6 +18,7 @@ class EMA(Policy):
         self._averages: dict[str, Tensor] = {}
         self._updates = 0
 
+    @ignores_gradients
     def gradients_ready(self, event: GradientsReady) -> None:
         if 0 < len(self._averages) < len(self._weights):
             self._begin_averages()  # a weight that has just thawed had its present value all along

@@ -8,7 +8,7 @@ from typing import Any
 
 from steadytrain.contracts import EpochFinished, State, StepValidated, ValuePolicy
 from steadytrain.errors import UsageError
-from steadytrain.improvement import Improvement, is_step_tag
+from steadytrain.improvement import Improvement, Ranks, is_step_tag
 from steadytrain.values import Count, Mode, Natural, NonNegative, Positive, import_function
 
 
@@ -118,7 +118,7 @@ class Function(ValuePolicy):
 
 
 @dataclass(kw_only=True)
-class Plateau(ValuePolicy):
+class Plateau(ValuePolicy, Ranks):
     """Multiplies by `multiplier` whenever a metric has stopped improving."""
 
     multiplier: Positive
@@ -126,7 +126,7 @@ class Plateau(ValuePolicy):
     rtol: NonNegative = 0.0
     atol: NonNegative = 0.0
     metric: str = "train/loss"
-    mode: Mode = "min"
+    mode: Mode | None = None
 
     def __post_init__(self) -> None:
         if is_step_tag(self.metric):
@@ -134,7 +134,7 @@ class Plateau(ValuePolicy):
         elif self.by != "epoch":
             raise UsageError(f"by=step does not apply: {self.metric} is judged once an epoch.")
         self.watches = self.metric
-        self._improvement = Improvement(self.mode, self.rtol, self.atol)
+        self._improvement = Improvement(self.rtol, self.atol)
         # From which epoch or step, and by how much. A resume may have moved the metric to the other axis.
         self._cuts: dict[str, list[tuple[int, float]]] = {"epoch": [], "step": []}
 
@@ -149,7 +149,7 @@ class Plateau(ValuePolicy):
         self._cut_if_stalled(event)
 
     def _cut_if_stalled(self, event: StepValidated | EpochFinished) -> None:
-        if self._improvement.stalls(self.metric, event.metrics, self.patience):
+        if self._improvement.stalls(self.metric, self.mode, event.metrics, self.patience):
             self._cuts[self.by].append((getattr(event, self.by) + 1, self.multiplier))
 
     def state_dict(self) -> State:

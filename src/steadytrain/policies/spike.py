@@ -7,10 +7,13 @@ from functools import partial
 from typing import Literal
 
 from steadytrain.contracts import MAIN, Alarm, GradientsReady, Policy, Recording, Reply, State
+from steadytrain.contracts.policies import ignores_gradients
 from steadytrain.values import Count, Natural, Positive
 
 _MEMORY = 100  # steps from which the ordinary deviation is taken
 _REFRESH = 10  # steps between two estimates of it
+# How far healthy runs at small batches stray above their mean, in units of `_Baseline.scatter`.
+_STRAY = 6.0
 _MIN_NORM_RATIO = math.log(100)  # healthy LSTMs under SGD show jumps of 30
 
 
@@ -49,14 +52,25 @@ class _Baseline:
         self.losses, self.log_norms = _Series(window), _Series(window)
         self.usual_size = 0.0
         self.alarms_in_a_row = 0
+        self.pairs: deque[tuple[float, float]] = deque(maxlen=_MEMORY)  # each loss, and the mean before it
+
+    def scatter(self) -> float:
+        """From the median to the ninth decile of log(loss / mean). A small batch's loss is ordinary on this scale."""
+        if len(self.pairs) < _REFRESH or any(loss < 0 or mean < 0 for loss, mean in self.pairs):
+            return 0.0
+        logs = sorted(math.log((loss + 1e-30) / (mean + 1e-30)) for loss, mean in self.pairs)
+        return logs[len(logs) * 9 // 10] - logs[len(logs) // 2]
 
     def state_dict(self) -> State:
-        return {**vars(self), "losses": self.losses.state_dict(), "log_norms": self.log_norms.state_dict()}
+        series = {"losses": self.losses.state_dict(), "log_norms": self.log_norms.state_dict()}
+        return {**vars(self), **series, "pairs": [number for pair in self.pairs for number in pair]}
 
     def load_state_dict(self, state: State) -> None:
         self.losses.load_state_dict(state["losses"])
         self.log_norms.load_state_dict(state["log_norms"])
         self.usual_size, self.alarms_in_a_row = state["usual_size"], state["alarms_in_a_row"]
+        numbers = state.get("pairs", ())
+        self.pairs.extend(zip(numbers[::2], numbers[1::2], strict=True))
 
 
 @dataclass(kw_only=True)
@@ -82,6 +96,7 @@ class Spike(Policy):
         self.recording = Recording(**{name: getattr(self, name) for name in Recording.__annotations__})
         self._baselines: defaultdict[str, _Baseline] = defaultdict(partial(_Baseline, self.window))
 
+    @ignores_gradients
     def gradients_ready(self, event: GradientsReady) -> Reply:
         if not (math.isfinite(event.loss) and math.isfinite(event.grad_norm)):
             return None
@@ -97,6 +112,8 @@ class Spike(Policy):
         baseline.alarms_in_a_row = baseline.alarms_in_a_row + 1 if reason else 0
         # A spike is kept out of the baseline, or it would hide the next; a lasting change becomes the baseline.
         if baseline.alarms_in_a_row == 0 or baseline.alarms_in_a_row > self.window:
+            if baseline.losses.recent:
+                baseline.pairs.append((event.loss, baseline.losses.mean))
             baseline.losses.add(event.loss)
             if log_norm is not None:
                 baseline.log_norms.add(log_norm)
@@ -105,7 +122,13 @@ class Spike(Policy):
 
     def _examine(self, event: GradientsReady, log_norm: float | None, baseline: _Baseline) -> str | None:
         loss, mean = event.loss, baseline.losses.mean
-        if mean > 0 and loss > self.factor * mean:
+        # A short batch is noisier, through no fault of the run.
+        noise = math.sqrt(baseline.usual_size / event.size) if event.size < baseline.usual_size else 1.0
+        if (
+            mean > 0
+            and loss > self.factor * mean
+            and self._stands_out(loss, baseline, math.log(self.factor, 25) * noise)
+        ):
             return f"loss {loss:.4g} is over {self.factor:g} times the recent mean of {mean:.4g}"
         # Most steps are within the least margins, which spares working out the others.
         if self.outlier is None or (
@@ -113,9 +136,8 @@ class Spike(Policy):
             and (log_norm is None or log_norm - baseline.log_norms.mean <= _MIN_NORM_RATIO)
         ):
             return None
-        # A short batch is noisier, through no fault of the run.
-        noise = math.sqrt(baseline.usual_size / event.size) if event.size < baseline.usual_size else 1.0
-        if loss - mean > self.outlier * noise * max(baseline.losses.spread, 0.02 * abs(mean), 1e-3):
+        margin = self.outlier * noise * max(baseline.losses.spread, 0.02 * abs(mean), 1e-3)
+        if loss - mean > margin and self._stands_out(loss, baseline, self.outlier / 8 * noise):
             return f"loss {loss:.4g} is an outlier from the recent mean of {mean:.4g}"
         norms = baseline.log_norms
         if log_norm is not None and log_norm - norms.mean - math.log(noise) > max(
@@ -123,6 +145,16 @@ class Spike(Policy):
         ):
             return f"gradient norm {event.grad_norm:.4g} is an outlier from the recent {math.exp(norms.mean):.4g}"
         return None
+
+    def _stands_out(self, loss: float, baseline: _Baseline, strictness: float) -> bool:
+        """From the scatter of a noisy run. `strictness` is 1 at the default thresholds, and follows them."""
+        if not (scatter := baseline.scatter()) or baseline.losses.mean <= 0:
+            return True
+        highest = max(earlier for earlier, _ in baseline.pairs)
+        return (
+            math.log(loss / baseline.losses.mean) > _STRAY * strictness * scatter
+            or loss > self.factor * highest
+        )
 
     def state_dict(self) -> State:
         others = {name: one.state_dict() for name, one in self._baselines.items() if name != MAIN}

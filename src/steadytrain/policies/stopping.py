@@ -19,7 +19,7 @@ from steadytrain.contracts import (
     Stop,
     ValidationStarted,
 )
-from steadytrain.improvement import Improvement
+from steadytrain.improvement import Improvement, Ranks
 from steadytrain.processes import torchrun_agent
 from steadytrain.values import Count, Mode, NonNegative, Positive
 
@@ -49,17 +49,17 @@ class LossStop(Policy):
 
 
 @dataclass
-class EarlyStop(Policy):
+class EarlyStop(Policy, Ranks):
     """Stops after `patience` validations in a row that did not improve the metric by over `min_delta`."""
 
     metric: str = "val/loss"
-    mode: Mode = "min"
+    mode: Mode | None = None
     patience: Count = 5
     min_delta: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         self.watches = self.metric
-        self._improvement = Improvement(self.mode, rtol=math.inf, atol=self.min_delta)
+        self._improvement = Improvement(rtol=math.inf, atol=self.min_delta)
 
     def step_validated(self, event: StepValidated) -> Reply:
         return self._stop_if_stalled(event.metrics, "validations")
@@ -68,7 +68,7 @@ class EarlyStop(Policy):
         return self._stop_if_stalled(event.metrics, "epochs")
 
     def _stop_if_stalled(self, metrics: Scalars, unit: str) -> Reply:
-        if self._improvement.stalls(self.metric, metrics, self.patience - 1):
+        if self._improvement.stalls(self.metric, self.mode, metrics, self.patience - 1):
             return Stop(f"early_stop: {self.metric} has not improved for {self.patience} {unit}")
         return None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from steadytrain.contracts import Scalars
-from steadytrain.improvement import is_step_tag
+from steadytrain.improvement import is_step_tag, mode_for
 from steadytrain.runs.catalog import Checkpoint
 
 Best = dict[str, Any]  # metric, value and step, as run.json has them
@@ -21,7 +21,9 @@ class Criterion:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Criterion":
-        return cls(config["checkpoint"]["metric"], config["checkpoint"]["mode"])
+        """A run's config has its mode filled in, unless it was refused first."""
+        metric = config["checkpoint"]["metric"]
+        return cls(metric, mode_for(str(metric), config["checkpoint"].get("mode")))
 
     def __str__(self) -> str:
         return f"{self.mode} {self.metric}"

@@ -5,12 +5,14 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from steadytrain.contracts import Scalars, State
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.files import writing
+from steadytrain.improvement import Ranks, mode_for
 from steadytrain.processes import Processes
 from steadytrain.runs import storage
 from steadytrain.runs.best import Best, Criterion
@@ -22,10 +24,12 @@ from steadytrain.values import Count, Mode, Natural, Positive
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 1.0  # at whether the folder is still there
+# Pruning reads every manifest and lists them all in run.json. With more than a few, it gets this share of the time.
+_FEW, _PRUNING_SHARE = 32, 0.01
 
 
 @dataclass(kw_only=True)
-class Checkpoints:
+class Checkpoints(Ranks):
     """Saves states, finds them again, and prunes all but the last and the best."""
 
     folder: RunFolder
@@ -36,14 +40,17 @@ class Checkpoints:
     keep_last: Count = 2
     keep_best: Natural = 1
     metric: str = "val/loss"
-    mode: Mode = "min"
+    mode: Mode | None = None
 
     def __post_init__(self) -> None:
-        self.criterion = Criterion(self.metric, self.mode)
+        self.criterion = Criterion(self.metric, mode_for(self.metric, self.mode))
         self._writers = self.processes.another()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._saved_at = self._looked_at = time.monotonic()
+        self._known: list[Checkpoint] = []  # those that the last pruning kept, and those saved since
+        self._next_pruning = 0.0
+        self._put_off: Callable[[], None] | None = None
 
     def is_due(self, step: int) -> bool:
         """Also reports a failed write."""
@@ -69,7 +76,8 @@ class Checkpoints:
             return False
         self.wait()
         candidate = Checkpoint(self.folder.path, step, epoch, dict(metrics))
-        earlier = [checkpoint for checkpoint in list_checkpoints(self.folder) if checkpoint.step < step]
+        known = self._known if len(self._known) > _FEW else list_checkpoints(self.folder)
+        earlier = [checkpoint for checkpoint in known if checkpoint.step < step]
         return any(one is candidate for one in self._best_of([*earlier, candidate]))
 
     def is_better(self, value: float, than: float | None) -> bool:
@@ -89,15 +97,30 @@ class Checkpoints:
         self.wait()
         self._saved_at = time.monotonic()
 
+        step, epoch = summary["step"], summary["epoch"]
+        path = self.folder.checkpoints / step_name(step)
+
+        def tidy() -> None:
+            started, self._put_off = time.monotonic(), None
+            self._discard_after(step)
+            self.prune(rollback_steps)
+            self.folder.update(step=step, epoch=epoch, best=summary["best"])
+            self._next_pruning = started + (time.monotonic() - started) / _PRUNING_SHARE
+
         def write() -> None:
             before()
-            storage.write_state(
-                self.folder.checkpoints / step_name(summary["step"]), state, summary, self._writers
-            )
-            if self.processes.is_main:
-                self._discard_after(summary["step"])
-                self.prune(rollback_steps)
-                self.folder.update(step=summary["step"], epoch=summary["epoch"], best=summary["best"])
+            storage.write_state(path, state, summary, self._writers)
+            if not self.processes.is_main:
+                return
+            if (
+                len(self._known) > _FEW
+                and self._known[-1].step < step
+                and time.monotonic() < self._next_pruning
+            ):
+                self._known.append(Checkpoint(path, step, epoch, summary["metrics"], summary["cut_short"]))
+                self._put_off = tidy
+            else:
+                tidy()
 
         self._writing = self._thread.submit(write)
 
@@ -118,6 +141,9 @@ class Checkpoints:
 
     def close(self) -> None:
         self._thread.shutdown()
+        if self._put_off and not self.folder.is_lost():
+            with suppress(WriteError):  # the checkpoints are whole, and the next start prunes
+                self._put_off()
 
     def _discard_after(self, step: int) -> None:
         """Later ones exist only after a rollback, and are the abandoned stretch."""
@@ -135,7 +161,7 @@ class Checkpoints:
         kept = {one.step for one in (*checkpoints[-self.keep_last :], *best)} | pending_steps(
             self.folder, checkpoints
         )
-        listed = [one for one in checkpoints if one.step in kept]
+        self._known = listed = [one for one in checkpoints if one.step in kept]
         self.folder.update(
             checkpoints=[{"step": one.step, "epoch": one.epoch, "metrics": one.metrics} for one in listed]
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from steadytrain.errors import UsageError
 from steadytrain.files import Lock, read_json, write_json
+from steadytrain.runs.ownership import Ownership
 
 FORMAT_VERSION = 1
 
@@ -31,6 +32,14 @@ def check_format(contents: dict[str, Any], path: Path) -> None:
         )
 
 
+def refuse_url(path: Path | str) -> None:
+    if re.match(r"[A-Za-z][\w+.:-]+:/", str(path)):
+        raise UsageError(
+            f"A run's folder must be on a file system, and {str(path).partition('/')[0]}// is a URL. "
+            "Use a local or mounted folder, and copy it from there."
+        )
+
+
 class FolderLost(Exception):
     """The run's folder was moved or deleted. Raised between steps, where the state can still be saved."""
 
@@ -43,6 +52,7 @@ class RunFolder:
         self.point_at(path)
 
     def point_at(self, path: Path | str) -> None:
+        refuse_url(path)
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
@@ -52,7 +62,8 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.incidents = self.path / "incidents"
         self.watch = self.path / "watch"
-        self.lock = Lock(self.path / ".lock")
+        self.config_in_force = self.path / ".config.yaml"  # a copy, which shows an edit by hand
+        self.lock, self.owner = Lock(self.path / ".lock"), Ownership(self.path, self.path / ".lock")
         self._record = self.path / "run.json"
         self._pinned: os.stat_result | None = None
 
@@ -72,10 +83,11 @@ class RunFolder:
         return self.metrics.exists() or any(self.checkpoints.glob("*"))
 
     @classmethod
-    def existing(cls, path: Path | str) -> "RunFolder":
+    def existing(cls, path: Path | str, trust: bool = False) -> "RunFolder":
         folder = cls(path)
         if not folder.config.is_file():
             raise UsageError(f"{folder.path} is not a run folder: it has no config.yaml.")
+        folder.owner.check_links(trust)
         folder.record()
         return folder
 

@@ -54,7 +54,10 @@ class _SafeReader(FileSystemReader):
     """torch unpickles the index without restriction, which would run a stranger's code."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        return _IndexUnpickler(io.BytesIO((Path(self.path) / ".metadata").read_bytes())).load()
+        index = _IndexUnpickler(io.BytesIO((Path(self.path) / ".metadata").read_bytes())).load()
+        if any("/" in str(place.relative_path) for place in index.storage_data.values()):
+            raise pickle.UnpicklingError("a shard outside the folder is not allowed")
+        return index
 
 
 class _IndexUnpickler(pickle.Unpickler):

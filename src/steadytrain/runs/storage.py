@@ -1,5 +1,6 @@
 """One saved state on disk: written whole or not at all, and verified when it is read."""
 
+import copy
 import hashlib
 import json
 import os
@@ -10,9 +11,12 @@ from typing import Any
 
 import torch
 
+from steadytrain.boundary import pickled
+from steadytrain.boundary.packing import unpack
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, sha256, sync, to_json, write_json, writing
+from steadytrain.limits import LimitError
 from steadytrain.processes import Processes
 from steadytrain.runs.folder import FORMAT_VERSION, check_format
 from steadytrain.tensors import is_sharded, tensors_in
@@ -23,7 +27,7 @@ class DamagedError(UsageError):
 
 
 def write_state(path: Path, state: State, summary: dict[str, Any], processes: Processes) -> None:
-    """`state` has a "shared" part and this process's "rank" part. Every process must call this."""
+    """`state` is packed, and has a "shared" part and this process's "rank" part. Every process must call this."""
     partial = path.with_name(f".partial-{path.name}")
     shared, ranks = state["shared"], processes.gather(state["rank"])
     try:
@@ -126,6 +130,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
             {key: value for key, value in manifest.items() if key != "checksum"}
         ):
             raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum.")
+        if any(name.startswith("/") or ".." in name for name in manifest["files"]):
+            raise DamagedError(f"{path} is damaged: manifest.json names a file outside it.")
+    except LimitError as error:
+        raise DamagedError(str(error)) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{path} is damaged: manifest.json is missing or unreadable.") from error
     return manifest
@@ -145,21 +153,18 @@ def read_state(path: Path) -> State:
     """The verified "shared" part, with whole tensors, and the list of every process's "ranks" part."""
     verify(path)
     try:
-        shared, ranks = (
-            torch.load(path / name, map_location="cpu", weights_only=True)
-            for name in ("shared.pt", "ranks.pt")
-        )
+        shared, ranks = pickled.load(path / "shared.pt"), pickled.load(path / "ranks.pt")
         if (path / "shards").is_dir():
             from steadytrain.runs.sharded import load_shards
 
             shared = load_shards(shared, path / "shards")
-    except pickle.UnpicklingError as error:
+        return unpack({"shared": shared, "ranks": ranks})
+    except (pickle.UnpicklingError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise UsageError(f"{path} holds more than tensors and plain values, so it is not loaded.") from error
-    return {"shared": shared, "ranks": ranks}
 
 
 def scored_weights(shared: State) -> State:
     """The model's `state_dict` as validation saw it: with averages, where there are any."""
-    weights = shared["model"].copy()
+    weights = copy.copy(shared["model"])
     weights.update(shared["averages"])
     return weights

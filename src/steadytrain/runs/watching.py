@@ -76,14 +76,14 @@ class Watch:
 
 
 def new_checkpoints(
-    run: Path | str, *, latest_only: bool = False, every: int = 1, name: str = "python"
+    run: Path | str, *, latest_only: bool = False, every: int = 1, name: str = "python", trust: bool = False
 ) -> Watch:
     """Iterates over whole checkpoints as they appear, and ends when no process is training the run.
 
     The run does not prune one until the loop has moved past it. `every` keeps the steps that it
     divides. Loops on one run at one time need different names.
     """
-    return Watch(RunFolder.existing(run), _Plan(name, latest_only, every, []))
+    return Watch(RunFolder.existing(run, trust), _Plan(name, latest_only, every, []))
 
 
 def pending_steps(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> set[int]:

@@ -11,6 +11,7 @@ from typing import Any
 from steadytrain.errors import UsageError
 from steadytrain.files import Lock, read_json, write_json, writing
 from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format
+from steadytrain.runs.ownership import Ownership
 
 _READABLE_LENGTH = 100
 
@@ -47,16 +48,20 @@ class SweepFolder:
         self.path = Path(path).expanduser().absolute()
         self._entries = self.path / ".jobs"
         self.stop_marker = self._entries / "stop"
-        self.lock = Lock(self._entries / ".lock")
+        self.lock, self.owner = Lock(self._entries / ".lock"), Ownership(self.path, self._entries / ".lock")
 
     def exists(self) -> bool:
         return self._entries.is_dir()
 
-    def claim(self) -> None:
+    def claim(self, trust: bool = False) -> None:
+        if existed := self.exists():
+            self.owner.check_links(trust)
         if RunFolder(self.path).config.exists():
             raise UsageError(f"run_dir: {self.path} holds a single run. Choose another folder for the sweep.")
         if not self.lock.acquire():
             raise UsageError(f"Another process is running the sweep in {self.path}.")
+        if not existed:
+            self.owner.claim()
         with writing(self.stop_marker):
             self.stop_marker.unlink(missing_ok=True)
             for job in self.jobs():

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from steadytrain.files import replacing, write_text
+from steadytrain.limits import read_yaml_text
 from steadytrain.loggers import events
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.folder import step_name
@@ -136,7 +137,7 @@ class Leaderboard:
 
 
 def _criterion(job: SweepJob) -> Criterion:
-    return Criterion.of(yaml.safe_load(job.folder.config.read_text(encoding="utf-8")))
+    return Criterion.of(yaml.safe_load(read_yaml_text(job.folder.config)))
 
 
 def show(cell: Any) -> str:

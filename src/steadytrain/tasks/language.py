@@ -8,7 +8,7 @@ from torch import Tensor
 from steadytrain.contracts import Output, State, Task
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
-from steadytrain.kernels import TokenLosses, output_loss
+from steadytrain.kernels import TokenLosses, head_loss
 from steadytrain.models import LanguageModel
 from steadytrain.tensors import map_tensors
 
@@ -29,7 +29,7 @@ class Language(Task):
         parts: dict[str, Tensor] = {}
         if isinstance(model, LanguageModel):
             hidden, self._carried, penalties = model.features(inputs, self._carried)
-            tokens = output_loss(hidden.flatten(0, 1), model.head.weight, model.head.bias, targets.flatten())
+            tokens = head_loss(model.head, hidden.flatten(0, 1), targets.flatten())
             parts = {name: penalty * count for name, penalty in penalties.items()}
         else:
             tokens = TokenLosses.of(self._logits(model, inputs).flatten(0, 1), targets.flatten())

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from steadytrain.contracts import Output, Task
+from steadytrain.contracts import Output, State, Task
 from steadytrain.errors import UsageError, suggest
+from steadytrain.tasks import losses
+from steadytrain.tensors import cloned
 from steadytrain.values import Fraction, import_function
 
 
@@ -33,6 +35,24 @@ class _Supervised(Task):
             raise UsageError(
                 "task.loss has parameters, which would not be trained. Move them into the model."
             )
+        self._first_buffers = cloned(self._buffers())
+        self._is_loss_checked = False
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return dict(self.loss.named_buffers()) if isinstance(self.loss, nn.Module) else {}
+
+    def state_dict(self) -> State:
+        """The loss's buffers, if they have moved: a resume may change those that are settings, as class weights are."""
+        first = self._first_buffers
+        return {
+            name: one
+            for name, one in self._buffers().items()
+            if not torch.equal(one.cpu(), first[name].cpu())
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        for name, buffer in self._buffers().items():
+            buffer.detach().copy_(state.get(name, self._first_buffers[name]))
 
     @abstractmethod
     def _score(self, prediction: Tensor, target: Tensor) -> Output: ...
@@ -52,25 +72,11 @@ class _Supervised(Task):
             return self._score(model(**inputs), batch[self.target_key])
         raise UsageError("The data does not fit the task: samples must be (input, target) pairs or dicts.")
 
-    def _custom_loss(self, prediction: Tensor, target: Tensor) -> Output:
-        """The loss may give a mean, a value per sample or element, or a dict of such parts to add up."""
-        result, count = self.loss(prediction, target), len(target)
-
-        def per_sample(values: Tensor) -> Tensor:
-            if values.ndim:
-                return values.reshape(count, -1).mean(1)
-            return (values / count if getattr(self.loss, "reduction", None) == "sum" else values).expand(
-                count
-            )
-
-        if not isinstance(result, Mapping):
-            return Output(per_sample(result), count)
-        first, *rest = parts = [per_sample(part) for part in result.values()]
-        return Output(
-            sum(rest, first),
-            count,
-            parts={name: part.sum() for name, part in zip(result, parts, strict=True)},
-        )
+    def _custom_loss(self, prediction: Tensor, target: Tensor) -> losses.Scored:
+        if not (self._is_loss_checked or torch.is_grad_enabled()):
+            losses.warn_if_batching_matters(self.loss, prediction, target)
+            self._is_loss_checked = True
+        return losses.score(self.loss, prediction, target)
 
 
 @dataclass(kw_only=True)
@@ -88,10 +94,16 @@ class Classification(_Supervised):
 
     def _score(self, prediction: Tensor, target: Tensor) -> Output:
         shape, kind = prediction.shape, target.dtype
-        classes = len(shape) == 2 and target.shape == (shape[0],) and not kind.is_floating_point
+        classes = target.shape == shape[:1] + shape[2:] and len(shape) > 1 and not kind.is_floating_point
         if self.loss is not None:
-            output = self._custom_loss(prediction, target)
-        elif not classes:
+            output, ignored, takes_logits = self._custom_loss(prediction, target)
+            classes &= len(shape) == 2 or takes_logits  # or the classes may be on another axis
+            if classes:
+                labelled = (target >= 0) & (target.long() < shape[1])
+                for label in ignored:
+                    labelled &= target.long() != label
+                output.metric_counts = {**output.metric_counts, "accuracy": labelled.sum()}
+        elif not classes or len(shape) > 2:
             raise UsageError(
                 f"The model or data does not fit task=classification: it needs (batch, classes) logits and "
                 f"integer targets, not {tuple(prediction.shape)} and {target.dtype} {tuple(target.shape)}."
@@ -103,7 +115,7 @@ class Classification(_Supervised):
             )
         else:
             target = target if kind is torch.long else target.long()
-            output = Output(F.cross_entropy(prediction, target, reduction="none"), shape[0])
+            output = Output(F.cross_entropy(prediction, target, reduction="none"), _labels_in(target))
             if self.label_smoothing:
                 output.objective = F.cross_entropy(
                     prediction, target, reduction="sum", label_smoothing=self.label_smoothing
@@ -111,8 +123,16 @@ class Classification(_Supervised):
         output.arrays = {"logits": prediction, "target": target}
         if classes:
             output.arrays["prediction"] = likeliest = prediction.argmax(1)
-            output.metrics = {"accuracy": likeliest == target}
+            hits = likeliest == target
+            output.metrics = {**output.metrics, "accuracy": hits if self.loss is None else hits & labelled}
         return output
+
+
+def _labels_in(target: Tensor) -> Tensor | int:
+    """Those that count: torch ignores -100."""
+    if target.is_cpu and not torch.compiler.is_compiling():
+        return len(labels := target.tolist()) - labels.count(-100)  # sooner than two calls of torch
+    return (target != -100).sum()
 
 
 @dataclass(kw_only=True)
@@ -123,9 +143,10 @@ class Regression(_Supervised):
         # (batch, 1) against (batch,) would broadcast to a square and train on nonsense.
         matches = prediction.squeeze().shape == target.squeeze().shape
         if matches:
-            prediction, target = prediction.reshape(target.shape).float(), target.float()
+            kind = torch.promote_types(prediction.dtype, torch.float32)
+            prediction, target = prediction.reshape(target.shape).to(kind), target.to(kind)
         if self.loss is not None:
-            output = self._custom_loss(prediction, target)
+            output = self._custom_loss(prediction, target).output
         elif matches:
             output = Output((prediction - target).square().reshape(len(target), -1).mean(1), len(target))
         else:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,9 @@ from torch import Tensor
 from steadytrain.contracts import Output, Scalars, Task
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError, import_extra
-from steadytrain.kernels import output_loss
+from steadytrain.kernels import head_loss
 from steadytrain.tasks.decoding import beam_search
-from steadytrain.values import Count, Fraction, NonNegative, Positive
+from steadytrain.values import Count, Fraction, Mode, NonNegative, Positive
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Translation(Task):
 
     domain = "parallel text"
     counts_tokens = True
+    metric_modes: ClassVar[Mapping[str, Mode]] = {"exact_match": "max", "bleu": "max", "chrf": "max"}
 
     def __post_init__(self) -> None:
         self._scorers = {}
@@ -54,7 +55,7 @@ class Translation(Task):
         shifted = F.pad(target[:, :-1], (1, 0), value=self.tokenizer.eos)
         hidden = model.decode(shifted, model.encode(source, mask), mask).flatten(0, 1).index_select(0, real)
         wanted = target.flatten()[real]
-        tokens = output_loss(hidden, model.head.weight, model.head.bias, wanted, self.label_smoothing)
+        tokens = head_loss(model.head, hidden, wanted, self.label_smoothing)
         losses = tokens.losses.new_zeros(target.numel()).index_copy(0, real, tokens.losses).view_as(target)
         arrays: dict[str, Any] = {"loss": losses, "target": target}
         if self.scores and not model.training:

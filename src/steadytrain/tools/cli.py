@@ -60,7 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     option("evaluate watch generate", "--device", default="auto")
     option("evaluate watch generate", "--threads", type=_count, help="default: as many as the run used")
     option(
-        "evaluate watch generate", "--trust", action="store_true", help="let the run's config name any code"
+        " ".join(tools),
+        "--trust",
+        action="store_true",
+        help="let a stranger's run name any code, and link anywhere",
     )
     option(
         "evaluate watch",

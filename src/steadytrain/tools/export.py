@@ -1,4 +1,4 @@
-"""`steadytrain export`. It builds nothing, so it needs no trust and none of the run's code."""
+"""`steadytrain export`. It builds nothing, so it needs none of the run's code."""
 
 import logging
 from argparse import Namespace
@@ -14,13 +14,18 @@ log = logging.getLogger(__name__)
 
 
 def main(options: Namespace) -> None:
-    path, folder = options.file.absolute(), RunFolder.existing(options.run)
+    path, folder = options.file.absolute(), RunFolder.existing(options.run, options.trust)
     if path.suffix not in (".pt", ".pth", ".safetensors"):
         raise UsageError(f"{options.file} must end in .pt or .safetensors.")
     if path.resolve().is_relative_to(folder.checkpoints.resolve()):
         raise UsageError(f"{options.file} is among the run's checkpoints. Export to another place.")
     checkpoint = choose_checkpoint(folder, options.checkpoint)
     weights = read_weights(checkpoint, options.weights)
+    others = [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]
+    if others and path.suffix == ".safetensors":
+        raise UsageError(
+            f"A .safetensors file holds only tensors, and {others[0]} is not one. Export to .pt."
+        )
     with replacing(path) as temporary, temporary.open("wb") as file:
         if path.suffix == ".safetensors":
             # The format has no shared tensors, so tied weights are stored under each name.

@@ -11,6 +11,7 @@ from steadytrain.app.saved_config import describe
 from steadytrain.engine.hardware import DEFAULT_THREADS
 from steadytrain.errors import UsageError
 from steadytrain.improvement import is_step_tag
+from steadytrain.limits import CONFIG_BYTES, read_limited
 from steadytrain.loggers.metrics import read_metrics, tags_of
 from steadytrain.plotting import Mark
 from steadytrain.recorder.incidents import read_incident
@@ -27,7 +28,11 @@ _OVERLAID_JOBS = 10
 
 def main(options: Namespace) -> None:
     sweep = SweepFolder(options.run)
-    page, summary = _sweep_report(sweep) if sweep.exists() else _run_report(RunFolder.existing(options.run))
+    if sweep.exists():
+        sweep.owner.check_links(options.trust)
+        page, summary = _sweep_report(sweep)
+    else:
+        page, summary = _run_report(RunFolder.existing(options.run, options.trust))
     page.save(sweep.path / "report.html")
     print(f"{summary}\n\nReport: {sweep.path / 'report.html'}")
 
@@ -93,7 +98,7 @@ def _run_report(folder: RunFolder) -> tuple[Page, str]:
     if not incidents:
         page.text("None.")
     page.text("Config", "h2")
-    page.details("config.yaml", folder.config.read_text(encoding="utf-8"))
+    page.details("config.yaml", read_limited(folder.config, CONFIG_BYTES))
     return page, "\n".join(f"{name}: {value}" for name, value in facts)
 
 

@@ -4,25 +4,29 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import instantiate
+from omegaconf import OmegaConf
 
 from steadytrain.app import live
-from steadytrain.app.building import call, errors_named
+from steadytrain.app.building import build
+from steadytrain.app.checking import resolve
+from steadytrain.app.cuts import share_cuts
+from steadytrain.app.secrets import Secrets
 from steadytrain.app.trust import read_trusted
-from steadytrain.app.weights import Weights, load_into, read_weights
+from steadytrain.app.weights import Weights, naming_misfits, weights_in
 from steadytrain.arrays import save_arrays
-from steadytrain.contracts import Output, Shard, Task
+from steadytrain.contracts import Output, Shard, State, Task
 from steadytrain.engine import Parallel
 from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.hardware import choose_device, configure_torch
+from steadytrain.engine.state import load_for_scoring
 from steadytrain.errors import UsageError, suggest
 from steadytrain.processes import Processes
 from steadytrain.randomness import seed_everything
 from steadytrain.runs import RunFolder
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.folder import step_name
-from steadytrain.runs.storage import read_manifest
+from steadytrain.runs.storage import read_manifest, read_state
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +51,11 @@ class SavedRun:
         objects: live.Objects | None = None,
     ) -> None:
         """`objects` come from `load`, whose caller owns the process."""
-        self.folder = RunFolder.existing(path)
+        self.folder = RunFolder.existing(path, trust)
         self.config = read_trusted(
             self.folder.config, self.folder.path, trust, "--trust" if objects is None else "trust=True"
         )
+        self._read_secrets()
         if data_path:
             if "path" not in self.config["data"]:
                 raise UsageError("--data-path does not apply: this run's data has no data.path.")
@@ -62,16 +67,26 @@ class SavedRun:
         self._settings = threads, self.config["trainer"]["deterministic"], objects is None
         configure_torch(*self._settings)
         seed_everything(self.config["seed"])
+        self._task_class: str = self.config["task"].get("_live_") or self.config["task"]["_target_"]
         facts = self._put_objects(objects or {})
-        self.data = self._build("data")
+        self.data = build("data", self.config["data"])
+        share_cuts(self.data, self.config["data"], self.config["seed"])
         self.data.restore(self.folder.data)
         facts |= self.data.facts()
-        self.task, self.model = self._build("task", **facts), self._build("model", **facts)
+        self.task = build("task", self.config["task"], **facts)
+        seed_everything(self.config["seed"])  # as the run did: a model may draw what it does not save
+        self.model = build("model", self.config["model"], **facts)
         self._parallel = Parallel(Processes())
         self._parallel.distribute(
             self.model, self.task, choose_device(device, "--device" if objects is None else "device")
         )
         self.model.eval()
+
+    def _read_secrets(self) -> None:
+        """Only those of the parts that are built here."""
+        cfg = OmegaConf.create(self.config)
+        Secrets(cfg)
+        self.config |= {key: resolve(cfg[key]) for key in ("data", "task", "model", "metrics") if cfg[key]}
 
     def _put_objects(self, objects: live.Objects) -> dict[str, Any]:
         """Returns the facts of a live training set. What is not given has a stand-in, until it is needed."""
@@ -81,19 +96,29 @@ class SavedRun:
         self._has_live_task, self._descriptions = "task" in {*saved, *objects}, saved
         if "model" in self._absent:
             raise live.not_given(["model"], "load")
+        if "model" in objects:
+            live.renew(objects["model"])
         stand_ins = {key: _NoTask() if key == "task" else range(2**31) for key in self._absent}
         for key, content in (stand_ins | dict(objects)).items():
             live.put(self.config, key, live.node_of(content, {}))
         return dict(saved.get("data.train", {}).get("facts", {}))
 
-    def _build(self, key: str, **offered: Any) -> Any:
-        with errors_named(key):
-            return call(instantiate(self.config[key], _partial_=True, _convert_="all"), key, offered)
-
-    def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> None:
-        load_into(self.model, read_weights(checkpoint, weights), str(checkpoint.path))
+    def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> State:
+        """Returns the state that it has read."""
         task = None if self._has_live_task else self.task  # its owner may use it for another run
+        saved = read_state(checkpoint.path)
+        with naming_misfits(str(checkpoint.path)):
+            load_for_scoring(self.model, task, saved, weights_in(saved, weights))
         apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, task=task)
+        return saved
+
+    @property
+    def has_its_task(self) -> bool:
+        """The class that the run had, and not another that `load` was given."""
+        if "task" not in self._given:
+            return "task" not in self._absent
+        name = type(self.task).__qualname__
+        return self._task_class.rpartition(".")[2] == name.rpartition(".")[2]
 
     def check_split(self, split: str) -> None:
         if split not in self.data.splits:

@@ -23,7 +23,7 @@ def main(options: Namespace) -> None:
     _wait_for_start(folder, options.wait)
     # Before the slow part, so that the run keeps what appears meanwhile.
     with new_checkpoints(
-        folder.path, latest_only=not options.all, every=options.every, name=split
+        folder.path, latest_only=not options.all, every=options.every, name=split, trust=options.trust
     ) as checkpoints:
         run = SavedRun(folder.path, options.device, options.threads, options.trust, options.data_path)
         run.check_split(split)

@@ -55,7 +55,7 @@ class Tokenizer(ABC):
 
     @staticmethod
     def load(path: Path) -> "Tokenizer":
-        saved = read_json(path)
+        saved = read_json(path, most=2**31)  # a vocabulary is as large as the user has asked for
         if saved["level"] == "bpe":
             return BytePairs(_library().Tokenizer.from_str(saved["contents"]))
         return Vocabulary(saved["level"], saved["contents"])

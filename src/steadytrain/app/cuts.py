@@ -1,0 +1,76 @@
+"""Gives datasets that cut one table at random the same cut, so that no held-out sample is also trained on.
+
+Splits are built one after another, so each draws other numbers, which is right for one that makes up its data. One
+that cuts a table shows itself when it is built from the seed itself: its samples differ from those of the other splits,
+though it holds a `Subset`, or has drawn just as much as one of them.
+"""
+
+import logging
+from functools import cache
+from typing import Any
+
+from hydra.utils import instantiate
+from torch.utils.data import IterableDataset, Subset
+
+from steadytrain.app import live
+from steadytrain.app.components import Config, entries
+from steadytrain.data import Datasets
+from steadytrain.randomness import Generators, generators_preserved, seed_everything
+from steadytrain.tensors import map_tensors
+
+log = logging.getLogger(__name__)
+
+
+def share_cuts(data: Any, node: Config, seed: int) -> None:
+    """Call it once `data` is built from `node`, while the generators are as that left them."""
+    if not isinstance(data, Datasets):
+        return
+    nodes = {name: node.get(name) for name in ("train", "valid", "test")}
+    nodes |= {f"valid_sets.{name}": one for name, one in entries(node, "valid_sets").items()}
+    nodes = {key: one for key, one in nodes.items() if isinstance(one, dict) and live.content_of(one) is None}
+    held_out, after_all = [key for key in nodes if key != "train"], _position()
+
+    @cache
+    def from_the_seed(key: str) -> tuple[Any, Any]:
+        seed_everything(seed)
+        return instantiate(nodes[key], _convert_="all"), _position()
+
+    def cuts(key: str) -> bool:
+        dataset, end = from_the_seed(key)
+        if end == start or isinstance(dataset, IterableDataset):
+            return False
+        others = [from_the_seed(other) for other in held_out if other != key]
+        if _beginning(dataset) in map(_beginning, [data.train, *(other for other, _ in others)]):
+            return False
+        return (
+            any(isinstance(one, Subset) for one in (dataset, *getattr(dataset, "__dict__", {}).values()))
+            or end in (position for _, position in others)
+            or ("train" in nodes and end == from_the_seed("train")[1])
+        )
+
+    with generators_preserved():
+        seed_everything(seed)
+        start = _position()
+        cutting = [] if start == after_all else list(filter(cuts, held_out))
+    for key in cutting:
+        log.info(
+            "data.%s seems to cut a table at random, so it draws the same numbers as the other splits.", key
+        )
+        if key.startswith("valid_sets."):
+            data.valid_sets = {**(data.valid_sets or {}), key.partition(".")[2]: from_the_seed(key)[0]}
+        else:
+            setattr(data, key, from_the_seed(key)[0])
+
+
+def _position() -> Any:
+    return map_tensors(lambda tensor: tensor.numpy().tobytes(), Generators().state_dict())
+
+
+def _beginning(dataset: Any) -> str | None:
+    """The inputs of its first samples."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        return None
+    seed_everything(0)
+    samples = [dataset[index] for index in range(min(2, len(dataset)))]
+    inputs = [sample[0] if isinstance(sample, tuple | list) else sample for sample in samples]
+    return repr(map_tensors(lambda tensor: tensor.flatten().tolist(), inputs))

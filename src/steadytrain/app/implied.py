@@ -1,0 +1,84 @@
+"""Fills in the settings that follow from others: which way is better for a metric, and how torch's schedulers run."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from steadytrain.app import live
+from steadytrain.app.checking import locate
+from steadytrain.app.components import Config, built_nodes, entries
+from steadytrain.errors import UsageError
+from steadytrain.improvement import Ranks, known_mode, mode_for
+from steadytrain.runs.best import Criterion
+from steadytrain.values import Mode
+
+log = logging.getLogger(__name__)
+
+
+def _built_by(key: str, node: Mapping[str, Any]) -> Any:
+    """The class, or the live object, of a node."""
+    return live.content_of(node) or locate(f"{key}._target_", node["_target_"])
+
+
+def _declared_modes(config: Config) -> dict[str, Mode]:
+    modes = dict(getattr(_built_by("task", config["task"]), "metric_modes", {}))
+    sources = dict.fromkeys(modes, "The task's metric_modes")
+    for name, entry in entries(config, "metrics").items():
+        if isinstance(entry, Mapping) and entry.get("mode") is not None:
+            modes[name], sources[name] = entry["mode"], f"metrics.{name}.mode"
+    if wrong := [name for name, mode in modes.items() if mode not in ("min", "max")]:
+        raise UsageError(f"{sources[wrong[0]]} must give min or max for {wrong[0]}, not {modes[wrong[0]]!r}.")
+    return modes
+
+
+def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -> None:
+    """A run that has begun keeps what it recorded in `saved`, unless it now ranks by another metric."""
+    declared, earlier = _declared_modes(config), built_nodes(saved) if saved else {}
+    for key, (_, node) in built_nodes(config).items():
+        built, before = _built_by(key, node), earlier[key][1] if key in earlier else {}
+        if isinstance(built, Ranks):  # a live object
+            built.mode = built.mode or known_mode(built.metric, declared)
+            live.described(node)["mode"] = built.mode
+        elif isinstance(built, type) and issubclass(built, Ranks):
+            metric = node.get("metric", built.metric)
+            if before.get("_target_") == node["_target_"]:
+                recorded = before["mode"] = (
+                    before.get("mode") or built.mode or "min"
+                )  # the default of older runs
+                if before.get("metric", built.metric) == metric:
+                    node["mode"] = node.get("mode") or recorded
+                elif node.get("mode") in (recorded, None) and f"{key}.mode" not in overridden:
+                    node["mode"] = None
+            usual = known_mode(metric, declared)
+            node["mode"] = node.get("mode") or built.mode or usual  # the start-up check refuses None
+            if usual not in (None, node["mode"]):
+                log.warning(
+                    "%s.mode is %s, though the usual one for %s is %s.", key, node["mode"], metric, usual
+                )
+        elif key.endswith("scheduler") and "build" in node:
+            if node.get("interval") is None and before.get("interval") and not config.get("resume"):
+                node["interval"] = before["interval"]
+            _leave_members_unbuilt(node["build"])
+
+
+def _leave_members_unbuilt(build: Any) -> None:
+    """The members of a `SequentialLR` can be built only once there is an optimizer."""
+    for member in (build.get("schedulers") or ()) if isinstance(build, dict) else ():
+        if isinstance(member, dict):
+            member.setdefault("_partial_", True)
+            _leave_members_unbuilt(member)
+
+
+def sweep_criterion(cfg: DictConfig) -> Criterion:
+    """For a sweep, before any job has checked the config. A job reports what is wrong with it."""
+    parts: Any = {
+        key: OmegaConf.to_container(cfg[key]) if cfg.get(key) else {} for key in ("task", "metrics")
+    }
+    try:
+        declared = _declared_modes(parts)
+    except (UsageError, KeyError):
+        declared = {}
+    metric = str(cfg.checkpoint.metric)
+    return Criterion(metric, mode_for(metric, cfg.checkpoint.get("mode") or known_mode(metric, declared)))

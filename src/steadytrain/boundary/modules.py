@@ -1,0 +1,126 @@
+"""Saves and loads a module, with all of its state that `state_dict` leaves out."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from steadytrain.boundary.modes import set_modes
+from steadytrain.boundary.packing import copied
+from steadytrain.contracts import State
+from steadytrain.tensors import is_sharded, placed_like
+
+
+def buffer_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """The whole name, module and own name of each buffer, even of one that is None for now."""
+    for prefix, module in model.named_modules():
+        for name in module._buffers:
+            yield f"{prefix}.{name}".lstrip("."), module, name
+
+
+def load_weights(model: nn.Module, weights: State) -> None:
+    """`load_state_dict`, for a state of this same model, whose buffers may since have changed their shapes."""
+    for key, module, name in buffer_slots(model):
+        if key in weights and _shape(module._buffers[name]) != _shape(weights[key]):
+            _replace(model, module, name, weights[key])
+    placed = copy.copy(weights)
+    for key, current in model.state_dict(keep_vars=True).items():
+        if key in placed and key.endswith("_extra_state"):
+            placed[key] = copied(placed[key])  # the module keeps the object that it is given
+        elif key in placed and is_sharded(current):
+            placed[key] = placed_like(placed[key], current)
+    model.load_state_dict(placed)
+
+
+def _shape(tensor: Tensor | None) -> tuple[int, ...] | None:
+    return None if tensor is None or is_lazy(tensor) else tensor.shape
+
+
+def _replace(model: nn.Module, module: nn.Module, name: str, value: Tensor | None) -> None:
+    present = module._buffers[name]
+    if present is None or not is_lazy(present):
+        device = (next(model.parameters()) if present is None else present).device
+        module._buffers[name] = None if value is None else value.to(device, copy=True)
+
+
+class Buffers:
+    """The buffers that `state_dict` leaves out; or all, where each process has its own."""
+
+    def __init__(self, model: nn.Module, persistent_too: bool = False) -> None:
+        self._model, self._persistent_too = model, persistent_too
+        self._settings = {module: _numbers(module) for module in model.modules()}
+
+    def state_dict(self) -> State:
+        return {
+            key: module._buffers[name]
+            for key, module, name in buffer_slots(self._model)
+            if self._persistent_too
+            or name in module._non_persistent_buffers_set
+            or module._buffers[name] is None
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        for key, module, name in buffer_slots(self._model):
+            if key not in state:
+                continue
+            saved, present = state[key], module._buffers[name]
+            if present is not None and _shape(saved) == _shape(present) and present.is_contiguous():
+                present.detach().copy_(saved)
+            # A cache that has grown keeps its length in a plain attribute, which would not go back with it.
+            elif _shape(saved) == _shape(present) or self._settings.get(module) == _numbers(module):
+                _replace(self._model, module, name, saved)
+
+
+def _numbers(module: nn.Module) -> State:
+    return {name: value for name, value in vars(module).items() if type(value) is int}
+
+
+def has_extra_state(owner: Any) -> bool:
+    return isinstance(owner, nn.Module) and type(owner).get_extra_state is not nn.Module.get_extra_state
+
+
+class ExtraState:
+    """That of a model's modules, apart from its weights, since each process has its own."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = {name: one for name, one in model.named_modules() if has_extra_state(one)}
+
+    def state_dict(self) -> State:
+        return {name: module.get_extra_state() for name, module in self._modules.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        for name in self._modules.keys() & state.keys():
+            self._modules[name].set_extra_state(state[name])
+
+
+class Flags:
+    """Which modules train, and which parameters require gradients.
+
+    Only what differs from the model as it was built is saved, so a resume that drops `policy.freeze` still thaws.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._built = self._present()
+
+    def _present(self) -> dict[str, dict[str, bool]]:
+        return {
+            "training": {name: module.training for name, module in self._model.named_modules()},
+            "requires_grad": {name: one.requires_grad for name, one in self._model.named_parameters()},
+        }
+
+    def state_dict(self) -> State:
+        return {
+            kind: {name: flag for name, flag in flags.items() if flag != self._built[kind].get(name)}
+            for kind, flags in self._present().items()
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        training, trainable = (self._built[kind] | state[kind] for kind in ("training", "requires_grad"))
+        set_modes(
+            self._model, {one for name, one in self._model.named_modules() if not training.get(name, True)}
+        )
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad = trainable.get(name, parameter.requires_grad)

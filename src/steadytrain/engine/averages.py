@@ -1,0 +1,105 @@
+"""The weights that are scored where something averages them, and batch norm's statistics for those weights."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadytrain.boundary import modes
+from steadytrain.boundary.packing import copied
+from steadytrain.boundary.side_effects import RunningState
+from steadytrain.contracts import Averager, BatchStream, State
+from steadytrain.engine.evaluation import Evaluator, using_averages
+from steadytrain.errors import describe_error
+
+log = logging.getLogger(__name__)
+
+_STATISTICS_BATCHES = 50
+
+
+class ScheduleFree:
+    """An optimizer whose `eval()` moves the weights to their average and whose `train()` moves them back."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        optimizer.train()
+
+    @staticmethod
+    def fits(optimizer: Any) -> bool:
+        return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+    def averages(self) -> dict[Tensor, Tensor]:
+        groups, state = self._optimizer.param_groups, self._optimizer.state
+        weights = [one for group in groups for one in group["params"] if one.requires_grad or state.get(one)]
+        # The way there and back rounds, and looking must not change the run.
+        with using_averages({weight: weight for weight in weights}):
+            self._optimizer.eval()
+            averages = {weight: weight.detach().clone() for weight in weights}
+            self._optimizer.train()
+        return averages
+
+
+class Averages:
+    """Those of all of a run's averagers."""
+
+    def __init__(
+        self, averagers: Sequence[Averager], evaluator: Evaluator, stream: BatchStream, running: RunningState
+    ) -> None:
+        """`stream` is the training stream, at its start."""
+        self._averagers, self._evaluator, self._running = averagers, evaluator, running
+        self._model = evaluator.parallel.model
+        self._stream, self._start = stream, copied(stream.state_dict(), "The stream's state_dict()")
+        self._measured: tuple[int, dict[Tensor, Tensor]] | None = None
+
+    def weights(self) -> dict[Tensor, Tensor]:
+        return {weight: average for one in self._averagers for weight, average in one.averages().items()}
+
+    def with_statistics(self, step: int) -> Mapping[Tensor, Tensor]:
+        return self.weights() | self._statistics(step)
+
+    def statistics_to_save(self, step: int) -> State:
+        """By name. Data that cannot be read must not cost the checkpoint."""
+        try:
+            statistics = self._statistics(step)
+        except Exception as error:
+            log.warning("Step %d is saved with the raw weights' statistics: %s", step, describe_error(error))
+            return {}
+        named = self._model.named_buffers(remove_duplicate=False)
+        return {name: statistics[buffer] for name, buffer in named if buffer in statistics}
+
+    def forget(self) -> None:
+        self._measured = None
+
+    def _statistics(self, step: int) -> dict[Tensor, Tensor]:
+        if not (self._averagers and (norms := modes.batch_norms(self._model))):
+            return {}
+        if self._measured is None or self._measured[0] != step:
+            weights = self.weights()
+            with using_averages(weights):
+                self._measured = step, self._measure(norms) if weights else {}
+        return self._measured[1]
+
+    def _measure(self, norms: list[Any]) -> dict[Tensor, Tensor]:
+        """As `torch.optim.swa_utils.update_bn` does, on the first batches of the first pass."""
+        position, momenta = copied(self._stream.state_dict()), [norm.momentum for norm in norms]
+        before = self._running.copy()
+        try:
+            with self._evaluator.isolated():
+                self._stream.load_state_dict(copied(self._start))
+                for norm in norms:
+                    norm.momentum = None
+                    norm.num_batches_tracked.zero_()  # one that no batch reaches keeps its statistics
+                for batch in islice(self._stream.one_pass(), _STATISTICS_BATCHES):
+                    with modes.allowing_one_sample(self._model) if batch.last else nullcontext():
+                        self._evaluator.forward(batch)
+            measured = [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var)]
+            return {buffer: torch.clone(buffer) for buffer in measured}
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.momentum = momentum
+            self._running.put_back(before)
+            self._stream.load_state_dict(position)

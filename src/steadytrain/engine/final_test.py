@@ -1,0 +1,39 @@
+"""The test of the best weights, once a run has ended."""
+
+import logging
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from steadytrain.boundary.packing import copied
+from steadytrain.engine.bindings import apply_attributes
+from steadytrain.engine.state import load_for_scoring
+from steadytrain.runs import storage
+
+if TYPE_CHECKING:
+    from steadytrain.engine.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def score_test_split(trainer: "Trainer") -> dict[str, float] | None:
+    """Leaves the tested weights in the model. None if a signal came first."""
+    checkpoints, parallel, should_stop = trainer.checkpoints, trainer.parallel, trainer.signals.any
+    processes, model, task = parallel.processes, parallel.model, parallel.task
+    if not (trainer.validate or processes.on_main(lambda: checkpoints.wait_for_watchers(should_stop))):
+        return None
+    processes.on_main(checkpoints.prune)
+    if not (trainer.test and "test" in trainer.data.splits):
+        return {}
+    chosen = processes.on_main(checkpoints.choose_for_test)
+    saved, final_task = storage.read_state(chosen.path), copied(task.state_dict())
+    load_for_scoring(model, task, saved, storage.scored_weights(saved["shared"]), processes.rank)
+    apply_attributes(storage.read_manifest(chosen.path)["attributes"], model=model, task=task)
+    stream = trainer.streams["test"] = trainer.data.stream("test", trainer.seed, processes.shard)
+    batches = islice(stream.one_pass(), trainer.validation.limits["test"])
+    evaluation = trainer.evaluator.run("test", batches, should_stop=should_stop)
+    task.load_state_dict(final_task)
+    if evaluation is None:
+        return None
+    shown = ", ".join(f"{tag} {value:.5g}" for tag, value in evaluation.metrics.items())
+    log.info("Test of the weights of step %d: %s", chosen.step, shown)
+    return evaluation.metrics

@@ -1,0 +1,63 @@
+"""Saves the last whole step after an error."""
+
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from steadytrain.contracts import State
+from steadytrain.errors import describe_error
+
+if TYPE_CHECKING:
+    from steadytrain.engine.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_RERUN_SECONDS = 60.0
+
+
+def save_last_whole_step(trainer: "Trainer") -> None:
+    """It raises nothing, since the first error is the one to report."""
+    try:
+        if (
+            trainer.progress.step
+            and (trainer.failed_between_steps or _rerun(trainer))
+            and trainer.weights_are_finite()
+        ):
+            trainer.save()
+            trainer.checkpoints.check_folder()  # no process may leave before the write is done
+    except Exception as error:
+        log.warning("The last whole step could not be saved: %s", describe_error(error))
+
+
+def _rerun(trainer: "Trainer") -> bool:
+    """Half a step has moved generators, buffers and perhaps weights, so this starts from the latest state in memory."""
+    progress, last = trainer.progress, trainer.progress.step
+    states = dict(trainer.recorder.ring.states)
+    if trainer.last_saved:
+        states[trainer.last_saved["shared"]["progress"]["step"]] = trainer.last_saved
+    # Other processes are waiting inside the step, out of reach.
+    if (
+        trainer.parallel.processes.count > 1
+        or not states
+        or states.get(last) is trainer.last_saved is not None
+    ):
+        return False
+    start, deadline = max(states), time.monotonic() + _RERUN_SECONDS
+    log.info("An error has ended the run. Rerunning from step %d, to save step %d.", start, last)
+    try:
+        return _run_to(trainer, states[start], last, deadline)
+    except Exception:  # the error has come back; all before it is sound
+        return _run_to(trainer, states[start], min(progress.step, last - 1), deadline)
+
+
+def _run_to(trainer: "Trainer", state: State, step: int, deadline: float) -> bool:
+    trainer.requests.queue.clear()
+    trainer.requests.pause = None
+    trainer.restore(state)
+    trainer.rewind_metrics()
+    while trainer.progress.step < step and time.monotonic() < deadline:
+        if trainer.requests.pause or trainer.at_limit():
+            break
+        if trainer.advance():
+            return False
+    return trainer.progress.step > 0

@@ -1,0 +1,84 @@
+"""Limits on what is read, far above real use. Past one, the refusal is quick and takes little memory."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from steadytrain.errors import UsageError
+
+CONFIG_BYTES = 4 * 2**20
+CONFIG_VALUES = 100_000  # with each YAML alias counted as what it stands for
+JSON_BYTES = 64 * 2**20  # run.json, a manifest, and their like
+LINE_BYTES = 4 * 2**20  # of metrics.jsonl
+DEPTH = 32  # of lists and maps in one another
+SWEEP_JOBS = 10_000
+
+
+class LimitError(UsageError):
+    """Input past one of these limits."""
+
+    def __init__(self, source: Any, excess: str) -> None:
+        super().__init__(source, excess)
+
+    def __str__(self) -> str:
+        return "{} is past a limit: {}.".format(*self.args)
+
+
+def too_deep(source: Any) -> LimitError:
+    return LimitError(source, f"it is nested more than {DEPTH} levels deep")
+
+
+def read_limited(path: Path, most: int) -> str:
+    with path.open("rb") as file:
+        if path.stat().st_size > most:
+            raise LimitError(path, f"it is larger than {most // 2**20} MB")
+        return file.read(min(most, path.stat().st_size) + 1).decode()
+
+
+def parse_json(text: str | bytes, source: Any) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep(source) from None
+    level = [value]
+    for _ in range(DEPTH + 1):
+        nested = [
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+        ]
+        if not nested:
+            return value
+        level = [child for children in nested for child in children]
+    raise too_deep(source)
+
+
+def read_yaml_text(path: Path) -> str:
+    text = read_limited(path, CONFIG_BYTES)
+    check_yaml(text, path)
+    return text
+
+
+def check_yaml(text: str, source: Any) -> None:
+    """From the parser's events, since building the values is what a few nested aliases would make endless."""
+    if len(text) > CONFIG_BYTES:
+        raise LimitError(source, f"it is larger than {CONFIG_BYTES // 2**20} MB")
+    values, depths = 0, [0]  # the deepest level within each open list or map
+    opened: list[tuple[str | None, int]] = []
+    anchors: dict[str | None, tuple[int, int]] = {}  # the size and height of each
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            depths.append(len(opened))
+            anchors[event.anchor] = 1, DEPTH + 1  # an alias to it from within would never end
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), deepest = opened.pop(), depths.pop()
+            anchors[anchor], depths[-1] = (values - before, deepest - len(opened)), max(depths[-1], deepest)
+        elif isinstance(event, yaml.AliasEvent):
+            size, height = anchors.get(event.anchor, (1, 0))
+            values, depths[-1] = values + size - 1, max(depths[-1], len(opened) + height)
+        values += isinstance(event, yaml.NodeEvent)
+        if depths[-1] > DEPTH:
+            raise too_deep(source)
+        if values > CONFIG_VALUES:
+            raise LimitError(source, f"it holds more than {CONFIG_VALUES:,} keys and values")

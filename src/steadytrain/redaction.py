@@ -1,0 +1,15 @@
+"""The secrets that this process has taken from the environment, which nothing that it writes may show."""
+
+_SHORTEST = 4  # a shorter value would be found everywhere
+_references: dict[str, str] = {}  # by value
+
+
+def keep_secret(value: str, reference: str) -> None:
+    if len(value) >= _SHORTEST:
+        _references[value] = _references[repr(value)[1:-1]] = reference
+
+
+def redacted(text: str) -> str:
+    for value in sorted(_references, key=len, reverse=True):
+        text = text.replace(value, _references[value])
+    return text

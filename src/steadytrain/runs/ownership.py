@@ -1,0 +1,64 @@
+"""Tells the user's own folders from a stranger's, by a record that lies outside them."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from steadytrain.errors import UsageError, WriteError
+from steadytrain.files import write_text
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+class Ownership:
+    """A folder is known by its lock's inode and change time, which a move keeps and no copy or archive can forge."""
+
+    def __init__(self, folder: Path, lock: Path) -> None:
+        self._folder, self._lock = folder, lock
+
+    def _record(self) -> Path:
+        lock = self._lock.lstat()
+        home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+        return home / "steadytrain" / "own" / _digest(f"{lock.st_ino} {lock.st_ctime_ns}")
+
+    def _vouched(self) -> set[str] | None:
+        try:
+            return set(self._record().read_text().split())
+        except OSError:
+            return None
+
+    def claim(self, settings: Iterable[str] = ()) -> None:
+        """Notes the folder as the user's, and these settings, which name code, as the user's choice."""
+        digests = (self._vouched() or set()) | set(map(_digest, settings))
+        with suppress(WriteError):  # without a home to write to, the run will only need trust
+            write_text(self._record(), "\n".join(sorted(digests)))
+
+    def vouches_for(self, setting: str) -> bool:
+        return _digest(setting) in (self._vouched() or ())
+
+    def check_links(self, trust: bool) -> None:
+        """Refuses a stranger's folder from which reading or writing could reach anything else."""
+        if trust or self._vouched() is not None:
+            return
+        inside, waiting = self._folder.resolve(), [self._folder]
+        while waiting:
+            with suppress(FileNotFoundError, PermissionError), os.scandir(waiting.pop()) as entries:
+                for entry in entries:
+                    if entry.is_symlink():
+                        if not Path(os.path.realpath(entry)).is_relative_to(inside):
+                            raise _refusal(entry.path, "a link out of the folder")
+                    elif entry.is_dir():
+                        waiting.append(Path(entry))
+                    elif not entry.is_file():
+                        raise _refusal(entry.path, "a pipe or a device")
+
+
+def _refusal(path: str, what: str) -> UsageError:
+    return UsageError(
+        f"{path} is {what}, and the folder is not known as your own. Delete it, or if you trust whoever made the "
+        "folder, add --trust (to train, trust=true)."
+    )
