@@ -110,6 +110,7 @@ def refused(*words):
 
 def _child(words, environment, folder, log, prepare):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -123,12 +124,15 @@ def _child(words, environment, folder, log, prepare):
     runpy.run_module("steadytrain", run_name="__main__")
 
 
+_PRELOADED = ["helpers", "toys", "steadytrain.app.launching", "steadytrain.data", "torch._dynamo"]
+
+
 class Process:
     """`steadytrain WORDS` in a process of its own, forked from one that has already imported torch."""
 
     def __init__(self, *words, prepare=None, **environment):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["helpers", "toys", "steadytrain.app.launching", "steadytrain.data"])
+        context.set_forkserver_preload(_PRELOADED)
         self._log = Path.cwd() / f"process-{time.time_ns()}.log"
         environment = {**os.environ, **{key: str(value) for key, value in environment.items()}}
         arguments = ([*map(str, words)], environment, Path.cwd(), self._log, prepare)
@@ -151,6 +155,22 @@ class Process:
     def kill(self):
         self._process.kill()
         self._process.join()
+
+
+def two_processes(*overrides, expect=0, **environment):
+    """What `torchrun` gives, in a third of the time: the workers are forked, and this process holds their store."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    group |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": "lo", **environment}
+    workers = [Process("train", *overrides, RANK=rank, LOCAL_RANK=rank, **group) for rank in range(2)]
+    try:
+        code = max(worker.wait() != 0 for worker in workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+    output = "".join(worker.output for worker in workers)
+    assert code == expect, output
+    return Result(code, output, output)
 
 
 def torchrun(*overrides, processes=2, expect=0, script=TRAIN, **environment):

@@ -146,6 +146,12 @@ class Merging(nn.Linear):
         return super().forward(x) + (0 if self.merged else x @ self.down.T @ self.up.T)
 
 
+class Adapted(nn.Sequential):
+    def __init__(self):
+        super().__init__(Merging(), nn.Linear(3, 3))
+        nn.init.normal_(self[0].up)
+
+
 class Codebook(Assorted):
     """`forward` moves a frozen parameter, and keeps a history as extra state."""
 

@@ -17,14 +17,14 @@ from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.borrowing import borrowed_process
 from steadytrain.app.building import build
 from steadytrain.app.checking import interpolated_keys, resolve
-from steadytrain.app.components import Config
+from steadytrain.app.components import Config, timeout_in
 from steadytrain.app.composing import compose_config, register_resolvers
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.lazy import lazy_names, materialise
+from steadytrain.app.origins import trace_origins
 from steadytrain.app.saved_config import read_config
 from steadytrain.app.script import ROOT, load_script
-from steadytrain.app.secrets import Secrets
 from steadytrain.app.weights import choose_checkpoint
 from steadytrain.boundary import modes
 from steadytrain.boundary.modules import Buffers
@@ -81,7 +81,8 @@ class Run:
             checkpoint = choose_checkpoint(self._folder, self._checkpoint or (None if self.best else "last"))
             saved = SavedRun(self.path, self._device, trust=self._trust, objects=self._objects)
             state = saved.load(checkpoint)
-        shared = {"model": scored_weights(state["shared"]), "buffers": state["shared"].get("buffers", {})}
+        shared = {key: state["shared"].get(key, {}) for key in ("buffers", "flags")}
+        shared["model"] = scored_weights(state["shared"])
         return _Loaded(saved, {**state, "shared": shared}, read_manifest(checkpoint.path)["attributes"])
 
     @property
@@ -121,7 +122,7 @@ class Run:
 
 def _state_of(model: nn.Module, task: Task | None = None) -> State:
     """A copy on the host, as `load_for_scoring` takes it."""
-    with modes.training(model):
+    with modes.as_saved(model):
         shared = {"model": model.state_dict(), "buffers": Buffers(model).state_dict()}
         state = {"shared": shared, "ranks": [{"task": task.state_dict() if task else {}}]}
         return unpack(snapshot(pack(state, "The state")))
@@ -156,16 +157,19 @@ def fit(
         shlex.join(["steadytrain.fit", *overrides]),
         called_at=time.time(),
         overridden=tuple(map(key_of, arguments.overrides)),
+        flags=tuple(arguments.flags),
+        conf=ROOT / "conf",
     )
     with borrowed_process():
         arguments.check_files(ROOT / "conf")
         saved_keys = arguments.start_from_saved_config() or ()
         register_resolvers(invocation)
-        cfg, processes = compose_config(arguments, ROOT / "conf"), connect()
-        secrets, config = Secrets(cfg), resolve(cfg)
+        cfg = compose_config(arguments, ROOT / "conf")
+        origins, config = trace_origins(cfg, arguments.overrides, invocation), resolve(cfg)
+        processes = connect(timeout_in(config))
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
         with _lending(objects, config, RunFolder(str(path))):
-            job = Job(config, Path(str(path)), processes, invocation, secrets)
+            job = Job(config, Path(str(path)), processes, invocation, origins)
             job.execute(load_script("train").train, {*interpolated_keys(cfg), *saved_keys})
     run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
     if model is not None and step_folders(job.folder.checkpoints):

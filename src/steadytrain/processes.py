@@ -1,6 +1,5 @@
 """Agreement between the processes that torchrun started. With one process it costs nothing."""
 
-import functools
 import os
 import time
 import uuid
@@ -18,16 +17,15 @@ from steadytrain.errors import UsageError, WriteError, describe_error
 
 T = TypeVar("T")
 
-_MEETING_TIMEOUT = timedelta(hours=2)
-# The watchdog ends a long wait, and can say for whom. A dead peer is noticed at once.
-_TIMEOUT = timedelta(days=30)
+# One process may spend long preparing a corpus while the others wait. A dead peer is noticed at once.
+TIMEOUT_MINUTES = 120.0
 
 
 class Processes:
     """Small host-side collectives over gloo, so that they never wait for a GPU."""
 
-    def __init__(self, group: Any = None, store: Any = None) -> None:
-        self.group, self.store = group, store
+    def __init__(self, group: Any = None, store: Any = None, timeout: timedelta | None = None) -> None:
+        self.group, self.store, self._timeout = group, store, timeout
         self.rank = dist.get_rank() if group else 0
         self.count = dist.get_world_size() if group else 1
         self.is_main = self.rank == 0
@@ -35,12 +33,12 @@ class Processes:
 
     def another(self) -> "Processes":
         """The same processes on a channel of their own, for another thread."""
-        return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT)) if self.group else self
+        return Processes(dist.new_group(backend="gloo", timeout=self._timeout)) if self.group else self
 
-    def collectives_entered(self) -> int:
+    def collectives_entered(self) -> list[int]:
         """These, and those of DDP and FSDP."""
         groups: list[Any] = [self.group, dist.group.WORLD]
-        return sum(group._get_sequence_number_for_group() for group in groups)
+        return [group._get_sequence_number_for_group() for group in groups]
 
     def sum(self, values: list[float]) -> list[float]:
         if self.count == 1:
@@ -93,6 +91,9 @@ class Processes:
         return result
 
 
+_connected: list[Processes] = []
+
+
 def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
 
@@ -102,15 +103,22 @@ def torchrun_agent() -> psutil.Process | None:
     return psutil.Process().parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
-@functools.cache
-def connect() -> Processes:
+def connect(timeout_minutes: float | None = None) -> Processes:
+    """A process connects once, so the first call's timeout stays."""
     if not under_torchrun():
         return Processes()
+    if not _connected:
+        # The watchdog acts first, since it can say for whom the run has waited.
+        _connected.append(_connect(timedelta(minutes=max(TIMEOUT_MINUTES, timeout_minutes or 0) + 5)))
+    return _connected[0]
+
+
+def _connect(timeout: timedelta) -> Processes:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    store, rank, count = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
+    store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
     store = dist.PrefixStore(_name_of_attempt(store, rank, count), store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
-    return Processes(dist.new_group(backend="gloo", timeout=_TIMEOUT), store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
+    return Processes(dist.new_group(backend="gloo", timeout=timeout), store, timeout)
 
 
 def _name_of_attempt(store: Any, rank: int, count: int) -> str:

@@ -119,7 +119,13 @@ def test_a_recipes_rate_stays_with_its_optimizer(overrides, rate):
     assert shown(*overrides.split())["optimizer"]["lr"] == rate
 
 
-def test_so_does_a_users_in_a_sweep_and_in_fit():
+def test_the_same_command_finds_a_run_that_began_with_the_former_defaults():
+    run = (*OWN, "model._target_=ordinary.LSTM", "optimizer=asgd", "trainer.max_epochs=1", "run_dir=run")
+    train(*run, "optimizer.lr=20", "trainer.clip_norm=0.25", "parallel.find_unused_parameters=false")
+    assert "nothing to do" in train(*run).err
+
+
+def test_a_users_recipe_keeps_its_rate_too_in_a_sweep_and_in_fit():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/tuned.yaml").write_text("# @package _global_\noptimizer: {lr: 0.05}\n")
     run = (*OWN, "model._target_=ordinary.Assorted", "experiment=tuned", "trainer.max_epochs=1")

@@ -40,7 +40,7 @@ def test_a_secret_reaches_no_file_and_a_resume_reads_it_again(monkeypatch):
     assert [
         path for path in Path().rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()
     ] == []
-    assert SECRET not in said
+    assert SECRET not in said + str(list(Path().rglob("*")))
     assert [one["changes"] for one in record("run")["resumes"]] == [{}]
 
 

@@ -151,6 +151,16 @@ def checkpoint():
     print(f"  memory added: {added:.0f} MB")
 
 
+def kept():
+    """A step of the MLP with a whole save after it, as a mean over the last 1,000 of 2,000"""
+    every_step = (*MLP, *UNSCORED, "checkpoint.every_steps=1", "trainer.steps_per_epoch=1000")
+    contestants = {
+        f"{count} kept": partial(last_epoch, "time/epoch", *every_step, f"checkpoint.keep_last={count}")
+        for count in (2, 1000)
+    }
+    compare(medians(contestants), "2 kept", "ms")
+
+
 def recorder():
     """The flight recorder's share of the default run's first 5 epochs"""
     print(f"  {result_of('probes.recorder_share')():.2%}")
@@ -234,6 +244,7 @@ BENCHMARKS = {
         ptb,
         startup,
         checkpoint,
+        kept,
         recorder,
         ddp,
         whole_runs,

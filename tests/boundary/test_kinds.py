@@ -46,21 +46,22 @@ def test_a_kind_equals_a_plain_loop_and_survives_a_kill(kind):
     np.random.seed(0)
     model, losses, valid = kind(), [], Points(41, 1)
     optimizer = optimizer_class(model.parameters(), lr=0.02)
-    for _, x, y in plain_batches(2):
-        optimizer.zero_grad()
-        total, count = model.loss(x, y)
-        (loss := total.sum() / count).backward()
-        optimizer.step()
-        losses.append(loss.item())
+    for _ in range(2):
+        model.train()
+        for _, x, y in plain_batches(1):
+            optimizer.zero_grad()
+            total, count = model.loss(x, y)
+            (loss := total.sum() / count).backward()
+            optimizer.step()
+            losses.append(loss.item())
+        with torch.random.fork_rng(), torch.no_grad():
+            torch.manual_seed(0)
+            total, count = model.eval().loss(valid.points, valid.labels)
     assert values("straight", "train/loss_step") == pytest.approx(losses, rel=1e-4)
-    assert_weights("straight", model, rtol=1e-3, atol=0.1 if kind.__name__ == "Mixup" else 1e-4)
-    valid = Points(41, 1)
-    torch.manual_seed(0)
-    total, count = model.eval().loss(valid.points, valid.labels)
+    assert_weights("straight", model.train(), rtol=1e-3, atol=1e-4)
     evaluated = json.loads(command("evaluate", "straight", "--checkpoint", "last").out)["val/loss"]
-    assert values("straight", "val/loss")[-1] == evaluated
-    assert evaluated == pytest.approx(
-        (total.sum() / count).item(), rel=0.05 if kind.__name__ == "Mixup" else 1e-4
+    assert [values("straight", "val/loss")[-1], evaluated] == pytest.approx(
+        [(total.sum() / count).item()] * 2, rel=1e-4
     )
 
     Process("train", *run, "run_dir=killed", SIGNAL="SIGKILL", SIGNAL_AT=11).wait(-9)

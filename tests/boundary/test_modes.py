@@ -17,8 +17,8 @@ from helpers import (
     plain_batches,
     seeded,
     stop_and_resume,
-    torchrun,
     train,
+    two_processes,
     values,
 )
 from toys import Points
@@ -71,6 +71,12 @@ def test_an_overridden_train_is_called_in_the_run_and_in_the_tools(monkeypatch):
     loaded = steadytrain.load("run", "last")
     assert loaded.evaluate()["val/loss"] == valid_loss(loaded.model) == valid_loss(model)
     stop_and_resume(monkeypatch, 8, *run, like="run")
+
+
+def test_an_adapter_that_was_saved_folded_in_is_not_folded_in_again():
+    frozen = ("+policy=freeze", "policy.freeze.match=0.*")
+    train(*SGD, "model._target_=ordinary.Adapted", *frozen, "run_dir=run")
+    assert values("run", "val/loss")[-1] == evaluated("run")
 
 
 def test_a_schedule_free_optimizer_is_scored_at_its_average(monkeypatch):
@@ -148,6 +154,6 @@ def test_activation_checkpointing_and_lazy_modules_on_two_processes(reentrant):
     # With weighted and missing labels, of which one process has none in its third batch.
     run += (*ordinary.PARTLY_LABELLED, "+data.train.blank=[32,40]", "task.loss=ordinary.weighted_loss")
     train(*run, "run_dir=one")
-    torchrun(*run, "run_dir=two")
+    two_processes(*run, "run_dir=two")
     for tag in ("train/loss_step", "train/grad_norm", "val/loss", "val/accuracy"):
         assert values("two", tag) == pytest.approx(values("one", tag), rel=1e-5)

@@ -19,6 +19,7 @@ from helpers import (
     record,
     torchrun,
     train,
+    two_processes,
     wait_until,
 )
 
@@ -119,14 +120,14 @@ def test_ctrl_c_saves_though_the_pipe_dies_first():
 @pytest.mark.slow
 def test_an_error_in_one_processs_data_saves_all():
     run = (*RUN, "+policy=ema", "data.batch_size=12")  # sample 70 is the second process's
-    torchrun(*run, "run_dir=straight")
+    two_processes(*run, "run_dir=straight")
     Path("70.txt").write_text("cut")
-    torchrun(*run, "run_dir=run", expect=1)
+    two_processes(*run, "run_dir=run", expect=1)
     assert "Process 1 has failed" in record("run")["reason"]
     assert "at sample 70" in record("run")["reason"]
     assert checkpoint_steps("run") == [5]
     Path("70.txt").write_text("whole")
-    torchrun(*run, "run_dir=run")
+    two_processes(*run, "run_dir=run")
     assert_same_run("straight", "run")
 
 

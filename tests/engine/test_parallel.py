@@ -24,6 +24,7 @@ from helpers import (
     state,
     torchrun,
     train,
+    two_processes,
     values,
 )
 from steadytrain.runs.sharded import load_shards
@@ -57,7 +58,7 @@ def assert_close_runs(one, other):
 @pytest.mark.parametrize("task", EXACT)
 def test_two_processes_match_one(task, mode):
     train(*EXACT[task], "run_dir=one")
-    result = torchrun(*EXACT[task], mode, "run_dir=two")
+    result = two_processes(*EXACT[task], mode, "run_dir=two")
     assert_close_runs("two", "one")
     assert result.err.count("epoch 1 |") == 1
     assert json.loads(command("evaluate", "two").out)["val/loss"] == pytest.approx(
@@ -83,11 +84,11 @@ def test_two_processes_match_one(task, mode):
     ids=["ntasgd", "muon"],
 )
 def test_a_signal_to_one_process_saves_all_and_the_resume_is_exact(base, mode):
-    torchrun(*base, mode, SIGNALLER, "run_dir=straight")
-    torchrun(*base, mode, SIGNALLER, "run_dir=stopped", expect=1, SIGNAL_AT=13, ONLY_RANK=1)
+    two_processes(*base, mode, SIGNALLER, "run_dir=straight")
+    two_processes(*base, mode, SIGNALLER, "run_dir=stopped", expect=1, SIGNAL_AT=13, ONLY_RANK=1)
     assert (record("stopped")["status"], record("stopped")["step"]) == ("interrupted", 13)
     assert state("stopped")["shared"]["averages"]
-    torchrun("resume=stopped")
+    two_processes("resume=stopped")
     assert_same_run("straight", "stopped")
 
 
@@ -115,11 +116,13 @@ def test_a_spike_in_one_process_rolls_both_back(mode):
         "checkpoint.every_steps=7",
     )
     train(*poisoned, "+policy.ask={_target_:toys.Asker,request:stop,step:45}", "run_dir=one")
-    torchrun(*poisoned, "+policy.ask={_target_:toys.Asker,request:stop,step:45,rank:1}", mode, "run_dir=two")
+    two_processes(
+        *poisoned, "+policy.ask={_target_:toys.Asker,request:stop,step:45,rank:1}", mode, "run_dir=two"
+    )
     assert (record("two")["status"], record("two")["step"]) == ("stopped", 45)
     assert [line["step"] for line in lines("two") if "train/skipped_step" in line] == list(range(35, 39))
     assert_close_runs("two", "one")
-    diagnosis = torchrun("replay=two/incidents/step_000000038").out
+    diagnosis = two_processes("replay=two/incidents/step_000000038").out
     assert "bit-identical" in diagnosis
     assert "highest loss:\n  sample 607" in diagnosis
 
@@ -230,5 +233,5 @@ def test_accumulation_synchronises_once_a_step():
 
 @pytest.mark.slow
 def test_fsdp_refuses_a_parameter_that_forward_moves():
-    error = torchrun(*NET, "model._target_=ordinary.Codebook", "parallel=fsdp", expect=1).err
+    error = two_processes(*NET, "model._target_=ordinary.Codebook", "parallel=fsdp", expect=1).err
     assert "forward moves the parameter code" in error

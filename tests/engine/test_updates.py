@@ -24,8 +24,8 @@ from helpers import (
     refused,
     seeded,
     state,
-    torchrun,
     train,
+    two_processes,
     values,
 )
 from methods import FINE_TUNING, GAN, LBFGS, METHODS, PLAIN, SAM, Adversarial, Pair, Tuned
@@ -221,9 +221,9 @@ def test_a_critic_that_trains_on_the_main_loss_is_pointed_out():
 @pytest.mark.slow
 def test_noise_must_be_the_same_in_every_process_as_the_manuals_is():
     mistaken = "+update={_target_:methods.Mistaken,mistake:own noise}"
-    assert "would drift apart" in torchrun(*PLAIN, mistaken, expect=1).err
+    assert "would drift apart" in two_processes(*PLAIN, mistaken, expect=1).err
     noisy = (*PLAIN, *manuals_update())
-    torchrun(*noisy, "parallel=fsdp", "run_dir=two")
+    two_processes(*noisy, "parallel=fsdp", "run_dir=two")
     train(*noisy, "run_dir=one")
     torch.testing.assert_close(state("two")["shared"]["model"], state("one")["shared"]["model"])
 
@@ -281,20 +281,20 @@ def test_two_processes_give_one_processs_result_and_resume_exactly(method, mode)
         "trainer.accumulate=2",
     )
     if (method, mode) == ("lbfgs", "parallel=fsdp"):
-        assert "cannot go with parallel=fsdp" in torchrun(*base, mode, "run_dir=two", expect=1).err
+        assert "cannot go with parallel=fsdp" in two_processes(*base, mode, "run_dir=two", expect=1).err
         return
     if (method, mode) == ("gan", "parallel=fsdp"):
-        assert "as a gradient penalty does" in torchrun(*base, mode, "run_dir=two", expect=1).err
+        assert "as a gradient penalty does" in two_processes(*base, mode, "run_dir=two", expect=1).err
         base += ("+task.penalised=false",)
     train(*base, "run_dir=one")
-    torchrun(*base, mode, "run_dir=two")
+    two_processes(*base, mode, "run_dir=two")
     torch.testing.assert_close(
         state("two")["shared"]["model"], state("one")["shared"]["model"], rtol=1e-4, atol=1e-5
     )
     for tag in lines("one", "step")[0].keys() - {"axis", "time/step"}:
         assert values("two", tag) == pytest.approx(values("one", tag), rel=1e-3), tag
-    torchrun(*base, mode, "run_dir=stopped", expect=1, SIGNAL_AT=8)
-    torchrun("resume=stopped")
+    two_processes(*base, mode, "run_dir=stopped", expect=1, SIGNAL_AT=8)
+    two_processes("resume=stopped")
     assert_same_run("two", "stopped")
 
 
@@ -366,11 +366,11 @@ def test_two_processes_roll_a_turn_back_as_one_does(mode):
     base = (*POISONED, "+task.penalised=false", "+task.poison_by=inf", "+task.poisoned=main", "+policy=ema")
     base += ("policy.spike.action=rollback", "trainer.max_epochs=1")
     train(*base, "run_dir=one")
-    torchrun(*base, mode, "run_dir=two")
+    two_processes(*base, mode, "run_dir=two")
     assert values("two", "train/skipped_steps") == [3]
     for part in ("model", "averages"):
         torch.testing.assert_close(state("two")["shared"][part], state("one")["shared"][part])
-    assert "bit-identical" in torchrun("replay=two/incidents/step_000000003").out
+    assert "bit-identical" in two_processes("replay=two/incidents/step_000000003").out
 
 
 def test_each_optimizers_loss_is_judged_by_its_own_history_and_rolled_back():

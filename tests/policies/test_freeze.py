@@ -11,8 +11,8 @@ from helpers import (
     refused,
     seeded,
     state,
-    torchrun,
     train,
+    two_processes,
     values,
 )
 from methods import PLAIN, Tuned
@@ -59,7 +59,7 @@ def test_a_rollback_past_the_thaw_freezes_again():
 def test_a_backbone_that_arrives_frozen_thaws_on_two_processes(mode):
     base = (*FROZEN, "model.noisy=false", "policy.freeze.until_epoch=1")
     train(*base, "run_dir=one")
-    torchrun(*base, "+model.frozen=true", mode, "run_dir=two")
+    two_processes(*base, "+model.frozen=true", mode, "run_dir=two")
     torch.testing.assert_close(state("two")["shared"]["model"], state("one")["shared"]["model"])
 
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from helpers import POINTS, ROOT, SIGNALLER, assert_same_run, refused, train, values
+from helpers import POINTS, ROOT, SIGNALLER, assert_same_run, refused, state, train, values
 from steadytrain import policies
 from steadytrain.contracts import EpochFinished
 

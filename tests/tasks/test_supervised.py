@@ -115,6 +115,17 @@ def test_regression_keeps_float64_and_leaves_out_missing_targets():
     assert over_split(Regression(loss=known), prediction, target, 3)["val/loss"] == pytest.approx(10 / 15)
 
 
+@pytest.mark.parametrize("function", [F.l1_loss, F.mse_loss, F.binary_cross_entropy_with_logits])
+def test_weights_on_elements_count_as_torch_counts_them(function):
+    def weighted(prediction, target):
+        return function(prediction, target, weight=target.square())
+
+    torch.manual_seed(0)
+    prediction, target = torch.rand(2, 10, 2)
+    whole = pytest.approx(weighted(prediction, target).item(), rel=1e-6)
+    assert over_split(Regression(loss=weighted), prediction, target, 3)["val/loss"] == whole
+
+
 @pytest.mark.parametrize("loss", ["task.loss=null", "task.loss=ordinary.weighted_loss"])
 def test_a_batch_without_labels_adds_nothing(loss):
     blank = (

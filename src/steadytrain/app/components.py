@@ -83,6 +83,12 @@ def entries(config: Mapping[str, Any], key: str) -> dict[str, Any]:
     return {name: node for name, node in (config.get(key) or {}).items() if node is not None}
 
 
+def timeout_in(config: Config) -> float | None:
+    """It is needed before the config has been checked."""
+    minutes = config["parallel"].get("timeout_minutes") if isinstance(config.get("parallel"), dict) else None
+    return minutes if isinstance(minutes, int | float) and minutes < 10**6 else None
+
+
 def built_nodes(config: Config) -> dict[str, tuple[Component, Any]]:
     """Each node that needs a `_target_`, by its whole key."""
     nodes = {

@@ -35,8 +35,18 @@ def register_resolvers(invocation: Invocation) -> None:
 def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
     """`${if_model:[LSTM,mine.Net],20,0.1}` is 20 for these models. The name of one of ours means that one alone."""
     target = str(_root_.model.get("_target_"))
-    name, is_ours = target.rpartition(".")[2], target.startswith("steadytrain.models.")
-    return then if target in names or (name in names and (is_ours or name not in _SHIPPED)) else otherwise
+    return (
+        then
+        if target in names or (target.rpartition(".")[2] in names and not namesake(target))
+        else otherwise
+    )
+
+
+def namesake(target: str) -> str | None:
+    """The model of ours whose name this other class shares."""
+    package, _, name = target.rpartition(".")
+    is_ours = f"{package}.".startswith("steadytrain.models.")
+    return f"steadytrain.models.{name}" if name in _SHIPPED and not is_ours else None
 
 
 def _best_mode(*, _root_: Any) -> str:
@@ -49,22 +59,25 @@ def own_rate(overrides: Sequence[str], arguments: Arguments, conf: Path) -> list
     chosen = {key_of(one): one for one in overrides}
     if not {"experiment", "optimizer"} <= chosen.keys() or "optimizer.lr" in chosen:
         return []
-    name = arguments.flag("--config-name") or "train"
-    recipes, own = (
-        OmegaConf.to_container(_compose(name, [chosen[key]], arguments, conf).optimizer)
-        for key in ("experiment", "optimizer")
-    )
-    assert isinstance(recipes, dict) and isinstance(own, dict)
-    if recipes["_target_"] == own["_target_"] or "lr" not in own:
+
+    def optimizer_with(*keys: str) -> Any:
+        cfg = _compose(
+            arguments.flag("--config-name") or "train", [chosen[key] for key in keys], arguments, conf
+        )
+        return OmegaConf.to_container(cfg.optimizer)
+
+    if (both := optimizer_with("experiment", "optimizer")).get("lr") == (
+        own := optimizer_with("optimizer")
+    ).get("lr"):
         return []
-    rate = "null" if own["lr"] is None else repr(own["lr"])
-    return [f"optimizer.lr={rate}"]
+    if both["_target_"] != own["_target_"] or optimizer_with("experiment")["_target_"] == own["_target_"]:
+        return []
+    return [f"optimizer.lr={'null' if own.get('lr') is None else repr(own['lr'])}"]
 
 
 def compose_config(arguments: Arguments, conf: Path) -> DictConfig:
     try:
-        overrides = [*arguments.overrides, *own_rate(arguments.overrides, arguments, conf)]
-        return _compose(arguments.flag("--config-name") or "train", overrides, arguments, conf)
+        return _compose(arguments.flag("--config-name") or "train", arguments.overrides, arguments, conf)
     except Exception as error:
         if is_config_error(error):
             raise UsageError(explain(error, arguments, conf)) from None

@@ -35,23 +35,16 @@ def _declared_modes(config: Config) -> dict[str, Mode]:
 
 def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -> None:
     """A run that has begun keeps what it recorded in `saved`, unless it now ranks by another metric."""
-    declared, earlier = _declared_modes(config), built_nodes(saved) if saved else {}
+    declared = _declared_modes(config)
+    earlier = {key: node for key, (_, node) in built_nodes(saved or {}).items() if isinstance(node, dict)}
     for key, (_, node) in built_nodes(config).items():
-        built, before = _built_by(key, node), earlier[key][1] if key in earlier else {}
+        built, before = _built_by(key, node), earlier.get(key, {})
         if isinstance(built, Ranks):  # a live object
-            built.mode = built.mode or known_mode(built.metric, declared)
-            live.described(node)["mode"] = built.mode
+            live.described(node)["mode"] = built.mode = built.mode or known_mode(built.metric, declared)
         elif isinstance(built, type) and issubclass(built, Ranks):
-            metric = node.get("metric", built.metric)
             if before.get("_target_") == node["_target_"]:
-                recorded = before["mode"] = (
-                    before.get("mode") or built.mode or "min"
-                )  # the default of older runs
-                if before.get("metric", built.metric) == metric:
-                    node["mode"] = node.get("mode") or recorded
-                elif node.get("mode") in (recorded, None) and f"{key}.mode" not in overridden:
-                    node["mode"] = None
-            usual = known_mode(metric, declared)
+                _follow_recorded_mode(node, before, built, f"{key}.mode" in overridden)
+            usual = known_mode(metric := node.get("metric", built.metric), declared)
             node["mode"] = node.get("mode") or built.mode or usual  # the start-up check refuses None
             if usual not in (None, node["mode"]):
                 log.warning(
@@ -61,6 +54,14 @@ def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -
             if node.get("interval") is None and before.get("interval") and not config.get("resume"):
                 node["interval"] = before["interval"]
             _leave_members_unbuilt(node["build"])
+
+
+def _follow_recorded_mode(node: Config, before: Config, kind: type[Ranks], is_stated: bool) -> None:
+    before["mode"] = before.get("mode") or kind.mode or "min"  # the default of older runs
+    if before.get("metric", kind.metric) == node.get("metric", kind.metric):
+        node["mode"] = node.get("mode") or before["mode"]
+    elif node.get("mode") == before["mode"] and not is_stated:
+        node["mode"] = None
 
 
 def _leave_members_unbuilt(build: Any) -> None:

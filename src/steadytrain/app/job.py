@@ -23,9 +23,9 @@ from steadytrain.app.cuts import share_cuts
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.lazy import lazy_names, materialise
+from steadytrain.app.origins import Origins
 from steadytrain.app.provenance import provenance
 from steadytrain.app.saved_config import describe
-from steadytrain.app.secrets import Secrets
 from steadytrain.app.trust import code_settings, first_untrusted
 from steadytrain.app.weights import choose_checkpoint, load_into, read_weights
 from steadytrain.contracts import Data
@@ -56,7 +56,7 @@ class Job:
         path: Path,
         processes: Processes,
         invocation: Invocation | None = None,
-        secrets: Secrets | None = None,
+        origins: Origins | None = None,
     ) -> None:
         _make_paths_absolute(config)
         self.folder, self.processes = RunFolder(path), processes
@@ -70,7 +70,7 @@ class Job:
         self._record_at_start: dict[str, Any] = {}
         self._changes: Changes = {}
         self._moves: Changes = {}
-        self._secrets = secrets or Secrets()
+        self._origins = origins or Origins()
         self._watchdog = Watchdog(processes, self._record_hang)
         self._has_state = self._created = self._begun = False
         self._log = LogFile()
@@ -183,6 +183,7 @@ class Job:
         past = self.processes.on_main(self._claim)
         self._record, self._has_state = past.record, past.has_state
         self.folder.pin()
+        self._origins.keep_former(self.config, past.config)
         fill_in(self.config, past.config, self.invocation.overridden)
         self._changes, self._moves = self.processes.on_main(
             lambda: compare(past, self._config_to_save(), live.described(self.config), self.folder.path)
@@ -200,8 +201,7 @@ class Job:
         folder, created = self.folder, not self.folder.path.exists()
         if folder.path.is_file() or (folder.path / ".jobs").exists():
             raise UsageError(f"run_dir: {folder.path} is a file or a sweep's folder. Choose another.")
-        if folder.config.exists():
-            folder.owner.check_links(bool(self.config.get("trust")))
+        folder.check_links(bool(self.config.get("trust")))
         if not folder.lock.acquire():
             raise UsageError(f"Another process is using {folder.path}. Stop it, or choose another run_dir.")
         self._created = created
@@ -274,7 +274,7 @@ class Job:
         return Outcome("failed", reason)
 
     def _config_to_save(self) -> Config:
-        return self._secrets.hidden_in(live.described(self.config))
+        return self._origins.secrets.hidden_in(live.described(self.config))
 
     def _write_config(self) -> None:
         saved = {**self._config_to_save(), "resume": None, "trust": False}
@@ -282,9 +282,8 @@ class Job:
         check_yaml(text, "The config")  # or it could not be read again
         for path in (self.folder.config, self.folder.config_in_force):
             write_text(path, text)
-        if not (
-            self.config.get("trust") and self._record
-        ):  # trusting a stranger's run once does not make it one's own
+        # Trusting a stranger's run once does not make it one's own.
+        if not (self.config.get("trust") and self._record):
             self.folder.owner.claim(code_settings(saved))
 
     def _finish(self, trainer: Trainer, outcome: Outcome) -> None:

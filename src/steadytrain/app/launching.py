@@ -17,6 +17,7 @@ from steadytrain.app import sweeping
 from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.checking import interpolated_keys, resolve
 from steadytrain.app.collector import present_objects_frozen
+from steadytrain.app.components import timeout_in
 from steadytrain.app.composing import explain, is_config_error, own_rate, register_resolvers
 from steadytrain.app.console import (
     import_from_working_folder,
@@ -27,8 +28,8 @@ from steadytrain.app.console import (
 )
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
+from steadytrain.app.origins import trace_origins
 from steadytrain.app.script import COMMAND
-from steadytrain.app.secrets import Secrets
 from steadytrain.engine import Outcome
 from steadytrain.errors import UsageError
 from steadytrain.processes import connect, disconnect, torchrun_agent, under_torchrun
@@ -43,9 +44,11 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
         log_to_console()
         return sweeping.run_sweep_job(cfg, train, own_keys, invocation)
     try:
-        processes, secrets, config = connect(), Secrets(cfg), resolve(cfg)
+        origins = trace_origins(cfg, HydraConfig.get().overrides.task, invocation)
+        config = resolve(cfg)
+        processes = connect(timeout_in(config))
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
-        job = Job(config, Path(str(path)), processes, invocation, secrets)
+        job = Job(config, Path(str(path)), processes, invocation, origins)
         outcome = job.execute(train, own_keys)
     except UsageError as error:
         sys.exit(report_error(error, invocation.full_error))
@@ -99,8 +102,11 @@ def _hand_to_hydra(arguments: Arguments, invocation: Invocation, conf: Path) -> 
     only_shows = any(flag.partition("=")[0] in ("--cfg", "-c") for flag in arguments.flags)
     sys.argv[1:] = [
         *arguments.overrides,
-        *([] if arguments.is_sweep else own_rate(arguments.overrides, arguments, conf)),
-        *([] if only_shows else ["+hydra.invocation=${invocation:}"]),
+        *(
+            own_rate(arguments.overrides, arguments, conf)
+            if only_shows
+            else ["+hydra.invocation=${invocation:}"]
+        ),
         *arguments.flags,
     ]
 

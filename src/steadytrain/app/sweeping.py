@@ -18,14 +18,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from steadytrain.app.arguments import Arguments, added_policies, key_of
+from steadytrain.app.arguments import added_policies, key_of
 from steadytrain.app.checking import resolve
-from steadytrain.app.composing import own_rate
 from steadytrain.app.console import report_error
 from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
-from steadytrain.app.secrets import Secrets
+from steadytrain.app.origins import trace_origins
 from steadytrain.engine import Outcome
 from steadytrain.engine.hardware import DEFAULT_THREADS
 from steadytrain.engine.requests import stop_signals
@@ -118,12 +117,8 @@ def run_sweep_job(
             raise UsageError(
                 f"Hydra dropped +policy={name}, as the experiment overrides the list. Write +policy@policy.{name}={name}."
             )
-        if invocation.conf:
-            cfg.merge_with_dotlist(
-                own_rate(overrides, Arguments(list(invocation.flags), []), invocation.conf)
-            )
-        secrets = Secrets(cfg)
-        job = Job(resolve(cfg), path, Processes(), invocation, secrets)
+        origins = trace_origins(cfg, overrides, invocation)
+        job = Job(resolve(cfg), path, Processes(), invocation, origins)
         outcome = job.execute(train, own_keys)
     except Exception as error:
         report_error(error, invocation.full_error)

@@ -61,7 +61,7 @@ def weights_in(saved: State, weights: Weights) -> State:
 
 
 def load_into(model: nn.Module, weights: State, source: str) -> None:
-    with naming_misfits(source), modes.training(model):
+    with naming_misfits(source), modes.as_saved(model):
         model.load_state_dict(weights)
 
 

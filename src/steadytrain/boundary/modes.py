@@ -38,10 +38,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def training(model: nn.Module) -> Iterator[None]:
-    """Weights are saved and loaded in train mode: `eval` may fold an adapter into them."""
+def as_saved(model: nn.Module, resting_then: Collection[str] | None = None) -> Iterator[None]:
+    """Weights are loaded in the modes that they were saved in, since `eval` may fold an adapter into them.
+
+    `resting_then` names the modules that were in eval mode. Without it, the model is taken to have been training.
+    """
     resting = in_eval(model)
-    if model in resting:
+    if resting_then is not None:
+        set_modes(model, {module for name, module in model.named_modules() if name in resting_then})
+    elif model in resting:
         model.train()
     try:
         yield

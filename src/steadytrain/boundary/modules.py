@@ -41,8 +41,10 @@ def _shape(tensor: Tensor | None) -> tuple[int, ...] | None:
 def _replace(model: nn.Module, module: nn.Module, name: str, value: Tensor | None) -> None:
     present = module._buffers[name]
     if present is None or not is_lazy(present):
-        device = (next(model.parameters()) if present is None else present).device
-        module._buffers[name] = None if value is None else value.to(device, copy=True)
+        beside = next(model.parameters(), value) if present is None else present
+        module._buffers[name] = (
+            None if value is None or beside is None else value.to(beside.device, copy=True)
+        )
 
 
 class Buffers:
@@ -98,7 +100,8 @@ class ExtraState:
 class Flags:
     """Which modules train, and which parameters require gradients.
 
-    Only what differs from the model as it was built is saved, so a resume that drops `policy.freeze` still thaws.
+    Only what differs from the model as it was built is restored, so a resume that drops `policy.freeze` still thaws.
+    `in_eval` is for the tools, which build no policy.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -112,9 +115,14 @@ class Flags:
         }
 
     def state_dict(self) -> State:
-        return {
+        present = self._present()
+        changed = {
             kind: {name: flag for name, flag in flags.items() if flag != self._built[kind].get(name)}
-            for kind, flags in self._present().items()
+            for kind, flags in present.items()
+        }
+        return {
+            **changed,
+            "in_eval": [name for name, training in present["training"].items() if not training],
         }
 
     def load_state_dict(self, state: State) -> None:

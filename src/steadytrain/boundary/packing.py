@@ -107,4 +107,8 @@ def unpack(value: Any) -> Any:
 
 def copied(state: Any, path: str = "The state") -> Any:
     """Unpacked, and sharing nothing with `state`, which may be packed or not."""
+    if type(state) is dict and _AS_THEY_ARE.issuperset(
+        map(type, state.values())
+    ):  # a stream's, at every step
+        return dict(state)
     return unpack(cloned(pack(state, path)))

@@ -28,12 +28,11 @@ def as_scalar(value: Any, name: str) -> float:
 
 def check_output(output: Output, samples: int) -> None:
     """Metrics are added up, which would turn one value for each class into a number that means nothing."""
-    for field, entries in (("metrics", output.metrics), ("parts", output.parts)):
-        for name, value in entries.items():
-            if field == "metrics" and name in _RESERVED:
-                raise UsageError(f"Output.metrics['{name}']: that name is taken. Choose another.")
-            if not (isinstance(value, Tensor) and _is_summable(value, output, samples)):
-                as_scalar(value, f"Output.{field}['{name}'], unless it is a tensor of one for each sample,")
+    for name, value in output.metrics.items():
+        if name in _RESERVED:
+            raise UsageError(f"Output.metrics['{name}']: that name is taken. Choose another.")
+        if not (isinstance(value, Tensor) and _is_summable(value, output, samples)):
+            as_scalar(value, f"Output.metrics['{name}'], unless it is a tensor of one for each sample,")
     if unknown := output.metric_counts.keys() - output.metrics.keys():
         raise UsageError(f"Output.metric_counts has '{min(unknown)}', which is not in Output.metrics.")
 

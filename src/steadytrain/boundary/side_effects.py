@@ -30,7 +30,7 @@ def held_by(owner: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
     for name, value in children:
         inner = path if name in ("_modules", "_parameters") else f"{path}.{name}"
         yield inner, value
-        if depth and isinstance(value, dict | list | tuple):
+        if depth and isinstance(value, dict | list | tuple) and len(value) <= 1000:  # a longer one is data
             yield from held_by(value, inner, depth - 1)
 
 
@@ -97,6 +97,12 @@ class AsFound:
             owner.set_extra_state(state)
 
 
+def as_found(model: nn.Module, task: Task, **others: Any) -> AsFound:
+    return AsFound(
+        dict(model.named_modules(prefix="model")) | modules_of(task, model) | {"task": task} | others
+    )
+
+
 class RunningState:
     """What every forward pass moves: buffers, and some frozen parameters. Cheap enough to keep at each step."""
 
@@ -139,17 +145,15 @@ class UnsavedAttributes:
         self._owners: dict[str, Any] = {
             path: one for path, one in modules.items() if not has_extra_state(one)
         }
-        self._unsaved_modules: Collection[str] = ()
-        if type(task).state_dict is Task.state_dict:
-            self._owners["task"], self._unsaved_modules = task, own.keys()
+        self._owners["task"], self._task, self._own_modules = task, task, own
         self._silent = set(driven)
-        self._first = self._present()
+        self._first = self._present(with_task=True)
 
-    def _present(self) -> dict[str, Any]:
+    def _present(self, with_task: bool) -> dict[str, Any]:
         found = {}
         for path, owner in self._owners.items():
-            values = _attributes(owner)
-            if path in self._unsaved_modules:
+            values = _attributes(owner) if with_task or owner is not self._task else {}
+            if with_task and path in self._own_modules:
                 values |= owner._buffers | owner._parameters
             for name, value in values.items():
                 # Pruning, and the older weight norm and spectral norm, work a weight out anew in each pass.
@@ -158,10 +162,11 @@ class UnsavedAttributes:
         return found
 
     def warn(self) -> None:
+        present = self._present(
+            with_task=not self._task.state_dict()
+        )  # a task that saves anything knows its state
         changed = [
-            path
-            for path, now in self._present().items()
-            if now != self._first.get(path) and path not in self._silent
+            path for path, now in present.items() if now != self._first.get(path) and path not in self._silent
         ]
         self._silent.update(changed)
         if changed:

@@ -6,12 +6,11 @@ from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from steadytrain.boundary import modes
 from steadytrain.boundary.packing import copied
-from steadytrain.boundary.side_effects import RunningState
+from steadytrain.boundary.side_effects import as_found
 from steadytrain.contracts import Averager, BatchStream, State
 from steadytrain.engine.evaluation import Evaluator, using_averages
 from steadytrain.errors import describe_error
@@ -46,11 +45,9 @@ class ScheduleFree:
 class Averages:
     """Those of all of a run's averagers."""
 
-    def __init__(
-        self, averagers: Sequence[Averager], evaluator: Evaluator, stream: BatchStream, running: RunningState
-    ) -> None:
+    def __init__(self, averagers: Sequence[Averager], evaluator: Evaluator, stream: BatchStream) -> None:
         """`stream` is the training stream, at its start."""
-        self._averagers, self._evaluator, self._running = averagers, evaluator, running
+        self._averagers, self._evaluator = averagers, evaluator
         self._model = evaluator.parallel.model
         self._stream, self._start = stream, copied(stream.state_dict(), "The stream's state_dict()")
         self._measured: tuple[int, dict[Tensor, Tensor]] | None = None
@@ -85,8 +82,10 @@ class Averages:
 
     def _measure(self, norms: list[Any]) -> dict[Tensor, Tensor]:
         """As `torch.optim.swa_utils.update_bn` does, on the first batches of the first pass."""
-        position, momenta = copied(self._stream.state_dict()), [norm.momentum for norm in norms]
-        before = self._running.copy()
+        position, found = (
+            copied(self._stream.state_dict()),
+            as_found(self._model, self._evaluator.parallel.task),
+        )
         try:
             with self._evaluator.isolated():
                 self._stream.load_state_dict(copied(self._start))
@@ -97,9 +96,7 @@ class Averages:
                     with modes.allowing_one_sample(self._model) if batch.last else nullcontext():
                         self._evaluator.forward(batch)
             measured = [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var)]
-            return {buffer: torch.clone(buffer) for buffer in measured}
+            return {buffer: buffer.clone() for buffer in measured}
         finally:
-            for norm, momentum in zip(norms, momenta, strict=True):
-                norm.momentum = momentum
-            self._running.put_back(before)
+            found.put_back()
             self._stream.load_state_dict(position)

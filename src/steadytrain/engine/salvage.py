@@ -18,11 +18,8 @@ _RERUN_SECONDS = 60.0
 def save_last_whole_step(trainer: "Trainer") -> None:
     """It raises nothing, since the first error is the one to report."""
     try:
-        if (
-            trainer.progress.step
-            and (trainer.failed_between_steps or _rerun(trainer))
-            and trainer.weights_are_finite()
-        ):
+        is_whole = trainer.progress.step > 0 and (trainer.failed_between_steps or _rerun(trainer))
+        if is_whole and trainer.weights_are_finite():
             trainer.save()
             trainer.checkpoints.check_folder()  # no process may leave before the write is done
     except Exception as error:
@@ -34,13 +31,10 @@ def _rerun(trainer: "Trainer") -> bool:
     progress, last = trainer.progress, trainer.progress.step
     states = dict(trainer.recorder.ring.states)
     if trainer.last_saved:
-        states[trainer.last_saved["shared"]["progress"]["step"]] = trainer.last_saved
-    # Other processes are waiting inside the step, out of reach.
-    if (
-        trainer.parallel.processes.count > 1
-        or not states
-        or states.get(last) is trainer.last_saved is not None
-    ):
+        if (saved_step := trainer.last_saved["shared"]["progress"]["step"]) == last:
+            return False
+        states[saved_step] = trainer.last_saved
+    if not states or trainer.parallel.processes.count > 1:  # other processes are waiting inside the step
         return False
     start, deadline = max(states), time.monotonic() + _RERUN_SECONDS
     log.info("An error has ended the run. Rerunning from step %d, to save step %d.", start, last)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from steadytrain.boundary.packing import copied
-from steadytrain.boundary.side_effects import AsFound, held_by, modules_of
+from steadytrain.boundary.side_effects import AsFound, as_found, held_by, modules_of
 from steadytrain.contracts import Averager, Batch, BatchStream, Data, Policy, Recording, Stateful, Update
 from steadytrain.engine.averages import ScheduleFree
 from steadytrain.engine.evaluation import Evaluator
@@ -108,8 +108,7 @@ def _only_one(role: str, candidates: Mapping[str, Any]) -> Any:
 def leaving_no_trace(step: Step, stream: BatchStream, device: torch.device) -> Iterator[AsFound]:
     parts: dict[str, Stateful] = {"The stream": stream, "task": step.task, "update": step.update}
     states = {name: copied(part.state_dict(), f"{name}.state_dict()") for name, part in parts.items()}
-    modules = dict(step.model.named_modules(prefix="model")) | modules_of(step.task, step.model)
-    found = AsFound(modules | {"task": step.task, "update": step.update})
+    found = as_found(step.model, step.task, update=step.update)
     with generators_preserved(device):
         try:
             yield found
@@ -148,7 +147,7 @@ def moved_by_forward(found: AsFound, evaluator: Evaluator, batch: Batch) -> list
     frozen = {name: one for name, one in model.named_parameters() if not one.requires_grad}
     if frozen and parallel.shards_gradients:  # whose shards do not show it
         with evaluator.isolated():
-            gathered = AsFound(dict(model.named_modules()))
+            gathered = as_found(model, parallel.task)
             evaluator.forward(batch)
             moved = set(gathered.moved())
             if names := [name for name, one in model.named_parameters() if name in frozen and one in moved]:

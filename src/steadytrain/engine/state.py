@@ -191,7 +191,7 @@ def load_for_scoring(
     model: nn.Module, task: Task | None, saved: State, weights: State, rank: int = 0
 ) -> None:
     """Puts in all that a validation saw of a state from disk."""
-    with modes.training(model):
+    with modes.as_saved(model, saved["shared"].get("flags", {}).get("in_eval")):
         Buffers(model).load_state_dict(saved["shared"].get("buffers", {}))
         load_weights(model, weights)
     if task:

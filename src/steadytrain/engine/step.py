@@ -72,7 +72,7 @@ class Step:
         self._run_backward = (
             Variable._execution_engine.run_backward if self._on_host else _engine_run_backward
         )
-        self.running_state = RunningState(self.model, parallel.moved_by_forward)
+        self._running_state = RunningState(self.model, parallel.moved_by_forward)
         self._checked_names: set[str] = set()
         self._is_rehearsal = False
         if not self.is_plain:
@@ -212,7 +212,7 @@ class Step:
         self.results: dict[str, StepResult] = {}  # each optimizer's first, whose loss is the one reported
         self.judged: list[StepResult] = []  # in order; a replay stops at one of them
         self._carried: dict[Loss | None, State] = {}  # the task's state before each loss first ran
-        self._running_state_before = self.running_state.copy()
+        self._running_state_before = self._running_state.copy()
 
     def _call_update(self) -> None:
         if self._find_anomalies:
@@ -253,7 +253,7 @@ class Step:
 
     def undo_forward(self) -> None:
         """A dropped batch must leave nothing behind in running statistics or carried state."""
-        self.running_state.put_back(self._running_state_before)
+        self._running_state.put_back(self._running_state_before)
         self.task.reset()
 
     def _backward(self, objective: Tensor, weight: float) -> None:

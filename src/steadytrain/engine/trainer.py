@@ -541,7 +541,7 @@ class Trainer:
             self.streams["train"] = debugging.Repeated(self.streams["train"])
         self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
         averagers = startup.find_averagers(self._all_optimizers, self.policies)
-        self.averages = Averages(averagers, self.evaluator, self.streams["train"], self.step.running_state)
+        self.averages = Averages(averagers, self.evaluator, self.streams["train"])
         self.validation = Validation(
             self.evaluator,
             {split: self.streams[split] for split in splits},
@@ -649,14 +649,16 @@ class Trainer:
         progress = self.progress
         policies = copied(self.dispatch.state_dict(), "The state of policies")
         scalars, stop_reason = dict(progress.scalars), progress.stop_reason
-        with generators_preserved(self.parallel.device):
-            self._emit_validation_started()
-            self.requests.agree()
-            if evaluation := self._validate():
-                self._report_epoch(evaluation)
-        self.dispatch.load_state_dict(policies)
-        self.requests.queue.clear()
-        progress.scalars, progress.stop_reason = scalars, stop_reason
+        try:
+            with generators_preserved(self.parallel.device):
+                self._emit_validation_started()
+                self.requests.agree()
+                if evaluation := self._validate():
+                    self._report_epoch(evaluation)
+        finally:
+            self.dispatch.load_state_dict(policies)
+            self.requests.queue.clear()
+            progress.scalars, progress.stop_reason = scalars, stop_reason
 
     def close(self) -> None:
         self.checkpoints.close()

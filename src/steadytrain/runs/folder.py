@@ -79,6 +79,15 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             return True
 
+    def check_links(self, trust: bool) -> None:
+        """A folder that holds no run yet is the user's own choice, whatever it links to."""
+        if (
+            os.path.lexists(self.config)
+            or os.path.lexists(self._record)
+            or (self.path / ".lock").is_symlink()
+        ):
+            self.owner.check_links(trust)
+
     def holds_results(self) -> bool:
         return self.metrics.exists() or any(self.checkpoints.glob("*"))
 
@@ -87,7 +96,7 @@ class RunFolder:
         folder = cls(path)
         if not folder.config.is_file():
             raise UsageError(f"{folder.path} is not a run folder: it has no config.yaml.")
-        folder.owner.check_links(trust)
+        folder.check_links(trust)
         folder.record()
         return folder
 

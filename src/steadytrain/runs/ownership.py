@@ -34,7 +34,7 @@ class Ownership:
     def claim(self, settings: Iterable[str] = ()) -> None:
         """Notes the folder as the user's, and these settings, which name code, as the user's choice."""
         digests = (self._vouched() or set()) | set(map(_digest, settings))
-        with suppress(WriteError):  # without a home to write to, the run will only need trust
+        with suppress(WriteError, OSError):  # without a home to write to, the run will only need trust
             write_text(self._record(), "\n".join(sorted(digests)))
 
     def vouches_for(self, setting: str) -> bool:

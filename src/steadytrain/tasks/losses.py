@@ -3,15 +3,20 @@
 import copy
 import logging
 import math
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from steadytrain.contracts import Output
+from steadytrain.boundary.modules import Buffers
+from steadytrain.contracts import Output, State
 from steadytrain.randomness import generators_preserved
+from steadytrain.tensors import cloned
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +47,14 @@ class _Watching(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _WATCHED or kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
+        if func is F.l1_loss and "weight" not in kwargs:
+            kwargs["weight"] = _weight_of_l1_loss()
+        if (
+            func not in _WATCHED
+            or kwargs["reduction"] not in ("mean", "sum", "none")
+            or kwargs.get("size_average") is not None
+            or kwargs.get("reduce") is not None
+        ):
             return func(*args, **kwargs)
         terms, reduction = func(*args, **kwargs | {"reduction": "none"}), kwargs["reduction"]
         target, weight = args[1], kwargs.get("weight")
@@ -59,6 +71,12 @@ class _Watching(TorchFunctionMode):
         return result
 
 
+def _weight_of_l1_loss() -> Tensor | None:
+    """torch leaves it out when it hands the call to a mode, so it is read from that call's frame."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(frame.f_locals.get("weight") for frame in frames if frame.f_code is F.l1_loss.__code__)
+
+
 class Scored(NamedTuple):
     """What a loss gave, and what it showed of the labels."""
 
@@ -69,6 +87,8 @@ class Scored(NamedTuple):
 
 def score(loss: LossFunction, prediction: Tensor, target: Tensor) -> Scored:
     """The loss may give a mean, a value per sample or element, a dict of such parts to add up, or an `Output`."""
+    if torch.compiler.is_compiling():  # the compiler would show the mode other arguments
+        return torch.compiler.disable(score)(loss, prediction, target)
     with _Watching() as watching:
         result = loss(prediction, target)
     on_labels = [call for call in watching.calls if call.ignored is not None]
@@ -102,6 +122,28 @@ def _as_sums(loss: LossFunction, result: Any, calls: list[_Call], samples: int) 
     return Output(
         sum(rest, first), count, parts={name: part.sum() for name, part in zip(result, parts, strict=True)}
     )
+
+
+class MovedBuffers:
+    """The buffers of a loss that training has moved. The others are settings, which a resume may change."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        self._buffers = Buffers(loss, persistent_too=True)
+        self._first = cloned(self._buffers.state_dict())
+
+    def state_dict(self) -> State:
+        return {
+            name: now
+            for name, now in self._buffers.state_dict().items()
+            if not _same(now, self._first.get(name))
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._buffers.load_state_dict(self._first | state)
+
+
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other if one is None or other is None else one.cpu().equal(other.cpu())
 
 
 def warn_if_batching_matters(loss: LossFunction, prediction: Tensor, target: Tensor) -> None:

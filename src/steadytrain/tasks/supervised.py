@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from steadytrain.contracts import Output, State, Task
 from steadytrain.errors import UsageError, suggest
 from steadytrain.tasks import losses
-from steadytrain.tensors import cloned
 from steadytrain.values import Fraction, import_function
 
 
@@ -25,6 +24,8 @@ class _Supervised(Task):
     target_key: str = "target"
 
     domain = "samples"
+    _moved = losses.MovedBuffers(nn.Module())
+    _unchecked = iter(list[bool]())
 
     def __post_init__(self) -> None:
         if isinstance(self.loss, str):
@@ -35,24 +36,17 @@ class _Supervised(Task):
             raise UsageError(
                 "task.loss has parameters, which would not be trained. Move them into the model."
             )
-        self._first_buffers = cloned(self._buffers())
-        self._is_loss_checked = False
-
-    def _buffers(self) -> dict[str, Tensor]:
-        return dict(self.loss.named_buffers()) if isinstance(self.loss, nn.Module) else {}
+        if isinstance(self.loss, nn.Module):
+            self._moved = losses.MovedBuffers(self.loss)
+        self._unchecked = iter(
+            [True]
+        )  # the start-up check would put a flag back, and the warning would come twice
 
     def state_dict(self) -> State:
-        """The loss's buffers, if they have moved: a resume may change those that are settings, as class weights are."""
-        first = self._first_buffers
-        return {
-            name: one
-            for name, one in self._buffers().items()
-            if not torch.equal(one.cpu(), first[name].cpu())
-        }
+        return self._moved.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        for name, buffer in self._buffers().items():
-            buffer.detach().copy_(state.get(name, self._first_buffers[name]))
+        self._moved.load_state_dict(state)
 
     @abstractmethod
     def _score(self, prediction: Tensor, target: Tensor) -> Output: ...
@@ -61,9 +55,9 @@ class _Supervised(Task):
         if isinstance(batch, (tuple, list)) and len(batch) >= 2:
             return self._score(model(*batch[:-1]), batch[-1])
         if isinstance(batch, Mapping):
-            for key, field in (("target_key", self.target_key), ("input_key", self.input_key)):
-                if field is not None and field not in batch:
-                    raise UsageError(f"task.{key}: the batch has no field '{field}'. {suggest(field, batch)}")
+            for key, name in (("target_key", self.target_key), ("input_key", self.input_key)):
+                if name is not None and name not in batch:
+                    raise UsageError(f"task.{key}: the batch has no field '{name}'. {suggest(name, batch)}")
             inputs = {key: value for key, value in batch.items() if key != self.target_key}
             if self.input_key or len(inputs) == 1:
                 return self._score(
@@ -73,9 +67,8 @@ class _Supervised(Task):
         raise UsageError("The data does not fit the task: samples must be (input, target) pairs or dicts.")
 
     def _custom_loss(self, prediction: Tensor, target: Tensor) -> losses.Scored:
-        if not (self._is_loss_checked or torch.is_grad_enabled()):
+        if not torch.is_grad_enabled() and next(self._unchecked, None):
             losses.warn_if_batching_matters(self.loss, prediction, target)
-            self._is_loss_checked = True
         return losses.score(self.loss, prediction, target)
 
 

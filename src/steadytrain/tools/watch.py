@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 def main(options: Namespace) -> None:
     folder, split = RunFolder(options.run), options.split
+    folder.check_links(options.trust)
     _wait_for_start(folder, options.wait)
     # Before the slow part, so that the run keeps what appears meanwhile.
     with new_checkpoints(
