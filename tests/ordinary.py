@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import Dataset, TensorDataset, random_split
 
-from steadytrain.contracts import Output, Policy, Task
+from steadytrain.contracts import Alarm, Output, Policy, Stop, Task
 from toys import Points
 
 # Data
@@ -36,6 +36,7 @@ class Cut(TensorDataset):
         rows = {
             "randperm": lambda: torch.randperm(60).split([40, 12, 8])[part],
             "numpy": lambda: np.split(np.random.permutation(60), [40, 52])[part],
+            "oversampled": lambda: torch.randperm(60).split([40, 12, 8])[part][torch.randint(8, [50 - part])],
             "random_split": lambda: self._split(part),
         }[by]()
         super().__init__(torch.as_tensor(rows).float()[:, None].expand(-1, 4) / 64, torch.as_tensor(rows) % 3)
@@ -57,6 +58,7 @@ class OnDisk(Dataset):
 
     def __init__(self, size, seed, root, token=None):
         self.points, self.file, self.token = Points(size, seed), Path(root, "70.txt"), token
+        self.checksum = f"version 1, from the server to {token}"
 
     def __len__(self):
         return len(self.points)
@@ -177,10 +179,13 @@ class Counting(nn.Linear):
     def __init__(self):
         super().__init__(4, 3)
         self.calls, self.carried, self.table, self.gain = 0, None, torch.ones(3), 1.0
+        self.random, self.recent = np.random.default_rng(0), collections.deque(maxlen=2)
 
     def forward(self, x):
         self.calls += self.training
         self.carried = x.mean()
+        self.recent.append(self.random.random())
+        x = x + self.recent[-1]
         return super().forward(x) * self.table * self.gain / (1 + 0.1 * self.calls)
 
 
@@ -322,6 +327,14 @@ class Clock(Policy):
 
     def step_started(self, event):
         Clock.now += 60
+
+
+class Indiscreet(Policy):
+    def __init__(self, token):
+        self.token = token
+
+    def gradients_ready(self, event):
+        return [Alarm(self.token), Stop(self.token)] if event.step == 7 else None
 
 
 class Hangs(Policy):

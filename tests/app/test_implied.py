@@ -148,6 +148,17 @@ def test_splits_that_cut_one_table_get_the_same_cut(by):
     assert run.metrics["val/loss"] == run.evaluate()["val/loss"]
 
 
+def test_a_cut_that_cannot_be_told_is_warned_of():
+    splits = [
+        f"+data.{split}={{_target_:ordinary.Cut,part:{at},by:oversampled}}"
+        for at, split in enumerate(("train", "valid"))
+    ]
+    assert (
+        "training samples are in it"
+        in train("data=dataset", *splits, "debug=quick", "policy.memory=null").err
+    )
+
+
 @pytest.mark.parametrize("size", [64, 32])
 def test_splits_that_make_up_their_data_still_draw_one_after_another(size):
     splits = (
@@ -205,6 +216,18 @@ def test_torchs_schedulers_give_torchs_values(name, settings, plain, monkeypatch
         scheduler.step()
     assert values("run", "train/lr") == rates
     stop_and_resume(monkeypatch, 5, *run, like="run")
+
+
+def test_torchs_plateau_takes_the_metrics_direction():
+    plateau = (
+        f"scheduler.build._target_={TORCH}.ReduceLROnPlateau",
+        "+scheduler.build.patience=0",
+        "+scheduler.metric=val/hits",
+    )
+    run = (*SCORED, "scheduler=torch", *plateau, "trainer.max_epochs=3", "run_dir=run")
+    train(*run)
+    assert set(values("run", "train/lr")) == {0.05}
+    assert "nothing to do" in train(*run).err
 
 
 def test_a_run_keeps_the_interval_that_it_recorded():

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+import steadytrain
 from faults import cap_memory
 from helpers import POINTS, Process, checkpoint, command, fingerprint, record, refused, train
 from steadytrain import limits
 from steadytrain.app.checking import resolve
 from steadytrain.app.secrets import Secrets
+from steadytrain.errors import UsageError
 from steadytrain.runs.storage import _checksum
 
 SECRET = "hunter2-s3cr3t"
@@ -23,6 +25,7 @@ def test_a_secret_reaches_no_file_and_a_resume_reads_it_again(monkeypatch):
         *POINTS,
         "data.train._target_=ordinary.OnDisk",
         "+data.train.root=.",
+        "+policy.tells={_target_:ordinary.Indiscreet,token:'${data.train.token}'}",
         "+data.train.token=${oc.env:MINE}",
         "run_dir=run",
     )
@@ -42,6 +45,12 @@ def test_a_secret_reaches_no_file_and_a_resume_reads_it_again(monkeypatch):
     ] == []
     assert SECRET not in said + str(list(Path().rglob("*")))
     assert [one["changes"] for one in record("run")["resumes"]] == [{}]
+
+
+def test_fit_raises_no_secret(monkeypatch):
+    monkeypatch.setenv("A_KEY", SECRET)
+    with pytest.raises(UsageError, match=r"not '\$\{oc.env:A_KEY\}'"):
+        steadytrain.fit(*POINTS, "seed=${oc.env:A_KEY}")
 
 
 def test_what_looks_like_a_secret_and_what_is_made_from_it(monkeypatch):

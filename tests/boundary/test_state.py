@@ -177,7 +177,11 @@ def test_dropping_the_freeze_policy_on_a_resume_thaws():
 def test_unsaved_attributes_are_named_once_but_not_a_constant_or_a_driven_one():
     driven = ("+policy=exponential", "policy.exponential.target=model.gain")
     log = train(*OWN, "model._target_=ordinary.Counting", *driven, "run_dir=run").err
-    assert log.count("not saved") == log.count("not saved: model.calls, model.carried. ") == 1
+    assert (
+        log.count("not saved")
+        == log.count("not saved: model.calls, model.carried, model.random, model.recent. ")
+        == 1
+    )
     data = Points(90, 0)
     first = F.cross_entropy(seeded(ordinary.Counting)(data.points[:16]), data.labels[:16])
     assert values("run", "train/loss_step")[0] == pytest.approx(first.item(), rel=1e-6)

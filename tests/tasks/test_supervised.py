@@ -104,6 +104,15 @@ def test_a_mean_that_is_masked_by_hand_is_warned_of_and_may_give_its_count(caplo
     assert "depend on the batch size" in caplog.text
 
 
+def test_one_logit_gets_no_accuracy():
+    def binary(prediction, target):
+        return F.binary_cross_entropy_with_logits(prediction[:, 0], target.float())
+
+    assert list(over_split(Classification(loss=binary), torch.randn(4, 1), torch.arange(4) % 2, 4)) == [
+        "val/loss"
+    ]
+
+
 def test_regression_keeps_float64_and_leaves_out_missing_targets():
     def known(prediction, target):
         return F.mse_loss(prediction[~target.isnan()], target[~target.isnan()])

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from steadytrain.app.console import console_handler
+from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved
 from steadytrain.redaction import redacted
 
@@ -35,7 +36,11 @@ def borrowed_process() -> Iterator[None]:
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
 
         _borrow_logging(undo)
-        yield
+        try:
+            yield
+        except UsageError as error:
+            error.args = tuple(redacted(one) if isinstance(one, str) else one for one in error.args)
+            raise
 
 
 def _borrow_logging(undo: ExitStack) -> None:

@@ -37,16 +37,24 @@ def share_cuts(data: Any, node: Config, seed: int) -> None:
 
     def cuts(key: str) -> bool:
         dataset, end = from_the_seed(key)
-        if end == start or isinstance(dataset, IterableDataset):
+        if end == start:
             return False
         others = [from_the_seed(other) for other in held_out if other != key]
-        if _beginning(dataset) in map(_beginning, [data.train, *(other for other, _ in others)]):
+        beginning = _beginning(dataset)
+        if beginning and beginning in map(_beginning, [data.train, *(other for other, _ in others)]):
             return False
-        return (
+        if beginning and (
             any(isinstance(one, Subset) for one in (dataset, *getattr(dataset, "__dict__", {}).values()))
             or end in (position for _, position in others)
             or ("train" in nodes and end == from_the_seed("train")[1])
+        ):
+            return True
+        log.warning(
+            "data.%s draws random numbers while it is built, and may not get those that the other splits get. If they "
+            "cut one table, training samples are in it: cut with a generator that has a fixed seed.",
+            key,
         )
+        return False
 
     with generators_preserved():
         seed_everything(seed)

@@ -46,14 +46,12 @@ def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -
                 _follow_recorded_mode(node, before, built, f"{key}.mode" in overridden)
             usual = known_mode(metric := node.get("metric", built.metric), declared)
             node["mode"] = node.get("mode") or built.mode or usual  # the start-up check refuses None
-            if usual not in (None, node["mode"]):
-                log.warning(
-                    "%s.mode is %s, though the usual one for %s is %s.", key, node["mode"], metric, usual
-                )
+            _warn_if_unusual(key, node["mode"], metric, usual)
         elif key.endswith("scheduler") and "build" in node:
             if node.get("interval") is None and before.get("interval") and not config.get("resume"):
                 node["interval"] = before["interval"]
             _leave_members_unbuilt(node["build"])
+            _direct_torchs_plateau(key, node, before, declared)
 
 
 def _follow_recorded_mode(node: Config, before: Config, kind: type[Ranks], is_stated: bool) -> None:
@@ -62,6 +60,21 @@ def _follow_recorded_mode(node: Config, before: Config, kind: type[Ranks], is_st
         node["mode"] = node.get("mode") or before["mode"]
     elif node.get("mode") == before["mode"] and not is_stated:
         node["mode"] = None
+
+
+def _direct_torchs_plateau(key: str, node: Config, before: Config, declared: Mapping[str, Mode]) -> None:
+    build, metric = node["build"], node.get("metric", "val/loss")
+    if not (isinstance(build, dict) and str(build.get("_target_")).endswith(".ReduceLROnPlateau")):
+        return
+    usual = known_mode(metric, declared)
+    if "mode" not in build and (before.get("build", {}).get("mode") if before else usual) == "max":
+        build["mode"] = "max"
+    _warn_if_unusual(f"{key}.build", build.get("mode", "min"), metric, usual)
+
+
+def _warn_if_unusual(key: str, mode: Mode | None, metric: str, usual: Mode | None) -> None:
+    if usual not in (None, mode):
+        log.warning("%s.mode is %s, though the usual one for %s is %s.", key, mode, metric, usual)
 
 
 def _leave_members_unbuilt(build: Any) -> None:

@@ -38,7 +38,7 @@ from steadytrain.errors import UsageError, WriteError, describe_error
 from steadytrain.files import write_text
 from steadytrain.limits import LimitError, check_yaml
 from steadytrain.processes import Processes
-from steadytrain.redaction import redacted
+from steadytrain.redaction import redacted, redacted_values
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import FolderLost, step_folders
 
@@ -86,10 +86,8 @@ class Job:
         self._data = data
         source = self._saved_in if self._has_state else self._fine_tuned_from()
         data.prepare(source.data if source else None)
-        saved, found = (
-            self._record.get("provenance", {}).get("data_checksums", data.checksums()),
-            data.checksums(),
-        )
+        found = redacted_values(data.checksums())  # a checksum may be made from an address
+        saved = redacted_values(self._record.get("provenance", {}).get("data_checksums", found))
         if changed := sorted(name for name in {*saved, *found} if saved.get(name) != found.get(name)):
             where = f" in {path}" if (path := self.config["data"].get("path")) else ""
             raise UsageError(
@@ -224,7 +222,8 @@ class Job:
             fields = {"resumes": [*resumes, {"step": step, "changes": self._changes, **moved, **here}]}
         else:
             self._write_config()
-            fields = {"provenance": {**here, "data_checksums": trainer.data.checksums()}, "resumes": []}
+            checksums = redacted_values(trainer.data.checksums())
+            fields = {"provenance": {**here, "data_checksums": checksums}, "resumes": []}
         if not self.owns_process:
             fields["undriven"] = trainer.bindings.undriven
         self.folder.update(status="running", reason=None, **_standing(trainer), **fields)

@@ -44,7 +44,8 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
         log_to_console()
         return sweeping.run_sweep_job(cfg, train, own_keys, invocation)
     try:
-        origins = trace_origins(cfg, HydraConfig.get().overrides.task, invocation)
+        overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+        origins = trace_origins(cfg, overrides, invocation)
         config = resolve(cfg)
         processes = connect(timeout_in(config))
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)

@@ -11,7 +11,9 @@ from steadytrain.redaction import keep_secret
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
 # Not tokenizer or batch_tokens.
-_SECRET = re.compile(r"(?i:secret|passw(or)?d|(keys?|token)(?![a-z]))|([Kk]ey|[Tt]oken)(?=[A-Z])")
+_SECRET = re.compile(
+    r"(?i:secret|passw(or)?d|passphrase|(keys?|token|(?<![a-z])pass)(?![a-z]))|([Kk]ey|[Tt]oken)(?=[A-Z])"
+)
 
 
 def _texts(node: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -25,6 +25,7 @@ from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.origins import trace_origins
+from steadytrain.app.secrets import Secrets
 from steadytrain.engine import Outcome
 from steadytrain.engine.hardware import DEFAULT_THREADS
 from steadytrain.engine.requests import stop_signals
@@ -107,7 +108,10 @@ def run_sweep_job(
     sweep = SweepFolder(hydra.sweep.dir)
     if sweep.stop_marker.exists():
         return None
-    overrides = [override for override in hydra.overrides.task if key_of(override) not in _NOT_IDENTITY]
+    Secrets(cfg)  # reading the overrides resolves some of them
+    overrides = [
+        redacted(override) for override in hydra.overrides.task if key_of(override) not in _NOT_IDENTITY
+    ]
     entry = {"program": invocation.program, "invocation": invocation.new_folder}
     path = sweep.enter(overrides, **entry)
     try:

@@ -62,7 +62,7 @@ def read_sums(values: Sequence[Any], on_host: bool) -> list[float]:
 
 
 def host_sum(value: Any) -> float:
-    if not isinstance(value, Tensor):
+    if type(value) is int or not isinstance(value, Tensor):  # the first is sooner told
         return float(value)
     # Python adds up a batch's few numbers sooner than torch can be called.
     if (axes := value.ndim) == 1:

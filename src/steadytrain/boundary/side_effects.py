@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import random
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,21 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in _TORCHS_OWN}
 
 
+def _generator_state(value: Any) -> Any:
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state()
+    return value.getstate() if type(value) is random.Random else None
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 class AsFound:
     """Some objects' attributes, parameters and buffers, for `put_back` after a trial."""
 
@@ -65,7 +82,7 @@ class AsFound:
             if isinstance(owner, nn.Module):
                 values += [owner._buffers, *owner._buffers.values(), *owner._parameters.values()]
         self._contents = [(one, copy.copy(one)) for one in values if type(one) in (list, dict, set, deque)]
-        self._generators = [(one, one.get_state()) for one in values if isinstance(one, torch.Generator)]
+        self._generators = [(one, state) for one in values if (state := _generator_state(one)) is not None]
         self._tensors = {
             one: local_part(one.detach()).to("cpu", copy=True)
             for one in values
@@ -85,7 +102,7 @@ class AsFound:
             else:
                 tensor.data = was.to(tensor.device)
         for generator, state in self._generators:
-            generator.set_state(state)
+            _set_generator_state(generator, state)
         for container, contents in self._contents:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(contents)
@@ -154,10 +171,14 @@ class UnsavedAttributes:
         for path, owner in self._owners.items():
             values = _attributes(owner) if with_task or owner is not self._task else {}
             if with_task and path in self._own_modules:
-                values |= owner._buffers | owner._parameters
+                values |= owner._buffers | {
+                    name: one.detach() for name, one in owner.named_parameters(recurse=False)
+                }
             for name, value in values.items():
-                # Pruning, and the older weight norm and spectral norm, work a weight out anew in each pass.
-                if not (hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_g")):
+                # Pruning, the older weight and spectral norms, and recurrent layers work these out anew in each pass.
+                if not (
+                    hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_g") or name == "_flat_weights"
+                ):
                     found[f"{path}.{name}"] = _fingerprint(value)
         return found
 
@@ -177,9 +198,15 @@ class UnsavedAttributes:
             )
 
 
-def _fingerprint(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        value = value.get_state()
+def _fingerprint(value: Any, depth: int = 3) -> Any:
+    """None where it holds no number."""
+    if (state := _generator_state(value)) is not None:
+        value = state
+    if isinstance(value, nn.Parameter):
+        return None
+    if depth and type(value) in (list, tuple, dict, set, deque):
+        items = islice(reversed(list(value.values() if isinstance(value, dict) else value)), 1000)
+        return [one for item in items if (one := _fingerprint(item, depth - 1)) is not None] or None
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
         flat = local_part(value.detach()).flatten()
         sample = flat[:: len(flat) // _COMPARED_VALUES + 1].cpu().clone(memory_format=torch.contiguous_format)

@@ -47,7 +47,7 @@ class Parallel:
         timeout_minutes: Positive | None = None,
     ) -> None:
         self.processes, self.timeout_minutes = processes, timeout_minutes
-        self._reduces_by_hand = False
+        self.reduces_by_hand = False
         # Frozen parameters, such as a codebook, which are kept like buffers. The start-up check finds them.
         self.moved_by_forward: list[Tensor] = []
         self.compiled = False
@@ -71,7 +71,7 @@ class Parallel:
         if self._is_ddp:
             self.module = self._wrapper_for(self._trainable())
             self._share(self.moved_by_forward)
-        elif self._reduces_by_hand:
+        elif self.reduces_by_hand:
             self._share_buffers()
         if self.compiled and self.module not in self._compiled:
             self._compiled[self.module] = torch.compile(self.module)
@@ -110,11 +110,10 @@ class Parallel:
         """Shown a graph at start-up, before its backward pass. DDP cannot follow one that runs another inside it."""
         if self._is_ddp and self.processes.any(_has_reentrant_checkpoint(objective)):
             self._drop_wrappers(list(self._wrappers))
-            self.module, self._is_ddp, self._reduces_by_hand = self._task_step.forward, False, True
+            self.module, self._is_ddp, self.reduces_by_hand = self._task_step.forward, False, True
 
-    def after_backward(self) -> None:
-        if not self._reduces_by_hand:
-            return
+    def reduce_gradients(self) -> None:
+        """As DDP would have: the mean over the processes, or None where no process has one."""
         parameters = [one for one in self.model.parameters() if one.requires_grad]
         users = self.processes.sum([float(one.grad is not None) for one in parameters])
         for parameter in compress(parameters, users):

@@ -12,6 +12,7 @@ from steadytrain.contracts import Alarm, Pause, Policy, Request, Save, SkipUpdat
 from steadytrain.engine.state import Progress
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
+from steadytrain.redaction import redacted
 
 _EXIT_CODES = {"completed": 0, "stopped": 0, "failed": 1, "diverged": 3, "interrupted": 75}
 _EVENTS = (
@@ -83,7 +84,7 @@ class Requests:
         return objections
 
     def stop(self, reason: str) -> None:
-        self._progress.stop_reason = self._progress.stop_reason or reason
+        self._progress.stop_reason = self._progress.stop_reason or redacted(reason)
         self._progress.stop_revision = self._revision
 
 

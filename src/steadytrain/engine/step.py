@@ -140,7 +140,8 @@ class Step:
                 output, unit = self._one_batch(forward, loss, self.batches[-1], unit)
         else:
             output, unit = self._one_batch(forward, loss, self.batches[-1], unit)
-        self._parallel.after_backward()
+        if self._parallel.reduces_by_hand:
+            self._parallel.reduce_gradients()
         return [*outputs, output], unit
 
     def _one_batch(self, forward: Any, loss: Loss | None, batch: Batch, unit: float) -> tuple[Output, float]:
@@ -154,8 +155,9 @@ class Step:
         if self._is_rehearsal or not output.metrics.keys() <= self._checked_names:
             check_output(output, len(batch.samples))
             self._checked_names.update(output.metrics)
-        # The host does not wait for a count that is on the device.
-        count = host_sum(output.count) if getattr(output.count, "is_cpu", True) else _NOMINAL_COUNT
+        count: Any = output.count
+        if type(count) is not int:  # the host does not wait for one that is on the device
+            count = host_sum(count) if getattr(count, "is_cpu", True) else _NOMINAL_COUNT
         if count or self._parallel.processes.count > 1:  # the others wait for this one's backward pass
             unit = unit or max(1, count)
             self._backward(objective, self.scaler.scale / unit if count and not batch.filler else 0.0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steadytrain.boundary.scalars import read_sums
+from steadytrain.boundary.scalars import host_sum, read_sums
 from steadytrain.contracts import Batch, Output
 from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError
@@ -30,6 +30,9 @@ def named_sums(output: Output) -> dict[str, Any]:
 def add_batch(totals: dict[str, float], sums: dict[str, float], counts: bool = True) -> None:
     """A sum over nothing adds nothing, even if it is NaN. Its name is entered all the same."""
     is_whole = counts and sums["count"]
+    if is_whole and not totals:
+        totals.update(sums)
+        return
     for name, value in sums.items():
         if not is_whole and not (counts and (name.startswith(COUNT_OF) or sums.get(COUNT_OF + name))):
             value = 0.0
@@ -45,20 +48,19 @@ def add_up(
 ) -> tuple[dict[str, float], list[float]]:
     """A step's sums, and the norm of each list of gradients, over all processes."""
     named = list(map(named_sums, outputs))
-    terms: list[Any] = []
-    for at, output in enumerate(outputs):
-        if with_objective:
-            named[at][OBJECTIVE] = output.loss if output.objective is None else output.objective
-        terms += named[at].values()
+    for at, output in enumerate(outputs if with_objective else ()):
+        named[at][OBJECTIVE] = output.loss if output.objective is None else output.objective
     if parallel.on_host:
-        values, norms = read_sums(terms, on_host=True), list(map(_host_norm, gradients))
+        read = [{name: host_sum(term) for name, term in one.items()} for one in named]
+        norms = list(map(_host_norm, gradients))
     else:
-        values = read_sums([*terms, *map(_device_norm, gradients)], on_host=False)
-        norms = values[len(terms) :]
-    sums, unread = {"count": 0.0, "examples": 0.0}, iter(values)
+        terms = [term for one in named for term in one.values()]
+        values = iter(read_sums([*terms, *map(_device_norm, gradients)], on_host=False))
+        read, norms = [{name: next(values) for name in one} for one in named], list(values)
+    sums: dict[str, float] = {}
     for at, batch in enumerate(batches):
-        add_batch(sums, dict(zip(named[at], unread, strict=False)), not batch.filler)
-        sums["examples"] += 0 if batch.filler else len(batch.samples)
+        read[at]["examples"] = float(len(batch.samples))
+        add_batch(sums, read[at], not batch.filler)
     processes = parallel.processes
     if processes.count == 1:
         return sums, norms

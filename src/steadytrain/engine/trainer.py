@@ -273,7 +273,7 @@ class Trainer:
                 batches.append(next(stream))
         except Exception as error:
             failure = error
-        if processes.any(failure is not None):
+        if processes.any(failure is not None) if processes.count > 1 else failure:
             stream.load_state_dict(position)
             self.failed_between_steps = self.progress.epoch_steps > 0  # or the epoch has been announced
             processes.raise_together(failure)

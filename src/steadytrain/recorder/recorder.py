@@ -15,6 +15,7 @@ from steadytrain.recorder.diagnosis import sample_losses, worst_first
 from steadytrain.recorder.incidents import Incidents, StepLine
 from steadytrain.recorder.ring import Ring
 from steadytrain.recorder.verdicts import ACCEPT, Rollbacks, Verdict
+from steadytrain.redaction import redacted
 from steadytrain.runs.snapshots import snapshot
 from steadytrain.tensors import tensors_in
 
@@ -71,7 +72,7 @@ class Recorder:
             raise UsageError(
                 "A policy asked for SkipUpdate after the update. Return it from gradients_ready."
             )
-        alarms = {objection.reason for objection in objections if isinstance(objection, Alarm)}
+        alarms = {redacted(objection.reason) for objection in objections if isinstance(objection, Alarm)}
         finite = evidence.updated or result.overflow or result.is_finite
         if not finite:
             alarms.add(f"non-finite {'gradient' if math.isfinite(result.loss) else 'loss'}")

@@ -147,24 +147,25 @@ def _same(one: Tensor | None, other: Tensor | None) -> bool:
 
 
 def warn_if_batching_matters(loss: LossFunction, prediction: Tensor, target: Tensor) -> None:
-    """Scores a batch whole and in halves. A hand-written masked mean differs, and so does a loss across samples."""
+    """Scores a batch whole and in pieces. A hand-written masked mean differs, and so does a loss across samples."""
 
     def mean(*pieces: slice) -> float:
         outputs = [score(copy.deepcopy(loss), prediction[piece], target[piece]).output for piece in pieces]
         return sum(float(one.loss.sum()) for one in outputs) / sum(float(one.count) for one in outputs)
 
-    half = len(target) // 2
+    if len(target) < 4:
+        return
     try:
         with generators_preserved(target.device):
-            whole, halves = mean(slice(None)), mean(slice(half), slice(half, None))
-    except Exception:  # a loss need not take half a batch
+            whole, cuts = mean(slice(None)), (len(target) // 2, len(target) // 3 + 1)
+            in_pieces = [mean(slice(cut), slice(cut, None)) for cut in cuts]
+    except Exception:  # a loss need not take part of a batch
         return
-    if half and not math.isclose(
-        whole, halves, rel_tol=1e-2 if prediction.element_size() < 4 else 1e-4, abs_tol=1e-7
-    ):
+    tolerance = 1e-2 if prediction.element_size() < 4 else 1e-5
+    if others := [one for one in in_pieces if not math.isclose(whole, one, rel_tol=tolerance, abs_tol=1e-6)]:
         log.warning(
-            "task.loss gives %.6g for a batch and %.6g over its halves, so the results depend on the batch size. "
+            "task.loss gives %.6g for a batch and %.6g over two pieces of it, so the results depend on the batch size. "
             "If it is a mean over some of the labels, return Output(their summed loss, their count) from it.",
             whole,
-            halves,
+            others[0],
         )

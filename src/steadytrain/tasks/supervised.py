@@ -86,38 +86,44 @@ class Classification(_Supervised):
             )
 
     def _score(self, prediction: Tensor, target: Tensor) -> Output:
-        shape, kind = prediction.shape, target.dtype
-        classes = target.shape == shape[:1] + shape[2:] and len(shape) > 1 and not kind.is_floating_point
         if self.loss is not None:
-            output, ignored, takes_logits = self._custom_loss(prediction, target)
-            classes &= len(shape) == 2 or takes_logits  # or the classes may be on another axis
-            if classes:
-                labelled = (target >= 0) & (target.long() < shape[1])
-                for label in ignored:
-                    labelled &= target.long() != label
-                output.metric_counts = {**output.metric_counts, "accuracy": labelled.sum()}
-        elif not classes or len(shape) > 2:
+            return self._score_by_own_loss(prediction, target)
+        shape, kind = prediction.shape, target.dtype
+        if len(shape) != 2 or target.shape != (shape[0],) or kind.is_floating_point:
             raise UsageError(
                 f"The model or data does not fit task=classification: it needs (batch, classes) logits and "
-                f"integer targets, not {tuple(prediction.shape)} and {target.dtype} {tuple(target.shape)}."
-                + (
-                    " For targets that are quantities, use task=regression."
-                    if target.is_floating_point()
-                    else ""
-                )
+                f"integer targets, not {tuple(shape)} and {kind} {tuple(target.shape)}."
+                + (" For targets that are quantities, use task=regression." if kind.is_floating_point else "")
             )
-        else:
-            target = target if kind is torch.long else target.long()
-            output = Output(F.cross_entropy(prediction, target, reduction="none"), _labels_in(target))
-            if self.label_smoothing:
-                output.objective = F.cross_entropy(
-                    prediction, target, reduction="sum", label_smoothing=self.label_smoothing
-                )
-        output.arrays = {"logits": prediction, "target": target}
-        if classes:
-            output.arrays["prediction"] = likeliest = prediction.argmax(1)
-            hits = likeliest == target
-            output.metrics = {**output.metrics, "accuracy": hits if self.loss is None else hits & labelled}
+        target, likeliest = target if kind is torch.long else target.long(), prediction.argmax(1)
+        output = Output(
+            F.cross_entropy(prediction, target, reduction="none"),
+            _labels_in(target),
+            metrics={"accuracy": likeliest == target},
+            arrays={"logits": prediction, "target": target, "prediction": likeliest},
+        )
+        if self.label_smoothing:
+            output.objective = F.cross_entropy(
+                prediction, target, reduction="sum", label_smoothing=self.label_smoothing
+            )
+        return output
+
+    def _score_by_own_loss(self, prediction: Tensor, target: Tensor) -> Output:
+        output, ignored, takes_logits = self._custom_loss(prediction, target)
+        shape, output.arrays = prediction.shape, {"logits": prediction, "target": target}
+        # Past two axes, the classes may be on another than the second.
+        has_classes = len(shape) == 2 or (len(shape) > 2 and takes_logits)
+        if not has_classes or target.shape != shape[:1] + shape[2:] or target.is_floating_point():
+            return output
+        output.arrays["prediction"] = likeliest = prediction.argmax(1)
+        if shape[1] > 1 and "accuracy" not in output.metrics:  # one logit has no likeliest class
+            labels = target.long()
+            # A loss on labels cannot have counted one past the last class.
+            counted = (labels >= 0) & (labels < shape[1]) if ignored else labels >= 0
+            for label in ignored:
+                counted &= labels != label
+            output.metrics = {**output.metrics, "accuracy": (likeliest == labels) & counted}
+            output.metric_counts = {**output.metric_counts, "accuracy": counted.sum()}
         return output
 
 

@@ -23,6 +23,7 @@ from steadytrain.engine.state import load_for_scoring
 from steadytrain.errors import UsageError, suggest
 from steadytrain.processes import Processes
 from steadytrain.randomness import seed_everything
+from steadytrain.redaction import redacted_values
 from steadytrain.runs import RunFolder
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.folder import step_name
@@ -132,8 +133,8 @@ class SavedRun:
             if self._descriptions.get(key) not in (None, live.describe(key, self._given[key])):
                 log.warning("This is not the %s set that the run had, so the scores do not compare.", split)
             return
-        found = self.data.checksums()
-        saved = self._provenance.get("data_checksums", found)
+        found: Any = redacted_values(self.data.checksums())
+        saved: Any = redacted_values(self._provenance.get("data_checksums", found))
         if self._has_live_data:  # of which the other splits may be stand-ins
             found, saved = found.get(split), saved.get(split)
         if found != saved:
