@@ -48,6 +48,27 @@ class Cut(TensorDataset):
         return self.part.indices
 
 
+class Graph:
+    """As in graph libraries, its text shows only sizes."""
+
+    def __init__(self, nodes, label):
+        self.mask, self.nodes, self.label = torch.ones(9), nodes, label
+
+    def __repr__(self):
+        return "Graph(nodes=[4])"
+
+
+class Graphs(Dataset):
+    def __init__(self, part):
+        self.part = random_split([Graph(*sample) for sample in Points(60, 0)], [40, 20])[part]
+
+    def __len__(self):
+        return len(self.part)
+
+    def __getitem__(self, index):
+        return self.part[index]
+
+
 class MadeUp(TensorDataset):
     def __init__(self, size):
         super().__init__(torch.randn(size, 4), torch.arange(size) % 3)
@@ -207,6 +228,11 @@ class Checkpointed(nn.Module):
         for _ in range(2):
             hidden = checkpoint(self.block, hidden.tanh(), use_reentrant=self.reentrant)
         return hidden
+
+
+class Scripted(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 3, bias=False), torch.jit.script(nn.BatchNorm1d(3)))
 
 
 class Compiled(nn.Linear):

@@ -12,8 +12,11 @@ from torch.optim import lr_scheduler
 import ordinary
 import steadytrain
 from helpers import OWN, POINTS, SIGNALLER, record, refused, stop_and_resume, train, values
+from steadytrain.app.cuts import share_cuts
+from steadytrain.data import Datasets
 from steadytrain.improvement import known_mode
 from steadytrain.policies import EarlyStop
+from steadytrain.randomness import seed_everything
 from steadytrain.tools.saved_run import SavedRun
 
 SCORED = (*POINTS, "task=custom", "task._target_=ordinary.Scored", "optimizer.lr=0.05")
@@ -146,6 +149,13 @@ def test_splits_that_cut_one_table_get_the_same_cut(by):
     rows = torch.cat([one.tensors[0][:, 0] for one in (data.train, data.valid, data.test)]) * 64
     assert sorted(rows.tolist()) == list(range(60))
     assert run.metrics["val/loss"] == run.evaluate()["val/loss"]
+
+
+def test_samples_that_are_objects_get_the_same_cut():
+    node = {split: {"_target_": "ordinary.Graphs", "part": at} for at, split in enumerate(("train", "valid"))}
+    seed_everything(0)
+    share_cuts(data := Datasets(train=ordinary.Graphs(0), valid=ordinary.Graphs(1)), node, 0)
+    assert sorted(data.train.part.indices + data.valid.part.indices) == list(range(60))
 
 
 def test_a_cut_that_cannot_be_told_is_warned_of():

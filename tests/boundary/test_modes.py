@@ -119,6 +119,15 @@ def test_batch_norm_is_measured_anew_for_averaged_weights(averaging, monkeypatch
     stop_and_resume(monkeypatch, 8, *run, like="run")
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_part_trains_and_resumes(monkeypatch):
+    run = (*SGD, "model._target_=ordinary.Scripted")
+    assert "Warning" not in train(*run, "run_dir=run").err
+    assert_weights("run", model := descend(seeded(ordinary.Scripted)))
+    assert evaluated("run") == valid_loss(model)
+    stop_and_resume(monkeypatch, 8, *run, like="run")
+
+
 def test_a_last_batch_of_one_uses_the_running_statistics():
     train(*SGD, "model._target_=ordinary.Assorted", "+model.norm=true", "data.train.size=17", "run_dir=run")
     model, data = seeded(ordinary.Assorted, norm=True), Points(17, 0)

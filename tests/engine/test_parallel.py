@@ -232,6 +232,26 @@ def test_accumulation_synchronises_once_a_step():
 
 
 @pytest.mark.slow
-def test_fsdp_refuses_a_parameter_that_forward_moves():
-    error = two_processes(*NET, "model._target_=ordinary.Codebook", "parallel=fsdp", expect=1).err
-    assert "forward moves the parameter code" in error
+@pytest.mark.parametrize(
+    ("kind", "told"),
+    [("ActNorm", "moves the parameter model.shift"), ("Experts", "different members of a ModuleList")],
+)
+def test_fsdp_refuses_what_it_would_get_wrong(kind, told):
+    own = (f"model._target_=kinds.{kind}", "task=custom", "task._target_=kinds.OwnLoss")
+    assert told in two_processes(*NET, *own, "parallel=fsdp", expect=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model._target_=kinds.SparseEmbeddings task=custom task._target_=kinds.OwnLoss",
+        "model._target_=ordinary.Assorted +model.norm=true +model.buffer=true +policy=ema parallel=fsdp",
+    ],
+)
+def test_what_forward_moves_in_each_process_resumes_exactly(overrides):
+    run = (*NET, *overrides.split(), SIGNALLER)
+    two_processes(*run, "run_dir=straight")
+    two_processes(*run, "run_dir=stopped", expect=1, SIGNAL_AT=8)
+    two_processes(*run, "run_dir=stopped")
+    assert_same_run("straight", "stopped")

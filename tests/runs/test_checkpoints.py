@@ -66,9 +66,10 @@ def test_a_save_reads_no_more_for_many_kept_checkpoints_and_the_end_prunes(monke
     )
     monkeypatch.setattr("steadytrain.runs.checkpoints.time", SimpleNamespace(monotonic=count().__next__))
     often = ("checkpoint.every_steps=1", "checkpoint.keep_last=60", "checkpoint.every_minutes=null")
-    train(*POINTS, *often, "trainer.max_epochs=8", "run_dir=run")
+    train(*POINTS, *often, SIGNALLER, "trainer.max_epochs=8", "run_dir=run")
     del reads[:]
-    train("resume=run", "trainer.max_epochs=12")
+    monkeypatch.setenv("SIGNAL_AT", "72")
+    train("resume=run", "trainer.max_epochs=13", expect=138)
     assert len(reads) < 6 * 72  # at the start and the end, and not at each of 24 saves
     assert [one["step"] for one in record("run")["checkpoints"]] == checkpoint_steps("run")
     assert checkpoint_steps("run")[-60:] == list(range(13, 73))

@@ -104,6 +104,15 @@ def test_a_mean_that_is_masked_by_hand_is_warned_of_and_may_give_its_count(caplo
     assert "depend on the batch size" in caplog.text
 
 
+def test_a_penalty_beside_the_loss_does_not_set_the_count():
+    def penalised(prediction, target):
+        return (prediction - target).abs().mean() + F.mse_loss(WEIGHTS, torch.ones(3))
+
+    prediction, target = torch.rand(2, 10, 2)
+    whole = pytest.approx(penalised(prediction, target).item(), rel=1e-6)
+    assert over_split(Regression(loss=penalised), prediction, target, 7)["val/loss"] == whole
+
+
 def test_one_logit_gets_no_accuracy():
     def binary(prediction, target):
         return F.binary_cross_entropy_with_logits(prediction[:, 0], target.float())

@@ -5,11 +5,16 @@ that cuts a table shows itself when it is built from the seed itself: its sample
 though it holds a `Subset`, or has drawn just as much as one of them.
 """
 
+import io
 import logging
+import pickle
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 from hydra.utils import instantiate
+from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
 from steadytrain.app import live
@@ -74,11 +79,30 @@ def _position() -> Any:
     return map_tensors(lambda tensor: tensor.numpy().tobytes(), Generators().state_dict())
 
 
-def _beginning(dataset: Any) -> str | None:
-    """The inputs of its first samples."""
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+class _Collector(pickle.Pickler):
+    """Finds the arrays in any object, such as a graph or an image."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.found: list[str] = []
+
+    def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, Tensor | np.ndarray):
+            self.found.append(repr((value.to_dense() if isinstance(value, Tensor) else value).tolist()))
+            return "an array"
+        if isinstance(value, bytes | str | float | int):
+            self.found.append(repr(value))
+        return None
+
+
+def _beginning(dataset: Any) -> tuple[str, str] | None:
+    """The largest field in which its first two samples differ, if it shows one."""
+    if isinstance(dataset, IterableDataset | str) or not hasattr(dataset, "__len__") or len(dataset) < 2:
         return None
     seed_everything(0)
-    samples = [dataset[index] for index in range(min(2, len(dataset)))]
-    inputs = [sample[0] if isinstance(sample, tuple | list) else sample for sample in samples]
-    return repr(map_tensors(lambda tensor: tensor.flatten().tolist(), inputs))
+    first, second = _Collector(), _Collector()
+    with suppress(pickle.PicklingError, TypeError, AttributeError):
+        first.dump(dataset[0])
+        second.dump(dataset[1])
+    pairs = (pair for pair in zip(first.found, second.found, strict=False) if pair[0] != pair[1])
+    return max(pairs, key=lambda pair: len(pair[0]), default=None)

@@ -16,7 +16,7 @@ from steadytrain.tensors import is_sharded, placed_like
 def buffer_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """The whole name, module and own name of each buffer, even of one that is None for now."""
     for prefix, module in model.named_modules():
-        for name in module._buffers:
+        for name, _ in module._buffers.items():  # a scripted module's has no other way to iterate
             yield f"{prefix}.{name}".lstrip("."), module, name
 
 

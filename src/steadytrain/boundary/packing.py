@@ -58,7 +58,8 @@ def pack(value: Any, path: str) -> Any:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor or is_sharded(tensor) or type(tensor.detach()) is Tensor
+    """Whether its copy on the host is of no subclass."""
+    return type(tensor) is Tensor or is_sharded(tensor) or type(tensor.detach().new_empty(0).cpu()) is Tensor
 
 
 def _pack_items(items: Any, path: str) -> list[Any]:

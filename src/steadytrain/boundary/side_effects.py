@@ -1,26 +1,22 @@
-"""What a forward pass changes besides its output: putting that back, and telling what no checkpoint holds."""
+"""Puts back what a forward pass changes besides its output."""
 
 import copy
-import logging
 import random
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from steadytrain.boundary.modules import buffer_slots, has_extra_state
 from steadytrain.boundary.packing import copied
 from steadytrain.contracts import Task
 from steadytrain.tensors import local_part
 
-log = logging.getLogger(__name__)
-
 _TORCHS_OWN = frozenset(vars(nn.Module()))
-_COMPARED_VALUES = 2**16  # of a larger tensor, so many are taken at even steps
 
 
 def held_by(owner: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
@@ -48,11 +44,20 @@ def modules_of(task: Task, model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _attributes(owner: Any) -> dict[str, Any]:
+def attributes_of(owner: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in _TORCHS_OWN}
 
 
-def _generator_state(value: Any) -> Any:
+def is_dense(value: Any) -> bool:
+    """A tensor of the ordinary kind, whose values can be copied and compared."""
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested or is_lazy(value))
+    )
+
+
+def generator_state(value: Any) -> Any:
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     if isinstance(value, torch.Generator | np.random.RandomState):
@@ -71,7 +76,7 @@ class AsFound:
     """Some objects' attributes, parameters and buffers, for `put_back` after a trial."""
 
     def __init__(self, owners: Mapping[str, Any]) -> None:
-        self._attributes = [(owner, _attributes(owner)) for owner in owners.values()]
+        self._attributes = [(owner, attributes_of(owner)) for owner in owners.values()]
         self._extra = [
             (owner, copied(owner.get_extra_state(), f"{path}.get_extra_state()"))
             for path, owner in owners.items()
@@ -82,11 +87,9 @@ class AsFound:
             if isinstance(owner, nn.Module):
                 values += [owner._buffers, *owner._buffers.values(), *owner._parameters.values()]
         self._contents = [(one, copy.copy(one)) for one in values if type(one) in (list, dict, set, deque)]
-        self._generators = [(one, state) for one in values if (state := _generator_state(one)) is not None]
+        self._generators = [(one, state) for one in values if (state := generator_state(one)) is not None]
         self._tensors = {
-            one: local_part(one.detach()).to("cpu", copy=True)
-            for one in values
-            if isinstance(one, Tensor) and one.layout == torch.strided and not one.is_meta
+            one: local_part(one.detach()).to("cpu", copy=True) for one in values if is_dense(one)
         }
 
     def moved(self) -> list[Tensor]:
@@ -107,7 +110,7 @@ class AsFound:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(contents)
         for owner, attributes in self._attributes:
-            for name in _attributes(owner).keys() - attributes.keys():
+            for name in attributes_of(owner).keys() - attributes.keys():
                 del vars(owner)[name]
             vars(owner).update(attributes)
         for owner, state in self._extra:
@@ -121,7 +124,7 @@ def as_found(model: nn.Module, task: Task, **others: Any) -> AsFound:
 
 
 class RunningState:
-    """What every forward pass moves: buffers, and some frozen parameters. Cheap enough to keep at each step."""
+    """What every forward pass moves: buffers, and these parameters. Cheap enough to keep at each step."""
 
     def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
         self._slots: list[tuple[Any, str]] = [
@@ -130,7 +133,7 @@ class RunningState:
         self._parameters = parameters
 
     def _tensors(self) -> list[Tensor | None]:
-        return [buffers.get(name) for buffers, name in self._slots] + [*self._parameters]
+        return [buffers[name] for buffers, name in self._slots] + [*self._parameters]
 
     def copy(self) -> list[Tensor | None]:
         if not (self._slots or self._parameters):
@@ -151,66 +154,3 @@ class RunningState:
 def _strides(tensor: Tensor) -> tuple[int, ...]:
     """0 among them marks an expanded view, which cannot be written to."""
     return tensor.stride() if tensor.layout == torch.strided else ()
-
-
-class UnsavedAttributes:
-    """Watches the plain numbers and tensors of the model and the task, which no `state_dict` has."""
-
-    def __init__(self, model: nn.Module, task: Task, driven: Collection[str]) -> None:
-        own = modules_of(task, model)
-        modules = dict(model.named_modules(prefix="model")) | own
-        self._owners: dict[str, Any] = {
-            path: one for path, one in modules.items() if not has_extra_state(one)
-        }
-        self._owners["task"], self._task, self._own_modules = task, task, own
-        self._silent = set(driven)
-        self._first = self._present(with_task=True)
-
-    def _present(self, with_task: bool) -> dict[str, Any]:
-        found = {}
-        for path, owner in self._owners.items():
-            values = _attributes(owner) if with_task or owner is not self._task else {}
-            if with_task and path in self._own_modules:
-                values |= owner._buffers | {
-                    name: one.detach() for name, one in owner.named_parameters(recurse=False)
-                }
-            for name, value in values.items():
-                # Pruning, the older weight and spectral norms, and recurrent layers work these out anew in each pass.
-                if not (
-                    hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_g") or name == "_flat_weights"
-                ):
-                    found[f"{path}.{name}"] = _fingerprint(value)
-        return found
-
-    def warn(self) -> None:
-        present = self._present(
-            with_task=not self._task.state_dict()
-        )  # a task that saves anything knows its state
-        changed = [
-            path for path, now in present.items() if now != self._first.get(path) and path not in self._silent
-        ]
-        self._silent.update(changed)
-        if changed:
-            log.warning(
-                "Changed in training, but not saved: %s. If a later step reads it, a resume or rollback is not "
-                "exact. Make it a buffer, or return it from a module's get_extra_state or the task's state_dict.",
-                ", ".join(changed[:8]) + (f" and {len(changed) - 8} more" if len(changed) > 8 else ""),
-            )
-
-
-def _fingerprint(value: Any, depth: int = 3) -> Any:
-    """None where it holds no number."""
-    if (state := _generator_state(value)) is not None:
-        value = state
-    if isinstance(value, nn.Parameter):
-        return None
-    if depth and type(value) in (list, tuple, dict, set, deque):
-        items = islice(reversed(list(value.values() if isinstance(value, dict) else value)), 1000)
-        return [one for item in items if (one := _fingerprint(item, depth - 1)) is not None] or None
-    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
-        flat = local_part(value.detach()).flatten()
-        sample = flat[:: len(flat) // _COMPARED_VALUES + 1].cpu().clone(memory_format=torch.contiguous_format)
-        return value.shape, sample.view(torch.uint8).numpy().tobytes()
-    if isinstance(value, np.ndarray | np.generic):
-        return value.shape, value.reshape(-1)[:: value.size // _COMPARED_VALUES + 1].tobytes()
-    return repr(value) if isinstance(value, int | float) else None

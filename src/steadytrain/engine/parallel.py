@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from steadytrain.contracts import Loss, Output, Task
+from steadytrain.engine import shard_guards
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
-from steadytrain.tensors import tensors_in
 from steadytrain.values import Positive
 
 
@@ -48,7 +48,7 @@ class Parallel:
     ) -> None:
         self.processes, self.timeout_minutes = processes, timeout_minutes
         self.reduces_by_hand = False
-        # Frozen parameters, such as a codebook, which are kept like buffers. The start-up check finds them.
+        # Parameters such as a codebook, which are kept like buffers. The start-up check finds them.
         self.moved_by_forward: list[Tensor] = []
         self.compiled = False
         self._find_unused = find_unused_parameters
@@ -170,8 +170,11 @@ class FullySharded(Parallel):
 
         mesh = init_device_mesh(self.device.type, (self.processes.count,))
         self._blocks: list[Any] = [fully_shard(block, mesh=mesh) for block in _blocks(module)]
-        _refuse_inner_backward(module, self._blocks)
-        return fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        root = fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        shard_guards.refuse_inner_backward(module, self._blocks)
+        shard_guards.refuse_other_paths(module, self._blocks, self.processes)
+        shard_guards.refuse_moved_parameters(module, self._blocks, self.processes)
+        return root
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -192,28 +195,6 @@ class FullySharded(Parallel):
             for unit in (self.module, *self._blocks):
                 unit.set_reshard_after_forward(unit is not self.module, recurse=False)
                 unit.reshard()
-
-
-def _refuse_inner_backward(module: nn.Module, blocks: list[nn.Module]) -> None:
-    """FSDP takes any backward pass through a block for the step's, and lets go of the gathered weights."""
-    in_forward: list[bool] = []
-
-    def check(grad: Tensor) -> None:
-        if in_forward:
-            raise UsageError(
-                "A loss that takes gradients itself, as a gradient penalty does, cannot go through the members "
-                "of a ModuleList under parallel=fsdp. Use parallel=auto."
-            )
-
-    def watch(block: nn.Module, inputs: Any, output: Any) -> None:
-        for tensor in tensors_in(output):
-            if tensor.requires_grad:
-                tensor.register_hook(check)
-
-    module.register_forward_pre_hook(lambda *_: in_forward.append(True))
-    module.register_forward_hook(lambda *_: in_forward.clear())
-    for block in blocks:
-        block.register_forward_hook(watch)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

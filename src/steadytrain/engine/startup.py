@@ -13,12 +13,12 @@ from steadytrain.boundary.packing import copied
 from steadytrain.boundary.side_effects import AsFound, as_found, held_by, modules_of
 from steadytrain.contracts import Averager, Batch, BatchStream, Data, Policy, Recording, Stateful, Update
 from steadytrain.engine.averages import ScheduleFree
-from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.optimizers import Optimizers
 from steadytrain.engine.step import Step
 from steadytrain.engine.tags import on_step_axis, step_scalars
 from steadytrain.errors import UsageError, suggest
 from steadytrain.improvement import Ranks, known_mode
+from steadytrain.processes import Processes
 from steadytrain.randomness import generators_preserved
 
 log = logging.getLogger(__name__)
@@ -119,12 +119,12 @@ def leaving_no_trace(step: Step, stream: BatchStream, device: torch.device) -> I
                 part.load_state_dict(states[name])
 
 
-def probe(step: Step, stream: BatchStream) -> dict[str, dict[str, float]]:
-    """Rehearses a step on the next batch, and returns its sums by optimizer."""
+def probe(step: Step, batch: Batch) -> dict[str, dict[str, float]]:
+    """Rehearses a step, and returns its sums by optimizer."""
     own = _parameters_of_task(step)
     for parameter in own.values():
         parameter.grad = None
-    step.rehearse([next(stream)])
+    step.rehearse([batch])
     step_scalars(step)  # refuses what it could not log
     if untrained := [path for path, parameter in own.items() if parameter.grad is not None]:
         raise UsageError(
@@ -141,23 +141,11 @@ def probe(step: Step, stream: BatchStream) -> dict[str, dict[str, float]]:
     return {name: result.sums for name, result in step.results.items()}
 
 
-def moved_by_forward(found: AsFound, evaluator: Evaluator, batch: Batch) -> list[Tensor]:
-    """The frozen parameters that the rehearsal has moved."""
-    parallel, model = evaluator.parallel, evaluator.parallel.model
-    frozen = {name: one for name, one in model.named_parameters() if not one.requires_grad}
-    if frozen and parallel.shards_gradients:  # whose shards do not show it
-        with evaluator.isolated():
-            gathered = as_found(model, parallel.task)
-            evaluator.forward(batch)
-            moved = set(gathered.moved())
-            if names := [name for name, one in model.named_parameters() if name in frozen and one in moved]:
-                raise UsageError(
-                    f"The model's forward moves the parameter {names[0]}, and parallel=fsdp would lose that change. "
-                    "Make it a buffer."
-                )
-    moved = set(found.moved()) if frozen else set()
-    anywhere = parallel.processes.sum([float(one in moved) for one in frozen.values()])
-    return list(compress(frozen.values(), anywhere))
+def moved_by_forward(found: AsFound, step: Step, processes: Processes) -> list[Tensor]:
+    """The parameters that the rehearsal has moved in any process. An update of the user's may move those it trains."""
+    moved = set(found.moved())
+    parameters = [one for one in step.model.parameters() if step.is_plain or not one.requires_grad]
+    return list(compress(parameters, processes.sum([float(one in moved) for one in parameters] or [0.0])))
 
 
 def _parameters_of_task(step: Step) -> dict[str, Tensor]:

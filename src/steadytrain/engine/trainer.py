@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from steadytrain.boundary import modes
 from steadytrain.boundary.modules import Buffers, ExtraState
 from steadytrain.boundary.packing import copied
-from steadytrain.boundary.side_effects import UnsavedAttributes
+from steadytrain.boundary.unsaved import UnsavedAttributes
 from steadytrain.contracts import (
     MAIN,
     Batch,
@@ -144,7 +145,7 @@ class Trainer:
             per_rank["extra_state"] = ExtraState(model)
         if self.parallel.shards_gradients:  # DDP gives every process the first one's buffers; FSDP does not
             per_rank["buffers"] = Buffers(model, persistent_too=True)
-        self.registry = Registry(model, optimizers, self.averages.weights, shared, per_rank)
+        self.registry = Registry(model, optimizers, self.averages, shared, per_rank)
         self._unsaved = UnsavedAttributes(model, task, self.bindings.undriven)
 
         self.total_steps = startup.count_steps(
@@ -460,6 +461,9 @@ class Trainer:
             return {}
         return {"best/value": best["value"], "best/steps_since": float(self.progress.step - best["step"])}
 
+    def averages(self) -> Mapping[Tensor, Tensor]:
+        return self._averages.weights()
+
     @property
     def best(self) -> Best | None:
         """A validation that cut an epoch short counts only here: `progress.best` is over whole epochs."""
@@ -476,7 +480,7 @@ class Trainer:
         if not self._is_saving or self._saved_position == progress.position:
             return
         self._unsaved.warn()
-        statistics = self.averages.statistics_to_save(progress.step)
+        statistics = self._averages.statistics_to_save(progress.step)
         state = self.registry.state_dict()
         state["shared"]["averages"] |= statistics
         self.last_saved = state = self._copier.copy(state)
@@ -497,7 +501,7 @@ class Trainer:
     def restore(self, state: State) -> None:
         """With `run`, this is all there is to a resume, a rollback and a replay."""
         self.registry.load_state_dict(state)
-        self.averages.forget()
+        self._averages.forget()
         self._apply_value_policies()
         # After a resume has changed the criterion, only the kept checkpoints can compete.
         if self.progress.ranking != (ranking := str(self.checkpoints.criterion)):
@@ -541,11 +545,11 @@ class Trainer:
             self.streams["train"] = debugging.Repeated(self.streams["train"])
         self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
         averagers = startup.find_averagers(self._all_optimizers, self.policies)
-        self.averages = Averages(averagers, self.evaluator, self.streams["train"])
+        self._averages = Averages(averagers, self.evaluator, self.streams["train"])
         self.validation = Validation(
             self.evaluator,
             {split: self.streams[split] for split in splits},
-            lambda: self.averages.with_statistics(self.progress.step),
+            lambda: self._averages.with_statistics(self.progress.step),
             keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
             limits=batch_limits(every, batches, self.debug),
         )
@@ -567,11 +571,10 @@ class Trainer:
                 "trainer.validate_every is more than the run's %d steps, so it never comes.", self.total_steps
             )
         self._apply_value_policies()
-        with startup.leaving_no_trace(self.step, self.streams["train"], self.parallel.device) as found:
-            sums = startup.probe(self.step, self.streams["train"])
-            self.parallel.moved_by_forward[:] = startup.moved_by_forward(
-                found, self.evaluator, self.step.batches[0]
-            )
+        parallel = self.parallel
+        with startup.leaving_no_trace(self.step, self.streams["train"], parallel.device) as found:
+            sums = startup.probe(self.step, next(self.streams["train"]))
+            parallel.moved_by_forward[:] = startup.moved_by_forward(found, self.step, parallel.processes)
             self.registry.state_dict()  # refuses what a checkpoint could not hold
             self._unsaved.warn()
             validated = self.validation.tags()

@@ -1,6 +1,5 @@
 """A user's `task.loss`, brought to a sum and a count, so that no mean depends on how the samples are batched."""
 
-import copy
 import logging
 import math
 import sys
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from steadytrain.boundary.modules import Buffers
+from steadytrain.boundary.side_effects import AsFound
 from steadytrain.contracts import Output, State
 from steadytrain.randomness import generators_preserved
 from steadytrain.tensors import cloned
@@ -101,8 +101,8 @@ def score(loss: LossFunction, prediction: Tensor, target: Tensor) -> Scored:
 
 def _as_sums(loss: LossFunction, result: Any, calls: list[_Call], samples: int) -> Output:
     means = [call for call in calls if call.reduction == "mean"]
-    # Of several means, one over labels is the likeliest to leave some out.
-    leading = next((call for call in means if call.ignored is not None), means[0] if means else None)
+    # A mean over labels sets the count for all that is made from it. Another may be only a small part of the loss.
+    leading = next((call for call in means if call.ignored is not None or call.result is result), None)
     count = leading.divisor if leading else samples
 
     def per_sample(values: Tensor) -> Tensor:
@@ -149,8 +149,16 @@ def _same(one: Tensor | None, other: Tensor | None) -> bool:
 def warn_if_batching_matters(loss: LossFunction, prediction: Tensor, target: Tensor) -> None:
     """Scores a batch whole and in pieces. A hand-written masked mean differs, and so does a loss across samples."""
 
+    def trial(piece: slice) -> Output:
+        owners = dict(loss.named_modules()) if isinstance(loss, nn.Module) else {"": loss}
+        found = AsFound({path: one for path, one in owners.items() if hasattr(one, "__dict__")})
+        try:
+            return score(loss, prediction[piece], target[piece]).output
+        finally:
+            found.put_back()
+
     def mean(*pieces: slice) -> float:
-        outputs = [score(copy.deepcopy(loss), prediction[piece], target[piece]).output for piece in pieces]
+        outputs = [trial(piece) for piece in pieces]
         return sum(float(one.loss.sum()) for one in outputs) / sum(float(one.count) for one in outputs)
 
     if len(target) < 4:
