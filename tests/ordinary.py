@@ -61,6 +61,7 @@ class Graph:
 class Graphs(Dataset):
     def __init__(self, part):
         self.part = random_split([Graph(*sample) for sample in Points(60, 0)], [40, 20])[part]
+        self.noise = torch.rand(len(self.part))
 
     def __len__(self):
         return len(self.part)

@@ -40,6 +40,7 @@ def test_data_that_has_only_moved_resumes_by_either_command(monkeypatch):
     shutil.copytree("first", "copy")
     train("resume=run", "data.train.root=copy", expect=138)
     shutil.move("copy", "moved")
+    Path("copy").mkdir()
     train(*run, "+data.train.root=moved", "run_dir=run")
     assert_same_run("straight", "run")
     assert record("run")["resumes"][1]["moved"] == {"data.train.root": {"from": "copy", "to": "moved"}}

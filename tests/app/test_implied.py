@@ -90,6 +90,9 @@ def test_the_leaderboard_ranks_by_a_custom_metrics_mode():
     train("-m", *POINTS, recall, "checkpoint.metric=val/recall", "optimizer.lr=1e-6,0.3", "run_dir=sweep")
     best, worst = csv.DictReader(Path("sweep/leaderboard.csv").read_text().splitlines())
     assert float(best["mean"]) > float(worst["mean"])
+    run = Path("sweep", best["checkpoint"]).parents[1]
+    train(f"resume={run}", "metrics.recall.mode=min")
+    assert saved(run)["checkpoint"]["mode"] == "min"
 
 
 def test_optuna_is_told_the_direction():
@@ -120,6 +123,15 @@ def test_defaults_do_not_follow_a_bare_name():
 )
 def test_a_recipes_rate_stays_with_its_optimizer(overrides, rate):
     assert shown(*overrides.split())["optimizer"]["lr"] == rate
+
+
+def test_an_experiment_that_names_a_class_says_that_it_wins():
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/own.yaml").write_text(
+        "# @package _global_\noptimizer: {_target_: torch.optim.RMSprop}\n"
+    )
+    shown = train("experiment=own", "optimizer=sgd", "--config-dir", "mine", "--cfg", "job")
+    assert "so optimizer=sgd does not choose one" in shown.err
 
 
 def test_the_same_command_finds_a_run_that_began_with_the_former_defaults():

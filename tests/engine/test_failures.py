@@ -136,6 +136,6 @@ def test_an_error_in_one_processs_data_saves_all():
 def test_the_others_name_a_process_that_hangs_and_end(rank, mode):
     hanging = ("+policy.hangs._target_=ordinary.Hangs", f"parallel={mode}", "parallel.timeout_minutes=0.05")
     said = torchrun(*OWN, "model._target_=toys.Net", *hanging, "run_dir=run", expect=1, HANGING_RANK=rank).err
-    assert f"for process {rank} (at step 8)" in said
+    assert f"for process {rank} (last seen at step 8)" in said
     assert (record("run")["status"], checkpoint_steps("run")) == ("failed", [6])
-    assert f"process {rank} (at step 8)" in record("run")["reason"]
+    assert f"process {rank} (last seen at step 8)" in record("run")["reason"]

@@ -222,6 +222,13 @@ def test_cuda_follows_the_cpu_and_logs_its_memory():
 
 
 @pytest.mark.slow
+def test_compiled_fsdp_matches_one_plain_process():
+    train(*POINTS, "run_dir=one")
+    two_processes(*POINTS, "parallel=fsdp", "trainer.compile=true", "run_dir=two")
+    assert_close_runs("two", "one")
+
+
+@pytest.mark.slow
 def test_accumulation_synchronises_once_a_step():
     traced = ("policy.profiler.trace_from=3", "policy.profiler.trace_steps=2")
     torchrun(

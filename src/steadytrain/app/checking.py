@@ -134,9 +134,10 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Any, passed: Col
             annotation = _evaluated(parameters[name].annotation, target)
             _check_value(f"{key}.{name}", node[name], annotation, parameters[name].default)
         elif not takes_any:
+            other_ways = f" For another class, start from optimizer=custom; to drop an experiment's key, add '~{key}.{name}'."
             raise UsageError(
                 f"Unknown key {key}.{name}. {suggest(f'{key}.{name}', (f'{key}.{one}' for one in valid))}"
-                + (" For another class, start from optimizer=custom." if key == "optimizer" else "")
+                + (other_ways if key == "optimizer" else "")
             )
 
 

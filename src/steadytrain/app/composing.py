@@ -1,5 +1,6 @@
 """Composing conf/ with Hydra: our resolvers, and its errors in plain words."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.saved_config import leaves
 from steadytrain.errors import UsageError, suggest
+
+log = logging.getLogger(__name__)
 
 _NOT_A_NAME = "Config group override must be a string"  # a plain ValueError of Hydra's
 _SHIPPED = ("AWDLSTM", "LSTM", "MLP", "Seq2Seq", "Transformer")
@@ -66,11 +69,16 @@ def own_rate(overrides: Sequence[str], arguments: Arguments, conf: Path) -> list
         )
         return OmegaConf.to_container(cfg.optimizer)
 
-    if (both := optimizer_with("experiment", "optimizer")).get("lr") == (
-        own := optimizer_with("optimizer")
-    ).get("lr"):
+    both, own = optimizer_with("experiment", "optimizer"), optimizer_with("optimizer")
+    if both["_target_"] != own["_target_"]:
+        if own["_target_"] and "optimizer._target_" not in chosen:
+            log.warning(
+                "The experiment names the class %s, so %s does not choose one.",
+                both["_target_"],
+                chosen["optimizer"],
+            )
         return []
-    if both["_target_"] != own["_target_"] or optimizer_with("experiment")["_target_"] == own["_target_"]:
+    if both.get("lr") == own.get("lr") or optimizer_with("experiment")["_target_"] == own["_target_"]:
         return []
     return [f"optimizer.lr={'null' if own.get('lr') is None else repr(own['lr'])}"]
 

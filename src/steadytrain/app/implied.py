@@ -22,19 +22,25 @@ def _built_by(key: str, node: Mapping[str, Any]) -> Any:
     return live.content_of(node) or locate(f"{key}._target_", node["_target_"])
 
 
+def _modes_of_metrics(config: Config) -> dict[str, Mode]:
+    metrics = entries(config, "metrics").items()
+    return {
+        name: one["mode"] for name, one in metrics if isinstance(one, Mapping) and one.get("mode") is not None
+    }
+
+
 def _declared_modes(config: Config) -> dict[str, Mode]:
-    modes = dict(getattr(_built_by("task", config["task"]), "metric_modes", {}))
-    sources = dict.fromkeys(modes, "The task's metric_modes")
-    for name, entry in entries(config, "metrics").items():
-        if isinstance(entry, Mapping) and entry.get("mode") is not None:
-            modes[name], sources[name] = entry["mode"], f"metrics.{name}.mode"
-    if wrong := [name for name, mode in modes.items() if mode not in ("min", "max")]:
-        raise UsageError(f"{sources[wrong[0]]} must give min or max for {wrong[0]}, not {modes[wrong[0]]!r}.")
+    of_metrics = _modes_of_metrics(config)
+    modes = {**getattr(_built_by("task", config["task"]), "metric_modes", {}), **of_metrics}
+    for name, mode in modes.items():
+        if mode not in ("min", "max"):
+            source = f"metrics.{name}.mode" if name in of_metrics else f"The task's metric_modes['{name}']"
+            raise UsageError(f"{source} must be min or max, not {mode!r}.")
     return modes
 
 
 def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -> None:
-    """A run that has begun keeps what it recorded in `saved`, unless it now ranks by another metric."""
+    """A run that has begun keeps what it recorded in `saved`, unless its metric or that one's direction has changed."""
     declared = _declared_modes(config)
     earlier = {key: node for key, (_, node) in built_nodes(saved or {}).items() if isinstance(node, dict)}
     for key, (_, node) in built_nodes(config).items():
@@ -42,9 +48,14 @@ def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -
         if isinstance(built, Ranks):  # a live object
             live.described(node)["mode"] = built.mode = built.mode or known_mode(built.metric, declared)
         elif isinstance(built, type) and issubclass(built, Ranks):
-            if before.get("_target_") == node["_target_"]:
-                _follow_recorded_mode(node, before, built, f"{key}.mode" in overridden)
             usual = known_mode(metric := node.get("metric", built.metric), declared)
+            if before.get("_target_") == node["_target_"]:
+                before["mode"] = before.get("mode") or built.mode or "min"  # the default of older runs
+                is_redirected = known_mode(metric, declared | _modes_of_metrics(saved or {})) != usual
+                if before.get("metric", built.metric) == metric and not is_redirected:
+                    node["mode"] = node.get("mode") or before["mode"]
+                elif node.get("mode") == before["mode"] and f"{key}.mode" not in overridden:
+                    node["mode"] = None
             node["mode"] = node.get("mode") or built.mode or usual  # the start-up check refuses None
             _warn_if_unusual(key, node["mode"], metric, usual)
         elif key.endswith("scheduler") and "build" in node:
@@ -52,14 +63,6 @@ def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -
                 node["interval"] = before["interval"]
             _leave_members_unbuilt(node["build"])
             _direct_torchs_plateau(key, node, before, declared)
-
-
-def _follow_recorded_mode(node: Config, before: Config, kind: type[Ranks], is_stated: bool) -> None:
-    before["mode"] = before.get("mode") or kind.mode or "min"  # the default of older runs
-    if before.get("metric", kind.metric) == node.get("metric", kind.metric):
-        node["mode"] = node.get("mode") or before["mode"]
-    elif node.get("mode") == before["mode"] and not is_stated:
-        node["mode"] = None
 
 
 def _direct_torchs_plateau(key: str, node: Config, before: Config, declared: Mapping[str, Mode]) -> None:

@@ -40,7 +40,7 @@ from steadytrain.limits import LimitError, check_yaml
 from steadytrain.processes import Processes
 from steadytrain.redaction import redacted, redacted_values
 from steadytrain.runs import RunFolder
-from steadytrain.runs.folder import FolderLost, step_folders
+from steadytrain.runs.folder import FolderLost, refuse_url, step_folders
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,7 @@ class Job:
         invocation: Invocation | None = None,
         origins: Origins | None = None,
     ) -> None:
+        refuse_url(config.get("init_from") or "")
         _make_paths_absolute(config)
         self.folder, self.processes = RunFolder(path), processes
         self.config = {**config, "run_dir": str(self.folder.path)}

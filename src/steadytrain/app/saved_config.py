@@ -1,6 +1,7 @@
 """A run's config.yaml: reading it, and comparing it with a new one."""
 
 import filecmp
+import glob
 import io
 import os
 import re
@@ -59,7 +60,7 @@ def differences(saved: Config, new: Config) -> dict[str, dict[str, Any]]:
 
 
 def is_move(key: str, change: Mapping[str, Any]) -> bool:
-    """Whether a difference only says that data lies elsewhere: the old place is gone, or holds the same."""
+    """Whether a difference only says that data lies elsewhere: the old place is gone or empty, or holds the same."""
     old, new = change["from"], change["to"]
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return all(
@@ -70,7 +71,13 @@ def is_move(key: str, change: Mapping[str, Any]) -> bool:
         return False
     is_path = os.sep in old or re.search("path|root|dir|folder|file", key.rpartition(".")[2])
     old, new = os.path.expanduser(old), os.path.expanduser(new)
-    return bool(is_path) and os.path.exists(new) and (not os.path.exists(old) or _hold_the_same(old, new))
+    if not (is_path and (os.path.exists(new) or glob.glob(new))):
+        return False
+    if os.path.exists(old):
+        return (os.path.isdir(old) and not os.listdir(old)) or (
+            os.path.exists(new) and _hold_the_same(old, new)
+        )
+    return not glob.glob(old)
 
 
 def _hold_the_same(one: str, other: str) -> bool:

@@ -45,19 +45,21 @@ def refuse_other_paths(module: nn.Module, blocks: list[nn.Module], processes: Pr
                 "parallel=fsdp cannot follow. Call each member in every pass, or use parallel=auto."
             )
 
+    @torch.compiler.disable
     def enter(index: int, *_: Any) -> None:
         for path in paths:
             path.append(index)
             if is_first:  # block by block, before anything can hang; later passes can afford only the end
                 compare(path)
 
+    @torch.compiler.disable
     def finish(*_: Any) -> None:
         nonlocal is_first
         compare([*paths.pop(), -1])
         is_first = False
 
     if blocks and processes.count > 1:
-        module.register_forward_pre_hook(lambda *_: paths.append([]))
+        module.register_forward_pre_hook(torch.compiler.disable(lambda *_: paths.append([])))
         module.register_forward_hook(finish)
         for index, block in enumerate(blocks):
             block.register_forward_pre_hook(partial(enter, index), prepend=True)
@@ -68,13 +70,16 @@ def refuse_moved_parameters(module: nn.Module, blocks: list[nn.Module], processe
     before: dict[nn.Module, dict[Tensor, Tensor]] = {}
     moved: list[str] = []
 
+    @torch.compiler.disable
     def note(unit: nn.Module, *_: Any) -> None:
         before[unit] = {one: one.detach().clone() for one in unit.parameters() if not is_sharded(one)}
 
+    @torch.compiler.disable
     def compare(unit: nn.Module, *_: Any) -> None:
         changed = {one for one, was in before.pop(unit).items() if not torch.equal(one, was)}
         moved.extend(name for name, one in module.named_parameters() if one in changed)
 
+    @torch.compiler.disable
     def finish(*_: Any) -> None:
         for hook in hooks:
             hook.remove()

@@ -56,7 +56,7 @@ class Watchdog:
         late = self._late() if waited >= min(self.minutes, _WARNING_MINUTES) else {}
         if not late or any(other not in late for other in range(rank)):  # the first who waits speaks for all
             return
-        who = " and ".join(f"process {other} (at step {step})" for other, step in late.items())
+        who = " and ".join(f"process {other} (last seen at step {step})" for other, step in late.items())
         told = f"At step {self.step()}, the run has waited {waited:.3g} minutes for {who}"
         if waited >= self.minutes:
             self._record(f"{told}, which is past parallel.timeout_minutes")

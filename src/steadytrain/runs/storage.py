@@ -71,6 +71,9 @@ def publish(partial: Path, path: Path) -> None:
 
 def remove(path: Path) -> None:
     """Takes the name away first, so that a half-deleted folder never bears it."""
+    if path.is_symlink():  # what it leads to is the user's to delete
+        path.unlink()
+        return
     doomed = path.with_name(f".partial-deleting-{path.name}")
     shutil.rmtree(doomed, ignore_errors=True)
     path.rename(doomed)

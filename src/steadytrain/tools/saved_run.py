@@ -59,7 +59,10 @@ class SavedRun:
         self._read_secrets()
         if data_path:
             if "path" not in self.config["data"]:
-                raise UsageError("--data-path does not apply: this run's data has no data.path.")
+                raise UsageError(
+                    "--data-path does not apply: this run's data has no data.path. To tell a run where a dataset has "
+                    "moved, resume it with that dataset's key."
+                )
             self.config["data"]["path"] = data_path
         record = self.folder.record()
         self._provenance = record.get("provenance", {})
