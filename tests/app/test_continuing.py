@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from helpers import (
     POINTS,
     SIGNALLER,
@@ -28,6 +30,7 @@ def test_a_config_that_holds_nan_resumes(monkeypatch):
     assert record("stopped")["resumes"][0]["changes"] == {}
 
 
+@pytest.mark.slow
 def test_data_that_has_only_moved_resumes_by_either_command(monkeypatch):
     run = (*POINTS, "data.train._target_=ordinary.OnDisk", SIGNALLER)
     for folder, text in (("first", "whole"), ("other", "another")):

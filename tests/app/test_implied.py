@@ -85,6 +85,7 @@ def test_a_run_keeps_the_mode_that_it_recorded_until_its_metric_changes():
     assert record("run")["best"]["value"] == max(values("run", "train/accuracy"))
 
 
+@pytest.mark.slow
 def test_the_leaderboard_ranks_by_a_custom_metrics_mode():
     recall = "+metrics.recall={function:toys.recall,batch:{truth:target},output:{guess:prediction},kwargs:{label:1},mode:max}"
     train("-m", *POINTS, recall, "checkpoint.metric=val/recall", "optimizer.lr=1e-6,0.3", "run_dir=sweep")
@@ -140,6 +141,7 @@ def test_the_same_command_finds_a_run_that_began_with_the_former_defaults():
     assert "nothing to do" in train(*run).err
 
 
+@pytest.mark.slow
 def test_a_users_recipe_keeps_its_rate_too_in_a_sweep_and_in_fit():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/tuned.yaml").write_text("# @package _global_\noptimizer: {lr: 0.05}\n")
@@ -240,6 +242,7 @@ def test_torchs_schedulers_give_torchs_values(name, settings, plain, monkeypatch
     stop_and_resume(monkeypatch, 5, *run, like="run")
 
 
+@pytest.mark.slow
 def test_torchs_plateau_takes_the_metrics_direction():
     plateau = (
         f"scheduler.build._target_={TORCH}.ReduceLROnPlateau",

@@ -128,6 +128,7 @@ def test_links_in_a_strangers_folder_are_not_followed(name, strangers):
     command("export", "run", "w.pt", "--trust")
 
 
+@pytest.mark.slow
 def test_links_in_ones_own_folder_and_in_a_strangers_sweep():
     Path("scratch").mkdir()
     train("-m", *POINTS, "seed=0", "run_dir=sweep")

@@ -98,6 +98,7 @@ def test_a_schedule_free_optimizer_is_scored_at_its_average(monkeypatch):
 
 
 @pytest.mark.parametrize("averaging", ["+policy=ema", "optimizer=asgd"])
+@pytest.mark.slow
 def test_batch_norm_is_measured_anew_for_averaged_weights(averaging, monkeypatch):
     run = (
         *SGD,
@@ -120,6 +121,7 @@ def test_batch_norm_is_measured_anew_for_averaged_weights(averaging, monkeypatch
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.slow
 def test_a_scripted_part_trains_and_resumes(monkeypatch):
     run = (*SGD, "model._target_=ordinary.Scripted")
     assert "Warning" not in train(*run, "run_dir=run").err

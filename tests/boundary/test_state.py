@@ -133,6 +133,7 @@ def test_a_resume_restores_modes_and_requires_grad(monkeypatch):
 @pytest.mark.parametrize(
     "run", [RESTLESS, (*OWN, "model._target_=ordinary.Assorted", *THAWING)], ids=["state", "flags"]
 )
+@pytest.mark.slow
 def test_a_rollback_restores_them_too(run):
     """From step 0 and from step 4, which the alarm leaves as it was, it must come to the same."""
     alarm = (

@@ -57,6 +57,7 @@ def test_an_error_in_a_dataset_is_named_and_the_run_resumes_once_it_is_mended(ov
     assert_same_run("straight", "run")
 
 
+@pytest.mark.slow
 def test_an_error_in_validation_keeps_the_epoch():
     run = (
         *RUN,
@@ -98,6 +99,7 @@ def test_weights_that_are_not_finite_are_not_saved():
     assert checkpoint_steps("run") == []
 
 
+@pytest.mark.slow
 def test_nohup_is_respected():
     held = Process("train", *RUN, "run_dir=run", SIGNAL="SIGHUP", SIGNAL_AT=3, prepare=ignore_hangups)
     held.wait(0)

@@ -102,6 +102,7 @@ def healthy_run(target, batch_size, seed):
 
 
 @pytest.mark.parametrize(("target", "batch_size"), [("sine", 8), ("sine", 4), ("skewed", 8), ("classes", 8)])
+@pytest.mark.slow
 def test_a_healthy_noisy_run_raises_no_alarm_but_a_spike_in_it_does(target, batch_size):
     losses, norms = healthy_run(target, batch_size, seed=100)
     assert alarms(losses, norms) == []

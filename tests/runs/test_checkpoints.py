@@ -59,6 +59,7 @@ def test_saving_by_steps_and_by_minutes(monkeypatch):
     assert checkpoint_steps("minutes") == [4, 6, 10, 12]  # the wait begins anew at the epoch's save
 
 
+@pytest.mark.slow
 def test_a_save_reads_no_more_for_many_kept_checkpoints_and_the_end_prunes(monkeypatch):
     reads = []
     monkeypatch.setattr(
