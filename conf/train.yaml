@@ -8,6 +8,7 @@ defaults:
   - scheduler: constant
   - update: plain
   - policy: [progress, profiler, memory, spike]
+  - logger: tensorboard
   - parallel: auto
   - data: pydoc
   - launcher: null
@@ -18,16 +19,19 @@ defaults:
 seed: 0
 run_dir: null    # default: a new folder under outputs/
 resume: null     # a run to continue from its saved config
-init_from: null  # a run whose best weights and vocabulary start this one
+init_from: null  # RUN, RUN@STEP or a weights file, to start this run from
+init_skip: null  # patterns on the names that it is not to load, such as a new head's
 replay: null     # an incident to rerun and diagnose
 trust: false     # lets a saved config name any code
 
 trainer:
   _target_: steadytrain.engine.Trainer
-  max_epochs: 10         # the run ends at whichever limit comes first; null for none
+  # The run ends at whichever limit comes first; null for none.
+  max_epochs: ${if_pretrained:3,10}
   max_steps: null
   steps_per_epoch: null  # default: an epoch is a pass over the data
   log_every: 50
+  log_samples: 3         # texts that a language or translation model writes after each epoch
   accumulate: 1          # batches per step
   clip_norm: null        # each optimizer's file sets one
   device: auto           # auto, cpu, cuda, cuda:N, mps

@@ -13,7 +13,7 @@ from steadytrain.app.job import Job
 from steadytrain.app.launching import launch, run_job
 from steadytrain.engine import Outcome, ParameterGroups, ScheduledOptimizer
 from steadytrain.engine.hardware import choose_device, configure_torch
-from steadytrain.randomness import seed_everything
+from steadytrain.randomness import generators_preserved, seed_everything
 
 
 def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
@@ -59,6 +59,8 @@ def train(job: Job) -> Outcome:
     policies = {
         name: build(f"policy.{name}", node, model=model) for name, node in entries(config, "policy").items()
     }
+    with generators_preserved():  # a tracker's library may draw when it is imported
+        loggers = {name: build(f"logger.{name}", node) for name, node in entries(config, "logger").items()}
     checkpoints = instantiate(config["checkpoint"], _partial_=True)(
         folder=job.folder, processes=job.processes
     )
@@ -70,6 +72,7 @@ def train(job: Job) -> Outcome:
         optimizers=optimizers,
         update=update,
         policies=policies,
+        loggers=loggers,
         checkpoints=checkpoints,
         metrics=config["metrics"],
         signals=job.signals,

@@ -3,14 +3,14 @@
 import re
 import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
-from torch import nn
+from torch import Tensor, nn
 
 from steadytrain.app import live
 from steadytrain.app.arguments import Arguments, key_of
@@ -31,6 +31,7 @@ from steadytrain.boundary.modules import Buffers
 from steadytrain.boundary.packing import pack, unpack
 from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.engine.bindings import apply_attributes
+from steadytrain.engine.frozen import frozen_tensors
 from steadytrain.engine.state import load_for_scoring
 from steadytrain.errors import UsageError, suggest
 from steadytrain.loggers.metrics import read_metrics, tags_of
@@ -38,7 +39,7 @@ from steadytrain.processes import connect
 from steadytrain.randomness import seed_everything
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
-from steadytrain.runs.snapshots import snapshot
+from steadytrain.runs.snapshots import Copier
 from steadytrain.runs.storage import read_manifest, scored_weights
 from steadytrain.tools.saved_run import SavedRun
 
@@ -120,12 +121,12 @@ class Run:
         return [line for line in lines if tag in line]
 
 
-def _state_of(model: nn.Module, task: Task | None = None) -> State:
-    """A copy on the host, as `load_for_scoring` takes it."""
+def _state_of(model: nn.Module, task: Task | None = None, spared: Iterable[Tensor] = ()) -> State:
+    """A copy on the host, as `load_for_scoring` takes it. `spared` tensors stand for themselves."""
     with modes.as_saved(model):
         shared = {"model": model.state_dict(), "buffers": Buffers(model).state_dict()}
         state = {"shared": shared, "ranks": [{"task": task.state_dict() if task else {}}]}
-        return unpack(snapshot(pack(state, "The state")))
+        return unpack(Copier().copy(pack(state, "The state"), spared))
 
 
 def fit(
@@ -248,7 +249,8 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
             data.prepare()
             materialise(model, data, config)
         live.put(config, key, live.node_of(content, live.describe(key, content)))
-    before, trainable = _state_of(model), {one: one.requires_grad for one in model.parameters()}
+    before = _state_of(model, spared=frozen_tensors(model))
+    trainable = {one: one.requires_grad for one in model.parameters()}
     try:
         yield
     finally:

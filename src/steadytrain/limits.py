@@ -12,6 +12,7 @@ CONFIG_BYTES = 4 * 2**20
 CONFIG_VALUES = 100_000  # with each YAML alias counted as what it stands for
 JSON_BYTES = 64 * 2**20  # run.json, a manifest, and their like
 LINE_BYTES = 4 * 2**20  # of metrics.jsonl
+MEDIA_LINE_BYTES = 256 * 2**20  # of media.jsonl
 DEPTH = 32  # of lists and maps in one another
 SWEEP_JOBS = 10_000
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,10 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, tuple):
         values = [map_tensors(function, value) for value in tree]
         return type(tree)(*values) if hasattr(tree, "_fields") else tuple(values)
+    if isinstance(tree, UserDict):  # as transformers' BatchEncoding is
+        wrapper = copy.copy(tree)
+        wrapper.data = map_tensors(function, tree.data)
+        return wrapper
     return tree
 
 

@@ -152,6 +152,8 @@ class Arguments:
             if key == "parallel":
                 saved.pop("parallel", None)
                 defaults.insert(0, {"parallel": value})
+            elif key == "logger":
+                defaults.insert(0, {"logger": re.findall(r"[\w-]+", value)})
             elif override.startswith("+policy@"):
                 # Adding one that the run has would put its settings back to their defaults.
                 overrides += [] if key.rpartition(".")[2] in saved["policy"] else [override]

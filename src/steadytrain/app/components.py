@@ -54,6 +54,7 @@ COMPONENTS = {
         may_not_change=("*.match", "*._target_", "*.scheduler.build.*"), is_map=True, is_fixed_group=False
     ),
     "policy": Component((contracts.Policy,), is_map=True),
+    "logger": Component((contracts.Logger,), is_map=True, is_fixed_group=False),
     "metrics": Component(is_map=True, is_fixed_group=False),
     "parallel": Component((Parallel,), ("processes",), is_fixed_group=False),
     "checkpoint": Component((Checkpoints,), ("folder", "processes"), is_fixed_group=False),
@@ -72,6 +73,7 @@ COMPONENTS = {
             "revision",
             "optimizers",
             "update",
+            "loggers",
         ),
         is_fixed_group=False,
     ),
@@ -96,8 +98,8 @@ def built_nodes(config: Config) -> dict[str, tuple[Component, Any]]:
         for key, one in COMPONENTS.items()
         if not one.is_map and (key in config or not one.is_optional)
     }
-    for name, node in entries(config, "policy").items():
-        nodes[f"policy.{name}"] = COMPONENTS["policy"], node
+    for key in ("policy", "logger"):
+        nodes |= {f"{key}.{name}": (COMPONENTS[key], node) for name, node in entries(config, key).items()}
     for name, entry in entries(config, "optimizers").items():
         for key in ("optimizer", "scheduler") if entry.get("scheduler") else ("optimizer",):
             nodes[f"optimizers.{name}.{key}"] = COMPONENTS[key], entry.get(key)

@@ -16,8 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
-from steadytrain.app.saved_config import leaves
 from steadytrain.errors import UsageError, suggest
+from steadytrain.values import leaves
 
 log = logging.getLogger(__name__)
 

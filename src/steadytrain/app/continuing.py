@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.app.components import Config
-from steadytrain.app.saved_config import describe, differences, is_move, leaves, read_config, unresumable
+from steadytrain.app.saved_config import describe, differences, is_move, read_config, unresumable
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
+from steadytrain.values import leaves
 
 Changes = dict[str, dict[str, Any]]  # "from" and "to", by key
 

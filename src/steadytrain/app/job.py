@@ -127,6 +127,8 @@ class Job:
         except FolderLost:
             outcome = self._rescue(trainer)
         finally:
+            if not (self.owns_process or self.processes.count > 1 or trainer.last_saved or self._has_state):
+                trainer.frozen.put_back_changed()  # `fit` puts back the rest of a model that was never saved
             trainer.close()
             # They may be a caller's objects. The model keeps the values that belong to its weights.
             apply_attributes(trainer.bindings.undriven, task=trainer.parallel.task, update=trainer.update)
@@ -140,7 +142,8 @@ class Job:
             for key in ("update", "optimizers", "param_groups")
             if self.config.get(key) not in (None, {}, PLAIN)
         ]
-        if trainer.update is None and asked:
+        asked = asked if trainer.update is None else []
+        if asked := asked + (["logger"] if self.config.get("logger") and trainer.loggers is None else []):
             raise UsageError(f"{asked[0]} would have no effect: src/train.py does not build it.")
 
     # The life of the job
@@ -266,6 +269,8 @@ class Job:
             folder.point_at(path)
         folder.pin()
         trainer.metrics_log.rescue()
+        if trainer.frozen.is_in_use:  # older states may need files that went with the folder
+            trainer.recorder.ring.states.clear()
         trainer.overwrite_folder()
         reason = (
             f"{lost} was moved or deleted in mid-run. The state and the metrics are saved in {path}, "
@@ -353,7 +358,7 @@ def _standing(trainer: Trainer) -> dict[str, Any]:
         "step": progress.step,
         "epoch": progress.latest_epoch,
         "best": trainer.best or trainer.checkpoints.best_record(),
-        "metrics": progress.metrics | progress.step_metrics | trainer.test_metrics,
+        "metrics": trainer.final_metrics,
     }
 
 

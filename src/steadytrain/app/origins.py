@@ -15,8 +15,8 @@ from steadytrain.app.checking import resolve
 from steadytrain.app.components import Config
 from steadytrain.app.composing import namesake, own_rate
 from steadytrain.app.invocation import Invocation
-from steadytrain.app.saved_config import leaves
 from steadytrain.app.secrets import Secrets
+from steadytrain.values import leaves
 
 log = logging.getLogger(__name__)
 

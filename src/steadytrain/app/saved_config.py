@@ -5,7 +5,7 @@ import glob
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app.components import COMPONENTS, PLAIN, Config, entries
-from steadytrain.engine.evaluation import batch_limits
+from steadytrain.engine.validation import batch_limits
 from steadytrain.errors import UsageError
 from steadytrain.limits import read_yaml_text
+from steadytrain.values import leaves
 
 # They say what to do with a run, and are no part of it.
 INVOCATION_KEYS = ("run_dir", "resume", "replay", "trust")
 # Keys that older runs lack, with the value that stands for what those did.
-_ADDED = {"update._target_": PLAIN["_target_"]}
+_ADDED = {"update._target_": PLAIN["_target_"], "trainer.log_samples": 3}
 
 
 def read_config(path: Path) -> Config:
@@ -33,14 +34,6 @@ def read_config(path: Path) -> Config:
     if not isinstance(config, dict) or "trainer" not in config:
         raise UsageError(f"{path} is not a run's config.")
     return config
-
-
-def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(node, Mapping):
-        for name, child in node.items():
-            yield from leaves(child, f"{prefix}{name}.")
-    else:
-        yield prefix[:-1], node
 
 
 def _settings(config: Config) -> dict[str, Any]:

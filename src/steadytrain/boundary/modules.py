@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from steadytrain.boundary.modes import set_modes
 from steadytrain.boundary.packing import copied
+from steadytrain.boundary.stored import Stored
 from steadytrain.contracts import State
 from steadytrain.tensors import is_sharded, placed_like
 
@@ -22,10 +23,13 @@ def buffer_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 
 def load_weights(model: nn.Module, weights: State) -> None:
     """`load_state_dict`, for a state of this same model, whose buffers may since have changed their shapes."""
-    for key, module, name in buffer_slots(model):
-        if key in weights and _shape(module._buffers[name]) != _shape(weights[key]):
-            _replace(model, module, name, weights[key])
     placed = copy.copy(weights)
+    if stored := {key: one for key, one in weights.items() if isinstance(one, Stored)}:
+        present = model.state_dict(keep_vars=True)
+        placed.update((key, one.for_loading_into(present.get(key))) for key, one in stored.items())
+    for key, module, name in buffer_slots(model):
+        if key in placed and _shape(module._buffers[name]) != _shape(placed[key]):
+            _replace(model, module, name, placed[key])
     for key, current in model.state_dict(keep_vars=True).items():
         if key in placed and key.endswith("_extra_state"):
             placed[key] = copied(placed[key])  # the module keeps the object that it is given
@@ -68,6 +72,8 @@ class Buffers:
             if key not in state:
                 continue
             saved, present = state[key], module._buffers[name]
+            if isinstance(saved, Stored):
+                saved = saved.for_loading_into(present)
             if present is not None and _shape(saved) == _shape(present) and present.is_contiguous():
                 present.detach().copy_(saved)
             # A cache that has grown keeps its length in a plain attribute, which would not go back with it.

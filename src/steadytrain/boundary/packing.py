@@ -10,13 +10,16 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
+from steadytrain.boundary.stored import Stored
 from steadytrain.errors import UsageError
 from steadytrain.tensors import cloned, is_sharded
 
 # A value that torch would not read becomes the list [MARK, its kind, a setting, *its items].
 MARK = "__packed__"
 
-_AS_THEY_ARE = frozenset({type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device})
+_AS_THEY_ARE = frozenset(
+    {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device, Stored}
+)
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[Any, Any] = {None: None, **{one.__name__: one for one in (int, float, list, dict, set)}}
 _UNPACKERS: dict[str, Any] = {

@@ -3,8 +3,8 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -75,7 +75,8 @@ def _set_generator_state(generator: Any, state: Any) -> None:
 class AsFound:
     """Some objects' attributes, parameters and buffers, for `put_back` after a trial."""
 
-    def __init__(self, owners: Mapping[str, Any]) -> None:
+    def __init__(self, owners: Mapping[str, Any], spared: Callable[[Tensor], bool] = lambda _: False) -> None:
+        """The values of `spared` tensors are not copied, nor put back."""
         self._attributes = [(owner, attributes_of(owner)) for owner in owners.values()]
         self._extra = [
             (owner, copied(owner.get_extra_state(), f"{path}.get_extra_state()"))
@@ -89,7 +90,9 @@ class AsFound:
         self._contents = [(one, copy.copy(one)) for one in values if type(one) in (list, dict, set, deque)]
         self._generators = [(one, state) for one in values if (state := generator_state(one)) is not None]
         self._tensors = {
-            one: local_part(one.detach()).to("cpu", copy=True) for one in values if is_dense(one)
+            one: local_part(one.detach()).to("cpu", copy=True)
+            for one in values
+            if is_dense(one) and not spared(one)
         }
 
     def moved(self) -> list[Tensor]:
@@ -117,32 +120,44 @@ class AsFound:
             owner.set_extra_state(state)
 
 
-def as_found(model: nn.Module, task: Task, **others: Any) -> AsFound:
-    return AsFound(
-        dict(model.named_modules(prefix="model")) | modules_of(task, model) | {"task": task} | others
-    )
+def as_found(model: nn.Module, task: Task, spared: Callable[[Tensor], bool], **others: Any) -> AsFound:
+    owners = dict(model.named_modules(prefix="model")) | modules_of(task, model) | {"task": task} | others
+    return AsFound(owners, spared)
+
+
+class Files(Protocol):
+    """Where tensors that have not changed lie, so that they need no copy in memory."""
+
+    def holds(self, tensor: Tensor) -> bool: ...
+    def put_back(self, tensor: Tensor) -> None: ...
 
 
 class RunningState:
     """What every forward pass moves: buffers, and these parameters. Cheap enough to keep at each step."""
 
-    def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
+    def __init__(self, model: nn.Module, parameters: list[Tensor], files: Files) -> None:
         self._slots: list[tuple[Any, str]] = [
             (module._buffers, name) for _, module, name in buffer_slots(model)
         ]
-        self._parameters = parameters
+        self._parameters, self._files = parameters, files
 
     def _tensors(self) -> list[Tensor | None]:
         return [buffers[name] for buffers, name in self._slots] + [*self._parameters]
 
     def copy(self) -> list[Tensor | None]:
+        """A tensor that a file holds stands for itself."""
         if not (self._slots or self._parameters):
             return []
-        return [None if one is None else one.detach().clone() for one in self._tensors()]
+        return [
+            one if one is None or self._files.holds(one) else one.detach().clone() for one in self._tensors()
+        ]
 
     def put_back(self, copies: list[Tensor | None]) -> None:
         for tensor, before in zip(self._tensors(), copies, strict=False):
-            if (
+            if tensor is not None and tensor is before:
+                if not self._files.holds(tensor):
+                    self._files.put_back(tensor)
+            elif (
                 tensor is not None
                 and before is not None
                 and tensor.shape == before.shape

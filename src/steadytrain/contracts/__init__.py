@@ -2,12 +2,14 @@
 
 from steadytrain.contracts.common import Scalars, State, Stateful
 from steadytrain.contracts.data import Batch, BatchStream, Data, Shard
-from steadytrain.contracts.loggers import Sink
+from steadytrain.contracts.loggers import Line, LoggedRun, Logger, Sink
+from steadytrain.contracts.media import Histogram, Image, Media, Text, Values
 from steadytrain.contracts.optim import Averager, Scheduler, Watcher
 from steadytrain.contracts.policies import (
     Alarm,
     EpochFinished,
     EpochStarted,
+    Evaluating,
     GradientsReady,
     Pause,
     Policy,
@@ -37,8 +39,15 @@ __all__ = [
     "Data",
     "EpochFinished",
     "EpochStarted",
+    "Evaluating",
     "GradientsReady",
+    "Histogram",
+    "Image",
+    "Line",
+    "LoggedRun",
+    "Logger",
     "Loss",
+    "Media",
     "Output",
     "Pause",
     "Policy",
@@ -62,8 +71,10 @@ __all__ = [
     "StepValidated",
     "Stop",
     "Task",
+    "Text",
     "Update",
     "ValidationStarted",
     "ValuePolicy",
+    "Values",
     "Watcher",
 ]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 from steadytrain.contracts.common import Scalars, State
+from steadytrain.contracts.media import Values
 
 # Events. Losses, norms and metrics are global: every process sees the same ones.
 
@@ -81,6 +82,16 @@ class ValidationStarted(NamedTuple):
     train_losses: Sequence[float]
 
 
+class Evaluating(NamedTuple):
+    """Sent at the end of each validation, even with no data for one. Gradients are off, and the seed is always the same."""
+
+    step: int
+    epoch: int
+    model: Any  # in eval mode, with the weights that were scored
+    task: Any
+    by_step: bool  # `trainer.validate_every` has asked for it
+
+
 class EpochFinished(NamedTuple):
     """Sent after the epoch's validation, before its line is logged."""
 
@@ -137,7 +148,7 @@ class Alarm:
 
 
 Request = SkipUpdate | Save | Stop | Pause | Alarm
-Reply = Request | Scalars | Iterable[Request | Scalars] | None
+Reply = Request | Values | Iterable[Request | Values] | None
 
 
 @dataclass(frozen=True)
@@ -166,7 +177,7 @@ def ignores_gradients(hook: Hook) -> Hook:
 
 
 class Policy:
-    """Observes events and answers with requests, scalars by tag, or a list of both."""
+    """Observes events and answers with requests, scalars or media by tag, or a list of both."""
 
     watches: str | None = None  # a tag that it reads; checked at start-up
     wants_arrays = False
@@ -191,6 +202,9 @@ class Policy:
         return None
 
     def validation_started(self, event: ValidationStarted) -> Reply:
+        return None
+
+    def while_evaluating(self, event: Evaluating) -> Reply:
         return None
 
     def epoch_finished(self, event: EpochFinished) -> Reply:

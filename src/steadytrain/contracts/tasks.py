@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from steadytrain.contracts.common import Scalars, State
+from steadytrain.contracts.common import State
+from steadytrain.contracts.media import Values
 from steadytrain.values import Mode
 
 
@@ -20,7 +21,7 @@ class Output:
     count: float | Tensor  # the tokens or samples summed over, or the sum of their weights; it may be 0
     objective: Tensor | None = None  # optimised in place of `loss`
     parts: Mapping[str, Tensor] = field(default_factory=dict)  # named terms of the objective
-    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # each a sum, or one per sample
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # each a sum, one per sample, or media
     arrays: Mapping[str, Any] = field(default_factory=dict)  # in evaluation, for `arrays` and `metrics`
     metric_counts: Mapping[str, float | Tensor] = field(
         default_factory=dict
@@ -32,7 +33,7 @@ class Task(ABC):
 
     domain: str | None = None
     counts_tokens = False  # adds ppl, bpc and speed/tokens_per_second
-    wants_arrays = False  # turns `summarise` on
+    wants_arrays: bool | tuple[str, ...] = False  # turns `summarise` on, with all arrays or with these
     metric_modes: ClassVar[Mapping[str, Mode]] = {}  # by name, as in {"f1": "max"}: which way is better
 
     @abstractmethod
@@ -45,9 +46,13 @@ class Task(ABC):
         """One line of text per sample, for incidents."""
         return []
 
-    def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Scalars:
+    def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
         """Metrics of a whole split, from its joined `Output.arrays`."""
         return {}
+
+    def examples_to_log(self, model: Any, batch: Any, count: int) -> list[str]:
+        """What the model makes of the first samples of a validation batch. It is logged as val/samples."""
+        return []
 
     def to(self, device: torch.device) -> None:
         for value in vars(self).values():

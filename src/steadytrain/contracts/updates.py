@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from steadytrain.contracts.common import Scalars, State
+from steadytrain.contracts.common import State
+from steadytrain.contracts.media import Values
 from steadytrain.contracts.tasks import Output
 
 MAIN = "main"  # the name of `optimizer`, beside those in `optimizers`
@@ -57,8 +58,8 @@ class Step(Protocol):
 class Update:
     """Called once a step. This one trains every optimizer on the task's loss; subclasses do otherwise."""
 
-    def __call__(self, step: Step) -> Scalars | None:
-        """Scalars that it returns are logged as update/NAME_step."""
+    def __call__(self, step: Step) -> Values | None:
+        """Scalars and media that it returns are logged as update/NAME_step."""
         step.gradients(of=step.optimizers)
         step.apply(step.optimizers)
         return None

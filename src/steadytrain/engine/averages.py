@@ -13,6 +13,7 @@ from steadytrain.boundary.packing import copied
 from steadytrain.boundary.side_effects import as_found
 from steadytrain.contracts import Averager, BatchStream, State
 from steadytrain.engine.evaluation import Evaluator, using_averages
+from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.errors import describe_error
 
 log = logging.getLogger(__name__)
@@ -45,9 +46,11 @@ class ScheduleFree:
 class Averages:
     """Those of all of a run's averagers."""
 
-    def __init__(self, averagers: Sequence[Averager], evaluator: Evaluator, stream: BatchStream) -> None:
+    def __init__(
+        self, averagers: Sequence[Averager], evaluator: Evaluator, stream: BatchStream, frozen: FrozenTensors
+    ) -> None:
         """`stream` is the training stream, at its start."""
-        self._averagers, self._evaluator = averagers, evaluator
+        self._averagers, self._evaluator, self._frozen = averagers, evaluator, frozen
         self._model = evaluator.parallel.model
         self._stream, self._start = stream, copied(stream.state_dict(), "The stream's state_dict()")
         self._measured: tuple[int, dict[Tensor, Tensor]] | None = None
@@ -84,7 +87,7 @@ class Averages:
         """As `torch.optim.swa_utils.update_bn` does, on the first batches of the first pass."""
         position, found = (
             copied(self._stream.state_dict()),
-            as_found(self._model, self._evaluator.parallel.task),
+            as_found(self._model, self._evaluator.parallel.task, self._frozen.holds),
         )
         try:
             with self._evaluator.isolated():

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from steadytrain.boundary.scalars import as_scalar
+from steadytrain.boundary.media import as_logged
+from steadytrain.contracts import Media
 from steadytrain.errors import UsageError, suggest
 from steadytrain.values import import_function
 
@@ -50,6 +51,11 @@ class CustomMetric:
         except ValueError:
             pass  # a built-in without a signature
 
+    @property
+    def outputs(self) -> set[str]:
+        """The outer names of the arrays that it takes."""
+        return {str(field).partition("/")[0] for field in self._maps["output"].values()}
+
     def pick(self, batch: Any) -> dict[str, Any]:
         """The fields of one batch that this metric needs, by argument. A pair has `input` and `target`."""
         if isinstance(batch, tuple | list):
@@ -73,5 +79,5 @@ class CustomMetric:
             for name, array in arrays.items()
         }
 
-    def compute(self, arguments: Mapping[str, Any]) -> float:
-        return as_scalar(self._function(**arguments, **self._maps["kwargs"]), self._key)
+    def compute(self, arguments: Mapping[str, Any]) -> float | Media:
+        return as_logged(self._function(**arguments, **self._maps["kwargs"]), self._key)

@@ -1,10 +1,9 @@
 """One pass over a held-out split. It leaves the model, the task and the RNG as it found them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +12,16 @@ from torch import Tensor
 
 from steadytrain.arrays import flatten, join
 from steadytrain.boundary import modes
+from steadytrain.boundary.media import apart, as_logged, take_media
+from steadytrain.boundary.outputs import as_output
 from steadytrain.boundary.packing import copied
-from steadytrain.boundary.scalars import as_scalar, check_output, read_sums
-from steadytrain.contracts import Batch, BatchStream, Output
+from steadytrain.boundary.scalars import check_output, read_sums
+from steadytrain.contracts import Batch, Media, Output
 from steadytrain.engine.custom_metrics import CustomMetric
-from steadytrain.engine.debugging import FEW
 from steadytrain.engine.hardware import Precision, autocast
 from steadytrain.engine.parallel import Parallel
 from steadytrain.engine.sums import add_batch, named_sums
-from steadytrain.engine.tags import mean_scalars, on_step_axis, prefix_of
+from steadytrain.engine.tags import gives_way, mean_scalars, prefix_of
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved, seed_everything
 from steadytrain.tensors import to_device
@@ -32,6 +32,7 @@ class Evaluation(NamedTuple):
 
     metrics: dict[str, float]  # by tag
     arrays: dict[str, np.ndarray]
+    media: dict[str, Media]  # by tag
 
 
 @contextmanager
@@ -71,14 +72,16 @@ class Evaluator:
         names_only: bool = False,
     ) -> Evaluation | None:
         """None if any process was told to stop. With `names_only`, custom metrics are checked but not called."""
-        gathering = keep_arrays or self._task.wants_arrays or bool(self._metrics)
+        gathering = keep_arrays or bool(self._task.wants_arrays or self._metrics)
+        wanted = None if keep_arrays else self._wanted_arrays()
         results: list[Any] | None = []
+        media: dict[str, Any] = {}
         with self.isolated(), modes.evaluating(self.parallel.model):
             for batch in batches:
                 if should_stop():
                     results = None
                     break
-                results.append(self._step(batch, gathering))  # type: ignore[union-attr]
+                results.append(self._step(batch, gathering, wanted, media))  # type: ignore[union-attr]
         # Read only now, so that a GPU is never left waiting for the host.
         mine = results and [result and (self._read(result[0]), *result[1:]) for result in results]
         everyone: list[Any] = self.parallel.processes.gather(mine)
@@ -89,28 +92,61 @@ class Evaluator:
         for sums, *_ in in_order:
             add_batch(totals, sums)
         prefix = prefix_of(split)
-        scalars = mean_scalars(prefix, totals, self._task.counts_tokens)
-        if not gathering:
-            return Evaluation(scalars, {})
-        _, samples, outputs, picked = zip(*in_order, strict=True)
-        arrays, indices = join(outputs), list(chain.from_iterable(samples))
+        values: dict[str, Any] = mean_scalars(prefix, totals, self._task.counts_tokens)
+        values |= {f"{prefix}/{name}": one for name, one in media.items()}
+        arrays: dict[str, np.ndarray] = {}
+        if gathering:
+            _, samples, outputs, picked = zip(*in_order, strict=True)
+            arrays, indices = join(outputs), list(chain.from_iterable(samples))
+            self._add_whole_split(values, split, indices, arrays, picked, names_only)
+            if "sample_index" in arrays:
+                raise UsageError(
+                    "The array name 'sample_index' is taken by the samples' indices. Rename yours."
+                )
+            arrays = (
+                self._without_private(arrays) | {"sample_index": np.array(indices)} if keep_arrays else {}
+            )
+        scalars, media = apart(values)
+        return Evaluation(scalars, arrays, media)
+
+    def _wanted_arrays(self) -> set[str] | None:
+        """The names of those that the task and the custom metrics read; None for all."""
+        if not isinstance(of_task := self._task.wants_arrays or (), tuple):
+            return None
+        return set(chain(of_task, *(metric.outputs for metric in self._metrics)))
+
+    def _without_private(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Those that a task names for its own `summarise`, with an underscore, go into no file."""
+        named = self._task.wants_arrays if isinstance(self._task.wants_arrays, tuple) else ()
+        return {name: array for name, array in arrays.items() if not (name in named and name.startswith("_"))}
+
+    def _add_whole_split(
+        self,
+        values: dict[str, Any],
+        split: str,
+        indices: list[int],
+        arrays: dict[str, np.ndarray],
+        picked: Sequence[Any],
+        names_only: bool,
+    ) -> None:
+        """Adds what cannot be summed batch by batch: the task's `summarise`, and the custom metrics."""
+        prefix, summary = prefix_of(split), self._task.summarise(split, indices, arrays)
         extra = [
-            (name, as_scalar(value, f"The '{name}' of {type(self._task).__name__}.summarise"))
-            for name, value in self._task.summarise(split, indices, arrays).items()
+            (name, as_logged(value, f"The '{name}' of {type(self._task).__name__}.summarise"))
+            for name, value in summary.items()
         ]
         for metric, fields in zip(self._metrics, zip(*picked, strict=True), strict=True):
             arguments = metric.arguments(join(fields), arrays)
             with generators_preserved(self._device):
                 extra.append((metric.name, math.nan if names_only else metric.compute(arguments)))
+        summed = set(values)
         for name, value in extra:
-            if f"{prefix}/{name}" in scalars:
-                raise UsageError(
-                    f"metrics.{name}: the task already reports {prefix}/{name}. Choose another name."
-                )
-            scalars[f"{prefix}/{name}"] = value
-        if "sample_index" in arrays:
-            raise UsageError("The array name 'sample_index' is taken by the samples' indices. Rename yours.")
-        return Evaluation(scalars, {**arrays, "sample_index": np.array(indices)} if keep_arrays else {})
+            tag = f"{prefix}/{name}"
+            if tag in summed and name in summary and (gives_way(tag) or isinstance(value, Media)):
+                continue
+            if tag in summed or (tag in values and not (gives_way(tag) or isinstance(values[tag], Media))):
+                raise UsageError(f"metrics.{name}: the task already reports {tag}. Choose another name.")
+            values[tag] = value
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -128,73 +164,34 @@ class Evaluator:
     def forward(self, batch: Batch) -> Output:
         if batch.fresh:
             self._task.reset()
-        data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
+        data = self.on_device(batch)
         with self._autocast:
-            return self._task.step(self.parallel.model, data)
+            return as_output(self._task.step(self.parallel.model, data), data, "The task's step")
 
-    def _step(self, batch: Batch, gathering: bool) -> tuple[Any, ...] | None:
+    def on_device(self, batch: Batch) -> Any:
+        return batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
+
+    def _step(
+        self, batch: Batch, gathering: bool, wanted: set[str] | None, media: dict[str, Any]
+    ) -> tuple[Any, ...] | None:
+        """Adds to `media` those that this batch is the first to give."""
         if batch.filler:
             return None
-        sums = named_sums(output := self.forward(batch))
-        if not sums.keys() <= self._checked_names:
+        output = self.forward(batch)
+        if not named_sums(output).keys() <= self._checked_names:
+            for name, one in take_media(output).items():
+                if name not in media:
+                    media[name] = as_logged(one, f"Output.metrics['{name}']")
             check_output(output, len(batch.samples))
-            self._checked_names.update(sums)
+            self._checked_names.update(named_sums(output))
         if not gathering:
-            return (sums,)
+            return (named_sums(output),)
+        arrays = output.arrays
+        # If a metric names one that is not there, all stay, so that the error can suggest another.
+        if wanted is not None and all(one.outputs <= arrays.keys() for one in self._metrics):
+            arrays = {name: array for name, array in arrays.items() if name in wanted}
         picked = [flatten(metric.pick(batch.data)) for metric in self._metrics]
-        return sums, list(batch.samples), flatten(output.arrays), picked
+        return named_sums(output), list(batch.samples), flatten(arrays), picked
 
     def _read(self, sums: dict[str, Any]) -> dict[str, float]:
         return dict(zip(sums, read_sums(list(sums.values()), self._device.type == "cpu"), strict=True))
-
-
-def batch_limits(validate_every: Any, validation_batches: Any, debug: Any) -> dict[str, int | None]:
-    """How many batches of a held-out set are read: by "epoch", in the "test", and by "step" if that is on."""
-    few = FEW if debug in ("quick", "overfit") else None
-    if validate_every:
-        return {"epoch": few, "test": few, "step": few or validation_batches}
-    return {"epoch": few or validation_batches, "test": few}
-
-
-@dataclass
-class Validation:
-    """A run's validation sets. They are scored on the averaged weights, where there are any."""
-
-    evaluator: Evaluator
-    streams: Mapping[str, BatchStream]  # by split
-    averages: Callable[[], Mapping[Tensor, Tensor]]
-    keep_arrays: bool  # of "valid", at an epoch's end
-    limits: Mapping[str, int | None]  # from `batch_limits`
-
-    def __post_init__(self) -> None:
-        self._starts = {split: stream.state_dict() for split, stream in self.streams.items()}
-
-    def tags(self) -> set[str]:
-        """Those of an epoch. It runs one batch of each set to learn them."""
-        passes = (
-            self.evaluator.run(split, self._batches(split, 1), names_only=True) for split in self.streams
-        )
-        return {tag for one in passes if one for tag in one.metrics}
-
-    def run(self, should_stop: Callable[[], bool], by_step: bool = False) -> Evaluation | None:
-        """None if it was told to stop."""
-        joined = Evaluation({}, {})
-        with using_averages(self.averages() if self.streams else {}):
-            for split in self.streams:
-                one = self.evaluator.run(
-                    split,
-                    self._batches(split, self.limits.get("step" if by_step else "epoch")),
-                    keep_arrays=self.keep_arrays and split == "valid" and not by_step,
-                    should_stop=should_stop,
-                )
-                if one is None:
-                    return None
-                joined.metrics.update(
-                    {on_step_axis(tag) if by_step else tag: one.metrics[tag] for tag in one.metrics}
-                )
-                joined.arrays.update(one.arrays)
-        return joined
-
-    def _batches(self, split: str, limit: int | None) -> Iterator[Batch]:
-        self.streams[split].load_state_dict(self._starts[split])
-        return islice(self.streams[split].one_pass(), limit)

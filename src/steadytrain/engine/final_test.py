@@ -25,7 +25,7 @@ def score_test_split(trainer: "Trainer") -> dict[str, float] | None:
     if not (trainer.test and "test" in trainer.data.splits):
         return {}
     chosen = processes.on_main(checkpoints.choose_for_test)
-    saved, final_task = storage.read_state(chosen.path), copied(task.state_dict())
+    saved, final_task = storage.read_state(chosen.path, lazily=True), copied(task.state_dict())
     load_for_scoring(model, task, saved, storage.scored_weights(saved["shared"]), processes.rank)
     apply_attributes(storage.read_manifest(chosen.path)["attributes"], model=model, task=task)
     stream = trainer.streams["test"] = trainer.data.stream("test", trainer.seed, processes.shard)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from steadytrain.boundary.outputs import as_output
 from steadytrain.contracts import Loss, Output, Task
 from steadytrain.engine import shard_guards
 from steadytrain.errors import UsageError
@@ -30,8 +31,7 @@ class _TaskStep(nn.Module):
         task, model = self._parts
         output = (loss or task.step)(model, batch)
         if not isinstance(output, Output):
-            what = "A loss" if loss else "The task's step"
-            raise UsageError(f"{what} must return Output(summed loss, count), not a {type(output).__name__}.")
+            output = as_output(output, batch, "A loss" if loss else "The task's step")
         return output.loss if output.objective is None else output.objective, output
 
 

@@ -28,12 +28,12 @@ def replay(trainer: Trainer, incident: Path) -> str:
     # Two steps back if possible, to have an ordinary step to compare with.
     start = max((at for at in states if at < step - 1), default=step - 1)
     torch.set_num_threads(report["threads"])
-    trainer.load(read_state(states[start]))
+    trainer.load(read_state(states[start], lazily=True))
     vars(trainer.recorder.rollbacks).update(report["ledger"])
     trainer.check()
     trainer.start_policies()
     _run_until(trainer, max(start, step - 2))
-    before = snapshot(trainer.registry.state_dict())
+    before = snapshot(trainer.frozen.set_apart(trainer.registry.state_dict()))
 
     # Once untouched, for the loss; then again with hooks, which compiled code would not see.
     _run_until(trainer, step - 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from steadytrain.boundary.scalars import as_scalar
+from steadytrain.boundary.media import as_logged
 from steadytrain.contracts import Alarm, Pause, Policy, Request, Save, SkipUpdate, State, Stop
 from steadytrain.engine.state import Progress
 from steadytrain.errors import UsageError
@@ -23,6 +23,7 @@ _EVENTS = (
     "step_finished",
     "step_validated",
     "validation_started",
+    "while_evaluating",
     "epoch_finished",
     "run_finished",
 )
@@ -110,8 +111,11 @@ class Policies:
             hasattr(hook, "ignores_gradients") for _, hook in self._listeners["gradients_ready"]
         )
 
-    def emit(self, hook: str, event: Any, scalars: dict[str, float], suffix: str = "") -> None:
-        """The scalars that they answer with are added to `scalars`."""
+    def listen_to(self, hook: str) -> bool:
+        return bool(self._listeners[hook])
+
+    def emit(self, hook: str, event: Any, scalars: dict[str, Any], suffix: str = "") -> None:
+        """The scalars and media that they answer with are added to `scalars`."""
         for name, listener in self._listeners[hook]:
             reply = listener(event)
             if reply is None:
@@ -121,7 +125,7 @@ class Policies:
                     self._requests.queue.append(item)
                 elif isinstance(item, Mapping):
                     for tag, value in item.items():
-                        scalars[(tag if "/" in tag else f"policy/{name}/{tag}") + suffix] = as_scalar(
+                        scalars[(tag if "/" in tag else f"policy/{name}/{tag}") + suffix] = as_logged(
                             value, f"policy.{name}'s '{tag}'"
                         )
                 else:

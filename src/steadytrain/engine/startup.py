@@ -13,9 +13,10 @@ from steadytrain.boundary.packing import copied
 from steadytrain.boundary.side_effects import AsFound, as_found, held_by, modules_of
 from steadytrain.contracts import Averager, Batch, BatchStream, Data, Policy, Recording, Stateful, Update
 from steadytrain.engine.averages import ScheduleFree
+from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.engine.optimizers import Optimizers
 from steadytrain.engine.step import Step
-from steadytrain.engine.tags import on_step_axis, step_scalars
+from steadytrain.engine.tags import on_step_axis, step_values
 from steadytrain.errors import UsageError, suggest
 from steadytrain.improvement import Ranks, known_mode
 from steadytrain.processes import Processes
@@ -105,10 +106,13 @@ def _only_one(role: str, candidates: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def leaving_no_trace(step: Step, stream: BatchStream, device: torch.device) -> Iterator[AsFound]:
+def leaving_no_trace(
+    step: Step, stream: BatchStream, frozen: FrozenTensors, device: torch.device
+) -> Iterator[AsFound]:
+    """It leaves the tensors that `frozen` holds to the caller."""
     parts: dict[str, Stateful] = {"The stream": stream, "task": step.task, "update": step.update}
     states = {name: copied(part.state_dict(), f"{name}.state_dict()") for name, part in parts.items()}
-    found = as_found(step.model, step.task, update=step.update)
+    found = as_found(step.model, step.task, frozen.holds, update=step.update)
     with generators_preserved(device):
         try:
             yield found
@@ -125,7 +129,7 @@ def probe(step: Step, batch: Batch) -> dict[str, dict[str, float]]:
     for parameter in own.values():
         parameter.grad = None
     step.rehearse([batch])
-    step_scalars(step)  # refuses what it could not log
+    step_values(step)  # refuses what it could not log
     if untrained := [path for path, parameter in own.items() if parameter.grad is not None]:
         raise UsageError(
             f"{untrained[0]} is a parameter of the task, so it would be neither trained nor saved. Move it into the "
@@ -141,9 +145,9 @@ def probe(step: Step, batch: Batch) -> dict[str, dict[str, float]]:
     return {name: result.sums for name, result in step.results.items()}
 
 
-def moved_by_forward(found: AsFound, step: Step, processes: Processes) -> list[Tensor]:
+def moved_by_forward(found: AsFound, frozen: FrozenTensors, step: Step, processes: Processes) -> list[Tensor]:
     """The parameters that the rehearsal has moved in any process. An update of the user's may move those it trains."""
-    moved = set(found.moved())
+    moved = {*found.moved(), *frozen.put_back_changed()}
     parameters = [one for one in step.model.parameters() if step.is_plain or not one.requires_grad]
     return list(compress(parameters, processes.sum([float(one in moved) for one in parameters] or [0.0])))
 

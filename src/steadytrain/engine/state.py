@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.boundary import modes
+from steadytrain.boundary.media import from_plain, to_plain
 from steadytrain.boundary.modules import Buffers, Flags, load_weights
 from steadytrain.boundary.packing import copied, pack
 from steadytrain.contracts import MAIN, State, Stateful, StepResult, Task
 from steadytrain.engine.optimizers import Optimizers
+from steadytrain.improvement import is_step_tag
 from steadytrain.processes import Processes
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ class Progress:
     epoch_steps: int = 0
     sums: dict[str, float] = field(default_factory=dict)
     losses: "array[float]" = field(default_factory=lambda: array("d"))
-    scalars: dict[str, float] = field(default_factory=dict)  # from policies, for the epoch's line
+    scalars: dict[str, Any] = field(default_factory=dict)  # from policies, for the epoch's line; media too
     lr: float = 0.0  # of the latest update, apart from its batch's own scale
     best: dict[str, Any] | None = None  # over whole epochs
     ranking: str = ""  # the mode and metric that chose `best`
@@ -74,7 +76,7 @@ class Progress:
 
     def has_logged(self, line: Mapping[str, Any]) -> bool:
         """Whether a line of metrics.jsonl belongs to the past of this state."""
-        if self.step_validation_due and line["step"] == self.step and "val/loss_step" in line:
+        if self.step_validation_due and line["step"] == self.step and _is_of_step_validation(line):
             return False
         return line["step"] <= self.step and (
             line["axis"] == "step" or line["epoch"] < self.epoch + self.is_cut_short
@@ -99,10 +101,20 @@ class Progress:
         return self.epoch_steps - len(self.losses) - self.steps_without_main
 
     def state_dict(self) -> State:
-        return {**vars(self), "losses": torch.from_numpy(np.array(self.losses))}
+        return {
+            **vars(self),
+            "losses": torch.from_numpy(np.array(self.losses)),
+            "scalars": to_plain(self.scalars),
+        }
 
     def load_state_dict(self, state: State) -> None:
         vars(self).update(vars(Progress()) | state, losses=array("d", state["losses"].tolist()))
+        self.scalars = from_plain(self.scalars)
+
+
+def _is_of_step_validation(line: Mapping[str, Any]) -> bool:
+    """Of metrics.jsonl, or of media.jsonl, whose tags are under `values`."""
+    return "val/loss_step" in line or any(map(is_step_tag, line.get("values", ())))
 
 
 @dataclass

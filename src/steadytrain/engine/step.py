@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import _engine_run_backward
 
+from steadytrain.boundary.media import take_media
 from steadytrain.boundary.modes import allowing_one_sample
 from steadytrain.boundary.packing import copied
 from steadytrain.boundary.scalars import check_output, host_sum
 from steadytrain.boundary.side_effects import RunningState
-from steadytrain.contracts import MAIN, Batch, Loss, Output, State, StepResult, Update
+from steadytrain.contracts import MAIN, Batch, Loss, Media, Output, State, StepResult, Update
+from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.engine.hardware import LossScaler, Precision, autocast
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
@@ -58,6 +60,7 @@ class Step:
         update: Update,
         precision: Precision,
         find_anomalies: bool,
+        frozen: FrozenTensors,
         judge_sees_gradients: bool = False,
     ) -> None:
         self.task, self.model, self.update = parallel.task, parallel.model, update
@@ -72,7 +75,7 @@ class Step:
         self._run_backward = (
             Variable._execution_engine.run_backward if self._on_host else _engine_run_backward
         )
-        self._running_state = RunningState(self.model, parallel.moved_by_forward)
+        self._running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
         self._checked_names: set[str] = set()
         self._is_rehearsal = False
         if not self.is_plain:
@@ -153,8 +156,11 @@ class Step:
         if self._is_rehearsal:
             self._parallel.adapt_to(objective)
         if self._is_rehearsal or not output.metrics.keys() <= self._checked_names:
+            self.media = take_media(output) | self.media
             check_output(output, len(batch.samples))
             self._checked_names.update(output.metrics)
+        if self.is_plain:  # nothing reads them, and they would outlive the batch
+            output.arrays = {}
         count: Any = output.count
         if type(count) is not int:  # the host does not wait for one that is on the device
             count = host_sum(count) if getattr(count, "is_cpu", True) else _NOMINAL_COUNT
@@ -213,6 +219,7 @@ class Step:
         self.turns: dict[str, Turn] = {}
         self.results: dict[str, StepResult] = {}  # each optimizer's first, whose loss is the one reported
         self.judged: list[StepResult] = []  # in order; a replay stops at one of them
+        self.media: dict[str, Media] = {}  # among the metrics of the first batch that had them
         self._carried: dict[Loss | None, State] = {}  # the task's state before each loss first ran
         self._running_state_before = self._running_state.copy()
 

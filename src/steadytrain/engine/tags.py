@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
-from steadytrain.boundary.scalars import as_scalar
+from steadytrain.boundary.media import as_logged
 from steadytrain.contracts import MAIN, Scalars
 from steadytrain.engine.step import Step
 from steadytrain.engine.sums import COUNT_OF
@@ -24,13 +25,16 @@ def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, f
     return scalars
 
 
-def step_scalars(step: Step) -> dict[str, float]:
-    """Of each optimizer for which the step has computed gradients."""
+def step_values(step: Step) -> dict[str, Any]:
+    """The update's own, the task's media, and the scalars of each optimizer that has got gradients."""
     if not isinstance(step.scalars, Mapping | None):
         raise UsageError(f"{type(step.update).__name__} returned {step.scalars!r}, not a dict of scalars.")
     scalars = {
-        f"update/{name}_step": as_scalar(value, f"The update's '{name}'")
+        f"update/{name}_step": as_logged(value, f"The update's '{name}'")
         for name, value in (step.scalars or {}).items()
+    }
+    scalars |= {
+        f"train/{name}_step": as_logged(one, f"Output.metrics['{name}']") for name, one in step.media.items()
     }
     for name, turn in step.turns.items():
         own = "" if name == MAIN else f"/{name}"
@@ -53,6 +57,11 @@ def epoch_scalars(sums: Mapping[str, Scalars], seconds: float, counts_tokens: bo
     if counts_tokens:
         scalars["speed/tokens_per_second"] = busiest.get("count", 0.0) / seconds
     return scalars
+
+
+def gives_way(tag: str) -> bool:
+    """Whether it is one that our tasks add unasked. A user's own value of that name takes its place."""
+    return tag.partition("/")[2].removesuffix("_step") in ("macro_f1", "mcc", "auroc", "mae", "rmse")
 
 
 def prefix_of(split: str) -> str:

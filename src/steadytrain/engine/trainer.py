@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from steadytrain.boundary import modes
+from steadytrain.boundary.media import apart
 from steadytrain.boundary.modules import Buffers, ExtraState
 from steadytrain.boundary.packing import copied
 from steadytrain.boundary.unsaved import UnsavedAttributes
@@ -20,7 +22,9 @@ from steadytrain.contracts import (
     Data,
     EpochFinished,
     EpochStarted,
+    Evaluating,
     GradientsReady,
+    Logger,
     Policy,
     RunFinished,
     RunStarted,
@@ -39,8 +43,9 @@ from steadytrain.contracts import (
 from steadytrain.engine import debugging, startup, tags
 from steadytrain.engine.averages import Averages
 from steadytrain.engine.bindings import Bindings
-from steadytrain.engine.evaluation import Evaluation, Evaluator, Validation, batch_limits
+from steadytrain.engine.evaluation import Evaluation, Evaluator
 from steadytrain.engine.final_test import score_test_split
+from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.engine.hardware import Precision, synchronize
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
@@ -48,6 +53,7 @@ from steadytrain.engine.requests import Outcome, Policies, Requests, Signals
 from steadytrain.engine.salvage import save_last_whole_step
 from steadytrain.engine.state import Progress, Registry, Timing, own_part
 from steadytrain.engine.step import Step
+from steadytrain.engine.validation import Validation, batch_limits
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.loggers.metrics import MetricsLog
 from steadytrain.randomness import Generators, derive_seed, generators_preserved, seed_everything
@@ -58,6 +64,7 @@ from steadytrain.runs.best import Best
 from steadytrain.runs.checkpoints import Checkpoints
 from steadytrain.runs.folder import FolderLost
 from steadytrain.runs.snapshots import Copier
+from steadytrain.runs.storage import remove_unused_frozen
 from steadytrain.tensors import local_part
 from steadytrain.values import Count, Natural, Positive
 
@@ -80,6 +87,7 @@ class Trainer:
     revision: int = 0  # how often resumes have changed the config
     optimizers: Mapping[str, ScheduledOptimizer] = field(default_factory=dict)  # beside the main one
     update: Update | None = None
+    loggers: Mapping[str, Logger] | None = None
 
     # conf/train.yaml explains these.
     max_epochs: Count | None = None
@@ -98,6 +106,7 @@ class Trainer:
     validate_every: Count | None = None
     validation_batches: Count | None = None
     debug: debugging.Debug | None = None
+    log_samples: Natural = 3
 
     def __post_init__(self) -> None:
         model, task, processes = self.parallel.model, self.parallel.task, self.parallel.processes
@@ -106,7 +115,9 @@ class Trainer:
         self.requests = Requests(self.signals, processes, self.progress, self.revision)
         self.dispatch = Policies(self.policies, self.requests)
         self.recorder = Recorder(startup.find_recording(self.policies), task, processes)
-        self.metrics_log = MetricsLog(self.checkpoints.folder)
+        self.metrics_log = MetricsLog(self.checkpoints.folder, self.loggers or {})
+
+        self.frozen = FrozenTensors(model, self.checkpoints.folder, processes)
 
         main = ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm)
         update = startup.checked_update(self.update)
@@ -117,6 +128,7 @@ class Trainer:
             update,
             self.precision,
             self.debug == "anomaly",
+            self.frozen,
             self.dispatch.see_gradients,
         )
         self.bindings = Bindings(
@@ -190,7 +202,7 @@ class Trainer:
                 break
             if requests.save:
                 self.save()
-            self.recorder.snapshot_if_due(progress.step, self.registry.state_dict)
+            self.recorder.snapshot_if_due(progress.step, self._state_to_copy)
         return None if progress.step == until else self._finish()
 
     def advance(self) -> Verdict | None:
@@ -257,7 +269,7 @@ class Trainer:
             self.dispatch.emit("epoch_started", EpochStarted(progress.step, progress.epoch), progress.scalars)
         self._step_began, batches = perf_counter(), self._fetch()
         self._step_fetched = perf_counter()
-        self._step_scalars: dict[str, float] = {}
+        self._step_scalars: dict[str, Any] = {}
         if self.bindings.by_step:
             self.bindings.drive(progress.epoch, progress.step + 1, self.bindings.by_step)
         self.dispatch.emit(
@@ -337,12 +349,12 @@ class Trainer:
         if logged:
             self._log_step()
         elif self.optimizers:  # an optimizer whose turns fall between the logged steps must still be seen
-            progress.unlogged |= tags.step_scalars(step)
+            progress.unlogged |= apart(tags.step_values(step))[0]
         return self._judge(updated=True)
 
     def _log_step(self) -> None:
         progress = self.progress
-        line, progress.unlogged = self._step_scalars | progress.unlogged | tags.step_scalars(self.step), {}
+        line, progress.unlogged = self._step_scalars | progress.unlogged | tags.step_values(self.step), {}
         if self.step.was_dropped:
             line["train/skipped_step"] = 1.0
         line |= {f"policy/{name}_step": self.bindings.values[name] for name in self.bindings.by_step}
@@ -362,7 +374,8 @@ class Trainer:
         self.dispatch.emit("validation_started", event, progress.scalars)
 
     def weights_are_finite(self) -> bool:
-        finite = all(local_part(weight).isfinite().all() for weight in self.parallel.model.parameters())
+        weights = filterfalse(self.frozen.holds, self.parallel.model.parameters())
+        finite = all(local_part(weight).isfinite().all() for weight in weights)
         return not self.parallel.processes.any(not finite)
 
     def _validate(self, by_step: bool = False) -> Evaluation | None:
@@ -378,6 +391,12 @@ class Trainer:
         if evaluation is None:
             self.requests.agree()
         return evaluation
+
+    def _emit_evaluating(self, by_step: bool) -> dict[str, Any]:
+        progress, parallel, values = self.progress, self.parallel, dict[str, Any]()
+        event = Evaluating(progress.step, progress.epoch, parallel.model, parallel.task, by_step)
+        self.dispatch.emit("while_evaluating", event, values, "_step" if by_step else "")
+        return parallel.processes.gather(values)[0]  # any of them may decide what is best
 
     def _validate_what_is_due(self) -> None:
         if self.progress.step_validation_due:
@@ -395,8 +414,8 @@ class Trainer:
         self.dispatch.emit(
             "step_validated", StepValidated(progress.step, progress.epoch, dict(line)), line, "_step"
         )
-        progress.step_metrics = line
-        self.metrics_log.write("step", progress.step, progress.epoch, line)
+        self.metrics_log.write("step", progress.step, progress.epoch, {**evaluation.media, **line})
+        progress.step_metrics = line = apart(line)[0]
         for optimizer in self._all_optimizers.values():
             optimizer.scheduler.step_validated(line)
         progress.best = checkpoints.criterion.best_with(progress.best, line, progress.step)
@@ -424,7 +443,7 @@ class Trainer:
     def _report_epoch(self, evaluation: Evaluation) -> None:
         progress, metric = self.progress, self.checkpoints.metric
         trained = self._train_scalars({MAIN: progress.sums, **progress.other_sums}, self.timing.train)
-        line = progress.scalars | trained | evaluation.metrics
+        line, media = apart(progress.scalars | trained | evaluation.metrics)
         if progress.skipped_steps:
             line["train/skipped_steps"] = float(progress.skipped_steps)
         line |= self._best_scalars(line)
@@ -438,9 +457,12 @@ class Trainer:
             arrays=evaluation.arrays,
             recorder_bytes=self.recorder.ring.bytes,
         )
-        added: dict[str, float] = {}
+        added: dict[str, Any] = {}
         self.dispatch.emit("epoch_finished", event, added)
-        if taken := added.keys() & line.keys() - progress.scalars.keys():
+        added, added_media = apart(added)
+        if taken := [
+            tag for tag in added.keys() & line.keys() - progress.scalars.keys() if not tags.gives_way(tag)
+        ]:
             raise UsageError(
                 f"A policy logs '{min(taken)}', which the run logs itself. Give it another name."
             )
@@ -449,7 +471,8 @@ class Trainer:
         if metric not in {*line, *self._step_tags} and not startup.is_left_to_watcher(metric, self.validate):
             raise startup.not_logged("checkpoint.metric", metric, line)
         progress.metrics, progress.metrics_step = line | self._best_scalars(line), progress.step
-        self.metrics_log.write("epoch", progress.step, progress.epoch, progress.metrics)
+        values = {**evaluation.media, **media, **added_media, **progress.metrics}
+        self.metrics_log.write("epoch", progress.step, progress.epoch, values)
 
     def _train_scalars(self, sums: Mapping[str, Scalars], seconds: float) -> dict[str, float]:
         driven = {f"policy/{name}": value for name, value in self.bindings.values.items()}
@@ -473,6 +496,9 @@ class Trainer:
 
     # Saving and restoring
 
+    def _state_to_copy(self) -> State:
+        return self.frozen.set_apart(self.registry.state_dict())
+
     def save(self) -> None:
         """Waits only for a copy in memory. It does nothing outside `fit`, or if nothing has changed."""
         started, progress, self.requests.save = perf_counter(), self.progress, False
@@ -481,7 +507,7 @@ class Trainer:
             return
         self._unsaved.warn()
         statistics = self._averages.statistics_to_save(progress.step)
-        state = self.registry.state_dict()
+        state = self._state_to_copy()
         state["shared"]["averages"] |= statistics
         self.last_saved = state = self._copier.copy(state)
         state["shared"]["revision"] = self.revision
@@ -530,7 +556,7 @@ class Trainer:
 
     def rewind_metrics(self) -> None:
         if self._is_saving and self.parallel.processes.is_main:
-            self.metrics_log.rewind(self.progress.has_logged)
+            self.metrics_log.rewind(self.progress.has_logged, self.progress.step)
 
     # Before and after the loop
 
@@ -545,13 +571,15 @@ class Trainer:
             self.streams["train"] = debugging.Repeated(self.streams["train"])
         self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
         averagers = startup.find_averagers(self._all_optimizers, self.policies)
-        self._averages = Averages(averagers, self.evaluator, self.streams["train"])
+        self._averages = Averages(averagers, self.evaluator, self.streams["train"], self.frozen)
         self.validation = Validation(
             self.evaluator,
             {split: self.streams[split] for split in splits},
             lambda: self._averages.with_statistics(self.progress.step),
             keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
             limits=batch_limits(every, batches, self.debug),
+            samples=self.log_samples,
+            tell_policies=self._emit_evaluating if self.dispatch.listen_to("while_evaluating") else None,
         )
         if self.debug:
             log.warning("This is a debug run: %s", debugging.NOTICES[self.debug])
@@ -572,9 +600,14 @@ class Trainer:
             )
         self._apply_value_policies()
         parallel = self.parallel
-        with startup.leaving_no_trace(self.step, self.streams["train"], parallel.device) as found:
+        self.frozen.look()
+        with startup.leaving_no_trace(
+            self.step, self.streams["train"], self.frozen, parallel.device
+        ) as found:
             sums = startup.probe(self.step, next(self.streams["train"]))
-            parallel.moved_by_forward[:] = startup.moved_by_forward(found, self.step, parallel.processes)
+            parallel.moved_by_forward[:] = startup.moved_by_forward(
+                found, self.frozen, self.step, parallel.processes
+            )
             self.registry.state_dict()  # refuses what a checkpoint could not hold
             self._unsaved.warn()
             validated = self.validation.tags()
@@ -617,6 +650,11 @@ class Trainer:
             return outcome
         finally:
             self.dispatch.emit("run_finished", RunFinished(progress.step, progress.latest_epoch, status), {})
+            self.metrics_log.trackers.close(status, self.final_metrics)
+
+    @property
+    def final_metrics(self) -> dict[str, float]:
+        return self.progress.metrics | self.progress.step_metrics | self.test_metrics
 
     def start_policies(self, clock_start: float | None = None) -> None:
         """Tells the policies, and gives the recorder the state that this process starts from."""
@@ -633,7 +671,7 @@ class Trainer:
         )
         with generators_preserved(parallel.device):  # this event comes again at every resume
             self.dispatch.emit("run_started", event, progress.scalars)
-        self.recorder.snapshot_if_due(progress.step, self.registry.state_dict, first=True)
+        self.recorder.snapshot_if_due(progress.step, self._state_to_copy, first=True)
 
     def _finish(self) -> Outcome:
         progress = self.progress
@@ -666,5 +704,7 @@ class Trainer:
     def close(self) -> None:
         self.checkpoints.close()
         self.metrics_log.close()
+        if self.parallel.processes.is_main:  # a start that was refused takes away only what it wrote
+            remove_unused_frozen(self.checkpoints.folder, None if self._is_saving else self.frozen.written)
         for stream in self.streams.values():
             stream.close()

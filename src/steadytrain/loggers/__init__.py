@@ -1,1 +1,6 @@
-"""Where scalars are written: metrics.jsonl, which is the record, and TensorBoard."""
+"""Where values are written: metrics.jsonl and media.jsonl, which are the record, TensorBoard, and trackers."""
+
+from steadytrain.loggers.mlflow import MLflow
+from steadytrain.loggers.wandb import WandB
+
+__all__ = ["MLflow", "WandB"]

@@ -1,24 +1,27 @@
-"""metrics.jsonl, with one line per logged step or epoch, and the other formats that mirror it."""
+"""metrics.jsonl, with one line per logged step or epoch, and all that mirrors it."""
 
+import heapq
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from steadytrain.contracts import Scalars
+from steadytrain.boundary.media import apart, to_plain
+from steadytrain.contracts import Line, Logger, Values
 from steadytrain.errors import UsageError
 from steadytrain.files import replacing, to_json, writing
 from steadytrain.limits import LINE_BYTES, LimitError
 from steadytrain.loggers.events import EventFile
+from steadytrain.loggers.media import line_of, read_records
+from steadytrain.loggers.trackers import Trackers
 from steadytrain.runs.folder import RunFolder
 
 _INDEX_KEYS = ("axis", "step", "epoch")
-# Each has `write(axis, step, epoch, scalars)` and `close()`. At every start and rollback it is made anew, from the
-# `RunFolder` and the lines that stand, each a tuple of `write`'s arguments.
-_FORMATS = (EventFile,)
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
@@ -47,55 +50,81 @@ def tags_of(line: dict[str, Any]) -> dict[str, float]:
     return {tag: value for tag, value in line.items() if tag not in _INDEX_KEYS}
 
 
+def read_lines(folder: RunFolder) -> Iterator[Line]:
+    """The scalars and the media, in the order of their steps."""
+    media = map(line_of, read_records(folder.media))
+    return heapq.merge(_scalar_lines(folder), media, key=lambda line: (line.step, line.axis == "epoch"))
+
+
+def _scalar_lines(folder: RunFolder) -> Iterator[Any]:
+    return (
+        Line(one["axis"], one["step"], one["epoch"], tags_of(one)) for one in read_metrics(folder.metrics)
+    )
+
+
 class MetricsLog:
-    """Writes each line in every format. It writes nothing until `rewind` has opened it."""
+    """Writes each line to the folder, to TensorBoard and to the trackers. It writes nothing until `rewind` opens it."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._file: BinaryIO | None = None
-        self._mirrors: list[Any] = []
+    def __init__(self, folder: RunFolder, loggers: Mapping[str, Logger]) -> None:
+        self._folder, self.trackers = folder, Trackers(loggers, folder, partial(read_lines, folder))
+        self._files: dict[str, BinaryIO] = {}  # by name
+        self._events: EventFile | None = None
 
-    def rewind(self, stands: Callable[[dict[str, Any]], bool]) -> None:
-        """Keeps only the lines that stand."""
+    def rewind(self, stands: Callable[[dict[str, Any]], bool], step: int) -> None:
+        """Keeps only the lines that stand, which are those up to that step."""
         self.close()
-        path = self._folder.metrics
-        with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-            file.writelines(to_json(line) + "\n" for line in read_metrics(path) if stands(line))
-        with writing(path):
-            self._file = path.open("a+b")
-        for mirror in _FORMATS:
-            lines = (
-                (line["axis"], line["step"], line["epoch"], tags_of(line)) for line in read_metrics(path)
-            )
-            self._mirrors.append(mirror(self._folder, lines))
+        folder = self._folder
+        for path, read in (folder.metrics, read_metrics), (folder.media, read_records):
+            if path == folder.metrics or path.exists():
+                with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+                    file.writelines(to_json(line) + "\n" for line in read(path) if stands(line))
+                self._open(path)
+        media = ((record["time"], line_of(record)) for record in read_records(folder.media))
+        self._events = EventFile(folder, _scalar_lines(folder), media)
+        self.trackers.rewind(step)
+
+    def _open(self, path: Path) -> BinaryIO:
+        if path.name not in self._files:
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)  # a lost folder is noticed between steps
+                self._files[path.name] = path.open("a+b")
+        return self._files[path.name]
 
     def rescue(self) -> None:
-        """Writes the lines so far to the folder again. The open file has them, even if it was deleted."""
-        if self._file:
-            with replacing(self._folder.metrics) as temporary, temporary.open("wb") as copy:
-                self._file.seek(0)
-                shutil.copyfileobj(self._file, copy)
+        """Writes the lines so far to the folder again. The open files have them, even if they were deleted."""
+        for name, file in self._files.items():
+            with replacing(self._folder.path / name) as temporary, temporary.open("wb") as copy:
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
 
-    def write(self, axis: str, step: int, epoch: int, scalars: Scalars) -> None:
-        if not self._file:
+    def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
+        if not self._events:
             return
-        line = to_json({"axis": axis, "step": step, "epoch": epoch, **scalars}) + "\n"
-        with writing(self._folder.metrics):
-            self._file.write(line.encode())
-            self._file.flush()
-        for mirror in self._mirrors:
-            mirror.write(axis, step, epoch, scalars)
+        (scalars, media), index = apart(values), {"axis": axis, "step": step, "epoch": epoch}
+        if scalars:
+            self._append(self._folder.metrics, index | scalars)
+            self._events.write(axis, step, epoch, scalars)
+        if media:
+            self._append(self._folder.media, index | {"time": time.time(), "values": to_plain(media)})
+            self._events.write_media(Line(axis, step, epoch, media))
+        self.trackers.write(axis, step, epoch, values)
+
+    def _append(self, path: Path, line: dict[str, Any]) -> None:
+        file = self._open(path)
+        with writing(path):
+            file.write(to_json(line).encode() + b"\n")
+            file.flush()
 
     def sync(self) -> None:
         """A checkpoint must not outlast the lines before it."""
-        if self._file:
-            with writing(self._folder.metrics):
-                os.fsync(self._file.fileno())
+        for file in list(self._files.values()):
+            with writing(file.name):
+                os.fsync(file.fileno())
 
     def close(self) -> None:
-        if self._file:
+        for file in self._files.values():
             with suppress(OSError):  # a failed write has been reported already
-                self._file.close()
-        for mirror in self._mirrors:
-            mirror.close()
-        self._file, self._mirrors = None, []
+                file.close()
+        if self._events:
+            self._events.close()
+        self._files, self._events = {}, None

@@ -10,7 +10,7 @@ from steadytrain.errors import UsageError
 from steadytrain.files import Lock, read_json, write_json
 from steadytrain.runs.ownership import Ownership
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def step_name(step: int) -> str:
@@ -56,10 +56,12 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.media = self.path / "media.jsonl"
         self.log = self.path / "train.log"
         self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
+        self.frozen = self.path / "frozen"
         self.incidents = self.path / "incidents"
         self.watch = self.path / "watch"
         self.config_in_force = self.path / ".config.yaml"  # a copy, which shows an edit by hand
@@ -115,4 +117,4 @@ class RunFolder:
 
     def update(self, **fields: Any) -> None:
         with self._updating:
-            write_json(self._record, {"format_version": FORMAT_VERSION, **self.record(), **fields})
+            write_json(self._record, {**self.record(), **fields, "format_version": FORMAT_VERSION})

@@ -1,5 +1,6 @@
 """Host copies of a state, which training can no longer change."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,18 +15,18 @@ class Copier:
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
 
-    def copy(self, state: Any) -> Any:
-        """Overwrites this copier's previous copy. Tied tensors stay tied."""
+    def copy(self, state: Any, spared: Iterable[Tensor] = ()) -> Any:
+        """Overwrites this copier's previous copy. Tied tensors stay tied, and `spared` ones are not copied."""
         spare, self._buffers = self._buffers[::-1], []
-        copies: dict[Any, Tensor] = {}
+        copies = {identity(tensor): tensor.detach() for tensor in spared}
 
         def copy_once(tensor: Tensor) -> Tensor:
             if tensor.layout != torch.strided:
                 return tensor.detach().to("cpu", copy=True)
-            if (identity := _identity(tensor)) not in copies:
-                copies[identity] = _fill(spare.pop() if spare else None, tensor.detach())
-                self._buffers.append(copies[identity])
-            return copies[identity]
+            if (key := identity(tensor)) not in copies:
+                copies[key] = _fill(spare.pop() if spare else None, tensor.detach())
+                self._buffers.append(copies[key])
+            return copies[key]
 
         return map_tensors(copy_once, state)
 
@@ -34,7 +35,7 @@ class Copier:
         return sum(local_part(buffer).nbytes for buffer in self._buffers)
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
+def identity(tensor: Tensor) -> tuple[Any, ...]:
     """Not its address: all empty shards have the same, and the processes must agree on what is tied."""
     local = local_part(tensor)
     return local.untyped_storage(), local.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

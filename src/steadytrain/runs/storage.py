@@ -1,11 +1,15 @@
 """One saved state on disk: written whole or not at all, and verified when it is read."""
 
 import copy
+import functools
 import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +17,17 @@ import torch
 
 from steadytrain.boundary import pickled
 from steadytrain.boundary.packing import unpack
+from steadytrain.boundary.stored import Stored, is_sound
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, sha256, sync, to_json, write_json, writing
 from steadytrain.limits import LimitError
 from steadytrain.processes import Processes
-from steadytrain.runs.folder import FORMAT_VERSION, check_format
+from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format
 from steadytrain.tensors import is_sharded, tensors_in
+
+# In shared.pt, a tensor that lies in the run's frozen/ is the list [_FROZEN, its file, dtype, shape, owner].
+_FROZEN = "__frozen__"
 
 
 class DamagedError(UsageError):
@@ -29,7 +37,7 @@ class DamagedError(UsageError):
 def write_state(path: Path, state: State, summary: dict[str, Any], processes: Processes) -> None:
     """`state` is packed, and has a "shared" part and this process's "rank" part. Every process must call this."""
     partial = path.with_name(f".partial-{path.name}")
-    shared, ranks = state["shared"], processes.gather(state["rank"])
+    (shared, frozen), ranks = _refer_to_frozen(state["shared"]), processes.gather(state["rank"])
     try:
         with writing(path):
             processes.on_main(lambda: _make_empty(partial))
@@ -42,12 +50,53 @@ def write_state(path: Path, state: State, summary: dict[str, Any], processes: Pr
             files = {f"shards/{file.name}": sha256(file) for file in partial.glob("shards/*")}
             files["shared.pt"] = _save(shared, partial / "shared.pt")
             files["ranks.pt"] = _save(ranks, partial / "ranks.pt")
-            manifest = json.loads(to_json({"format_version": FORMAT_VERSION, **summary, "files": files}))
+            manifest = json.loads(
+                to_json({"format_version": FORMAT_VERSION, **summary, "files": files, "frozen": frozen})
+            )
             write_json(partial / "manifest.json", {**manifest, "checksum": _checksum(manifest)})
             publish(partial, path)
     finally:
         if processes.is_main:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def map_weights(function: Callable[[Any], Any], shared: State) -> State:
+    """A "shared" part with `function` applied to each of the model's entries and buffers, an anchor's too."""
+    mapped = dict(shared)
+    for part in shared.keys() & {"model", "buffers"}:
+        mapped[part] = copy.copy(shared[part])  # with the version metadata of a module's state_dict
+        mapped[part].update((name, function(value)) for name, value in shared[part].items())
+    return mapped | ({"anchor": map_weights(function, shared["anchor"])} if "anchor" in shared else {})
+
+
+def _refer_to_frozen(shared: State) -> tuple[State, list[str]]:
+    files = set()
+
+    def refer(value: Any) -> Any:
+        if not isinstance(value, Stored):
+            return value
+        files.add(value.path.name)
+        return [_FROZEN, value.path.name, value.dtype, value.shape, value.owner]
+
+    return map_weights(refer, shared), sorted(files)
+
+
+def _frozen_folder(path: Path) -> Path:
+    """That of the run to which a checkpoint, or an incident's state, belongs."""
+    return RunFolder(path.absolute().parents[3 if path.parent.name == "states" else 1]).frozen
+
+
+def remove_unused_frozen(folder: RunFolder, among: Collection[str] | None = None) -> None:
+    """Only the holder of the run's lock may call this, and only once no state in memory is needed."""
+    if not folder.frozen.is_dir():
+        return
+    states = [*folder.checkpoints.glob("*step_*"), *folder.incidents.glob("*/states/*")]
+    with suppress(OSError, UsageError):  # an unreadable manifest may need any of them
+        used = {name for path in states for name in read_manifest(path).get("frozen", ())}
+        for file in folder.frozen.iterdir():
+            if file.name not in used and (among is None or file.name in among):
+                file.unlink()
+        folder.frozen.rmdir()  # if it is empty
 
 
 def _make_empty(path: Path) -> None:
@@ -133,7 +182,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
             {key: value for key, value in manifest.items() if key != "checksum"}
         ):
             raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum.")
-        if any(name.startswith("/") or ".." in name for name in manifest["files"]):
+        if any(name.startswith("/") or ".." in name for name in manifest["files"]) or not all(
+            re.fullmatch("[0-9a-f]+", name) for name in manifest.get("frozen", ())
+        ):
             raise DamagedError(f"{path} is damaged: manifest.json names a file outside it.")
     except LimitError as error:
         raise DamagedError(str(error)) from error
@@ -143,25 +194,43 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def verify(path: Path) -> None:
-    for name, expected in read_manifest(path)["files"].items():
+    manifest = read_manifest(path)
+    for name, expected in manifest["files"].items():
         try:
             matches = sha256(path / name) == expected
         except OSError as error:
             raise DamagedError(f"{path} is damaged: {name} is missing or unreadable.") from error
         if not matches:
             raise DamagedError(f"{path} is damaged: {name} does not match its checksum.")
+    for name in manifest.get("frozen", ()):
+        if not is_sound(file := _frozen_folder(path) / name):
+            raise DamagedError(
+                f"{path} is damaged: its frozen weights in {file} are missing or do not match their checksum. "
+                "A new run of the same model and seed writes that file too, under the same name."
+            )
 
 
-def read_state(path: Path) -> State:
-    """The verified "shared" part, with whole tensors, and the list of every process's "ranks" part."""
+def read_state(path: Path, lazily: bool = False) -> State:
+    """The verified "shared" part, with whole tensors, and the list of every process's "ranks" part.
+
+    With `lazily`, a frozen tensor is a `Stored`, which `load_weights` reads straight into the model.
+    """
     verify(path)
+    verified, mapped = read_manifest(path).get("frozen", []), functools.cache(Stored.mapped)
+
+    def follow(value: Any) -> Any:
+        if not (isinstance(value, list) and value and isinstance(value[0], str) and value[0] == _FROZEN):
+            return value
+        stored = Stored(_frozen_folder(path) / verified[verified.index(value[1])], *value[2:])
+        return stored if lazily else mapped(stored)
+
     try:
         shared, ranks = pickled.load(path / "shared.pt"), pickled.load(path / "ranks.pt")
         if (path / "shards").is_dir():
             from steadytrain.runs.sharded import load_shards
 
             shared = load_shards(shared, path / "shards")
-        return unpack({"shared": shared, "ranks": ranks})
+        return unpack({"shared": map_weights(follow, shared), "ranks": ranks})
     except (pickle.UnpicklingError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise UsageError(f"{path} holds more than tensors and plain values, so it is not loaded.") from error
 

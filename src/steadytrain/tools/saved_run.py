@@ -110,7 +110,7 @@ class SavedRun:
     def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> State:
         """Returns the state that it has read."""
         task = None if self._has_live_task else self.task  # its owner may use it for another run
-        saved = read_state(checkpoint.path)
+        saved = read_state(checkpoint.path, lazily=True)
         with naming_misfits(str(checkpoint.path)):
             load_for_scoring(self.model, task, saved, weights_in(saved, weights))
         apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, task=task)

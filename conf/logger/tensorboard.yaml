@@ -1,0 +1,3 @@
+# @package _global_
+# TensorBoard is always written; the other files here add a tracker beside it.
+logger: {}

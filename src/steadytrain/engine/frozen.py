@@ -1,0 +1,139 @@
+"""Keeps frozen tensors out of every copy of the state: each is written to the run's folder once."""
+
+from dataclasses import dataclass
+from itertools import compress
+
+from torch import Tensor, nn
+
+from steadytrain.boundary.side_effects import is_dense
+from steadytrain.boundary.stored import Stored, checksum, write_bytes
+from steadytrain.contracts import State
+from steadytrain.processes import Processes
+from steadytrain.runs import RunFolder
+from steadytrain.runs.snapshots import identity
+from steadytrain.runs.storage import map_weights
+from steadytrain.tensors import is_sharded, whole
+
+# Less is not worth a file. Most small buffers are statistics, which soon move.
+_PARAMETER_BYTES, _BUFFER_BYTES, _TOTAL_BYTES = 2**10, 2**16, 2**16
+
+
+def frozen_tensors(model: nn.Module) -> dict[Tensor, str]:
+    """The parameters and buffers that no gradient moves and that are large enough, each with its first name."""
+    kinds = (model.named_parameters(), _PARAMETER_BYTES), (model.named_buffers(), _BUFFER_BYTES)
+    found = {
+        tensor: name
+        for named, least in kinds
+        for name, tensor in named
+        if not tensor.requires_grad
+        and is_dense(tensor)
+        and (type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor))
+        and tensor.numel() * tensor.element_size() >= least
+    }
+    return found if sum(one.numel() * one.element_size() for one in found) >= _TOTAL_BYTES else {}
+
+
+@dataclass
+class _Entry:
+    """What was written for a tensor."""
+
+    stored: Stored
+    checksum: str  # of this process's part
+    version: int | None  # torch's count of writes, when it was last seen to be the same; None if it was not
+
+
+class FrozenTensors:
+    """Being frozen proves nothing, since a teacher or a codebook moves without gradients, so each look compares.
+
+    A tensor that has changed since it was written is copied like any other. All processes must look together.
+    """
+
+    def __init__(self, model: nn.Module, folder: RunFolder, processes: Processes) -> None:
+        self._model, self._folder, self._processes = model, folder, processes
+        self._entries: dict[Tensor, _Entry] = {}
+        self._names: set[str] = set()
+        self.written: set[str] = set()  # the files that this process has made
+
+    def look(self) -> dict[Tensor, Stored]:
+        """Those whose files hold their present values. It writes the files that are missing."""
+        frozen = frozen_tensors(self._model)
+        for tensor, entry in self._entries.items():
+            entry.version = entry.version if tensor in frozen else None
+        known = [tensor for tensor in frozen if tensor in self._entries]
+        changed = set(self._changed_among(known))
+        # A new tensor under a known name is a buffer that `forward` replaces.
+        new = [tensor for tensor, name in frozen.items() if name not in self._names]
+        for tensor in new:
+            self._entries[tensor] = _Entry(self._write(tensor, frozen[tensor]), checksum(tensor), None)
+            self._names.add(frozen[tensor])
+        steady = [tensor for tensor in known if tensor not in changed]
+        for tensor in self._agreed(steady, [not self._is_in_folder(tensor) for tensor in steady]):
+            self._entries[tensor].stored = self._write(tensor, frozen[tensor])
+        for tensor in (*known, *new):
+            self._entries[tensor].version = None if tensor in changed else tensor._version
+        return {tensor: self._entries[tensor].stored for tensor in (*steady, *new)}
+
+    def set_apart(self, state: State) -> State:
+        """The state, with a stand-in for each tensor that has a file."""
+        if not (stored := {identity(tensor): one for tensor, one in self.look().items()}):
+            return state
+        shared = map_weights(
+            lambda one: stored.get(identity(one), one) if is_dense(one) else one, state["shared"]
+        )
+        return {**state, "shared": shared}
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._names)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether its file has its values, as far as can be told without reading it."""
+        return (entry := self._entries.get(tensor)) is not None and entry.version == tensor._version
+
+    def put_back(self, tensor: Tensor) -> None:
+        entry = self._entries[tensor]
+        values = entry.stored.for_loading_into(tensor)
+        if values.shape == tensor.shape:
+            tensor.detach().copy_(values)
+        else:
+            tensor.data = values.to(tensor.device)
+
+    def put_back_changed(self) -> list[Tensor]:
+        """Returns those that had changed. They are not set apart again."""
+        changed = self._changed_among(list(self._entries))
+        for tensor in changed:
+            self.put_back(tensor)
+            del self._entries[tensor]
+        return changed
+
+    def _changed_among(self, tensors: list[Tensor]) -> list[Tensor]:
+        entries = map(self._entries.__getitem__, tensors)
+        return self._agreed(
+            tensors,
+            [
+                (one.shape, one.dtype, checksum(one))
+                != (entry.stored.shape, entry.stored.dtype, entry.checksum)
+                for one, entry in zip(tensors, entries, strict=True)
+            ],
+        )
+
+    def _agreed(self, tensors: list[Tensor], flags: list[bool]) -> list[Tensor]:
+        """Those that any process has flagged."""
+        return list(compress(tensors, self._processes.sum(list(map(float, flags))))) if tensors else []
+
+    def _is_in_folder(self, tensor: Tensor) -> bool:
+        """Not so once the folder has been moved or deleted."""
+        path = self._entries[tensor].stored.path
+        return path.parent == self._folder.frozen and path.exists()
+
+    def _write(self, tensor: Tensor, name: str) -> Stored:
+        values = whole(tensor.detach())
+
+        def write() -> str:
+            path = self._folder.frozen / checksum(values)
+            if not path.exists():
+                write_bytes(values, path)
+                self.written.add(path.name)
+            return path.name
+
+        return Stored(self._folder.frozen / self._processes.on_main(write), tensor.dtype, tensor.shape, name)

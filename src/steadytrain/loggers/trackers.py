@@ -1,0 +1,86 @@
+"""Calls a run's loggers so that none can end the run or change its numbers."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from steadytrain.contracts import Line, LoggedRun, Logger, Scalars, Values
+from steadytrain.errors import UsageError, describe_error
+from steadytrain.randomness import generators_preserved
+from steadytrain.runs.folder import RunFolder
+from steadytrain.values import leaves
+
+log = logging.getLogger(__name__)
+
+_FIRST_REST_SECONDS = 60.0
+
+
+class Trackers:
+    """One that has failed rests, twice as long each time, and is then opened again so that it can catch up."""
+
+    def __init__(
+        self, loggers: Mapping[str, Logger], folder: RunFolder, lines: Callable[[], Iterator[Line]]
+    ) -> None:
+        for name, logger in loggers.items():
+            if not all(
+                callable(getattr(logger, method, None)) for method in ("open", "write", "rewind", "close")
+            ):
+                raise UsageError(f"logger.{name} must be a subclass of steadytrain.contracts.Logger.")
+        self._loggers, self._folder, self._lines = loggers, folder, lines
+        self._run: LoggedRun | None = None
+        self._resting: dict[str, float] = {}  # until when
+        self._failures = dict.fromkeys(loggers, 0)
+
+    def rewind(self, step: int) -> None:
+        """The first call opens them."""
+        if not self._loggers:
+            return
+        is_first, is_resumed = self._run is None, "id" in self._folder.record()
+        if is_first:
+            self._run = self._describe_run()
+        for name in self._loggers:
+            if is_first:
+                self._call(name, "open", self._run)
+            if (is_resumed or not is_first) and name not in self._resting:
+                self._call(name, "rewind", step)
+
+    def _describe_run(self) -> LoggedRun:
+        folder = self._folder
+        folder.update(id=(run_id := folder.record().get("id") or uuid.uuid4().hex))
+        config = yaml.safe_load(folder.config.read_text(encoding="utf-8")) if folder.config.exists() else {}
+        return LoggedRun(run_id, folder.path, dict(leaves(config)), self._lines)
+
+    def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
+        """The line is already among the run's."""
+        for name in self._loggers:
+            if name not in self._resting:
+                self._call(name, "write", axis, step, epoch, values)
+            elif time.monotonic() >= self._resting[name]:
+                self._call(name, "open", self._run)
+
+    def close(self, status: str, metrics: Scalars) -> None:
+        for name in self._loggers if self._run else ():
+            if name not in self._resting or self._call(name, "open", self._run):
+                self._call(name, "close", status, metrics)
+        self._run = None
+
+    def _call(self, name: str, method: str, *arguments: Any) -> bool:
+        try:
+            with generators_preserved():
+                getattr(self._loggers[name], method)(*arguments)
+        except (Exception, SystemExit) as error:
+            self._resting[name] = time.monotonic() + _FIRST_REST_SECONDS * 2 ** self._failures[name]
+            self._failures[name] += 1
+            log.warning(
+                "logger.%s has failed to %s: %s. The run goes on, and its folder has every value.",
+                name,
+                method,
+                describe_error(error).rstrip("."),
+            )
+            return False
+        self._resting.pop(name, None)
+        return True
