@@ -14,3 +14,8 @@ data:
   drop_last: false
   num_workers: 0
   collate: null  # a function's dotted path
+  valid_fraction: null  # of train, where there is no validation set
+  folds: null           # or cross-validation: so many folds,
+  fold: null            # of which this one is held out; the first is 0
+  split_seed: null      # default: 0, whatever `seed` is
+  sampler: null         # balanced, weighted

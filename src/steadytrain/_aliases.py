@@ -8,11 +8,9 @@ from typing import Any
 
 MOVED = {
     "data.buckets": "data.text.buckets",
-    "data.cache": "data.text.cache",
     "data.corpus": "data.text.corpus",
     "data.dates": "data.text.dates",
     "data.download": "data.text.download",
-    "data.locating": "data.text.locating",
     "data.parallel_text": "data.text.parallel_text",
     "data.pydoc": "data.text.pydoc",
     "data.reading": "data.text.reading",

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app.arguments import Arguments, key_of
+from steadytrain.app.components import PRETRAINED
 from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.errors import UsageError, suggest
@@ -22,7 +23,13 @@ from steadytrain.values import leaves
 log = logging.getLogger(__name__)
 
 _NOT_A_NAME = "Config group override must be a string"  # a plain ValueError of Hydra's
-_SHIPPED = ("AWDLSTM", "LSTM", "MLP", "Seq2Seq", "Transformer")
+_SHIPPED = ("AWDLSTM", "CNN", "LSTM", "MLP", "Seq2Seq", "Transformer")
+# `${if_lora:A,B}` is A if the condition holds of the config, and otherwise B.
+_CONDITIONS: dict[str, Callable[[Any], bool]] = {
+    "if_pretrained": lambda cfg: cfg.model.get("_target_") == PRETRAINED,
+    "if_lora": lambda cfg: cfg.model.get("lora") is not None,
+    "if_regression": lambda cfg: str(cfg.task.get("_target_")).endswith("Regression"),
+}
 
 
 def register_resolvers(invocation: Invocation) -> None:
@@ -30,9 +37,15 @@ def register_resolvers(invocation: Invocation) -> None:
         return os.path.abspath(os.path.expanduser(run_dir or invocation.new_folder))
 
     OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
+    for name, holds in _CONDITIONS.items():
+        OmegaConf.register_new_resolver(name, _choice_by(holds), replace=True)
     OmegaConf.register_new_resolver("best_mode", _best_mode, replace=True)
     OmegaConf.register_new_resolver("sweep_dir", sweep_dir, replace=True)
     OmegaConf.register_new_resolver("invocation", lambda: invocation, replace=True)
+
+
+def _choice_by(holds: Callable[[Any], bool]) -> Callable[..., Any]:
+    return lambda then, otherwise, *, _root_: then if holds(_root_) else otherwise
 
 
 def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
+from steadytrain.data.labels import class_labels
 from steadytrain.data.map_stream import Fetcher, MapStream
-from steadytrain.data.streams import further_splits, note_place
+from steadytrain.data.splitting import Splitting
+from steadytrain.data.streams import Order, further_splits, note_place
 from steadytrain.data.tensor_stream import TensorStream
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed
@@ -22,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Datasets(Data):
+class Datasets(Splitting, Data):
     """A torch `Dataset` for each split. conf/data/dataset.yaml has the settings."""
 
     train: Any = None
@@ -41,11 +44,21 @@ class Datasets(Data):
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         if self.train is None:
             raise UsageError("data.train is missing: give a dataset, as in {_target_: my_project.Houses}.")
-        self.splits = list(self._datasets)
         if isinstance(self.collate, str):
             self.collate = import_function(self.collate, "data.collate")
         for split, dataset in self._datasets.items():
             self._check(split.replace("valid_", "valid_sets.", 1), dataset)
+        self._labels, self._rows = cache(partial(class_labels, self.train)), {}
+        if isinstance(self.train, IterableDataset):
+            if given := [one.name for one in fields(Splitting) if getattr(self, one.name)]:
+                raise UsageError(
+                    f"data.{given[0]} needs samples by index, which an IterableDataset does not give."
+                )
+        else:
+            self._rows = self._cut(len(self.train), self._labels, self.valid is not None)
+        if self.drop_last and len(self._rows.get("train", range(self.batch_size))) < self.batch_size:
+            raise UsageError("Too little data: the samples that are not held out are too few for a batch.")
+        self.splits = list({**self._rows, **self._datasets})
 
     @property
     def _datasets(self) -> dict[str, Any]:
@@ -101,16 +114,20 @@ class Datasets(Data):
         }
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
-        dataset, training = self._datasets[split], split == "train"
+        dataset, training = self._datasets["train" if split in self._rows else split], split == "train"
         size = self.batch_size if training else self.eval_batch_size or self.batch_size
         seed, drop_last = derive_seed(seed, split), training and self.drop_last
         if isinstance(dataset, IterableDataset):
             return IterableStream(
                 dataset, self.collate or default_collate, size, drop_last, seed, shard, split
             )
+        order = Order(len(dataset), rows := self._rows.get(split))
+        if training:
+            weights = dataset.weights if self.sampler and hasattr(dataset, "weights") else None
+            order = self._training_order(len(dataset), rows, self._labels, weights, seed, self.shuffle)
         if getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__ and not (
             self.collate or self.num_workers
         ):
-            return TensorStream(dataset.tensors, size, training and self.shuffle, drop_last, seed, shard)
+            return TensorStream(dataset.tensors, order, size, drop_last, shard)
         fetcher = Fetcher(dataset, self.collate, seed, shard, split)
-        return MapStream(fetcher, size, training and self.shuffle, drop_last, self.num_workers)
+        return MapStream(fetcher, order, size, drop_last, self.num_workers)

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from steadytrain.contracts import Batch, Shard, State
-from steadytrain.data.streams import IndexedStream, note_place, sample_order, share
+from steadytrain.data.streams import IndexedStream, Order, note_place, share
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
 
-Entry = tuple[int, Tensor]  # the pass, and a global batch's indices
+Entry = tuple[int, Tensor]  # the pass, and a global batch's draws, as `Order` gives them
 
 
 @dataclass
@@ -30,12 +30,13 @@ class Fetcher(Dataset[Batch]):
     def __getitem__(self, entry: Entry) -> Batch:
         pass_index, everyone = entry
         mine, filler = share(everyone, self.shard)
-        indices = mine.tolist()
+        draws, size = mine.tolist(), len(self.dataset)
+        indices = [draw % size for draw in draws]
         samples = []
         with generators_preserved():
             try:
-                for index in indices:
-                    seed_host(derive_seed(self.seed, pass_index, index))
+                for draw, index in zip(draws, indices, strict=True):
+                    seed_host(derive_seed(self.seed, pass_index, draw))
                     samples.append(self.dataset[index])
                 return Batch((self.collate or default_collate)(samples), indices, filler=filler)
             except Exception as error:
@@ -62,19 +63,17 @@ class _Cuts(Sequence[Entry]):
 class MapStream(IndexedStream):
     """Batches of any map-style dataset."""
 
-    def __init__(self, fetcher: Fetcher, size: int, shuffle: bool, drop_last: bool, workers: int) -> None:
+    def __init__(self, fetcher: Fetcher, order: Order, size: int, drop_last: bool, workers: int) -> None:
         super().__init__()
-        self._fetcher, self._size, self._shuffle, self._workers = fetcher, size, shuffle, workers
-        self._samples = len(fetcher.dataset)
-        self._length = self._samples // size if drop_last else -(-self._samples // size)
+        self._fetcher, self._size, self._order, self._workers = fetcher, size, order, workers
+        self._length = len(order) // size if drop_last else -(-len(order) // size)
         self._loaded: Any = None
 
     def length(self, pass_index: int) -> int:
         return self._length
 
     def plan(self, pass_index: int) -> Sequence[Entry]:
-        order = sample_order(self._samples, self._shuffle, self._fetcher.seed, pass_index)
-        return _Cuts(pass_index, order, self._size, self._length)
+        return _Cuts(pass_index, torch.from_numpy(self._order.draws(pass_index)), self._size, self._length)
 
     def make(self, entry: Entry) -> Batch:
         if not self._workers:

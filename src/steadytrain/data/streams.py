@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from steadytrain.contracts import Batch, BatchStream, Shard, State
 from steadytrain.randomness import derive_seed
@@ -36,10 +36,32 @@ def generator(*address: int | str) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*address))
 
 
-def sample_order(samples: int, shuffle: bool, seed: int, pass_index: int) -> torch.Tensor:
-    return torch.from_numpy(
-        generator(seed, "order", pass_index).permutation(samples) if shuffle else np.arange(samples)
-    )
+@dataclass(frozen=True)
+class Order:
+    """Which of a source's samples a pass reads, and in what order."""
+
+    size: int  # of the source
+    rows: np.ndarray | None = None  # default: all
+    seed: int | None = None  # None keeps their order
+    weights: np.ndarray | None = None  # one for each of `rows`, which are then drawn with replacement
+
+    def __len__(self) -> int:
+        return self.size if self.rows is None else len(self.rows)
+
+    def draws(self, pass_index: int) -> np.ndarray:
+        """Each is an index, plus a multiple of `size` that tells the repeats of a sample apart."""
+        rows = np.arange(self.size) if self.rows is None else self.rows
+        if self.seed is None:
+            return rows
+        random = generator(self.seed, "order", pass_index)
+        if self.weights is None:
+            return rows[random.permutation(len(rows))]
+        return random.choice(rows, len(rows), p=self.weights / self.weights.sum()) + self.size * np.arange(
+            len(rows)
+        )
+
+    def indices(self, pass_index: int) -> np.ndarray:
+        return self.draws(pass_index) % self.size
 
 
 class IndexedStream(BatchStream):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from steadytrain.contracts import Batch, Shard
-from steadytrain.data.streams import IndexedStream, sample_order, share
+from steadytrain.data.streams import IndexedStream, Order, share
 
 # Small batches are gathered many at a time, since each gather has a fixed cost.
 _BLOCK_BYTES = 2**18
@@ -16,18 +16,11 @@ class TensorStream(IndexedStream):
     """Batches of a `TensorDataset`, cut from its tensors without a call for each sample."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], size: int, shuffle: bool, drop_last: bool, seed: int, shard: Shard
+        self, tensors: Sequence[Tensor], order: Order, size: int, drop_last: bool, shard: Shard
     ) -> None:
         super().__init__()
-        self._tensors, self._size, self._shuffle, self._seed, self._shard = (
-            tensors,
-            size,
-            shuffle,
-            seed,
-            shard,
-        )
-        self._samples = len(tensors[0])
-        self._length = self._samples // size if drop_last else -(-self._samples // size)
+        self._tensors, self._order, self._size, self._shard = tensors, order, size, shard
+        self._length = len(order) // size if drop_last else -(-len(order) // size)
         self._block = max(1, min(256, _BLOCK_BYTES // (size * sum(tensor[0].nbytes for tensor in tensors))))
         self._ordered = (-1, torch.empty(0))
         self._ready: dict[tuple[int, int], tuple[list[int], tuple[Tensor, ...]]] = {}
@@ -46,7 +39,7 @@ class TensorStream(IndexedStream):
 
     def _gather_from(self, first: int) -> None:
         if self._ordered[0] != self._pass:
-            self._ordered = (self._pass, sample_order(self._samples, self._shuffle, self._seed, self._pass))
+            self._ordered = (self._pass, torch.from_numpy(self._order.indices(self._pass)))
         size = self._size
         indices = self._ordered[1][first * size : (first + self._block) * size]
         parts = zip(

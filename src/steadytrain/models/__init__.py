@@ -1,10 +1,11 @@
 """Plain `nn.Module`s."""
 
 from steadytrain.models.awd_lstm import AWDLSTM
+from steadytrain.models.cnn import CNN
 from steadytrain.models.language_model import Features, LanguageModel
 from steadytrain.models.lstm import LSTM
 from steadytrain.models.mlp import MLP
 from steadytrain.models.seq2seq import Seq2Seq
 from steadytrain.models.transformer import Transformer
 
-__all__ = ["AWDLSTM", "LSTM", "MLP", "Features", "LanguageModel", "Seq2Seq", "Transformer"]
+__all__ = ["AWDLSTM", "CNN", "LSTM", "MLP", "Features", "LanguageModel", "Seq2Seq", "Transformer"]

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from steadytrain.contracts import Data
+from steadytrain.data.cache import cached, entry_for
 from steadytrain.data.streams import further_splits
-from steadytrain.data.text.cache import cached, entry_for
 from steadytrain.data.text.token_files import VocabularySettings, id_type
 from steadytrain.data.text.tokenizers import Level, Tokenizer
 from steadytrain.errors import UsageError

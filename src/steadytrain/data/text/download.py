@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from steadytrain.data.text.cache import cache_root
+from steadytrain.data.cache import cache_root
 from steadytrain.errors import UsageError
 from steadytrain.files import replacing, sha256
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from steadytrain.contracts import BatchStream, Shard
+from steadytrain.data.locating import existing, find_splits
 from steadytrain.data.text.buckets import Buckets, Sentences
 from steadytrain.data.text.corpus import Corpus, file_checksums
 from steadytrain.data.text.download import download
-from steadytrain.data.text.locating import existing, find_splits
 from steadytrain.data.text.reading import CHUNK_BYTES, lines, read_text
 from steadytrain.data.text.token_files import tokenise
 from steadytrain.data.text.tokenizers import Tokenizer

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from steadytrain.contracts import BatchStream, Shard
+from steadytrain.data.locating import existing, find_splits
 from steadytrain.data.text.corpus import Corpus, file_checksums
 from steadytrain.data.text.download import download
-from steadytrain.data.text.locating import existing, find_splits
 from steadytrain.data.text.reading import read_text
 from steadytrain.data.text.token_files import Source, tokenise
 from steadytrain.data.text.tokenizers import Tokenizer

@@ -1,4 +1,4 @@
-"""The cache of prepared corpora. An entry is whole or absent, however many jobs start together."""
+"""The cache of prepared data. An entry is whole or absent, however many jobs start together."""
 
 import hashlib
 import json
@@ -25,14 +25,14 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steadytrain"
 
 
-def entry_for(key: Any) -> Path:
+def entry_for(key: Any, kind: str = "tokens") -> Path:
     digest = hashlib.sha256(json.dumps([_VERSION, key], sort_keys=True).encode()).hexdigest()
-    return cache_root() / "tokens" / digest[:32]
+    return cache_root() / kind / digest[:32]
 
 
-def cached(key: Any, build: Callable[[Path], None]) -> Path:
+def cached(key: Any, build: Callable[[Path], None], kind: str = "tokens", doing: str = "Tokenising") -> Path:
     """The folder that `build` fills for this key, which must cover both content and settings."""
-    entry = entry_for(key)
+    entry = entry_for(key, kind)
     if _is_sound(entry):
         return entry
     lock = Lock(entry.with_suffix(".lock"))
@@ -40,7 +40,7 @@ def cached(key: Any, build: Callable[[Path], None]) -> Path:
     partial = entry.with_suffix(".partial")
     try:
         if not _is_sound(entry):
-            log.info("Tokenising into %s", entry)
+            log.info("%s into %s", doing, entry)
             for stale in (entry, partial):
                 shutil.rmtree(stale, ignore_errors=True)
             with writing(entry):

@@ -1,0 +1,20 @@
+# @package _global_
+# Needs the `images` extra.
+defaults:
+  - override /task: classification
+  - override /model: cnn
+data:
+  _target_: steadytrain.data.images.ImageFolder
+  path: null  # one subfolder for each class, perhaps under train/, valid/ and test/
+  size: null  # of the square that the model sees; default: a pretrained model's own, or the images', up to 64
+  augment: [crop]  # crop, flip; true for both, false for none
+  batch_size: ${if_pretrained:16,32}
+  eval_batch_size: null
+  num_workers: 0
+  valid_fraction: null  # of train, where there is no validation set; default: 0.2
+  folds: null           # or cross-validation: so many folds,
+  fold: null            # of which this one is held out; the first is 0
+  split_seed: null      # default: 0, whatever `seed` is
+  sampler: null         # balanced, weighted
+trainer:
+  max_epochs: ${if_pretrained:3,20}

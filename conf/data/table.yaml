@@ -1,0 +1,31 @@
+# @package _global_
+# docs/tables.md has the rules by which a file is read. Needs the `table` extra.
+defaults:
+  - override /task: classification
+  - override /model: mlp
+data:
+  _target_: steadytrain.data.table.Table
+  path: null    # a CSV, TSV or Parquet file, or a folder of train, valid and test files
+  files: {train: null, valid: null, test: null}  # in that folder, where their names do not tell
+  target: null
+  target_kind: ${if_regression:number,class}
+  features: null  # default: all the other columns
+  ignore: null
+  text: null      # one or two columns, for model=hf
+  max_length: null  # of a text, in tokens; default: the model's, up to 512
+  weights: null   # a column, for sampler=weighted
+  columns: null   # names, for a file without a header
+  categorical: null  # columns that are categories, whatever they look like
+  missing: null      # further spellings of a missing value
+  decimal: null      # point, comma; default: as the cells show
+  date_format: null  # as for strptime; default: as the cells show
+  encoding: utf-8
+  batch_size: 32
+  eval_batch_size: null
+  valid_fraction: null  # of train, where there is no validation set; default: 0.2
+  folds: null           # or cross-validation: so many folds,
+  fold: null            # of which this one is held out; the first is 0
+  split_seed: null      # default: 0, whatever `seed` is
+  sampler: null         # balanced, weighted
+trainer:
+  max_epochs: ${if_pretrained:3,30}

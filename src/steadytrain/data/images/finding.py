@@ -1,0 +1,151 @@
+"""Finds the images in a folder of classes, and reads each once to be sure of it."""
+
+import hashlib
+import logging
+import os
+import re
+import statistics
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from steadytrain.data.cache import cached
+from steadytrain.data.images.pictures import ENDINGS, read_image
+from steadytrain.data.locating import SPLIT_WORDS, file_checksums
+from steadytrain.errors import UsageError
+from steadytrain.files import read_json, write_json
+
+log = logging.getLogger(__name__)
+
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+_CHECKED_SIDE = 64
+
+
+def class_key(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def in_natural_order(name: str) -> list[str | int]:
+    return [
+        int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]{1,18})", class_key(name)))
+    ]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        names = sorted((name for name in os.listdir(folder) if not _is_hidden(name)), key=in_natural_order)
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from error
+    return [folder / name for name in names]
+
+
+def images_under(folder: Path, others: list[Path], above: tuple[Path, ...] = ()) -> list[Path]:
+    """At any depth, in order. Other files are added to `others`."""
+    found = []
+    for path in _entries(folder) if folder.resolve() not in above else ():  # a link may lead back up
+        if path.is_dir():
+            found += images_under(path, others, (*above, folder.resolve()))
+        else:
+            (found if path.suffix.lower() in ENDINGS else others).append(path)
+    return found
+
+
+def warn_of(others: Sequence[Path]) -> None:
+    if others:
+        log.warning(
+            "Data: %d files are passed over, such as %s. Images end in %s.",
+            len(others),
+            others[0],
+            " ".join(ENDINGS),
+        )
+
+
+def find_images(root: Path) -> dict[str, dict[str, list[Path]]]:
+    """By split and class."""
+    if not root.is_dir():
+        raise UsageError(f"data.path: {root} must be a folder, with one subfolder of images for each class.")
+    found, others = {}, list[Path]()
+    for split, folder in _split_folders(root).items():
+        entries = _entries(folder)
+        loose = [path for path in entries if not path.is_dir() and path.suffix.lower() in ENDINGS]
+        classes = {class_key(path.name): images_under(path, others) for path in entries if path.is_dir()}
+        if (
+            split == "test"
+            and sum(map(bool, classes.values())) < 2
+            and not (classes.keys() & found["train"].keys())
+        ):
+            log.warning(
+                "Data: %s has no classes, so it is not tested. `steadytrain predict` takes it.", folder
+            )
+            continue
+        if loose:
+            raise UsageError(
+                f"{loose[0]} is in no class. Put the images in one subfolder of {folder} for each class."
+            )
+        for name in [name for name, paths in classes.items() if not paths]:
+            log.warning("Data: %s has no images, so it is no class.", folder / name)
+            del classes[name]
+        if not classes:
+            raise UsageError(f"{folder} has no images. It needs one subfolder of them for each class.")
+        found[split] = classes
+    warn_of(others)
+    return found
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    """`train` may also be a class, as beside `bus` and `car`, but then it holds images and no classes."""
+    folders = [path for path in _entries(root) if path.is_dir()]
+    named = {
+        split: [one for one in folders if one.name.lower() in words] for split, words in SPLIT_WORDS.items()
+    }
+    if not (named["train"] and any(path.is_dir() for path in _entries(named["train"][0]))):
+        if named["train"] and (named["valid"] or named["test"]):
+            raise UsageError(f"{named['train'][0]} needs one subfolder of images for each class.")
+        return {"train": root}
+    for split, paths in named.items():
+        if len(paths) > 1:
+            raise UsageError(
+                f"{root} has two {split} folders, {paths[0].name} and {paths[1].name}. Rename one."
+            )
+    if unused := [one.name for one in folders if not any(one in paths for paths in named.values())]:
+        log.warning("Data: %s in %s is no split, and is passed over.", ", ".join(unused), root)
+    return {split: paths[0] for split, paths in named.items() if paths}
+
+
+def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> tuple[dict[str, str], int]:
+    """Each split's checksum, and the training images' usual shorter side, up to 64.
+
+    A damaged image must show now: taking it out in mid-run would change the data. The answer is cached.
+    """
+
+    def read_all(folder: Path) -> None:
+        sides, problems = {}, []
+        for path in (path for paths in splits.values() for path in paths):
+            try:
+                sides[path] = min(_CHECKED_SIDE, *read_image(path, _CHECKED_SIDE).size)
+            except UsageError as error:
+                problems.append(str(error))
+        if problems:
+            raise UsageError(
+                "\n".join(problems[:20] + [f"And {len(problems) - 20} more."] * (len(problems) > 20))
+            )
+        checksums = {}
+        for split, paths in splits.items():
+            named = file_checksums({class_key(str(path.relative_to(root))): path for path in paths})
+            checksums[split] = hashlib.sha256(ascii(named).encode()).hexdigest()
+        write_json(
+            folder / "checked.json",
+            [checksums, statistics.median_low(map(sides.__getitem__, splits["train"]))],
+        )
+
+    stats = {str(path): os.stat(path) for paths in splits.values() for path in paths if path.exists()}
+    key = (
+        [[str(path) for path in paths] for paths in splits.values()],
+        [(one.st_size, one.st_ctime_ns) for one in stats.values()],
+    )
+    checksums, side = read_json(cached(key, read_all, "images", "Checking the images") / "checked.json")
+    return checksums, side

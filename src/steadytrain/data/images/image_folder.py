@@ -1,0 +1,175 @@
+"""`data=image_folder`: the settings, the classes and the splits."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from steadytrain.contracts import BatchStream, Data, Shard
+from steadytrain.data.images.finding import check_images, find_images, images_under, in_natural_order, warn_of
+from steadytrain.data.images.pictures import augmented, read_image, square_tensor
+from steadytrain.data.locating import existing
+from steadytrain.data.map_stream import Fetcher, MapStream
+from steadytrain.data.predicting import Unlabelled
+from steadytrain.data.splitting import Splitting
+from steadytrain.data.streams import Order
+from steadytrain.errors import UsageError, suggest
+from steadytrain.files import read_json, write_json
+from steadytrain.randomness import derive_seed
+from steadytrain.values import Count, Natural
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_BYTES = 2**28  # of decoded images, for each split and worker
+
+
+@dataclass
+class _Images:
+    """A split's files as a dataset. Decoding is the slow part, so the first so many stay in memory."""
+
+    paths: Sequence[Path]
+    labels: np.ndarray
+    least_side: int
+    to_tensor: Callable[[Image.Image], Tensor]
+    augment: Collection[str] = ()
+    _remembered: dict[int, Image.Image] = field(default_factory=dict)
+    _bytes: int = 0
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        if (image := self._remembered.get(index)) is None:
+            image = read_image(self.paths[index], self.least_side)
+            if self._bytes < _REMEMBERED_BYTES:
+                self._remembered[index], self._bytes = image, self._bytes + 4 * image.width * image.height
+        return self.to_tensor(augmented(image, self.augment) if self.augment else image), int(
+            self.labels[index]
+        )
+
+
+@dataclass(kw_only=True)
+class ImageFolder(Splitting, Data):
+    """One subfolder of images for each class. conf/data/image_folder.yaml has the settings."""
+
+    path: str | None = None
+    size: Count | None = None
+    augment: bool | Literal["crop", "flip"] | Sequence[Literal["crop", "flip"]] | None = ("crop",)
+    batch_size: Count = 32
+    eval_batch_size: Count | None = None
+    num_workers: Natural = 0
+    pretrained: Any = None  # src/train.py passes it for model=hf
+
+    domain = "samples"
+
+    def prepare(self, vocabulary_from: Path | None = None) -> None:
+        if self.sampler not in (None, "balanced"):
+            raise UsageError("Images have no weights, so data.sampler can only be balanced.")
+        self._root = existing(self.path, "a folder with one subfolder of images for each class")
+        found = find_images(self._root)
+        self._paths = {split: [path for paths in found[split].values() for path in paths] for split in found}
+        self._checksums, usual_side = check_images(self._root, self._paths)
+        saved = vocabulary_from and vocabulary_from / "images.json"
+        before = read_json(saved) if saved and saved.exists() else {"classes": [], "size": usual_side}
+        self._classes = sorted(found["train"], key=in_natural_order)
+        if set(self._classes) <= set(before["classes"]):  # the weights were trained on those
+            self._classes = before["classes"]
+        if len(self._classes) < 2:
+            raise UsageError(
+                f"{self._root} has only the class '{self._classes[0]}'. Give the folder that holds the classes."
+            )
+        self._labels = {split: self._labels_of(classes) for split, classes in found.items()}
+        self._set_size(self.size or (None if self.pretrained else before["size"]))
+        self._rows = self._cut(
+            len(self._paths["train"]), lambda: self._labels["train"], "valid" in found, 0.2
+        )
+        self.splits = list({**self._rows, **found})
+        log.info(
+            "Data: %d classes, at %d pixels: %s",
+            len(self._classes),
+            self._size,
+            ", ".join(self._classes[:30]),
+        )
+        for split in self.splits:
+            log.info(
+                "Data: %s has %s images", split, f"{len(self._rows.get(split, self._paths.get(split, ()))):,}"
+            )
+
+    def _labels_of(self, classes: Mapping[str, list[Path]]) -> np.ndarray:
+        exact = {name: at for at, name in enumerate(self._classes)}
+        known = {name.casefold(): at for name, at in exact.items()}
+        labels = []
+        for name, paths in classes.items():
+            if name.casefold() not in known:
+                raise UsageError(
+                    f"{paths[0]} is of the class '{name}', which has no training images. {suggest(name, exact)}"
+                )
+            labels += [exact.get(name, known[name.casefold()])] * len(paths)
+        return np.array(labels)
+
+    def _set_size(self, size: int | None) -> None:
+        self._size: int = self.pretrained.use_image_size(size) if self.pretrained else size
+        self._to_tensor = (
+            self.pretrained.pixel_values if self.pretrained else partial(square_tensor, size=self._size)
+        )
+
+    def _source(self, split: str) -> str:
+        return "train" if split in self._rows else split
+
+    def facts(self) -> dict[str, Any]:
+        facts = {"output_size": len(self._classes), "classes": self._classes, "input_size": 3 * self._size**2}
+        return facts | ({"auto_class": "AutoModelForImageClassification"} if self.pretrained else {})
+
+    def checksums(self) -> dict[str, str]:
+        return self._checksums
+
+    def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
+        paths, labels, rows = (
+            self._paths[self._source(split)],
+            self._labels[self._source(split)],
+            self._rows.get(split),
+        )
+        images, seed = _Images(paths, labels, 2 * self._size, self._to_tensor), derive_seed(seed, split)
+        order, size = Order(len(paths), rows), self.eval_batch_size or self.batch_size
+        if split == "train":
+            kinds = ("crop", "flip") if self.augment is True else self.augment or ()
+            images.augment = [kinds] if isinstance(kinds, str) else kinds
+            order, size = self._training_order(len(paths), rows, lambda: labels, None, seed), self.batch_size
+        return MapStream(Fetcher(images, None, seed, shard, split), order, size, False, self.num_workers)
+
+    def save(self, folder: Path) -> None:
+        if "valid" in self._rows:
+            names = (str(self._paths["train"][row].relative_to(self._root)) for row in self._rows["valid"])
+            write_json(folder / "valid.json", list(names))
+        write_json(
+            folder / "images.json", {"classes": self._classes, "size": self._size, "splits": self.splits}
+        )
+
+    def restore(self, folder: Path) -> None:
+        saved = read_json(folder / "images.json")
+        self._classes, self.splits, self._paths = saved["classes"], saved["splits"], {}
+        self._set_size(saved["size"])
+
+    def is_restored(self, split: str) -> bool:
+        return bool(self._paths)
+
+    def unlabelled(self, path: Path, encoding: str | None) -> Iterator[Unlabelled]:
+        if encoding:
+            raise UsageError("--encoding does not apply to images.")
+        others: list[Path] = []
+        root, paths = (path, images_under(path, others)) if path.is_dir() else (path.parent, [path])
+        warn_of(others)
+        if not paths:
+            raise UsageError(f"{path} has no images.")
+        size = self.eval_batch_size or self.batch_size
+        for start in range(0, len(paths), size):
+            some = paths[start : start + size]
+            images = torch.stack([self._to_tensor(read_image(one, 2 * self._size)) for one in some])
+            yield Unlabelled(images, {"file": [str(one.relative_to(root)) for one in some]})

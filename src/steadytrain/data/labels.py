@@ -1,0 +1,57 @@
+"""Finds the class of each sample of a user's dataset, for a stratified split or a balanced sampler."""
+
+import logging
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from steadytrain.data.streams import note_place
+from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+
+log = logging.getLogger(__name__)
+
+
+def class_labels(dataset: Any) -> np.ndarray | None:
+    """None unless each sample's target is one whole number or name."""
+    if isinstance(dataset, Subset):
+        labels = class_labels(dataset.dataset)
+        return None if labels is None else labels[np.asarray(dataset.indices)]
+    if type(dataset).__getitem__ is TensorDataset.__getitem__:
+        return _as_classes(dataset.tensors[-1], len(dataset)) if len(dataset.tensors) > 1 else None
+    for name in ("targets", "labels"):  # `labels` may also be the names of the classes
+        if (labels := _as_classes(getattr(dataset, name, ()), len(dataset))) is not None:
+            return labels
+    with generators_preserved():
+        if _class_of(dataset, 0) is None:
+            return None
+        log.info(
+            "Data: reading every sample for its class. A `targets` attribute on the dataset spares this."
+        )
+        return _as_classes([_class_of(dataset, index) for index in range(len(dataset))], len(dataset))
+
+
+def _as_classes(values: Any, size: int) -> np.ndarray | None:
+    try:
+        labels = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    except (ValueError, TypeError):  # ragged, as boxes are
+        return None
+    return labels if labels.shape == (size,) and labels.dtype.kind in "biuU" else None
+
+
+def _class_of(dataset: Any, index: int) -> int | str | None:
+    seed_host(derive_seed("class", index))
+    try:
+        sample = dataset[index]
+    except Exception as error:
+        note_place(error, "train", f"sample {index}")
+        raise
+    if isinstance(sample, Mapping):
+        target = next((sample[key] for key in ("target", "label", "labels") if key in sample), None)
+    else:
+        target = sample[-1] if isinstance(sample, tuple | list) and len(sample) > 1 else None
+    target = target.item() if isinstance(target, Tensor | np.ndarray) and not target.ndim else target
+    return int(target) if isinstance(target, Integral) else target if isinstance(target, str) else None

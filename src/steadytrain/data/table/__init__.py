@@ -1,0 +1,9 @@
+"""Tables: finding a file's layout, typing its columns, and turning rows into batches."""
+
+from steadytrain.errors import import_extra
+
+import_extra("pyarrow", "table", "data=table")
+
+from steadytrain.data.table.table import Table  # noqa: E402
+
+__all__ = ["Table"]

@@ -1,0 +1,216 @@
+"""From a column of text to numbers, dates or labels. A cell that does not fit is named; nothing ambiguous is guessed."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from steadytrain.data.table.reading import Cells
+from steadytrain.errors import UsageError
+
+_MISSING = ("", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "NULL", "null", "Null")
+_MISSING_NUMBER = ("None", "none")  # as a category, it means something
+_SAMPLE = 1000  # cells that decide what a column is meant to be
+
+_SPACES = "[ \u00a0\u202f'\u2019]"
+_NUMBER = (
+    r"^[-+\x{{2212}}]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?$"
+)
+_NUMBERS = {
+    "point": _NUMBER.format(mark=r"\.", group=f"(?:,|{_SPACES})"),
+    "comma": _NUMBER.format(mark=",", group=rf"(?:\.|{_SPACES})"),
+}
+_AMOUNT = r"^[-+(]?[$€£¥]? ?-?\d[\d.,]*\s?[%$€£¥]?\)?$"
+
+_DATE = r"^(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?:\d\d)?|[A-Za-z]{3,9} \d\d?,? \d{4})(?:$|[ T])"
+_DAYS = (
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y.%m.%d",
+    "%d.%m.%Y",
+    "%d/%m/%Y",
+    "%m/%d/%Y",
+    "%d-%m-%Y",
+    "%m-%d-%Y",
+    "%d %b %Y",
+    "%d-%b-%Y",
+    "%b %d, %Y",
+    "%b %d %Y",
+)
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+ISO = "ISO 8601"
+
+
+@dataclass
+class Column:
+    """One column of some rows."""
+
+    cells: Cells
+    key: str
+    missing: Sequence[str] = ()  # beside the usual spellings
+
+    def __post_init__(self) -> None:
+        self.name, self._values = self.cells.names[self.key], self.cells.columns[self.key]
+        kind = self._values.type
+        self.is_typed = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        if not (self.is_typed or pa.types.is_string(kind)):
+            raise UsageError(
+                f"The column '{self.name}' holds {kind}, not numbers or text. Put it in data.ignore."
+            )
+
+    @cached_property
+    def text(self) -> Any:
+        return self._values.cast(pa.string()).fill_null("") if self.is_typed else self._values
+
+    def _present(self, text: Any, *more_missing: str) -> Any:
+        """With null for each missing value."""
+        return pc.if_else(pc.is_in(text, pa.array([*_MISSING, *more_missing, *self.missing])), None, text)
+
+    @cached_property
+    def sample(self) -> Any:
+        """Cells that are not missing, from all over the column."""
+        rows = np.arange(0, len(self._values), max(1, len(self._values) // _SAMPLE))
+        spread = self._values.take(rows).cast(pa.string()).fill_null("")
+        if len(found := self._present(spread, *_MISSING_NUMBER).drop_null()) >= min(len(rows), _SAMPLE // 10):
+            return found
+        return self._present(self.text, *_MISSING_NUMBER).drop_null()[:_SAMPLE]
+
+    def _mostly(self, *patterns: str) -> bool:
+        return 2 * _matches(self.sample, "|".join(patterns)).sum() > len(self.sample)
+
+    def is_numeric(self) -> bool:
+        return self.is_typed or self._mostly(*_NUMBERS.values(), _AMOUNT)
+
+    def is_dates(self) -> bool:
+        return not self.is_typed and self._mostly(_DATE)
+
+    def is_codes(self) -> bool:
+        """Such as postcodes, whose leading zeros show that they are no quantities."""
+        return (
+            not self.is_typed
+            and _matches(self.sample, r"^\d+$").all()
+            and _matches(self.sample, r"^0\d\d").any()
+        )
+
+    def decimal_mark(self) -> str | None:
+        """The one that its cells show, if they do."""
+        if self.is_typed or not self.is_numeric() or self.is_dates():
+            return None
+        fitting = [mark for mark, pattern in _NUMBERS.items() if _matches(self.sample, pattern).all()]
+        return fitting[0] if len(fitting) == 1 else None
+
+    def refuse(self, is_wrong: np.ndarray, problem: str) -> NoReturn:
+        row, others = int(is_wrong.argmax()), int(is_wrong.sum()) - 1
+        cell = self.text[row].as_py()[:80]
+        more = f" It is the first of {others + 1:,} such cells." if others else ""
+        raise UsageError(f"{self.cells.place(row)}, column '{self.name}': {cell!r} {problem}{more}")
+
+    def numbers(self, usual_mark: str | None, is_stated: bool = False) -> np.ndarray:
+        """NaN where one is missing. `usual_mark` decides what the cells leave open, or everything if it is stated."""
+        if self.is_typed:
+            values = self._values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            values = np.where(
+                np.isin(values, [float(one) for one in self.missing if _is_number(one)]), np.nan, values
+            )
+        else:
+            text = self._present(self.text, *_MISSING_NUMBER)
+            try:
+                plain = None if usual_mark == "comma" else text.cast(pa.float64())
+            except pa.ArrowInvalid:
+                plain = None
+            values = (self._spelt_numbers(text, usual_mark, is_stated) if plain is None else plain).to_numpy(
+                zero_copy_only=False
+            )
+        if (too_large := np.abs(values) > np.finfo(np.float32).max).any():
+            self.refuse(too_large, "is not a finite number. Mend it, or leave the cell empty.")
+        return values
+
+    def _spelt_numbers(self, text: Any, usual_mark: str | None, is_stated: bool) -> Any:
+        marks = [usual_mark] if is_stated and usual_mark else list(_NUMBERS)
+        wrong = {mark: ~_matches(text, _NUMBERS[mark], if_null=True) for mark in marks}
+        mark = min(wrong, key=lambda one: (wrong[one].sum(), one != (usual_mark or "point")))
+        if wrong[mark].any():
+            self.refuse(
+                wrong[mark],
+                f"is not a number{f' with a decimal {mark}' if is_stated else ''}. Mend it; or add it to data.missing, "
+                "or the column to data.categorical or data.ignore.",
+            )
+        if usual_mark is None and not wrong["comma"].any() and not wrong["point"].any():
+            if (has_comma := _matches(text, ",")).any():
+                self.refuse(
+                    has_comma,
+                    "could have a decimal comma or a thousands separator. Set data.decimal=comma or point.",
+                )
+        text = pc.replace_substring_regex(text, f"{_SPACES}|{',' if mark == 'point' else '[.]'}", "")
+        return pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-").cast(pa.float64())
+
+    def days(self, stated: str | None, usual: str | None = None) -> tuple[np.ndarray, str]:
+        """Since 1970, with NaN where one is missing; and the format."""
+        text = self._present(self.text, *_MISSING_NUMBER)
+        is_present = ~text.is_null().to_numpy(zero_copy_only=False)
+        formats = [stated] if stated else self._likely_formats(usual)
+        read = {one: _days(text, one) for one in formats}
+        wrong = {one: np.isnan(days) & is_present for one, days in read.items()}
+        best, *others = sorted(read, key=lambda one: wrong[one].sum())
+        if wrong[best].any():
+            self.refuse(
+                wrong[best],
+                f"is not a date as {best}. Mend it, set data.date_format, or put the column in data.ignore.",
+            )
+        for other in others if best != usual else ():
+            if not wrong[other].any() and (differs := (read[other] != read[best]) & is_present).any():
+                self.refuse(
+                    differs, f"could be {best} or {other}. Say which, as in \"data.date_format='{best}'\"."
+                )
+        return read[best], best
+
+    def _likely_formats(self, usual: str | None) -> list[str]:
+        short_year = self._mostly(r"^\d\d?[-/. ]\w+[-/. ]\d\d(?:$|[ T])")
+        days = [one.replace("%Y", "%y") for one in _DAYS if not one.startswith("%Y")] if short_year else _DAYS
+        formats = [*([usual] if usual else ()), ISO, *(day + time for day in days for time in _TIMES)]
+        fits = {one: np.isfinite(_days(self.sample[:100], one)).sum() for one in formats}
+        return [one for one, count in fits.items() if count == max(fits.values())][
+            : 4 if max(fits.values()) else 1
+        ]
+
+    def labels(self) -> tuple[np.ndarray, list[str]]:
+        """Each cell's index among the distinct values, or -1 where it is missing; and those values."""
+        text = self._present(self.text)
+        distinct = pc.unique(text).drop_null()
+        return pc.index_in(text, distinct).fill_null(-1).to_numpy(), distinct.to_pylist()
+
+
+def label_key(label: str) -> str:
+    """The same for spellings that mean the same. Short codes, such as 'a' and 'A', keep their case."""
+    if _is_number(label) and float(label).is_integer() and not re.match(r"0\d", label) and len(label) < 16:
+        return str(int(float(label)))
+    label = " ".join(unicodedata.normalize("NFKC", label).split())
+    return label.casefold().removesuffix(".") if len(label) > 2 or label.casefold() == "no" else label
+
+
+def _is_number(text: str) -> bool:
+    return re.fullmatch(r"[-+]?\d+(\.\d*)?", text, re.ASCII) is not None
+
+
+def _matches(text: Any, pattern: str, if_null: bool = False) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).fill_null(if_null).to_numpy(zero_copy_only=False)
+
+
+def _days(text: Any, spelling: str) -> np.ndarray:
+    """NaN for a cell that is missing or does not fit."""
+    if spelling != ISO:
+        times = pc.strptime(text, spelling, "s", error_is_null=True)
+    else:
+        # Filled out to one form: a midnight where there is no time, and UTC where there is no zone.
+        parts = r"^(\d{4}-\d\d-\d\d)[ T]?(\d\d:\d\d)?(:\d\d)?(?:\.\d+)? ?(Z|[-+]\d\d:?\d\d)?$"
+        text = pc.replace_substring_regex(text, parts, r"\1 \2|\3|\4")
+        for empty, filler in (" [|]", " 00:00|"), ("[|][|]", "|:00|"), ("[|]Z?$", "+0000"), ("[|]", ""):
+            text = pc.replace_substring_regex(text, empty, filler)
+        times = pc.strptime(text, "%Y-%m-%d %H:%M:%S%z", "s", error_is_null=True)
+    return times.cast(pa.int64()).to_numpy(zero_copy_only=False) / 86_400

@@ -1,0 +1,50 @@
+"""A small convolutional network for images of any size."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from steadytrain.errors import UsageError
+from steadytrain.values import Count, Fraction
+
+
+class CNN(nn.Module):
+    """Stages of two convolutions with batch norm, then the mean and the maximum over the image."""
+
+    domain = "samples"
+
+    def __init__(
+        self,
+        output_size: Count | None = None,
+        input_channels: Count = 3,
+        width: Count = 16,
+        stages: Count = 4,
+        dropout: Fraction = 0.1,
+    ) -> None:
+        super().__init__()
+        if output_size is None:
+            raise UsageError("model.output_size cannot be read off this data. Set it.")
+        self.input_channels, self.dropout = input_channels, dropout
+        widths = [input_channels, *(width * 2**stage for stage in range(stages))]
+        self.stages = nn.ModuleList(
+            nn.Sequential(*_convolution(inputs, outputs, stride=2), *_convolution(outputs, outputs, stride=1))
+            for inputs, outputs in pairwise(widths)
+        )
+        self.head = nn.Linear(2 * widths[-1], output_size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.ndim != 4 or images.shape[1] != self.input_channels:
+            raise UsageError(
+                f"model=cnn takes (batch, {self.input_channels}, height, width), not {tuple(images.shape)}. "
+                "model.input_channels sets the second."
+            )
+        for stage in self.stages:
+            images = stage(images)
+        pooled = torch.cat([images.mean((2, 3)), images.amax((2, 3))], 1)
+        return self.head(F.dropout(pooled, self.dropout, self.training))
+
+
+def _convolution(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
