@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint .constraints.txt
-EXTRAS := text,export,sweeps,dev
+EXTRAS := text,export,table,images,hf,wandb,mlflow,sweeps,dev
 
 .PHONY: help setup train test test-slow lint bench tensorboard rename
 

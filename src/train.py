@@ -29,13 +29,13 @@ def train(job: Job) -> Outcome:
     device = choose_device(config["trainer"]["device"])
 
     seed_everything(config["seed"])
-    data = build("data", config["data"])
+    data = build("data", config["data"], **job.pretrained)
     job.prepare_data(data)
     facts = data.facts()  # such as vocab_size and tokenizer
     task = build("task", config["task"], **facts)
 
     seed_everything(config["seed"])  # again, so that the weights do not depend on what the data drew
-    model = build("model", config["model"], **facts)
+    model = build("model", config["model"], **facts, **job.pretrained)
     job.initialise(model)
     parallel = build("parallel", config["parallel"], processes=job.processes)
     parallel.distribute(model, task, device)

@@ -18,6 +18,8 @@ def _environment(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["PYTHONPATH"] = os.pathsep.join([str(tests), str(tests.parent / "src")])
     os.environ.pop("HYDRA_FULL_ERROR", None)
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +29,7 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def corpora():
-    """A folder with ptb/, tinyshakespeare/ and multi30k/."""
+    """A folder with ptb/, tinyshakespeare/, multi30k/, cola/ and penguins/."""
     if not os.environ.get("STEADYTRAIN_DATA"):
         pytest.skip("needs the real corpora: make test-slow DATA=FOLDER")
     return Path(os.environ["STEADYTRAIN_DATA"])

@@ -32,8 +32,8 @@ Hydra.get_mode = lambda *arguments, **keywords: None
 ROOT = Path(__file__).parents[1]
 TRAIN = ROOT / "src" / "train.py"
 
-# Drawing the memory plot takes longer than these runs do.
-COMMON = ("policy.memory=null", "trainer.log_every=1", "trainer.device=cpu")
+# Drawing the memory plot, or writing samples, takes longer than these runs do.
+COMMON = ("policy.memory=null", "trainer.log_samples=0", "trainer.log_every=1", "trainer.device=cpu")
 LANGUAGE = ("experiment=smoke", "data.paragraphs=100", *COMMON)
 # 6 steps an epoch, the last of them ragged.
 POINTS = (

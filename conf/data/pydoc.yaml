@@ -3,13 +3,13 @@
 data:
   _target_: steadytrain.data.Pydoc
   paragraphs: null  # use only the first so many
-  level: word
+  level: ${if_pretrained:pretrained,word}
   vocab_size: null  # an upper limit; by default 1,000,000 words or 8,000 BPE tokens
   min_count: 1      # rarer words are unknown
-  batch_size: 20
+  batch_size: ${if_pretrained:8,20}
   eval_batch_size: null
-  window: 35
+  window: ${if_pretrained:128,35}
   variable_windows: ${if_model:[AWDLSTM],true,false}
-  shuffle: ${if_model:[Transformer],true,false}  # only for models that carry no state
+  shuffle: ${if_pretrained:true,${if_model:[Transformer],true,false}}  # only for models that carry no state
 trainer:
-  max_epochs: 24
+  max_epochs: ${if_pretrained:1,24}

@@ -1,5 +1,6 @@
 """`make bench`, or `make bench ARGS="loop startup"`. ROUNDS=N sets the number of repeats."""
 
+import json
 import statistics
 import sys
 import tempfile
@@ -151,6 +152,55 @@ def checkpoint():
     print(f"  memory added: {added:.0f} MB")
 
 
+def frozen():
+    """A frozen model of 1 GB with a small trained head: 3 epochs, the test, and then a resume"""
+    model = (
+        "data=spirals",
+        "model=custom",
+        "model._target_=benchmarks.probes.FrozenBody",
+        "trainer.max_epochs=3",
+    )
+    for label, megabytes, more in (
+        ("no frozen part", 0, ()),
+        ("1 GB frozen", 1000, ()),
+        ("1 GB of buffers", 1000, ("+model.as_buffers=true",)),
+    ):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "run")
+            first = result_of(
+                "probes.peak_megabytes", *model, f"+model.megabytes={megabytes}", *more, f"run_dir={folder}"
+            )()
+            line = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+            again = result_of(
+                "probes.peak_megabytes", f"resume={folder}", f"run_dir={folder}", "trainer.max_epochs=4"
+            )()
+            last, whole = (
+                sum(file.stat().st_size for file in one.rglob("*"))
+                for one in (max(folder.glob("checkpoints/*")), folder)
+            )
+        print(
+            f"  {label:<18}peak {first:,.0f} MB, on resume {again:,.0f} MB; a checkpoint {last / 1e3:,.0f} kB, "
+            f"the folder {whole / 1e6:,.0f} MB; {1e3 * line['time/avg_train_step']:.2f} ms a step"
+        )
+
+
+def table():
+    """A CSV file of 50 columns: the whole process of a run of one step, and its peak memory"""
+    for rows in (1000, 250_000, 1_000_000):
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "table.csv")
+            call("benchmarks.probes.write_table", path, rows)
+            one_step = (
+                "data=table",
+                f"data.path={path}",
+                "data.target=label",
+                "trainer.max_steps=1",
+                "trainer.validate=false",
+            )
+            seconds, peak = call("benchmarks.probes.peak_megabytes", *one_step)
+            print(f"  {rows:>9,} rows, {path.stat().st_size / 1e6:.0f} MB: {seconds:.1f} s, {peak:,.0f} MB")
+
+
 def kept():
     """A step of the MLP with a whole save after it, as a mean over the last 1,000 of 2,000"""
     every_step = (*MLP, *UNSCORED, "checkpoint.every_steps=1", "trainer.steps_per_epoch=1000")
@@ -244,6 +294,8 @@ BENCHMARKS = {
         ptb,
         startup,
         checkpoint,
+        frozen,
+        table,
         kept,
         recorder,
         ddp,

@@ -2,13 +2,16 @@
 
 import multiprocessing
 import os
+import resource
 import runpy
 import sys
 import tempfile
 import threading
 import time
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
@@ -20,7 +23,7 @@ from steadytrain.contracts import Policy
 
 def _train(*overrides):
     with tempfile.TemporaryDirectory() as scratch:
-        sys.argv[1:] = [*overrides, f"run_dir={scratch}/run"]
+        sys.argv[1:] = [f"run_dir={scratch}/run", *overrides]
         try:
             runpy.run_path(str(ROOT / "src" / "train.py"), run_name="__main__")
         except SystemExit as leaving:
@@ -78,9 +81,48 @@ class Yardstick(Policy):
 class Heavy(nn.Linear):
     def __init__(self):
         super().__init__(2, 3)
-        self.ballast = nn.ParameterList(
-            nn.Parameter(torch.randn(2_500_000), requires_grad=False) for _ in range(30)
+        self.ballast = nn.ParameterList(nn.Parameter(torch.randn(2_500_000)) for _ in range(30))
+
+
+class FrozenBody(nn.Module):
+    """A trained layer beside so many megabytes of frozen ones, which every step reads."""
+
+    def __init__(self, megabytes, as_buffers=False):
+        super().__init__()
+        self.head = nn.Linear(2, 3)
+        for at in range(megabytes // 40):
+            weight = torch.randn(10_000_000)
+            if as_buffers:
+                self.register_buffer(f"body{at}", weight)
+            else:
+                self.register_parameter(f"body{at}", nn.Parameter(weight, requires_grad=False))
+
+    def forward(self, points):
+        return self.head(points) + sum(
+            one[:3] for one in chain(self.buffers(), self.parameters(recurse=False))
         )
+
+
+def peak_megabytes(*overrides):
+    """Of a whole run in this process. Linux counts in kilobytes."""
+    _train(*overrides)
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    )
+
+
+def write_table(path, rows):
+    """44 columns of numbers, 5 of 20 categories, and a target; one number in a hundred is missing."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    random = np.random.default_rng(0)
+    columns = {
+        f"x{at}": pa.array(random.normal(size=rows).round(6), mask=random.random(rows) < 0.01)
+        for at in range(44)
+    }
+    columns |= {f"c{at}": np.char.add("kind ", random.integers(20, size=rows).astype(str)) for at in range(5)}
+    pyarrow.csv.write_csv(pa.table({**columns, "label": random.integers(3, size=rows)}), path)
 
 
 def checkpoint_stall():

@@ -50,8 +50,8 @@ VALUES = RELEASED | {
 
 
 def through_disk(value):
-    storage.write_state(Path("state"), {"shared": value, "rank": {}}, {}, Processes())
-    return storage.read_state(Path("state"))["shared"]
+    storage.write_state(Path("state"), {"shared": {"value": value}, "rank": {}}, {}, Processes())
+    return storage.read_state(Path("state"))["shared"]["value"]
 
 
 def test_values_come_back_as_they_were():

@@ -265,7 +265,7 @@ class Payload:
 def test_a_strangers_weights_run_none_of_their_code(paused):
     storage.write_state(
         checkpoint("run"),
-        {"shared": Payload(), "rank": {}},
+        {"shared": {"model": {"weight": Payload()}}, "rank": {}},
         {"step": 9, "epoch": 1, "metrics": {}, "cut_short": False},
         Processes(),
     )
@@ -277,9 +277,9 @@ def test_a_strangers_weights_run_none_of_their_code(paused):
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step_000000009/manifest.json"])
 def test_a_newer_format_is_refused(file, paused):
     path = Path("run", file)
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
-    assert "format version 2" in refused("train", "resume=run")
-    assert "format version 2" in refused("evaluate", "run")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
+    assert "format version 3" in refused("train", "resume=run")
+    assert "format version 3" in refused("evaluate", "run")
 
 
 def test_a_run_in_format_1_resumes_and_evaluates():

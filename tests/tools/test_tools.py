@@ -68,9 +68,9 @@ def test_export_writes_the_scored_weights(moved):
     weights = torch.load("weights.pt", weights_only=True)
     AWDLSTM(len(weights["head.bias"]), 16, 16, 2).load_state_dict(weights)
     torch.testing.assert_close(dict(weights), state(moved)["shared"]["averages"], rtol=0, atol=0)
-    torch.testing.assert_close(
-        safetensors.torch.load_file("weights.safetensors"), dict(weights), rtol=0, atol=0
-    )
+    tied = AWDLSTM(len(weights["head.bias"]), 16, 16, 2)
+    assert safetensors.torch.load_model(tied, "weights.safetensors") == (set(), [])
+    torch.testing.assert_close(tied.state_dict(), weights, rtol=0, atol=0)
 
 
 def test_generate_samples(moved):

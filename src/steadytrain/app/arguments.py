@@ -18,7 +18,7 @@ from steadytrain.recorder.incidents import read_incident
 from steadytrain.runs import RunFolder
 
 _ONE_PATH = ("run_dir", "resume", "replay")
-_SWEEPABLE_PATHS = ("init_from", "data.path")
+_SWEEPABLE_PATHS = ("init_from", "data.path", "data.target", "model.name")
 _FIXED_GROUPS = (
     "experiment",
     "launcher",

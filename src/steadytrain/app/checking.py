@@ -23,6 +23,7 @@ _SETTINGS: dict[str, Any] = {
     "run_dir": str | None,
     "resume": str | None,
     "init_from": str | None,
+    "init_skip": str | list[str] | None,
     "replay": str | None,
     "trust": bool,
 }

@@ -17,7 +17,7 @@ from steadytrain.values import Mode
 log = logging.getLogger(__name__)
 
 
-def _built_by(key: str, node: Mapping[str, Any]) -> Any:
+def built_by(key: str, node: Mapping[str, Any]) -> Any:
     """The class, or the live object, of a node."""
     return live.content_of(node) or locate(f"{key}._target_", node["_target_"])
 
@@ -31,7 +31,7 @@ def _modes_of_metrics(config: Config) -> dict[str, Mode]:
 
 def _declared_modes(config: Config) -> dict[str, Mode]:
     of_metrics = _modes_of_metrics(config)
-    modes = {**getattr(_built_by("task", config["task"]), "metric_modes", {}), **of_metrics}
+    modes = {**getattr(built_by("task", config["task"]), "metric_modes", {}), **of_metrics}
     for name, mode in modes.items():
         if mode not in ("min", "max"):
             source = f"metrics.{name}.mode" if name in of_metrics else f"The task's metric_modes['{name}']"
@@ -44,7 +44,7 @@ def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -
     declared = _declared_modes(config)
     earlier = {key: node for key, (_, node) in built_nodes(saved or {}).items() if isinstance(node, dict)}
     for key, (_, node) in built_nodes(config).items():
-        built, before = _built_by(key, node), earlier.get(key, {})
+        built, before = built_by(key, node), earlier.get(key, {})
         if isinstance(built, Ranks):  # a live object
             live.described(node)["mode"] = built.mode = built.mode or known_mode(built.metric, declared)
         elif isinstance(built, type) and issubclass(built, Ranks):

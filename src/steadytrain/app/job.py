@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,15 @@ from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.continuing import Changes, Past, compare, read_past
 from steadytrain.app.cuts import share_cuts
 from steadytrain.app.implied import fill_in
+from steadytrain.app.initial_weights import find_origin, load_initial
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.lazy import lazy_names, materialise
 from steadytrain.app.origins import Origins
+from steadytrain.app.paths import make_paths_absolute
+from steadytrain.app.pretrained import offered_source
 from steadytrain.app.provenance import provenance
 from steadytrain.app.saved_config import describe
 from steadytrain.app.trust import code_settings, first_untrusted
-from steadytrain.app.weights import choose_checkpoint, load_into, read_weights
 from steadytrain.contracts import Data
 from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.bindings import apply_attributes
@@ -59,7 +62,7 @@ class Job:
         origins: Origins | None = None,
     ) -> None:
         refuse_url(config.get("init_from") or "")
-        _make_paths_absolute(config)
+        make_paths_absolute(config)
         self.folder, self.processes = RunFolder(path), processes
         self.config = {**config, "run_dir": str(self.folder.path)}
         self.invocation = invocation or Invocation()
@@ -78,6 +81,11 @@ class Job:
 
     # Called by src/train.py
 
+    @cached_property
+    def pretrained(self) -> dict[str, Any]:
+        """What to offer the data and the model: for model=hf, where it comes from."""
+        return offered_source(self.config, self._saved_in.data if self._has_state else None)
+
     def prepare_data(self, data: Data) -> None:
         if not isinstance(data, Data):
             raise UsageError(
@@ -85,7 +93,7 @@ class Job:
             )
         share_cuts(data, self.config["data"], self.config["seed"])
         self._data = data
-        source = self._saved_in if self._has_state else self._fine_tuned_from()
+        source = self._saved_in if self._has_state else (origin := find_origin(self.config)) and origin.run
         data.prepare(source.data if source else None)
         found = redacted_values(data.checksums())  # a checksum may be made from an address
         saved = redacted_values(self._record.get("provenance", {}).get("data_checksums", found))
@@ -101,14 +109,8 @@ class Job:
             raise UsageError(f"model._target_ must give a torch.nn.Module, not {type(model).__name__}.")
         if lazy_names(model):
             materialise(model, self._data, self.config)
-        if not self._has_state and (source := self._fine_tuned_from()):
-            checkpoint = choose_checkpoint(source, None)
-            load_into(model, read_weights(checkpoint), f"init_from={source.path}")
-            log.info("Starting from the weights of %s", checkpoint.path)
-
-    def _fine_tuned_from(self) -> RunFolder | None:
-        source = self.config.get("init_from")
-        return RunFolder.existing(source, bool(self.config.get("trust"))) if source else None
+        if not self._has_state and (origin := find_origin(self.config)):
+            load_initial(model, origin, self.config.get("init_skip"))
 
     def run(self, trainer: Trainer) -> Outcome:
         self._watchdog.minutes = trainer.parallel.timeout_minutes or self._watchdog.minutes
@@ -215,7 +217,7 @@ class Job:
         resumes = self._record.get("resumes", [])
         fields: dict[str, Any]
         if not self._has_state or not self.folder.data.exists():
-            trainer.data.save(self.folder.data)
+            self._save_data(trainer)
         if "provenance" in self._record:
             before = (resumes or [self._record["provenance"]])[-1]
             if differing := [key for key in ("versions", "device", "threads") if before[key] != here[key]]:
@@ -227,6 +229,10 @@ class Job:
         else:
             self._write_config()
             checksums = redacted_values(trainer.data.checksums())
+            here |= {
+                key: {name: one.facts[name] for name in ("name", "revision")}
+                for key, one in self.pretrained.items()
+            }
             fields = {"provenance": {**here, "data_checksums": checksums}, "resumes": []}
         if not self.owns_process:
             fields["undriven"] = trainer.bindings.undriven
@@ -235,12 +241,17 @@ class Job:
         if "provenance" in self._record:
             self._write_config()
         self._log.begin(self.folder.log)
-        parameters = sum(parameter.numel() for parameter in trainer.parallel.model.parameters())
+        sizes = [(one.numel(), one.requires_grad) for one in trainer.parallel.model.parameters()]
+        parameters, trained = (
+            sum(size for size, _ in sizes),
+            sum(size for size, is_trained in sizes if is_trained),
+        )
         log.info("Run folder: %s", self.folder.path)
         log.info(
-            "%s with %s parameters on %s; %s; the scheduler moves by %s; %s steps.",
+            "%s with %s parameters%s on %s; %s; the scheduler moves by %s; %s steps.",
             type(trainer.parallel.model).__name__,
             f"{parameters:,}",
+            f", of which {trained:,} train," if trained < parameters else "",
             trainer.parallel.device.type + (f" x {self.processes.count}" if self.processes.count > 1 else ""),
             type(trainer.optimizer).__name__,
             trainer.scheduler.interval,
@@ -248,6 +259,10 @@ class Job:
         )
         if "provenance" in self._record:
             log.info("Resuming from step %d. %s", step, describe(self._changes | self._moves, limit=100))
+
+    def _save_data(self, trainer: Trainer) -> None:
+        for part in (trainer.data, *self.pretrained.values()):
+            part.save(self.folder.data)
 
     def _rescue(self, trainer: Trainer) -> Outcome:
         """Makes the folder anew from memory; beside its path, if another run has taken that."""
@@ -259,7 +274,7 @@ class Job:
                 folder.point_at(f"{lost}_rescued_{os.urandom(3).hex()}")
                 folder.lock.acquire()
             self.config["run_dir"] = str(folder.path)
-            trainer.data.save(folder.data)
+            self._save_data(trainer)
             self._write_config()
             folder.update(**{**self._record_at_start, "checkpoints": []})
             self._log.begin(folder.log)
@@ -338,18 +353,6 @@ class Job:
                 "The checkpoints are intact, up to step %d. To continue:\n  %s", step, self._resume_command()
             )
         return outcome
-
-
-def _make_paths_absolute(config: Config) -> None:
-    """So that the run resumes from any folder."""
-    data: Any = config["data"] if isinstance(config.get("data"), dict) else {}
-    places: list[tuple[Any, Any]] = [(data, "path"), (config, "init_from")]
-    sets: Any = data["valid_sets"] if isinstance(data.get("valid_sets"), dict) else {}
-    for name, files in sets.items():
-        places += [(files, at) for at in range(len(files))] if isinstance(files, list) else [(sets, name)]
-    for node, key in places:
-        if isinstance(path := node[key] if isinstance(node, list) else node.get(key), str):
-            node[key] = os.path.abspath(os.path.expanduser(path))
 
 
 def _standing(trainer: Trainer) -> dict[str, Any]:

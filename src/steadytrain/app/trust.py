@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from steadytrain.app.components import COMPONENTS, Config
+from steadytrain.app.components import COMPONENTS, PRETRAINED, Config
 from steadytrain.app.saved_config import read_config
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder
@@ -50,7 +50,7 @@ def code_settings(node: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
 def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:
     children = node if isinstance(node, Mapping) else dict(enumerate(node))
     owner = _component(".".join(keys), str(children["_target_"]), folder) if "_target_" in children else None
-    if "_target_" in children and owner is None:
+    if "_target_" in children and owner is None and (keys, children["_target_"]) != (("model",), PRETRAINED):
         yield f"{'.'.join(keys)}._target_={children['_target_']}"
     # To a model or dataset, "loss" is an argument like any other; in a metric's maps, it names one.
     are_fields = len(keys) == 3 and keys[0] == "metrics" and keys[2] in ("batch", "output")

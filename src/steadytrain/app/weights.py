@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from torch import nn
-
 from steadytrain.app.saved_config import read_config
-from steadytrain.boundary import modes
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder
@@ -58,11 +55,6 @@ def read_weights(checkpoint: Checkpoint, weights: Weights = "scored") -> State:
 
 def weights_in(saved: State, weights: Weights) -> State:
     return saved["shared"]["model"] if weights == "raw" else scored_weights(saved["shared"])
-
-
-def load_into(model: nn.Module, weights: State, source: str) -> None:
-    with naming_misfits(source), modes.as_saved(model):
-        model.load_state_dict(weights)
 
 
 @contextmanager

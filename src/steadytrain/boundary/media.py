@@ -87,7 +87,8 @@ def _binned(histogram: Histogram, name: str) -> Histogram:
     values = _array(histogram.values).astype(np.float64).ravel()
     if histogram.edges is None:
         values = values[np.isfinite(values)]
-        edges = np.linspace(*((values.min(), values.max()) if len(values) else (0, 1)), _BINS + 1)
+        low, high = (values.min(), values.max()) if len(values) else (0, 1)
+        edges = np.linspace(low, high, _BINS + 1)
         return Histogram(np.histogram(values, edges)[0].tolist(), edges.tolist())
     edges = _array(histogram.edges).astype(np.float64).ravel()
     if len(edges) != len(values) + 1 or not np.isfinite([*values, *edges]).all():
@@ -120,8 +121,7 @@ def from_plain(values: Mapping[str, Any]) -> dict[str, Any]:
             return Text(**plain) if "text" in plain else Histogram(**plain)
         import PIL.Image
 
-        return Image(
-            np.atleast_3d(PIL.Image.open(io.BytesIO(base64.b64decode(plain["png"])), formats=["PNG"]))
-        )
+        image = PIL.Image.open(io.BytesIO(base64.b64decode(plain["png"])), formats=["PNG"])
+        return Image(np.atleast_3d(np.asarray(image)))
 
     return {tag: media(value) if isinstance(value, dict) else value for tag, value in values.items()}

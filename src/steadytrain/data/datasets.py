@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
@@ -15,7 +16,7 @@ from steadytrain.data.iterable_stream import IterableStream
 from steadytrain.data.labels import class_labels
 from steadytrain.data.map_stream import Fetcher, MapStream
 from steadytrain.data.splitting import Splitting
-from steadytrain.data.streams import Order, further_splits, note_place
+from steadytrain.data.streams import HELD_OUT_SEED, Order, further_splits, note_place
 from steadytrain.data.tensor_stream import TensorStream
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed
@@ -41,6 +42,10 @@ class Datasets(Splitting, Data):
 
     domain = "samples"
 
+    def __post_init__(self) -> None:
+        self._rows: dict[str, np.ndarray] = {}  # of `train`, by split, if it is cut
+        self._labels = cache(lambda: class_labels(self.train))
+
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         if self.train is None:
             raise UsageError("data.train is missing: give a dataset, as in {_target_: my_project.Houses}.")
@@ -48,7 +53,6 @@ class Datasets(Splitting, Data):
             self.collate = import_function(self.collate, "data.collate")
         for split, dataset in self._datasets.items():
             self._check(split.replace("valid_", "valid_sets.", 1), dataset)
-        self._labels, self._rows = cache(partial(class_labels, self.train)), {}
         if isinstance(self.train, IterableDataset):
             if given := [one.name for one in fields(Splitting) if getattr(self, one.name)]:
                 raise UsageError(
@@ -121,7 +125,8 @@ class Datasets(Splitting, Data):
             return IterableStream(
                 dataset, self.collate or default_collate, size, drop_last, seed, shard, split
             )
-        order = Order(len(dataset), rows := self._rows.get(split))
+        rows = self._rows.get(split)
+        order = Order(len(dataset), rows, None if rows is None else HELD_OUT_SEED)
         if training:
             weights = dataset.weights if self.sampler and hasattr(dataset, "weights") else None
             order = self._training_order(len(dataset), rows, self._labels, weights, seed, self.shuffle)

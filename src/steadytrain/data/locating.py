@@ -18,7 +18,7 @@ SPLIT_WORDS = {
 }
 
 
-def existing(path: str | None, expected: str, key: str = "data.path") -> Path:
+def existing(path: Path | str | None, expected: str, key: str = "data.path") -> Path:
     if path is None:
         raise UsageError(f"{key} is missing: give {expected}.")
     found = Path(path).expanduser()
@@ -45,6 +45,28 @@ def chosen_names(files: Mapping[str, Any] | None) -> dict[str, list[str]]:
         if names is not None:
             chosen[split] = list(map(str, names if isinstance(names, list) else [names]))
     return chosen
+
+
+def named_outright(
+    path: Path | str | None, files: Mapping[str, Any] | None, expected: str
+) -> dict[str, list[Path]]:
+    """Each split's files, where `data.path` is the training file or `data.files` does without it. Empty for a folder."""
+    chosen = chosen_names(files)
+    given = None if path is None and "train" in chosen else existing(path, expected)
+    if given and given.is_dir():
+        return {}
+    if given and "train" in chosen:
+        raise UsageError("data.path is the training file, so data.files.train would have no effect.")
+    folder = given.parent if given else Path()
+    named = {
+        split: [
+            existing(str(folder / Path(name).expanduser()), "", f"data.files.{split}")
+            for name in chosen[split]
+        ]
+        for split in SPLIT_WORDS
+        if split in chosen
+    }
+    return ({"train": [given]} if given else {}) | named
 
 
 def candidates(
@@ -77,7 +99,11 @@ def _named(folder: Path, name: str, present: list[Path], accepts: Callable[[Path
 
 
 def find_splits(
-    folder: Path, example: str, accepts: Callable[[Path], bool] = bool, files: Mapping[str, Any] | None = None
+    folder: Path,
+    example: str,
+    accepts: Callable[[Path], bool] = bool,
+    files: Mapping[str, Any] | None = None,
+    warn: bool = True,
 ) -> dict[str, Path]:
     """One file for each. Train and valid must be there. `example` is a file name with {} for the split."""
     if not folder.is_dir():
@@ -90,7 +116,8 @@ def find_splits(
             problem = f"{folder} has several {split} files: {', '.join(path.name for path in paths)}."
             if split != "test" or "test" in chosen_names(files):
                 raise UsageError(f"{problem} Choose one with data.files.{split}=NAME.")
-            log.warning("%s None is tested, unless you choose one with data.files.test=NAME.", problem)
+            if warn:
+                log.warning("%s None is tested, unless you choose one with data.files.test=NAME.", problem)
             del found[split]
         elif not paths and split != "test":
             raise UsageError(f"{folder} has no {split} file, such as {example.format(split)}.")

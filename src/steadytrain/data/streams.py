@@ -36,6 +36,10 @@ def generator(*address: int | str) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*address))
 
 
+# Held-out samples are mixed, always alike: files are often sorted by class, and a validation may read only the first.
+HELD_OUT_SEED = 0
+
+
 @dataclass(frozen=True)
 class Order:
     """Which of a source's samples a pass reads, and in what order."""

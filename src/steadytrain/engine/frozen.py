@@ -57,6 +57,8 @@ class FrozenTensors:
     def look(self) -> dict[Tensor, Stored]:
         """Those whose files hold their present values. It writes the files that are missing."""
         frozen = frozen_tensors(self._model)
+        if frozen and self._processes.any(self._folder.is_lost()):  # another run may have its path by now
+            frozen = {}
         for tensor, entry in self._entries.items():
             entry.version = entry.version if tensor in frozen else None
         known = [tensor for tensor in frozen if tensor in self._entries]

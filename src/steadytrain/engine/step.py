@@ -78,6 +78,7 @@ class Step:
         self._running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
         self._checked_names: set[str] = set()
         self._is_rehearsal = False
+        self.media: dict[str, Media] = {}  # among the step's metrics, from the first batch that had them
         if not self.is_plain:
             parallel.allow_any_update()
 
@@ -219,7 +220,7 @@ class Step:
         self.turns: dict[str, Turn] = {}
         self.results: dict[str, StepResult] = {}  # each optimizer's first, whose loss is the one reported
         self.judged: list[StepResult] = []  # in order; a replay stops at one of them
-        self.media: dict[str, Media] = {}  # among the metrics of the first batch that had them
+        self.media = {}
         self._carried: dict[Loss | None, State] = {}  # the task's state before each loss first ran
         self._running_state_before = self._running_state.copy()
 

@@ -75,20 +75,13 @@ class MetricsLog:
         self.close()
         folder = self._folder
         for path, read in (folder.metrics, read_metrics), (folder.media, read_records):
-            if path == folder.metrics or path.exists():
-                with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-                    file.writelines(to_json(line) + "\n" for line in read(path) if stands(line))
-                self._open(path)
+            with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+                file.writelines(to_json(line) + "\n" for line in read(path) if stands(line))
+            with writing(path):
+                self._files[path.name] = path.open("a+b")
         media = ((record["time"], line_of(record)) for record in read_records(folder.media))
         self._events = EventFile(folder, _scalar_lines(folder), media)
         self.trackers.rewind(step)
-
-    def _open(self, path: Path) -> BinaryIO:
-        if path.name not in self._files:
-            with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)  # a lost folder is noticed between steps
-                self._files[path.name] = path.open("a+b")
-        return self._files[path.name]
 
     def rescue(self) -> None:
         """Writes the lines so far to the folder again. The open files have them, even if they were deleted."""
@@ -110,7 +103,7 @@ class MetricsLog:
         self.trackers.write(axis, step, epoch, values)
 
     def _append(self, path: Path, line: dict[str, Any]) -> None:
-        file = self._open(path)
+        file = self._files[path.name]
         with writing(path):
             file.write(to_json(line).encode() + b"\n")
             file.flush()

@@ -62,7 +62,7 @@ def write_state(path: Path, state: State, summary: dict[str, Any], processes: Pr
 
 def map_weights(function: Callable[[Any], Any], shared: State) -> State:
     """A "shared" part with `function` applied to each of the model's entries and buffers, an anchor's too."""
-    mapped = dict(shared)
+    mapped = {**shared}
     for part in shared.keys() & {"model", "buffers"}:
         mapped[part] = copy.copy(shared[part])  # with the version metadata of a module's state_dict
         mapped[part].update((name, function(value)) for name, value in shared[part].items())
@@ -88,7 +88,7 @@ def _frozen_folder(path: Path) -> Path:
 
 def remove_unused_frozen(folder: RunFolder, among: Collection[str] | None = None) -> None:
     """Only the holder of the run's lock may call this, and only once no state in memory is needed."""
-    if not folder.frozen.is_dir():
+    if not folder.frozen.is_dir() or folder.is_lost():
         return
     states = [*folder.checkpoints.glob("*step_*"), *folder.incidents.glob("*/states/*")]
     with suppress(OSError, UsageError):  # an unreadable manifest may need any of them

@@ -1,4 +1,4 @@
-"""Batched beam search. A beam of 1 is greedy decoding."""
+"""Batched beam search, ours or a pretrained model's own. A beam of 1 is greedy decoding."""
 
 from typing import Any
 
@@ -61,3 +61,26 @@ def beam_search(
         sentences = [sentence for sentence, goes in zip(sentences, going.tolist(), strict=True) if goes]
     # Nothing ends if the model's outputs are not finite.
     return [max(found, default=(0.0, []))[1] for found in ended]
+
+
+def generated(
+    model: Any,
+    source: Tensor,
+    mask: Tensor,
+    eos: int,
+    limits: Tensor,
+    beam: int = 1,
+    length_penalty: float = 1.0,
+) -> list[list[int]]:
+    """`beam_search`, for a model of transformers'."""
+    outputs = model.generate(
+        input_ids=source,
+        attention_mask=mask.long(),
+        max_length=min(int(limits.max()) + 1, getattr(model.config, "max_position_embeddings", 2**31)),
+        do_sample=False,
+        num_beams=beam,
+        synced_gpus=False,  # under FSDP the weights have been gathered already
+        **({"length_penalty": length_penalty} if beam > 1 else {}),
+    )
+    rows = (row[1 : 1 + limit] for row, limit in zip(outputs.tolist(), limits.tolist(), strict=True))
+    return [row[: row.index(eos)] if eos in row else row for row in rows]

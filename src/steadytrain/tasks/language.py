@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadytrain.boundary.outputs import is_from_transformers, logits_of
 from steadytrain.contracts import Output, State, Task
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
 from steadytrain.kernels import TokenLosses, head_loss
 from steadytrain.models import LanguageModel
+from steadytrain.tasks.sampling import sample
 from steadytrain.tensors import map_tensors
+
+_PROMPT_TOKENS, _SAMPLED_TOKENS = 8, 24
 
 
 class Language(Task):
@@ -44,7 +48,9 @@ class Language(Task):
         )
 
     def _logits(self, model: Any, inputs: Tensor) -> Tensor:
-        logits, expected = model(inputs), (*inputs.shape, len(self.tokenizer))
+        if is_from_transformers(model):  # whose output layer may have spare rows
+            return model(input_ids=inputs, use_cache=False).logits
+        logits, expected = logits_of(model(inputs)), (*inputs.shape, len(self.tokenizer))
         if getattr(logits, "shape", None) != expected:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise UsageError(
@@ -57,6 +63,15 @@ class Language(Task):
 
     def describe(self, batch: dict[str, Any]) -> list[str]:
         return [self.tokenizer.decode(row) for row in batch["input"].tolist()]
+
+    def examples_to_log(self, model: Any, batch: dict[str, Any], count: int) -> list[str]:
+        """How it goes on from the first tokens of each row."""
+        window, texts = batch["input"].shape[1], []
+        for seed, prompt in enumerate(batch["input"][:count, :_PROMPT_TOKENS].tolist()):
+            following = sample(model, prompt, _SAMPLED_TOKENS, window=window, seed=seed)
+            start = self.tokenizer.decode(prompt)
+            texts.append(f"[{start}]{self.tokenizer.decode(prompt + following)[len(start) :]}")
+        return texts
 
     def to(self, device: torch.device) -> None:
         self._device = device

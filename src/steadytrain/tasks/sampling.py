@@ -1,10 +1,13 @@
 """Sampling from a language model."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steadytrain.boundary.outputs import is_from_transformers, logits_of
 from steadytrain.models import LanguageModel
 
 
@@ -28,9 +31,16 @@ def sample(
     top_k: int | None = None,
     top_p: float = 1.0,
 ) -> list[int]:
-    """A recurrent model carries its state; any other sees the last `window` tokens."""
+    """A recurrent model carries its state, and a pretrained one its cache. Any other sees the last `window` tokens."""
     device = next(model.parameters()).device
     random = torch.Generator().manual_seed(seed)
+
+    def draw(logits: Tensor) -> int:
+        probabilities = next_token_probabilities(logits.cpu(), temperature, top_k, top_p)
+        return int(torch.multinomial(probabilities, 1, generator=random))
+
+    if is_from_transformers(model):
+        return _generated(model, prompt, length, draw)
     tokens, state = list(prompt), None
     for _ in range(length):
         context = torch.tensor([tokens[-1:] if state else tokens[-window:]], device=device)
@@ -40,7 +50,33 @@ def sample(
                 hidden, state, _ = model.features(torch.tensor([prompt], device=device))
             logits = model.head(hidden[0, -1])
         else:
-            logits = model(context)[0, -1]
-        probabilities = next_token_probabilities(logits.cpu(), temperature, top_k, top_p)
-        tokens.append(int(torch.multinomial(probabilities, 1, generator=random)))
+            logits = logits_of(model(context))[0, -1]
+        tokens.append(draw(logits))
+    return tokens[len(prompt) :]
+
+
+def _generated(model: Any, prompt: list[int], length: int, draw: Callable[[Tensor], int]) -> list[int]:
+    """By transformers' loop, for its cache, but with our draws. It ends early at the end of a document."""
+
+    def only_the_drawn(_: Tensor, logits: Tensor) -> Tensor:
+        return torch.full_like(logits, -math.inf).index_fill(
+            1, logits.new_tensor([draw(logits[0])]).long(), 0
+        )
+
+    tokens, positions = list(prompt), getattr(model.config, "max_position_embeddings", 2**31)
+    while missing := len(prompt) + length - len(tokens):
+        kept = len(tokens) if len(tokens) < positions else positions // 2
+        context, asked = torch.tensor([tokens[-kept:]], device=model.device), min(missing, positions - kept)
+        output = model.generate(
+            input_ids=context,
+            attention_mask=torch.ones_like(context),
+            max_length=kept + asked,
+            do_sample=False,
+            num_beams=1,
+            logits_processor=[only_the_drawn],
+            synced_gpus=False,  # under FSDP the weights have been gathered already
+        )
+        tokens += output[0, kept:].tolist()
+        if output.shape[1] < kept + asked:
+            break
     return tokens[len(prompt) :]

@@ -1,18 +1,19 @@
 """Classification and regression on (input, target) pairs or dict batches."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steadytrain.contracts import Output, State, Task
+from steadytrain.boundary.outputs import logits_of
+from steadytrain.contracts import Output, State, Task, Text, Values
 from steadytrain.errors import UsageError, suggest
-from steadytrain.tasks import losses
-from steadytrain.values import Fraction, import_function
+from steadytrain.tasks import losses, scores
+from steadytrain.values import Fraction, Mode, Positive, import_function
 
 
 @dataclass(kw_only=True)
@@ -53,18 +54,26 @@ class _Supervised(Task):
 
     def step(self, model: Any, batch: Any) -> Output:
         if isinstance(batch, (tuple, list)) and len(batch) >= 2:
-            return self._score(model(*batch[:-1]), batch[-1])
+            return self._score(self._as_scored(model(*batch[:-1])), batch[-1])
         if isinstance(batch, Mapping):
             for key, name in (("target_key", self.target_key), ("input_key", self.input_key)):
                 if name is not None and name not in batch:
                     raise UsageError(f"task.{key}: the batch has no field '{name}'. {suggest(name, batch)}")
             inputs = {key: value for key, value in batch.items() if key != self.target_key}
             if self.input_key or len(inputs) == 1:
-                return self._score(
-                    model(inputs[self.input_key or next(iter(inputs))]), batch[self.target_key]
-                )
-            return self._score(model(**inputs), batch[self.target_key])
+                prediction = model(inputs[self.input_key or next(iter(inputs))])
+            else:
+                prediction = model(**inputs)
+            return self._score(self._as_scored(prediction), batch[self.target_key])
         raise UsageError("The data does not fit the task: samples must be (input, target) pairs or dicts.")
+
+    def _as_scored(self, prediction: Any) -> Any:
+        """A loss of the user's gets what the model returned, unless that is transformers' wrapping."""
+        return (
+            prediction
+            if self.loss is not None and not hasattr(prediction, "to_tuple")
+            else logits_of(prediction)
+        )
 
     def _custom_loss(self, prediction: Tensor, target: Tensor) -> losses.Scored:
         if not torch.is_grad_enabled() and next(self._unchecked, None):
@@ -74,9 +83,13 @@ class _Supervised(Task):
 
 @dataclass(kw_only=True)
 class Classification(_Supervised):
-    """Cross-entropy on class labels, with accuracy."""
+    """Cross-entropy on class labels, with accuracy; and for a whole split macro F1, Matthews correlation and AUROC."""
 
     label_smoothing: Fraction = 0.0  # optimised, but kept out of the reported loss
+    classes: Sequence[str] | None = None  # their names, where the data knows them
+
+    wants_arrays = ("_labels", "_margin")
+    metric_modes: ClassVar[Mapping[str, Mode]] = {"macro_f1": "max", "mcc": "max", "auroc": "max"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,6 +115,8 @@ class Classification(_Supervised):
             metrics={"accuracy": likeliest == target},
             arrays={"logits": prediction, "target": target, "prediction": likeliest},
         )
+        if not torch.is_grad_enabled():
+            output.arrays = {**output.arrays, **_for_summary(prediction, target)}
         if self.label_smoothing:
             output.objective = F.cross_entropy(
                 prediction, target, reduction="sum", label_smoothing=self.label_smoothing
@@ -124,7 +139,29 @@ class Classification(_Supervised):
                 counted &= labels != label
             output.metrics = {**output.metrics, "accuracy": (likeliest == labels) & counted}
             output.metric_counts = {**output.metric_counts, "accuracy": counted.sum()}
+            if len(shape) == 2:
+                output.arrays |= _for_summary(prediction, labels.masked_fill(~counted, -1))
         return output
+
+    def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
+        if "_labels" not in arrays:
+            return {}
+        counted = arrays["_labels"][:, 0] >= 0
+        targets, predictions = arrays["_labels"][counted].T
+        summary: dict[str, Any] = {
+            "macro_f1": scores.macro_f1(targets, predictions),
+            "mcc": scores.matthews_correlation(targets, predictions),
+            "confusion_matrix": Text(scores.confusion_matrix(targets, predictions, self.classes)),
+        }
+        return summary | (
+            {"auroc": scores.auroc(targets == 1, arrays["_margin"][counted])} if "_margin" in arrays else {}
+        )
+
+
+def _for_summary(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """A few numbers for each sample, where the logits of a whole split might not fit."""
+    arrays = {"_labels": torch.stack([labels, logits.argmax(1)], 1)}
+    return arrays | ({"_margin": logits[:, 1].float() - logits[:, 0].float()} if logits.shape[1] == 2 else {})
 
 
 def _labels_in(target: Tensor) -> Tensor | int:
@@ -136,9 +173,22 @@ def _labels_in(target: Tensor) -> Tensor | int:
 
 @dataclass(kw_only=True)
 class Regression(_Supervised):
-    """The default loss is each sample's mean squared error."""
+    """The default loss is each sample's mean squared error. A whole split also gets `mae` and `rmse`."""
+
+    # Where the data gives them, the model predicts a standardised target. All that is reported is in its own units.
+    target_mean: float | None = None
+    target_scale: Positive | None = None
+
+    wants_arrays = ("_errors",)
+    metric_modes: ClassVar[Mapping[str, Mode]] = {"mae": "min", "rmse": "min"}
+
+    def in_own_units(self, prediction: Tensor) -> Tensor:
+        if self.target_mean is None and self.target_scale is None:
+            return prediction
+        return prediction.float() * (self.target_scale or 1.0) + (self.target_mean or 0.0)
 
     def _score(self, prediction: Tensor, target: Tensor) -> Output:
+        prediction = self.in_own_units(prediction)
         # (batch, 1) against (batch,) would broadcast to a square and train on nonsense.
         matches = prediction.squeeze().shape == target.squeeze().shape
         if matches:
@@ -148,10 +198,21 @@ class Regression(_Supervised):
             output = self._custom_loss(prediction, target).output
         elif matches:
             output = Output((prediction - target).square().reshape(len(target), -1).mean(1), len(target))
+            if self.target_scale:  # so that the gradients, and what clips them, do not depend on the unit
+                output.objective = output.loss / self.target_scale**2
         else:
             raise UsageError(
                 f"The model does not fit task=regression: it predicts {tuple(prediction.shape)} "
                 f"for targets of {tuple(target.shape)}."
             )
         output.arrays = {"prediction": prediction, "target": target}
+        if matches and not torch.is_grad_enabled():
+            errors = (prediction - target).reshape(len(target), -1)
+            output.arrays["_errors"] = torch.stack([errors.abs().mean(1), errors.square().mean(1)], 1)
         return output
+
+    def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
+        if "_errors" not in arrays:
+            return {}
+        absolute, squared = arrays["_errors"].astype(float).mean(0)
+        return {"mae": absolute, "rmse": squared**0.5}

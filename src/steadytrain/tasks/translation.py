@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.contracts import Output, Scalars, Task
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError, import_extra
-from steadytrain.kernels import head_loss
-from steadytrain.tasks.decoding import beam_search
+from steadytrain.kernels import TokenLosses, head_loss
+from steadytrain.tasks.decoding import beam_search, generated
 from steadytrain.values import Count, Fraction, Mode, NonNegative, Positive
 
 log = logging.getLogger(__name__)
@@ -49,13 +50,21 @@ class Translation(Task):
             }
 
     def step(self, model: Any, batch: dict[str, Tensor]) -> Output:
-        if not all(hasattr(model, part) for part in ("encode", "decode", "head")):
-            raise UsageError("The model does not fit task=translation: it needs encode, decode and head.")
         source, mask, target, real = batch["source"], batch["source_mask"], batch["target"], batch["real"]
-        shifted = F.pad(target[:, :-1], (1, 0), value=self.tokenizer.eos)
-        hidden = model.decode(shifted, model.encode(source, mask), mask).flatten(0, 1).index_select(0, real)
         wanted = target.flatten()[real]
-        tokens = head_loss(model.head, hidden, wanted, self.label_smoothing)
+        if is_from_transformers(model):
+            labels = torch.full_like(target, -100).flatten().index_copy(0, real, wanted).view_as(target)
+            result = model(input_ids=source, attention_mask=mask.long(), labels=labels, use_cache=False)
+            logits = result.logits.flatten(0, 1).index_select(0, real)
+            tokens = TokenLosses.of(logits, wanted, self.label_smoothing)
+        elif all(hasattr(model, part) for part in ("encode", "decode", "head")):
+            shifted = F.pad(target[:, :-1], (1, 0), value=self.tokenizer.eos)
+            hidden = (
+                model.decode(shifted, model.encode(source, mask), mask).flatten(0, 1).index_select(0, real)
+            )
+            tokens = head_loss(model.head, hidden, wanted, self.label_smoothing)
+        else:
+            raise UsageError("The model does not fit task=translation: it needs encode, decode and head.")
         losses = tokens.losses.new_zeros(target.numel()).index_copy(0, real, tokens.losses).view_as(target)
         arrays: dict[str, Any] = {"loss": losses, "target": target}
         if self.scores and not model.training:
@@ -72,7 +81,7 @@ class Translation(Task):
         limits = (mask.sum(1) * self.max_length_ratio).long() + _SPARE_LENGTH
         # In float32: rounding to 16 bits varies with the batch's shape, enough to change a close choice.
         with torch.autocast(source.device.type, enabled=False):
-            outputs = beam_search(
+            outputs = (generated if is_from_transformers(model) else beam_search)(
                 model, source, mask, self.tokenizer.eos, limits, self.beam, self.length_penalty
             )
         # Byte-level tokens can spell a line break, which would shift the lines after it.
@@ -118,6 +127,15 @@ class Translation(Task):
     @property
     def wants_arrays(self) -> bool:  # type: ignore[override]
         return bool(self.scores)
+
+    def examples_to_log(self, model: Any, batch: dict[str, Tensor], count: int) -> list[str]:
+        source, mask, target = (batch[name][:count] for name in ("source", "source_mask", "target"))
+        rows = zip(source.tolist(), target.tolist(), self._decode(model, source, mask), strict=True)
+        return [
+            f"source: {self.source_tokenizer.decode(source).strip()}\n"
+            f"target: {self.tokenizer.decode(target).strip()}\noutput: {output}"
+            for source, target, output in rows
+        ]
 
     def describe(self, batch: dict[str, Tensor]) -> list[str]:
         return [

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -36,7 +37,8 @@ def _parser() -> argparse.ArgumentParser:
         "evaluate": "print a checkpoint's metrics as JSON",
         "watch": "evaluate checkpoints as they appear, beside a live run",
         "generate": "sample from a language model, or translate",
-        "export": "write a checkpoint's weights as .pt or .safetensors",
+        "predict": "write a CSV row for each row of a table, or each image in a folder",
+        "export": "write a checkpoint's weights as .pt or .safetensors, or a folder for from_pretrained",
         "report": "write report.html for a run or a sweep, and print a summary",
     }.items():
         tools[name] = commands.add_parser(name, help=summary, description=summary)
@@ -46,9 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         for name in names.split():
             tools[name].add_argument(*flags, **settings)
 
-    option("evaluate generate export", "--checkpoint", metavar="best|last|STEP", help="default: best")
+    option("evaluate generate predict export", "--checkpoint", metavar="best|last|STEP", help="default: best")
     option(
-        "evaluate generate export",
+        "evaluate generate predict export",
         "--weights",
         choices=("scored", "raw"),
         default="scored",
@@ -57,8 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     option("evaluate", "--split", metavar="valid|test|valid_NAME", default="valid")
     option("watch", "--split", choices=("valid", "test"), default="valid")
     option("evaluate watch", "--save-arrays", action="store_true", help="write arrays/SPLIT/step_N.npz")
-    option("evaluate watch generate", "--device", default="auto")
-    option("evaluate watch generate", "--threads", type=_count, help="default: as many as the run used")
+    option("evaluate watch generate predict", "--device", default="auto")
+    option(
+        "evaluate watch generate predict", "--threads", type=_count, help="default: as many as the run used"
+    )
     option(
         " ".join(tools),
         "--trust",
@@ -75,7 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     option(
         "watch", "--wait", type=_non_negative, default=60.0, metavar="SECONDS", help="for the run to start"
     )
-    option("export", "file", type=Path)
+    option("predict", "input", type=Path, help="a table, or a folder of images")
+    option("predict", "--output", type=Path, metavar="FILE", help="default: standard output")
+    option("predict", "--encoding", help="of the table; default: the run's data.encoding")
+    option("export", "file", type=Path, help="or a folder, for --format hf")
+    option("export", "--format", choices=("hf",), help="default: by the file's ending")
+    option("export", "--merge", action="store_true", help="add a LoRA adapter into the weights")
     source = tools["generate"].add_mutually_exclusive_group()
     source.add_argument("--prompt", help="the text to continue, or one sentence to translate")
     source.add_argument(
@@ -112,5 +121,8 @@ def main() -> None:
         importlib.import_module(f"steadytrain.tools.{options.command}").main(options)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as when `head` has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except Exception as error:
         sys.exit(report_error(error, wants_full_error()))

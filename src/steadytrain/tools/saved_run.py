@@ -10,6 +10,7 @@ from steadytrain.app import live
 from steadytrain.app.building import build
 from steadytrain.app.checking import resolve
 from steadytrain.app.cuts import share_cuts
+from steadytrain.app.pretrained import offered_source
 from steadytrain.app.secrets import Secrets
 from steadytrain.app.trust import read_trusted
 from steadytrain.app.weights import Weights, naming_misfits, weights_in
@@ -73,13 +74,14 @@ class SavedRun:
         seed_everything(self.config["seed"])
         self._task_class: str = self.config["task"].get("_live_") or self.config["task"]["_target_"]
         facts = self._put_objects(objects or {})
-        self.data = build("data", self.config["data"])
+        self.pretrained = offered_source(self.config, self.folder.data)
+        self.data = build("data", self.config["data"], **self.pretrained)
         share_cuts(self.data, self.config["data"], self.config["seed"])
         self.data.restore(self.folder.data)
         facts |= self.data.facts()
         self.task = build("task", self.config["task"], **facts)
         seed_everything(self.config["seed"])  # as the run did: a model may draw what it does not save
-        self.model = build("model", self.config["model"], **facts)
+        self.model = build("model", self.config["model"], **facts, **self.pretrained)
         self._parallel = Parallel(Processes())
         self._parallel.distribute(
             self.model, self.task, choose_device(device, "--device" if objects is None else "device")

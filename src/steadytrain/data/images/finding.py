@@ -68,7 +68,7 @@ def find_images(root: Path) -> dict[str, dict[str, list[Path]]]:
     """By split and class."""
     if not root.is_dir():
         raise UsageError(f"data.path: {root} must be a folder, with one subfolder of images for each class.")
-    found, others = {}, list[Path]()
+    found, others = dict[str, dict[str, list[Path]]](), list[Path]()
     for split, folder in _split_folders(root).items():
         entries = _entries(folder)
         loose = [path for path in entries if not path.is_dir() and path.suffix.lower() in ENDINGS]

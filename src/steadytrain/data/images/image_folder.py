@@ -19,7 +19,7 @@ from steadytrain.data.locating import existing
 from steadytrain.data.map_stream import Fetcher, MapStream
 from steadytrain.data.predicting import Unlabelled
 from steadytrain.data.splitting import Splitting
-from steadytrain.data.streams import Order
+from steadytrain.data.streams import HELD_OUT_SEED, Order
 from steadytrain.errors import UsageError, suggest
 from steadytrain.files import read_json, write_json
 from steadytrain.randomness import derive_seed
@@ -77,7 +77,7 @@ class ImageFolder(Splitting, Data):
         self._paths = {split: [path for paths in found[split].values() for path in paths] for split in found}
         self._checksums, usual_side = check_images(self._root, self._paths)
         saved = vocabulary_from and vocabulary_from / "images.json"
-        before = read_json(saved) if saved and saved.exists() else {"classes": [], "size": usual_side}
+        before: Any = read_json(saved) if saved and saved.exists() else {"classes": [], "size": usual_side}
         self._classes = sorted(found["train"], key=in_natural_order)
         if set(self._classes) <= set(before["classes"]):  # the weights were trained on those
             self._classes = before["classes"]
@@ -114,7 +114,7 @@ class ImageFolder(Splitting, Data):
             labels += [exact.get(name, known[name.casefold()])] * len(paths)
         return np.array(labels)
 
-    def _set_size(self, size: int | None) -> None:
+    def _set_size(self, size: Any) -> None:
         self._size: int = self.pretrained.use_image_size(size) if self.pretrained else size
         self._to_tensor = (
             self.pretrained.pixel_values if self.pretrained else partial(square_tensor, size=self._size)
@@ -137,7 +137,7 @@ class ImageFolder(Splitting, Data):
             self._rows.get(split),
         )
         images, seed = _Images(paths, labels, 2 * self._size, self._to_tensor), derive_seed(seed, split)
-        order, size = Order(len(paths), rows), self.eval_batch_size or self.batch_size
+        order, size = Order(len(paths), rows, HELD_OUT_SEED), self.eval_batch_size or self.batch_size
         if split == "train":
             kinds = ("crop", "flip") if self.augment is True else self.augment or ()
             images.augment = [kinds] if isinstance(kinds, str) else kinds

@@ -45,6 +45,7 @@ _DAYS = (
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 ISO = "ISO 8601"
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")  # quotes and dashes
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Column:
 
     def is_codes(self) -> bool:
         """Such as postcodes, whose leading zeros show that they are no quantities."""
-        return (
+        return bool(
             not self.is_typed
             and _matches(self.sample, r"^\d+$").all()
             and _matches(self.sample, r"^0\d\d").any()
@@ -141,12 +142,12 @@ class Column:
                 f"is not a number{f' with a decimal {mark}' if is_stated else ''}. Mend it; or add it to data.missing, "
                 "or the column to data.categorical or data.ignore.",
             )
-        if usual_mark is None and not wrong["comma"].any() and not wrong["point"].any():
-            if (has_comma := _matches(text, ",")).any():
-                self.refuse(
-                    has_comma,
-                    "could have a decimal comma or a thousands separator. Set data.decimal=comma or point.",
-                )
+        is_open = usual_mark is None and not (wrong["comma"].any() or wrong["point"].any())
+        if is_open and (has_comma := _matches(text, ",")).any():
+            self.refuse(
+                has_comma,
+                "could have a decimal comma or a thousands separator. Set data.decimal=comma or point.",
+            )
         text = pc.replace_substring_regex(text, f"{_SPACES}|{',' if mark == 'point' else '[.]'}", "")
         return pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-").cast(pa.float64())
 
@@ -190,7 +191,7 @@ def label_key(label: str) -> str:
     """The same for spellings that mean the same. Short codes, such as 'a' and 'A', keep their case."""
     if _is_number(label) and float(label).is_integer() and not re.match(r"0\d", label) and len(label) < 16:
         return str(int(float(label)))
-    label = " ".join(unicodedata.normalize("NFKC", label).split())
+    label = " ".join(unicodedata.normalize("NFKC", label).translate(_STRAIGHT).split())
     return label.casefold().removesuffix(".") if len(label) > 2 or label.casefold() == "no" else label
 
 

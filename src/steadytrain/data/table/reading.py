@@ -163,7 +163,7 @@ class TableFile:
     ) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, with the number of its first line. This slower reader only looks and locates."""
         csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         reader, line = (
             csv.reader(islice(self._lines(), start, stop), delimiter=separator, quoting=quoting),
             start + 1,
@@ -222,12 +222,12 @@ class TableFile:
         """In much tab-separated text a quotation mark is an ordinary character. Elsewhere a stray one would swallow rows."""
         has_stray = has_odd = False
         is_regular = tabs = self._separator == "\t"
-        for line in islice(self._lines(), self._start, None):
-            if '"' in line:
-                has_odd = has_odd or line.count('"') % 2 == 1
-                has_stray = has_stray or (tabs and _STRAY_QUOTE.search(line.rstrip("\r\n")) is not None)
-            if is_regular and line.count("\t") != width - 1:
-                is_regular = line.isspace()
+        for text in islice(self._lines(), self._start, None):
+            if '"' in text:
+                has_odd = has_odd or text.count('"') % 2 == 1
+                has_stray = has_stray or (tabs and _STRAY_QUOTE.search(text.rstrip("\r\n")) is not None)
+            if is_regular and text.count("\t") != width - 1:
+                is_regular = text.isspace()
         self._quoted = not (is_regular and has_stray)
         if self._quoted and has_odd:
             reader = csv.reader(
@@ -259,8 +259,8 @@ class TableFile:
                     block_size=_BLOCK_BYTES,
                 ),
                 pyarrow.csv.ParseOptions(
-                    self._separator,
-                    '"' if self._quoted else False,
+                    delimiter=self._separator,
+                    quote_char='"' if self._quoted else False,
                     newlines_in_values=self._quoted,
                     invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
                 ),

@@ -175,8 +175,9 @@ def _standardised(field: Field, values: np.ndarray) -> Field:
     return field
 
 
-def _leave_out(column: Column, why: str) -> None:
+def _leave_out(column: Column, why: str) -> Field | None:
     log.warning("Data: the column '%s' is left out: %s.", column.name, why)
+    return None
 
 
 def _some(labels: Sequence[str]) -> str:

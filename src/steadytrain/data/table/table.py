@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from steadytrain.contracts import BatchStream, Data, Shard
-from steadytrain.data.locating import candidates, chosen_names, existing, file_checksums, visible_files
+from steadytrain.data.locating import candidates, chosen_names, file_checksums, named_outright, visible_files
 from steadytrain.data.predicting import Unlabelled
 from steadytrain.data.splitting import Splitting
-from steadytrain.data.streams import Order
+from steadytrain.data.streams import HELD_OUT_SEED, Order
 from steadytrain.data.table import schema
 from steadytrain.data.table.batches import RowStream, Texts
 from steadytrain.data.table.parsing import Column, label_key
@@ -153,12 +153,9 @@ class Table(Splitting, Data):
 
     def _locate(self) -> dict[str, list[Path]]:
         chosen = chosen_names(self.files)
-        path = existing(self.path, "a CSV, TSV or Parquet file, or a folder of them")
-        if path.is_file():
-            if "train" in chosen:
-                raise UsageError("data.path is the training file, so data.files.train would have no effect.")
-            others = candidates(path.parent, files=chosen) if chosen else {}
-            return {"train": [path]} | {split: others[split] for split in chosen}
+        if named := named_outright(self.path, self.files, "a CSV, TSV or Parquet file, or a folder of them"):
+            return named
+        path = Path(str(self.path)).expanduser()
         names = {Path(name).name for listed in chosen.values() for name in listed}
         found = candidates(path, lambda one: _is_table(one) or one.name in names, chosen)
         if "train" not in found:
@@ -221,9 +218,9 @@ class Table(Splitting, Data):
         columns = [self._columns(cells, [self.target])[0] for cells in tables.values()]
         is_stated = columns[0].key in self._keys(columns[0].cells, "categorical")
         classes = schema.class_names(columns, self._parser, is_stated)
-        if saved and key_of(saved[1].name) == columns[0].key:
-            if set(map(label_key, classes)) <= set(map(label_key, saved[1].categories)):
-                return saved[1]
+        before = saved[1].categories if saved and key_of(saved[1].name) == columns[0].key else []
+        if set(map(label_key, classes)) <= set(map(label_key, before)):
+            classes = before
         return Field(columns[0].name, "category", categories=classes)
 
     def _targets(self, cells: Cells) -> np.ndarray:
@@ -310,7 +307,7 @@ class Table(Splitting, Data):
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         inputs, targets, rows, numbers = self._splits[split]
         if split != "train":
-            order = Order(len(targets), rows)
+            order = Order(len(targets), rows, HELD_OUT_SEED)
             return RowStream(inputs, targets, order, self.eval_batch_size or self.batch_size, shard, numbers)
         order = self._training_order(
             len(targets), rows, lambda: self._labels, self._weights, derive_seed(seed, split)
@@ -322,7 +319,10 @@ class Table(Splitting, Data):
             if table is not None:
                 with replacing(folder / f"{split}.parquet") as temporary:
                     pyarrow.parquet.write_table(table, temporary)
-        contents = {"features": list(map(asdict, self._fields)), "target": asdict(self._target)}
+        contents: dict[str, Any] = {
+            "features": list(map(asdict, self._fields)),
+            "target": asdict(self._target),
+        }
         contents |= {"decimal": self._parser.decimal, "splits": self.splits, "checksums": self._checksums}
         write_json(folder / "table.json", contents)
 

@@ -1,6 +1,7 @@
 """What all text data shares: a prepared folder of tokenizers and memory-mapped ids."""
 
 import logging
+import re
 import shutil
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -12,9 +13,10 @@ import numpy as np
 
 from steadytrain.contracts import Data
 from steadytrain.data.cache import cached, entry_for
+from steadytrain.data.locating import file_checksums
 from steadytrain.data.streams import further_splits
 from steadytrain.data.text.token_files import VocabularySettings, id_type
-from steadytrain.data.text.tokenizers import Level, Tokenizer
+from steadytrain.data.text.tokenizers import Level, Tokenizer, Vocabulary
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, replacing, sha256, write_json
 from steadytrain.values import Count
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 # Held-out splits up to this size are copied into each run, so that it evaluates without the source.
 _KEPT_BYTES = 64 * 2**20
 _DEFAULT_SIZES = {"word": 1_000_000, "char": 65_536, "bpe": 8000}
+# Thai, Lao, Burmese, Khmer, kana and Chinese characters
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _MIN_SIZES = {"word": 3, "char": 3, "bpe": 258}
 
 
@@ -40,6 +44,11 @@ class Corpus(Data):
         None  # further ones, by name: a file, or a list with one for each side
     )
 
+    pretrained: Any = (
+        None  # src/train.py passes it for model=hf, whose tokenizer then takes the place of ours
+    )
+
+    _SIDES: ClassVar[tuple[str, ...]] = ("text",)
     _FURTHER_FILES: ClassVar[tuple[str, ...]] = ("a text file",)
 
     @abstractmethod
@@ -68,6 +77,14 @@ class Corpus(Data):
 
     @property
     def _vocabulary(self) -> VocabularySettings:
+        if (self.level == "pretrained") != bool(self.pretrained):
+            raise UsageError(
+                "data.level=pretrained and model=hf go together: the model brings its tokenizer."
+            )
+        if self.pretrained:
+            if self.vocab_size or self.min_count != 1:
+                raise UsageError("data.vocab_size and data.min_count do not apply to a pretrained tokenizer.")
+            return VocabularySettings(self.level, 0, 1)
         size = self.vocab_size or _DEFAULT_SIZES[self.level]
         if size < _MIN_SIZES[self.level]:
             raise UsageError(f"data.vocab_size must be at least {_MIN_SIZES[self.level]} by {self.level}.")
@@ -82,13 +99,15 @@ class Corpus(Data):
             for side, path in enumerate(paths)
         }
         self._checksums = self._fingerprints() | file_checksums(further)
-        given = _load_tokenizers(vocabulary_from) if vocabulary_from else {}
+        settings, vocabulary_from = self._vocabulary, None if self.pretrained else vocabulary_from
+        given = self._tokenizers_in(vocabulary_from)
         for tokenizer in given.values():
             if tokenizer.level != self.level:
                 raise UsageError(
                     f"data.level is {self.level}, but the saved vocabulary is by {tokenizer.level}."
                 )
-        key = [self.domain, self._checksums, vars(self._vocabulary), self._reading_settings()]
+        key = [self.domain, self._checksums, vars(settings), self._reading_settings()]
+        key += [self.pretrained.tokenizer_checksum()] if self.pretrained else []
 
         def build(folder: Path) -> None:
             write_json(folder / "corpus.json", {"checksums": self._checksums, **self._build(folder, given)})
@@ -101,13 +120,23 @@ class Corpus(Data):
         self._open(cached(key, build))
         for note in self._contents["notes"]:
             log.info("Data: %s", note)
+        if any(map(_takes_sentences_for_words, self._tokenizers.values())):
+            log.warning(
+                "Data: this text has no spaces between its words, so each sentence counts as one. Use data.level=char."
+            )
+
+    def _tokenizers_in(self, folder: Path | None) -> dict[str, Tokenizer]:
+        if self.pretrained:
+            return {side: self.pretrained.tokenizer_for(side) for side in self._SIDES}
+        paths = folder.glob("*.tokenizer.json") if folder else ()
+        return {path.name.split(".")[0]: Tokenizer.load(path) for path in paths}
 
     def _open(self, folder: Path) -> None:
         self._folder = folder
         self._contents = read_json(folder / "corpus.json")
         self._checksums = self._contents["checksums"]
         self.splits = self._contents["splits"]
-        self._tokenizers = _load_tokenizers(folder)
+        self._tokenizers = self._tokenizers_in(folder)
 
     def _ids(self, name: str, side: str) -> np.ndarray:
         path, dtype = self._folder / f"{name}.bin", id_type(self._tokenizers[side])
@@ -140,16 +169,10 @@ class Corpus(Data):
         )
 
 
-def _load_tokenizers(folder: Path) -> dict[str, Tokenizer]:
-    return {path.name.split(".")[0]: Tokenizer.load(path) for path in folder.glob("*.tokenizer.json")}
+def _takes_sentences_for_words(tokenizer: Tokenizer) -> bool:
+    words = tokenizer.tokens[:1000] if isinstance(tokenizer, Vocabulary) and tokenizer.level == "word" else []
+    return 3 * sum(len(_UNSPACED.findall(word)) > 5 for word in words) > len(words)
 
 
 def _tokenizer_checksums(folder: Path) -> dict[str, str]:
     return {path.name: sha256(path) for path in folder.glob("*.tokenizer.json")}
-
-
-def file_checksums(files: Mapping[str, Path]) -> dict[str, str]:
-    try:
-        return {name: sha256(path) for name, path in files.items()}
-    except OSError as error:
-        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -5,18 +5,19 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from steadytrain.contracts import BatchStream, Shard
-from steadytrain.data.locating import existing, find_splits
+from steadytrain.data.locating import existing, file_checksums
 from steadytrain.data.text.buckets import Buckets, Sentences
-from steadytrain.data.text.corpus import Corpus, file_checksums
+from steadytrain.data.text.corpus import Corpus
 from steadytrain.data.text.download import download
-from steadytrain.data.text.reading import CHUNK_BYTES, lines, read_text
+from steadytrain.data.text.pair_files import find_pair_files, is_held_out, read_pairs
+from steadytrain.data.text.reading import CHUNK_BYTES, lines
 from steadytrain.data.text.token_files import tokenise
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
@@ -34,8 +35,10 @@ class SentencePairs(Corpus):
     batch_tokens: Count | None = None  # a budget per batch, in place of `batch_size` sentences
     max_length: Count = 1024  # longer training pairs are dropped; held-out pairs never are
     shared_vocabulary: bool = False
+    source_prefix: str | None = None  # for a pretrained model, such as T5's "translate English to German: "
 
     domain = "parallel text"
+    _SIDES = _SIDES
     _FURTHER_FILES = ("a list of a source file", "a target file")
 
     @abstractmethod
@@ -43,16 +46,24 @@ class SentencePairs(Corpus):
         """By split."""
 
     def _reading_settings(self) -> list[Any]:
-        return [self.shared_vocabulary]
+        return [self.shared_vocabulary, *filter(None, [self.source_prefix])]
+
+    def _tokenizers_in(self, folder: Path | None) -> dict[str, Tokenizer]:
+        if self.source_prefix and not self.pretrained:
+            raise UsageError("data.source_prefix is for a pretrained model, so it would have no effect.")
+        found = super()._tokenizers_in(folder)
+        return found | (
+            {"source": self.pretrained.tokenizer_for("source", self.source_prefix)}
+            if self.source_prefix
+            else {}
+        )
 
     def _build(self, folder: Path, given: Mapping[str, Tokenizer]) -> dict[str, Any]:
         encoding = getattr(self, "encoding", "utf-8")
-        further = {
-            split: _aligned(source, target, encoding) for split, (source, target) in self._further().items()
-        }
+        further = {split: read_pairs(paths, encoding) for split, paths in self._further().items()}
         splits = {**self._pairs(), **further}
         notes = [_write_sides(folder, split, pairs) for split, pairs in splits.items()]
-        for sides in [_SIDES] if self.shared_vocabulary else [_SIDES[:1], _SIDES[1:]]:
+        for sides in [_SIDES] if self.shared_vocabulary and not self.pretrained else [_SIDES[:1], _SIDES[1:]]:
             names = [f"{split}.{side}" for split in splits for side in sides]
             sources = {name: partial(_chunks, folder / f"{name}.txt") for name in names}
             train = [f"train.{side}" for side in sides]
@@ -77,7 +88,7 @@ class SentencePairs(Corpus):
             "tokenizer": target,
             "shared_vocabulary": self.shared_vocabulary,
             "references": self._references,
-        }
+        } | ({"auto_class": "AutoModelForSeq2SeqLM"} if self.pretrained else {})
 
     def _references(self, split: str) -> list[str]:
         return list(lines(_chunks(self._folder / f"{split}.target.txt")))
@@ -130,33 +141,24 @@ def _chunks(path: Path) -> Iterator[str]:
 
 @dataclass(kw_only=True)
 class ParallelText(SentencePairs):
-    """A folder with train.<source>, train.<target>, and the same for valid and, optionally, test."""
+    """A folder with train.<source>, train.<target>, and the same for valid and perhaps test; or a file of pairs."""
 
     path: str | None = None
     source: str = "src"
     target: str = "tgt"
     encoding: str = "utf-8"
+    files: Mapping[str, Any] | None = None
 
-    def _locate(self) -> Path:
-        return existing(self.path, f"a folder with train.{self.source}, train.{self.target} and valid files")
+    def _locate(self) -> Path | None:
+        return None if self.path is None else existing(self.path, "")
 
     def _fingerprints(self) -> dict[str, str]:
-        folder = self._locate()
-        try:
-            sources, targets = (
-                find_splits(folder, f"{{}}.{suffix}", partial(_has_suffix, suffix))
-                for suffix in (self.source, self.target)
-            )
-        except UsageError as error:
-            raise UsageError(f"{error} data.source and data.target name the two endings.") from error
-        if sources.keys() != targets.keys():
-            raise UsageError(f"{(sources | targets)['test']} has no counterpart in the other language.")
-        self._files = {split: (sources[split], targets[split]) for split in sources}
+        self._files = find_pair_files(self._locate(), self.files, (self.source, self.target))
         return file_checksums(
             {
                 f"{split}.{side}": path
                 for split, paths in self._files.items()
-                for side, path in zip(_SIDES, paths, strict=True)
+                for side, path in zip(_SIDES, paths, strict=False)
             }
         )
 
@@ -164,27 +166,11 @@ class ParallelText(SentencePairs):
         return [*super()._reading_settings(), self.encoding]
 
     def _pairs(self) -> Mapping[str, Iterable[tuple[str, str]]]:
-        return {split: _aligned(*paths, self.encoding) for split, paths in self._files.items()}
-
-
-def _aligned(source: Path, target: Path, encoding: str) -> Iterator[tuple[str, str]]:
-    counts, surplus = [0, 0], False
-    for pair in zip_longest(*(lines(read_text(path, encoding)) for path in (source, target))):
-        counts = [count + (side is not None) for count, side in zip(counts, pair, strict=True)]
-        if None in pair:
-            surplus = True
-        else:
-            yield pair[0], pair[1]
-    if surplus:
-        raise UsageError(
-            f"{source} has {counts[0]} lines and {target} has {counts[1]}, so line {min(counts) + 1} "
-            "has no partner. Line n of one file must translate line n of the other."
-        )
-
-
-def _has_suffix(suffix: str, path: Path) -> bool:
-    name = path.name.removesuffix(".gz")
-    return name.endswith(f".{suffix}") or name.removesuffix(".txt").endswith(f".{suffix}")
+        pairs = {split: read_pairs(paths, self.encoding) for split, paths in self._files.items()}
+        if "valid" not in pairs:
+            pairs["valid"] = filter(is_held_out, read_pairs(self._files["train"], self.encoding))
+            pairs["train"] = filterfalse(is_held_out, pairs["train"])
+        return pairs
 
 
 @dataclass(kw_only=True)
@@ -207,4 +193,4 @@ class Multi30k(ParallelText):
             "test_2016_flickr.lc.norm.tok.en": "5b7f32627cf99eced828311b955dae9800bb52bc8b91cf8b6526829e605b29d2",
             "test_2016_flickr.lc.norm.tok.de": "c6a33d39d48f9f510de147651316cd9d918e09ad0219df734a2f16b6baccacc4",
         }
-        return super()._locate() if self.path else download("multi30k", self.url, checksums)
+        return existing(self.path, "") if self.path else download("multi30k", self.url, checksums)

@@ -3,12 +3,14 @@
 import codecs
 import gzip
 import io
+import json
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from steadytrain.errors import UsageError
+from steadytrain.errors import UsageError, suggest
 
 CHUNK_BYTES = 2**20
 _BYTE_ORDER_MARKS = (
@@ -108,6 +110,41 @@ def _last_starter(text: str) -> int:
         if not unicodedata.category(character).startswith("M") and not "\u1160" <= character <= "\u11ff":
             return index
     return 0
+
+
+def is_json_lines(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+
+
+def read_documents(path: Path, encoding: str, field: str, ending: str) -> Iterator[str]:
+    """That field of each line of a JSON Lines file, as clean text and with `ending` after it."""
+    gathered, size = [], 0
+    for number, line in enumerate(lines(read_text(path, encoding)), 1):
+        text = _field_of(line, field, f"{path}, line {number}") if line.strip() else ""
+        # Escapes may spell what the reader would have cleaned.
+        text = re.sub("[\0\ufeff\ud800-\udfff]", "", re.sub(r"\r\n?", "\n", text))
+        if text.strip():
+            gathered.append(unicodedata.normalize("NFC", text).removesuffix("\n") + ending)
+            size += len(text)
+        if size >= CHUNK_BYTES:
+            yield "".join(gathered)
+            gathered, size = [], 0
+    yield from filter(None, ["".join(gathered)])
+
+
+def _field_of(line: str, field: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{place} is not JSON ({getattr(error, 'msg', 'too deep')}). Each line must be one object."
+        ) from error
+    if not isinstance(record, dict) or field not in record:
+        nearest = suggest(field, record) if isinstance(record, dict) else ""
+        raise UsageError(f"{place} has no field '{field}'. Name the text's in data.text_field. {nearest}")
+    if not isinstance(record[field], str | None):
+        raise UsageError(f"{place}: '{field}' holds a {type(record[field]).__name__}, not text.")
+    return record[field] or ""
 
 
 def lines(chunks: Iterable[str]) -> Iterator[str]:

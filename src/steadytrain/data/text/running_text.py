@@ -1,9 +1,11 @@
 """Running text for language models: the user's files, Penn Treebank and Tiny Shakespeare."""
 
+import logging
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,18 @@ import numpy as np
 import torch
 
 from steadytrain.contracts import BatchStream, Shard
-from steadytrain.data.locating import existing, find_splits
-from steadytrain.data.text.corpus import Corpus, file_checksums
+from steadytrain.data.locating import existing, file_checksums, find_splits, named_outright
+from steadytrain.data.text.corpus import Corpus
 from steadytrain.data.text.download import download
-from steadytrain.data.text.reading import read_text
+from steadytrain.data.text.reading import is_json_lines, read_documents, read_text
 from steadytrain.data.text.token_files import Source, tokenise
-from steadytrain.data.text.tokenizers import Tokenizer
+from steadytrain.data.text.tokenizers import DOCUMENT_END, Tokenizer
 from steadytrain.data.text.windows import ContiguousWindows, ShuffledWindows
 from steadytrain.errors import UsageError
+from steadytrain.files import read_json
 from steadytrain.values import Count
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -34,18 +39,21 @@ class RunningText(Corpus):
 
     @abstractmethod
     def _sources(self) -> dict[str, Source]:
-        """By split. If there is only "train", its last tenth is held out."""
+        """By split. Without "valid", the last tenth of "train" is held out."""
+
+    def _read(self, path: Path) -> Iterator[str]:
+        return read_text(path, getattr(self, "encoding", "utf-8"))
 
     def _build(self, folder: Path, given: Mapping[str, Tokenizer]) -> dict[str, Any]:
-        sources, encoding = self._sources(), getattr(self, "encoding", "utf-8")
-        further = {split: partial(read_text, path, encoding) for split, (path,) in self._further().items()}
+        sources = self._sources()
+        further = {split: partial(self._read, path) for split, (path,) in self._further().items()}
         tokenizer, lacking = tokenise(
             {**sources, **further},
             ["train"],
             self._vocabulary,
             folder,
             given.get("text"),
-            carve=len(sources) == 1,
+            carve="valid" not in sources,
         )
         tokenizer.save(folder / "text.tokenizer.json")
         self._folder, self._tokenizers = folder, {"text": tokenizer}
@@ -62,6 +70,8 @@ class RunningText(Corpus):
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         if self.variable_windows and self.shuffle:
             raise UsageError("data.variable_windows and data.shuffle exclude each other; set one to false.")
+        if self.pretrained:
+            self.pretrained.fitting_length(self.window, "data.window")
         super().prepare(vocabulary_from)
         for split in self.splits:
             found, needed = len(self._ids(split, "text")), 2 * self.batch_size if split == "train" else 2
@@ -74,7 +84,8 @@ class RunningText(Corpus):
     def facts(self) -> dict[str, Any]:
         tokenizer = self._tokenizers["text"]
         counts = torch.tensor(self._contents["token_counts"])
-        return {"vocab_size": len(tokenizer), "tokenizer": tokenizer, "token_counts": counts}
+        facts = {"vocab_size": len(tokenizer), "tokenizer": tokenizer, "token_counts": counts}
+        return facts | ({"auto_class": "AutoModelForCausalLM"} if self.pretrained else {})
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         tokens = self._ids(split, "text")
@@ -95,20 +106,55 @@ class Text(RunningText):
 
     path: str | None = None
     encoding: str = "utf-8"
+    files: Mapping[str, Any] | None = None
+    text_field: str | None = None
 
-    def _locate(self) -> Path:
-        return existing(self.path, "a text file, or a folder with train.txt and valid.txt")
+    _reads_braces = False
+
+    def prepare(self, vocabulary_from: Path | None = None) -> None:
+        saved = vocabulary_from and vocabulary_from / "corpus.json"
+        self._saved = read_json(saved) if saved and saved.exists() else {}
+        super().prepare(vocabulary_from)
+
+    def _locate(self) -> Path | None:
+        return None if self.path is None else existing(self.path, "")
 
     def _fingerprints(self) -> dict[str, str]:
         path = self._locate()
-        self._files = find_splits(path, "{}.txt") if path.is_dir() else {"train": path}
-        return file_checksums(self._files)
+        named = named_outright(path, self.files, "a text file, or a folder with train.txt and valid.txt")
+        if several := [split for split, paths in named.items() if len(paths) > 1]:
+            raise UsageError(f"data.files.{several[0]} takes one text file.")
+        self._files = {split: paths[0] for split, paths in named.items()} or find_splits(
+            Path(str(path)), "{}.txt", files=self.files
+        )
+        checksums = file_checksums(self._files)
+        # An earlier release read JSON Lines as plain text, and a run that began so must go on so.
+        is_same = checksums.items() <= self._saved.get("checksums", {}).items()
+        self._reads_braces = is_same and "text_field" not in self._saved and self.text_field is None
+        if self._reads_braces and any(map(is_json_lines, self._files.values())):
+            log.warning(
+                "Data: this run reads the braces and keys of its JSON Lines too, as it began. A new run would not."
+            )
+        return checksums
+
+    def _field_of(self, path: Path) -> str | None:
+        return self.text_field or ("text" if is_json_lines(path) and not self._reads_braces else None)
 
     def _reading_settings(self) -> list[Any]:
-        return [self.encoding]
+        fields = [self._field_of(path) for path in (*self._files.values(), *chain(*self._further().values()))]
+        return [self.encoding, *(fields if any(fields) else ())]
+
+    def _read(self, path: Path) -> Iterator[str]:
+        if field := self._field_of(path):
+            return read_documents(path, self.encoding, field, DOCUMENT_END if self.pretrained else "\n")
+        return read_text(path, self.encoding)
 
     def _sources(self) -> dict[str, Source]:
-        return {split: partial(read_text, path, self.encoding) for split, path in self._files.items()}
+        return {split: partial(self._read, path) for split, path in self._files.items()}
+
+    def _build(self, folder: Path, given: Mapping[str, Tokenizer]) -> dict[str, Any]:
+        fields = [field for path in self._files.values() if (field := self._field_of(path))]
+        return super()._build(folder, given) | ({"text_field": fields[0]} if fields else {})
 
 
 @dataclass(kw_only=True)
@@ -125,7 +171,7 @@ class PennTreebank(Text):
             "ptb.valid.txt": "c9fe6985fe0d4ccb578183407d7668fc6066c20700cb4cf87d8ff1cc34df1bf2",
             "ptb.test.txt": "dd65dff31e70846b2a6030a87482edcd5d199130cdcfa1f3dccbb033728deee0",
         }
-        return super()._locate() if self.path else download("ptb", self.url, checksums)
+        return existing(self.path, "") if self.path else download("ptb", self.url, checksums)
 
 
 @dataclass(kw_only=True)
@@ -139,5 +185,5 @@ class Shakespeare(Text):
 
     def _locate(self) -> Path:
         checksums = {"input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"}
-        path = super()._locate() if self.path else download("shakespeare", self.url, checksums)
+        path = existing(self.path, "") if self.path else download("shakespeare", self.url, checksums)
         return existing(str(path / "input.txt"), "input.txt") if path.is_dir() else path

@@ -11,12 +11,13 @@ import numpy as np
 from steadytrain.errors import import_extra
 from steadytrain.files import read_json, write_json
 
-Level = Literal["word", "char", "bpe"]
+Level = Literal["word", "char", "bpe", "pretrained"]
 UNKNOWN = "<unk>"
 NO_ID = 2**32 - 1  # stands for what the vocabulary lacks, until the caller has counted it
 MAX_WORD_LENGTH = 1000
 # The end of a line, as a word. The reader refuses NUL, so no text can spell it, not even "<eos>".
 _LINE_END = "\0"
+DOCUMENT_END = "\0"  # for a pretrained tokenizer, to which a line's end is only a character
 _BPE_PIECE = re.compile(r"\n|[^\S\n]?\S{1,1000}|[^\S\n]")
 
 

@@ -1,0 +1,39 @@
+"""A folder for `from_pretrained`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from steadytrain.errors import UsageError
+from steadytrain.huggingface.models import base_checksum
+from steadytrain.huggingface.source import Source, quietly
+
+log = logging.getLogger(__name__)
+
+
+def write_pretrained(
+    model: Any, source: Source | None, facts: dict[str, Any], folder: Path, merge: bool
+) -> str:
+    """Returns what it has written. `source` is None for a model that the user's own code has built."""
+    has_adapter = hasattr(model, "peft_config") and hasattr(model, "merge_and_unload")
+    if merge and not has_adapter:
+        raise UsageError("--merge is for a run with LoRA, and this model has no adapter.")
+    if has_adapter and not merge and source and source.facts.get("base_checksum") != base_checksum(model):
+        raise UsageError(
+            f"This run's weights differ from those of {source.facts['name']} in more than the adapter. Add --merge."
+        )
+    if "target_scale" in facts:
+        model.config.update({key: facts[key] for key in ("target_mean", "target_scale")})
+        log.warning(
+            "The model predicts a standardised target: multiply by %(target_scale)g, and add %(target_mean)g.",
+            facts,
+        )
+    with quietly():
+        if has_adapter and not merge:
+            model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub
+            (folder / "README.md").unlink(missing_ok=True)  # an empty form
+        else:
+            (model.merge_and_unload() if merge else model).save_pretrained(folder)
+        if source:
+            source.save_preprocessing(folder)
+    return "adapter" if has_adapter and not merge else "model"

@@ -1,0 +1,177 @@
+"""Where a pretrained model comes from, and what the data needs of it: its tokenizer or its image processor."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from steadytrain.errors import UsageError, import_extra
+from steadytrain.files import read_json, sync, write_json, writing
+
+log = logging.getLogger(__name__)
+
+_FACTS = "source.json"
+
+
+def transformers() -> Any:
+    return import_extra("transformers", "hf", "model=hf")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' bars and reports. What matters in them goes to the run's log."""
+    theirs = transformers().utils.logging
+    level, had_bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
+    requests = logging.getLogger("httpx")  # it would log each one
+    requests_level = requests.level
+    requests.setLevel(logging.WARNING)
+    theirs.set_verbosity_error()
+    theirs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        theirs.set_verbosity(level)
+        requests.setLevel(requests_level)
+        if had_bars:
+            theirs.enable_progress_bar()
+
+
+class Source:
+    """A run keeps all of a model but its weights, which are in its checkpoints. So it never needs the Hub again."""
+
+    def __init__(self, name: str | None, revision: str | None, saved: Path | None, classifies: bool) -> None:
+        """`saved` is the data folder of a run that has weights. `classifies` says that its task needs such a head."""
+        if not name:
+            raise UsageError("model.name is missing: give a model on the Hugging Face Hub, or a folder.")
+        self.classifies = classifies
+        self.is_saved = saved is not None and (saved / "pretrained" / _FACTS).exists()
+        self.configs: list[Any] = []  # of the model that was built
+        if saved and self.is_saved:
+            self.facts: dict[str, Any] = read_json(saved / "pretrained" / _FACTS)
+            self._place, self._revision = str(saved / "pretrained"), None
+            return
+        folder = Path(name).expanduser()
+        if folder.is_dir() and revision:
+            raise UsageError("model.revision is for a model on the Hub, and model.name is a folder.")
+        self._place, self._revision = str(folder.absolute()) if folder.is_dir() else name, revision
+        if not folder.is_dir():
+            with self._naming_faults(
+                "config"
+            ):  # a file of the cache lies in a folder that is named for its commit
+                self._revision = Path(
+                    transformers().utils.cached_file(name, "config.json", revision=revision)
+                ).parent.name
+        self.facts = {"name": self._place, "revision": self._revision}
+
+    @contextmanager
+    def _naming_faults(self, what: str) -> Iterator[None]:
+        try:
+            with quietly():
+                yield
+        except (OSError, ValueError, ImportError) as error:
+            told = " ".join(str(error).split())[:400]
+            raise UsageError(f"model.name: cannot load the {what} of '{self._place}': {told}") from error
+
+    def load(self, kind: Any, what: str, **arguments: Any) -> Any:
+        with self._naming_faults(what):
+            return kind.from_pretrained(
+                self._place, revision=self._revision, trust_remote_code=False, **arguments
+            )
+
+    def has_file(self, name: str) -> bool:
+        return Path(self._place, name).exists()
+
+    @cached_property
+    def config(self) -> Any:
+        return self.load(transformers().AutoConfig, "config")
+
+    # Text
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.load(transformers().AutoTokenizer, "tokenizer")
+        if (
+            len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1
+        ):  # transformers makes one up from no files
+            raise UsageError(f"model.name: '{self._place}' has no tokenizer. Save one beside the model.")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
+
+    def tokenizer_for(self, side: str, prefix: str = "") -> Any:
+        from steadytrain.huggingface.tokenizer import RunningTextTokenizer, SentenceTokenizer
+
+        if self.tokenizer.eos_token_id is None:
+            raise UsageError(
+                f"'{self.facts['name']}' does not write text: its tokenizer has no end token. It can classify a table's."
+            )
+        return (
+            RunningTextTokenizer(self.tokenizer)
+            if side == "text"
+            else SentenceTokenizer(self.tokenizer, side, prefix)
+        )
+
+    def tokenizer_checksum(self) -> str:
+        tokenizer = self.tokenizer
+        rules = (
+            tokenizer.backend_tokenizer.to_str()
+            if tokenizer.is_fast
+            else sorted(tokenizer.get_vocab().items())
+        )
+        return hashlib.sha256(
+            ascii([type(tokenizer).__name__, tokenizer.eos_token_id, rules]).encode()
+        ).hexdigest()
+
+    def fitting_length(self, asked: int | None, key: str, usual: int = 512) -> int:
+        positions = getattr(self.config, "max_position_embeddings", None)
+        most = min(positions, self.tokenizer.model_max_length) if positions else None
+        if asked and most and asked > most:
+            raise UsageError(f"{key} is {asked}, and the model reads at most {most} tokens.")
+        return asked or min(usual, most or usual)
+
+    # Images
+
+    @cached_property
+    def image_processor(self) -> Any:
+        return self.load(transformers().AutoImageProcessor, "image processor")
+
+    def use_image_size(self, size: int | None) -> int:
+        """Returns the side of the images that the model gets, which by default is its own."""
+        processor = self.image_processor
+        names = ["size", "crop_size"] if getattr(processor, "do_center_crop", False) else ["size"]
+        sides = {
+            name: {key: side for key, side in dict(getattr(processor, name)).items() if side}
+            for name in names
+        }
+        own = min(sides[names[-1]].values())
+        if size not in (None, own):
+            for name, values in sides.items():
+                scaled = {key: round(side * size / own) for key, side in values.items()}
+                setattr(processor, name, type(getattr(processor, name))(**scaled))
+        return size or own
+
+    def pixel_values(self, image: Any) -> Tensor:
+        return self.image_processor(image, return_tensors="pt")["pixel_values"][0]
+
+    # In a folder
+
+    def save_preprocessing(self, folder: Path) -> None:
+        for name, file in (
+            ("tokenizer", "tokenizer_config.json"),
+            ("image_processor", "preprocessor_config.json"),
+        ):
+            if name in vars(self) or (self.is_saved and self.has_file(file)):  # the data has used it
+                getattr(self, name).save_pretrained(folder)
+
+    def save(self, data_folder: Path) -> None:
+        with writing(folder := data_folder / "pretrained"), quietly():
+            self.save_preprocessing(folder)
+            for config in self.configs:
+                config.save_pretrained(folder)
+            for path in folder.iterdir():
+                sync(path)
+        write_json(folder / _FACTS, self.facts)

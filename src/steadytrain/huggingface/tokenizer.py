@@ -1,0 +1,78 @@
+"""A pretrained tokenizer in the form that our corpora and tasks take."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadytrain.data.text.reading import lines
+from steadytrain.data.text.tokenizers import DOCUMENT_END, Level, Tokenizer
+
+_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
+_LINES_AT_ONCE = 1024
+
+
+class _Pretrained(Tokenizer):
+    """It is saved with the model, not with the corpus."""
+
+    level: Level = "pretrained"
+    unknown = None  # it has its own, which it uses by itself
+
+    def __init__(self, backend: Any) -> None:
+        self._backend, self.eos = backend, backend.eos_token_id
+
+    def __len__(self) -> int:
+        return len(self._backend)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        known = [index for index in ids if index < len(self)]
+        return self._backend.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def save(self, path: Path) -> None:
+        pass
+
+    def _contents(self) -> None:
+        return None
+
+
+class RunningTextTokenizer(_Pretrained):
+    """Line ends are text, as they were in pretraining. The end token comes only after a document."""
+
+    def encode_chunks(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
+        held = ""
+        for chunk in chunks:
+            *documents, text = (held + chunk).split(DOCUMENT_END)
+            for ids in self._ids(documents) if documents else ():
+                yield np.array([*ids, self.eos], np.uint32)
+            # Cut before a single space, which no token reaches across.
+            cut = found.end() if (found := _LAST_SPACE.match(text)) else len(text)
+            cut = cut if len(text) >= 2**16 else 0
+            text, held = text[:cut], text[cut:]
+            yield np.array(self._ids([text])[0], np.uint32)
+        yield np.array(self._ids([held])[0], np.uint32)
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return self._backend(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """A document's end shows as an empty line."""
+        ends = [at for at, index in enumerate(ids) if index == self.eos]
+        bounds = zip([0, *(at + 1 for at in ends)], [*ends, len(ids)], strict=True)
+        return "\n\n".join(_Pretrained.decode(self, ids[start:stop]) for start, stop in bounds)
+
+
+class SentenceTokenizer(_Pretrained):
+    """Each line is one input or output, with the model's own special tokens, and the end token last."""
+
+    def __init__(self, backend: Any, side: str, prefix: str) -> None:
+        super().__init__(backend)
+        self._argument, self._prefix = "text" if side == "source" else "text_target", prefix
+
+    def encode_chunks(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
+        sentences = (self._prefix + line for line in lines(chunks))
+        while some := list(islice(sentences, _LINES_AT_ONCE)):
+            for ids in self._backend(**{self._argument: some}, verbose=False)["input_ids"]:
+                yield np.array([*(index for index in ids if index != self.eos), self.eos], np.uint32)

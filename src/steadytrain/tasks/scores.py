@@ -1,0 +1,64 @@
+"""Scores of a classifier that are no mean over samples, and so need the whole split."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_WIDEST_MATRIX = 24
+_LONGEST_NAME = 24
+
+
+def macro_f1(targets: np.ndarray, predictions: np.ndarray) -> float:
+    """Over the classes that occur as a target or as a prediction."""
+    right, wanted, predicted = _counts(targets, predictions)
+    occurs = wanted + predicted > 0
+    return float((2 * right[occurs] / (wanted + predicted)[occurs]).mean()) if occurs.any() else math.nan
+
+
+def matthews_correlation(targets: np.ndarray, predictions: np.ndarray) -> float:
+    """Gorodkin's form for any number of classes; 0 if either side has only one."""
+    (right, wanted, predicted), total = _counts(targets, predictions), float(len(targets))
+    spread = (total**2 - wanted @ wanted) * (total**2 - predicted @ predicted)
+    return float((right.sum() * total - wanted @ predicted) / math.sqrt(spread)) if spread else 0.0
+
+
+def _counts(targets: np.ndarray, predictions: np.ndarray) -> list[np.ndarray]:
+    classes = max(targets.max(initial=0), predictions.max(initial=0)) + 1
+    sides = targets[targets == predictions], targets, predictions
+    return [np.bincount(side, minlength=classes).astype(np.float64) for side in sides]
+
+
+def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a positive sample outscores a negative one, with ties as half. NaN without both kinds."""
+    positives, negatives = scores[is_positive], np.sort(scores[~is_positive])
+    if not (len(positives) and len(negatives)) or np.isnan(scores).any():
+        return math.nan
+    below, not_above = (
+        np.searchsorted(negatives, positives, "left"),
+        np.searchsorted(negatives, positives, "right"),
+    )
+    return float((below + not_above).mean() / (2 * len(negatives)))
+
+
+def confusion_matrix(targets: np.ndarray, predictions: np.ndarray, names: Sequence[str] | None) -> str:
+    """As a table of text; with many classes, as a list of the commonest mistakes."""
+    size = max(targets.max(initial=0) + 1, predictions.max(initial=0) + 1, len(names or ()))
+    cells, counts = np.unique(targets * size + predictions, return_counts=True)
+
+    def name(index: int) -> str:
+        return " ".join(names[index].split())[:_LONGEST_NAME] if names and index < len(names) else str(index)
+
+    if size > _WIDEST_MATRIX:
+        wrong = [at for at in np.argsort(-counts, kind="stable") if cells[at] // size != cells[at] % size]
+        rows = [["target", "predicted", "samples"]]
+        rows += [
+            [name(cells[at] // size), name(cells[at] % size), str(counts[at])]
+            for at in wrong[:_WIDEST_MATRIX]
+        ]
+    else:
+        matrix = np.bincount(cells, counts, size * size).astype(int).reshape(size, size)
+        rows = [["target \\ predicted", *map(name, range(size))]]
+        rows += [[name(target), *map(str, row)] for target, row in enumerate(matrix)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)

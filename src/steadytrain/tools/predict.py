@@ -1,0 +1,102 @@
+"""`steadytrain predict`."""
+
+import csv
+import logging
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from torch import Tensor
+
+from steadytrain.app.weights import choose_checkpoint
+from steadytrain.boundary.outputs import logits_of
+from steadytrain.data.locating import existing
+from steadytrain.data.predicting import Predictable
+from steadytrain.engine.hardware import autocast
+from steadytrain.errors import UsageError
+from steadytrain.files import replacing
+from steadytrain.tasks import Regression
+from steadytrain.tensors import to_device
+from steadytrain.tools.saved_run import SavedRun
+
+log = logging.getLogger(__name__)
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?")
+
+
+def main(options: Namespace) -> None:
+    source = existing(str(options.input), "", "The input")
+    if options.output and options.output.resolve() == source.resolve():
+        raise UsageError("--output is the input. Write to another file.")
+    run = SavedRun(options.run, options.device, options.threads, options.trust)
+    classes, count = run.data.facts().get("classes"), 0
+    if not isinstance(run.data, Predictable):
+        raise UsageError(
+            "predict needs a run on data=table or data=image_folder. For text, use generate; otherwise steadytrain.load."
+        )
+    run.load(checkpoint := choose_checkpoint(run.folder, options.checkpoint), options.weights)
+    added = ["prediction", *(f"probability_{name}" for name in classes or ())]
+    with _opened(options.output) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for inputs, cells in run.data.unlabelled(source, options.encoding):
+            if not count:
+                writer.writerow(map(_as_text, [*(_renamed(name, added) for name in cells), *added]))
+            answers = _answers(run, _outputs(run, inputs), classes)
+            for *repeated, answer in zip(*cells.values(), answers, strict=True):
+                writer.writerow(map(_as_text, [*repeated, *answer]))
+            count += len(answers)
+    log.info("Predicted %s rows with the weights of step %d.", f"{count:,}", checkpoint.step)
+
+
+@contextmanager
+def _opened(path: Path | None) -> Iterator[TextIO]:
+    if path is None:
+        yield sys.stdout
+    else:
+        with (
+            replacing(path.absolute()) as temporary,
+            temporary.open("w", encoding="utf-8", newline="") as file,
+        ):
+            yield file
+
+
+@torch.no_grad()
+def _outputs(run: SavedRun, inputs: Any) -> Tensor:
+    device = next(run.model.parameters()).device
+    inputs = to_device(inputs, device)
+    with autocast(run.config["trainer"]["precision"], device):
+        return logits_of(run.model(**inputs) if isinstance(inputs, dict) else run.model(inputs))
+
+
+def _answers(run: SavedRun, outputs: Any, classes: Sequence[str] | None) -> list[list[Any]]:
+    """For each row, the prediction and then the probabilities."""
+    width = len(classes) if classes else 1
+    if not isinstance(outputs, Tensor) or outputs.numel() != width * len(outputs):
+        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+        raise UsageError(
+            f"predict needs {width} numbers from the model for each row, and it returns {found}."
+        )
+    outputs = outputs.reshape(-1, width).float().cpu()
+    if not classes:
+        values = run.task.in_own_units(outputs) if isinstance(run.task, Regression) else outputs
+        return [[f"{value:.8g}"] for (value,) in values.tolist()]
+    rows = zip(outputs.argmax(1).tolist(), outputs.softmax(1).tolist(), strict=True)
+    return [
+        [classes[likeliest], *(f"{one:.6g}" for one in probabilities)] for likeliest, probabilities in rows
+    ]
+
+
+def _renamed(name: str, taken: Sequence[str]) -> str:
+    return f"{name}_in_input" if name in taken else name
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that begins like a formula, unless an apostrophe comes first."""
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
