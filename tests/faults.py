@@ -33,3 +33,11 @@ def cap_memory():
 
 def ignore_hangups():
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def without_a_network():
+    def hook(event, arguments):
+        if event in ("socket.connect", "socket.getaddrinfo"):
+            raise SystemExit("The run has asked for the network.")
+
+    sys.addaudithook(hook)

@@ -233,6 +233,25 @@ def tensorboard(folder):
     }
 
 
+def tensorboard_media(run):
+    """By tag, (step, a PNG's bytes, a text, or a histogram's count and bounds)."""
+    everything = dict.fromkeys(("images", "histograms", "tensors"), 0)
+    events = EventAccumulator(str(Path(run, "tensorboard")), size_guidance=everything).Reload()
+    readers = {
+        "images": (events.Images, lambda one: one.encoded_image_string),
+        "tensors": (events.Tensors, lambda one: one.tensor_proto.string_val[0].decode()),
+        "histograms": (
+            events.Histograms,
+            lambda one: (sum(one.histogram_value.bucket), one.histogram_value.min, one.histogram_value.max),
+        ),
+    }
+    return {
+        tag: [(one.step, content(one)) for one in read(tag)]
+        for kind, (read, content) in readers.items()
+        for tag in events.Tags()[kind]
+    }
+
+
 def comparable(value):
     """Without timings, and with tensors and floats as their bits."""
     if isinstance(value, torch.Tensor):
@@ -257,6 +276,7 @@ def assert_same_run(one, other):
     assert comparable(tensorboard(Path(one, "tensorboard"))) == comparable(
         tensorboard(Path(other, "tensorboard"))
     )
+    assert tensorboard_media(one) == tensorboard_media(other)
 
 
 def stop_and_resume(monkeypatch, step, *overrides, like):

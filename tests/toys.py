@@ -213,3 +213,21 @@ def collate_as_dict(samples):
 def root_loss(prediction, target):
     """Finite, with a gradient that is not."""
     return (0 * prediction).sqrt().sum(1)
+
+
+def draw_bars(root, count=16, splits=("",)):
+    """A folder of images in which a bar lies or stands, of several sizes and kinds."""
+    from PIL import Image
+
+    random = np.random.default_rng(0)
+    for split in splits:
+        for at in range(2 * count):
+            side = 12 + at % 5
+            pixels = random.integers(90, size=(side, side + at % 3, 3), dtype=np.uint8)
+            place = random.integers(3, side - 5)
+            (pixels.transpose(1, 0, 2) if at % 2 else pixels)[place : place + 2] = 255
+            path = Path(
+                root, split, "standing" if at % 2 else "lying", f"{at}.{('png', 'JPG', 'bmp')[at % 3]}"
+            )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(path)

@@ -161,7 +161,7 @@ def _natural(label: str) -> tuple[float, str]:
 
 
 def _is_row_number(name: str, values: np.ndarray) -> bool:
-    if len(values) < _FEW or not (values % 1 == 0).all():
+    if len(values) < _FEW or not all((some % 1 == 0).all() for some in (values[:_FEW], values)):
         return False
     steps = np.diff(values)
     is_counting = (steps > 0).all() and np.median(steps) == 1

@@ -1,0 +1,149 @@
+"""Folders of images as people have them."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from helpers import COMMON, SIGNALLER, assert_same_run, command, refused, stop_and_resume, train, values
+from steadytrain.contracts import Shard
+from steadytrain.data.images import ImageFolder
+from steadytrain.data.images.pictures import read_image
+from steadytrain.errors import UsageError
+from toys import draw_bars
+
+BARS = (
+    "data=image_folder",
+    "data.path=bars",
+    "model.stages=2",
+    "model.width=8",
+    "data.batch_size=8",
+    *COMMON,
+)
+GREY = (np.arange(60).reshape(6, 10) * 4).astype(np.uint8)
+
+
+def prepared(path="bars", **settings):
+    data = ImageFolder(path=path, **settings)
+    data.prepare()
+    return data
+
+
+def test_every_mode_and_rotation_gives_the_same_picture():
+    grey, exif = Image.fromarray(GREY), Image.Exif()
+    exif[0x0112] = 6
+    for mode in ("L", "LA", "P", "RGB", "RGBA"):
+        grey.convert(mode).save(f"{mode}.png")
+    grey.convert("CMYK").save("cmyk.tiff")
+    Image.fromarray(GREY.astype(np.uint16) * 257).save("deep.png")
+    Image.fromarray(GREY.astype(np.float32) / 255).save("float.tif")
+    grey.transpose(Image.Transpose.ROTATE_90).save("turned.png", exif=exif)
+    for path in Path().iterdir():
+        assert np.array_equal(read_image(path), np.dstack([GREY] * 3)), path
+    Image.new("RGBA", (2, 2)).save("clear.png")
+    assert np.asarray(read_image(Path("clear.png"))).min() == 255
+
+
+def test_litter_is_passed_over_and_splits_are_found_in_any_case():
+    draw_bars("bars", 3, splits=("Train", "val"))
+    clean = prepared()
+    for name in (
+        "Train/.DS_Store",
+        "Train/lying/._0.png",
+        "Train/.checkpoints/a.png",
+        "__MACOSX/a.png",
+        "val/lying/Thumbs.db",
+    ):
+        Path("bars", name).parent.mkdir(exist_ok=True)
+        Path("bars", name).write_text("litter")
+    Path("bars/Train/lying/loop").symlink_to(Path("bars/Train/lying").absolute())
+    assert (prepared().checksums(), prepared().facts()) == (clean.checksums(), clean.facts())
+    shutil.rmtree("bars/val/lying")
+    Path("bars/val/standing").rename("bars/val/Standing")
+    shutil.copytree("bars/val/Standing", "bars/test")
+    data = prepared()
+    assert (data.splits, data.facts()["classes"]) == (["train", "valid"], ["lying", "standing"])
+    assert next(data.stream("valid", 0, Shard())).data[1].tolist() == [1, 1, 1]
+    Path("bars/val/Standing").rename("bars/val/leaning")
+    with pytest.raises(UsageError, match="'leaning', which has no training images"):
+        prepared()
+
+
+def test_a_class_may_be_named_train():
+    draw_bars("bars", 5)
+    Path("bars/lying").rename("bars/train")
+    assert prepared().facts()["classes"] == ["standing", "train"]
+
+
+def test_damaged_and_oversized_images_are_named_before_training():
+    draw_bars("bars", 4)
+    prepared()
+    Path("bars/lying/4.JPG").write_bytes(Path("bars/lying/4.JPG").read_bytes()[:-40])
+    Path("bars/lying/page.png").write_text("<html>")
+    Image.new("1", (10_000, 9000)).save("bars/standing/huge.png")
+    said = refused("train", *BARS, "run_dir=run")
+    assert all(
+        one in said for one in ("4.JPG cannot be read", "page.png cannot be read", "huge.png is past a limit")
+    )
+    assert not Path("run").exists()
+
+
+def test_only_training_is_augmented_and_anew_in_each_pass():
+    draw_bars("bars", 5)
+
+    def passes(split, **settings):
+        stream = prepared(**settings).stream(split, 0, Shard())
+        return [
+            batch.data[0][torch.tensor(batch.samples).argsort()] for batch in (next(stream), next(stream))
+        ]
+
+    for augment in (True, "flip", ["crop"]):
+        assert not torch.equal(*passes("train", augment=augment))
+    assert torch.equal(*passes("train", augment=False))
+    assert torch.equal(*passes("valid", augment=True))
+
+
+def test_images_train_resume_and_predict(monkeypatch):
+    draw_bars("bars")
+    overrides = (
+        *BARS,
+        SIGNALLER,
+        "trainer.max_epochs=6",
+        "data.augment=true",
+        "checkpoint.every_epochs=null",
+    )
+    train(*overrides, "run_dir=straight")
+    stop_and_resume(monkeypatch, 6, *overrides, like="straight")
+    rows = list(csv.DictReader(io.StringIO(command("predict", "stopped", "bars").out)))
+    assert [row["file"] for row in rows[:6]] == [
+        f"lying/{name}" for name in ("0.png", "2.bmp", "4.JPG", "6.png", "8.bmp", "10.JPG")
+    ]
+    held_out = json.loads(Path("stopped/data/valid.json").read_text())
+    truths = [
+        float(row[f"probability_{Path(row['file']).parent}"]) for row in rows if row["file"] in held_out
+    ]
+    assert -np.log(truths).mean() == pytest.approx(min(values("stopped", "val/loss")), rel=1e-3)
+    assert np.mean([row["file"].startswith(row["prediction"]) for row in rows]) > 0.9
+    Image.fromarray(GREY).save("bars/lying/0.png")
+    assert "data has changed" in refused("evaluate", "stopped")
+
+
+@pytest.mark.slow
+def test_workers_change_no_result():
+    draw_bars("bars")
+    for workers in (0, 2):
+        train(
+            *BARS,
+            "trainer.max_epochs=3",
+            "data.augment=true",
+            "data.sampler=balanced",
+            f"data.num_workers={workers}",
+            f"run_dir={workers}",
+        )
+    assert_same_run("0", "2")

@@ -1,0 +1,102 @@
+"""Held-out fractions, folds and samplers."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils.data import Dataset, TensorDataset
+
+from helpers import POINTS, SIGNALLER, refused, stop_and_resume, train, values
+from steadytrain.contracts import Shard
+from steadytrain.data import Datasets
+from steadytrain.errors import UsageError
+from toys import Stream
+
+LABELS = torch.tensor([0] * 160 + [1] * 30 + [2] * 9 + [3])
+
+
+class Unannounced(Dataset):
+    """Its classes show only in its samples, each of which draws a number."""
+
+    def __len__(self):
+        return len(LABELS)
+
+    def __getitem__(self, index):
+        return torch.rand(()), int(LABELS[index])
+
+
+def one_pass(split, dataset=None, seed=0, **settings):
+    data = Datasets(train=dataset or TensorDataset(torch.arange(200.0), LABELS), **settings)
+    data.prepare()
+    return list(data.stream(split, seed, Shard()).one_pass())
+
+
+def samples(*arguments, **settings):
+    return [sample for batch in one_pass(*arguments, **settings) for sample in batch.samples]
+
+
+@pytest.mark.parametrize("dataset", [None, Unannounced()])
+def test_a_fraction_is_stratified_and_follows_its_own_seed(dataset):
+    held_out = samples("valid", dataset, valid_fraction=0.3)
+    assert sorted(held_out + samples("train", dataset, valid_fraction=0.3)) == list(range(200))
+    assert Counter(LABELS[held_out].tolist()) == {0: 48, 1: 9, 2: 3}
+    assert set(samples("valid", dataset, seed=1, valid_fraction=0.3)) == set(held_out)
+    assert set(samples("valid", dataset, valid_fraction=0.3, split_seed=1)) != set(held_out)
+    assert len(set(LABELS[held_out[:16]].tolist())) > 1
+
+
+def test_folds_hold_out_each_sample_once():
+    folds = [samples("valid", folds=5, fold=fold) for fold in range(5)]
+    assert sorted(sample for fold in folds for sample in fold) == list(range(200))
+    assert [Counter(LABELS[fold].tolist())[1] for fold in folds] == [6] * 5
+    assert not set(folds[2]) & set(samples("train", folds=5, fold=2))
+
+
+def test_samplers_draw_training_samples_as_weighted():
+    drawn = [
+        sample
+        for seed in range(20)
+        for sample in samples("train", seed=seed, sampler="balanced", valid_fraction=0.3)
+    ]
+    assert not set(drawn) & set(samples("valid", valid_fraction=0.3))
+    assert [count / len(drawn) for count in Counter(LABELS[drawn].tolist()).values()] == pytest.approx(
+        [0.25] * 4, abs=0.03
+    )
+    dataset = Unannounced()
+    dataset.weights = [3, 1] + [0] * 198
+    batches = one_pass("train", dataset, sampler="weighted")
+    assert Counter(sample for batch in batches for sample in batch.samples) == pytest.approx(
+        {0: 150, 1: 50}, abs=20
+    )
+    assert len(torch.cat([batch.data[0] for batch in batches]).unique()) == 200  # repeats are augmented anew
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"valid_fraction": 0.2, "folds": 3}, "exclude each other"),
+        ({"fold": 3, "folds": 3}, "counts from 0"),
+        ({"fold": 0}, "needs data.folds"),
+        ({"valid_fraction": 0.001}, "Too little data"),
+        ({"valid_fraction": 0.2, "valid": Unannounced()}, "would have no effect"),
+        ({"sampler": "weighted"}, "`weights` attribute"),
+        ({"sampler": "balanced", "shuffle": False}, "data.shuffle=true"),
+        ({"sampler": "balanced", "dataset": TensorDataset(torch.ones(9), torch.ones(9))}, "needs a class"),
+        ({"folds": 3, "dataset": Stream(9)}, "IterableDataset"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused(settings, said):
+    with pytest.raises(UsageError, match=said):
+        one_pass("train", **settings)
+
+
+def test_a_cut_dataset_validates_and_resumes(monkeypatch):
+    overrides = [one for one in POINTS if "data.valid" not in one] + [
+        SIGNALLER,
+        "data.sampler=balanced",
+        "+data.train.jitter=0.1",
+    ]
+    train(*overrides, "data.folds=3", "data.fold=1", "run_dir=straight")
+    assert len(values("straight", "val/accuracy")) == 2
+    stop_and_resume(monkeypatch, 5, *overrides, "data.folds=3", "data.fold=1", like="straight")
+    assert "cannot change data.fold" in refused("train", "resume=stopped", "data.fold=2")
