@@ -1,5 +1,6 @@
 """The project as people get it: installed, or forked."""
 
+import csv
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, assert_same_run, record
+from toys import draw_bars
 
 HOUSES = """
 import torch
@@ -108,6 +110,30 @@ def test_the_installed_package_trains_resumes_and_evaluates(source):
         == record("straight")["best"]["value"]
         < 0.1
     )
+
+
+@pytest.mark.slow
+def test_the_readmes_own_data_lines_work_from_a_wheel():
+    checkout = clone()
+    make_environment(".")
+    shell("pip wheel -q --no-deps ./clone && pip install -q --no-deps --ignore-installed *.whl")
+    shutil.rmtree(checkout)
+    draw_bars("photos")
+    Path("penguins.csv").write_text(
+        "mass,species\n" + "".join(f"{at % 2 * 900 + at % 7},{'AG'[at % 2]}\n" for at in range(40))
+    )
+    Path("notes.txt").write_text("A run that is killed goes on where it was.\n" * 12)
+    (block,) = (
+        one
+        for one in re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+        if "data=table" in one
+    )
+    shell(block)
+    assert [record(run)["status"] for run in Path("outputs").iterdir()] == ["completed"] * 3
+    assert record("outputs/photos")["best"]["value"] < 0.5
+    rows = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
+    assert [row["prediction"] for row in rows] == ["A", "G"] * 20
+    shutil.rmtree("outputs")
 
 
 @pytest.mark.slow

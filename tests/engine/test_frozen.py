@@ -31,6 +31,7 @@ from helpers import (
     train,
     two_processes,
     values,
+    wait_until,
 )
 from steadytrain.boundary.stored import checksum
 from steadytrain.engine import evaluation, frozen
