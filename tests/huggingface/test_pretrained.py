@@ -70,7 +70,7 @@ def assert_exports_give_the_runs_outputs(run, kind, base=None):
     (transformers.AutoImageProcessor if kind == "resnet" else transformers.AutoTokenizer).from_pretrained(
         "whole"
     )
-    if classes := saved.data.facts().get("classes"):
+    if classes := saved.data.facts().get("class_names"):
         assert list(model.config.id2label.values()) == classes
     if base:
         command("export", run, "adapter", "--format", "hf")

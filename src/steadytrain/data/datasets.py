@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +42,20 @@ class Datasets(Splitting, Data):
 
     domain = "samples"
 
-    def __post_init__(self) -> None:
-        self._rows: dict[str, np.ndarray] = {}  # of `train`, by split, if it is cut
-        self._labels = cache(lambda: class_labels(self.train))
+    @cached_property
+    def _labels(self) -> np.ndarray | None:
+        return class_labels(self.train)
+
+    @cached_property
+    def _rows(self) -> dict[str, np.ndarray]:
+        """Those of `train`, by split, if it is cut."""
+        if not isinstance(self.train, IterableDataset):
+            return self._cut(len(self.train), lambda: self._labels, self.valid is not None)
+        if given := [one.name for one in fields(Splitting) if getattr(self, one.name)]:
+            raise UsageError(
+                f"data.{given[0]} needs samples by index, which an IterableDataset does not give."
+            )
+        return {}
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         if self.train is None:
@@ -53,13 +64,6 @@ class Datasets(Splitting, Data):
             self.collate = import_function(self.collate, "data.collate")
         for split, dataset in self._datasets.items():
             self._check(split.replace("valid_", "valid_sets.", 1), dataset)
-        if isinstance(self.train, IterableDataset):
-            if given := [one.name for one in fields(Splitting) if getattr(self, one.name)]:
-                raise UsageError(
-                    f"data.{given[0]} needs samples by index, which an IterableDataset does not give."
-                )
-        else:
-            self._rows = self._cut(len(self.train), self._labels, self.valid is not None)
         if self.drop_last and len(self._rows.get("train", range(self.batch_size))) < self.batch_size:
             raise UsageError("Too little data: the samples that are not held out are too few for a batch.")
         self.splits = list({**self._rows, **self._datasets})
@@ -129,7 +133,9 @@ class Datasets(Splitting, Data):
         order = Order(len(dataset), rows, None if rows is None else HELD_OUT_SEED)
         if training:
             weights = dataset.weights if self.sampler and hasattr(dataset, "weights") else None
-            order = self._training_order(len(dataset), rows, self._labels, weights, seed, self.shuffle)
+            order = self._training_order(
+                len(dataset), rows, lambda: self._labels, weights, seed, self.shuffle
+            )
         if getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__ and not (
             self.collate or self.num_workers
         ):

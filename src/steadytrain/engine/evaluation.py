@@ -111,7 +111,12 @@ class Evaluator:
 
     def _wanted_arrays(self) -> set[str] | None:
         """The names of those that the task and the custom metrics read; None for all."""
-        if not isinstance(of_task := self._task.wants_arrays or (), tuple):
+        task = self._task
+        # A `summarise` of a subclass's own may read more than its parent has asked for.
+        nearest = next(
+            one for one in map(vars, (task, *type(task).__mro__)) if {"wants_arrays", "summarise"} & set(one)
+        )
+        if "wants_arrays" not in nearest or not isinstance(of_task := task.wants_arrays or (), tuple):
             return None
         return set(chain(of_task, *(metric.outputs for metric in self._metrics)))
 

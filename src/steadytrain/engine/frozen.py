@@ -90,7 +90,8 @@ class FrozenTensors:
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether its file has its values, as far as can be told without reading it."""
-        return (entry := self._entries.get(tensor)) is not None and entry.version == tensor._version
+        entry = self._entries.get(tensor)
+        return entry is not None and entry.version == tensor._version and not tensor.requires_grad
 
     def put_back(self, tensor: Tensor) -> None:
         entry = self._entries[tensor]

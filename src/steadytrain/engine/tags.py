@@ -1,7 +1,7 @@
 """The scalars that the engine logs, by tag."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from steadytrain.boundary.media import as_logged
@@ -62,6 +62,11 @@ def epoch_scalars(sums: Mapping[str, Scalars], seconds: float, counts_tokens: bo
 def gives_way(tag: str) -> bool:
     """Whether it is one that our tasks add unasked. A user's own value of that name takes its place."""
     return tag.partition("/")[2].removesuffix("_step") in ("macro_f1", "mcc", "auroc", "mae", "rmse")
+
+
+def refuse_taken(of_policies: Iterable[str], own: Container[str]) -> None:
+    if taken := [tag for tag in of_policies if tag in own and not gives_way(tag)]:
+        raise UsageError(f"A policy logs '{min(taken)}', which the run logs itself. Give it another name.")
 
 
 def prefix_of(split: str) -> str:

@@ -20,7 +20,6 @@ from steadytrain.contracts import (
     MAIN,
     Batch,
     Data,
-    EpochFinished,
     EpochStarted,
     Evaluating,
     GradientsReady,
@@ -29,7 +28,6 @@ from steadytrain.contracts import (
     RunFinished,
     RunStarted,
     Save,
-    Scalars,
     Scheduler,
     State,
     Stateful,
@@ -43,6 +41,7 @@ from steadytrain.contracts import (
 from steadytrain.engine import debugging, startup, tags
 from steadytrain.engine.averages import Averages
 from steadytrain.engine.bindings import Bindings
+from steadytrain.engine.epoch_line import report_epoch, train_scalars
 from steadytrain.engine.evaluation import Evaluation, Evaluator
 from steadytrain.engine.final_test import score_test_split
 from steadytrain.engine.frozen import FrozenTensors
@@ -54,7 +53,7 @@ from steadytrain.engine.salvage import save_last_whole_step
 from steadytrain.engine.state import Progress, Registry, Timing, own_part
 from steadytrain.engine.step import Step
 from steadytrain.engine.validation import Validation, batch_limits
-from steadytrain.errors import UsageError, WriteError
+from steadytrain.errors import WriteError
 from steadytrain.loggers.metrics import MetricsLog
 from steadytrain.randomness import Generators, derive_seed, generators_preserved, seed_everything
 from steadytrain.recorder.incidents import Incidents, StepLine
@@ -167,7 +166,7 @@ class Trainer:
             optimizer.scheduler.plan(self.total_steps)
         self._step_limit, self._epoch_limit = self.max_steps or math.inf, self.max_epochs or math.inf
         self.test_metrics: dict[str, float] = {}
-        self._step_tags: set[str] = set()
+        self.step_tags: set[str] = set()  # those of validations by step
         self._copier, self._is_saving = Copier(), False
         self._saved_position: tuple[Any, ...] | None = None
         self.last_saved: State | None = None
@@ -396,7 +395,7 @@ class Trainer:
         progress, parallel, values = self.progress, self.parallel, dict[str, Any]()
         event = Evaluating(progress.step, progress.epoch, parallel.model, parallel.task, by_step)
         self.dispatch.emit("while_evaluating", event, values, "_step" if by_step else "")
-        return parallel.processes.gather(values)[0]  # any of them may decide what is best
+        return values
 
     def _validate_what_is_due(self) -> None:
         if self.progress.step_validation_due:
@@ -428,7 +427,7 @@ class Trainer:
         if (evaluation := self._validate()) is None:
             return
         evaluation.metrics.update(self._all_optimizers.watch(evaluation.metrics))
-        self._report_epoch(evaluation)
+        report_epoch(self, evaluation)
         for optimizer in self._all_optimizers.values():
             optimizer.scheduler.epoch_finished(progress.metrics)
         progress.best = checkpoints.criterion.best_with(progress.best, progress.metrics, progress.step)
@@ -439,50 +438,6 @@ class Trainer:
         progress.epoch, progress.phase, progress.scalars = progress.epoch + 1, "between", {}
         self.timing.reset()
         self.requests.agree()
-
-    def _report_epoch(self, evaluation: Evaluation) -> None:
-        progress, metric = self.progress, self.checkpoints.metric
-        trained = self._train_scalars({MAIN: progress.sums, **progress.other_sums}, self.timing.train)
-        line, media = apart(progress.scalars | trained | evaluation.metrics)
-        if progress.skipped_steps:
-            line["train/skipped_steps"] = float(progress.skipped_steps)
-        line |= self._best_scalars(line)
-        event = EpochFinished(
-            step=progress.step,
-            epoch=progress.epoch,
-            train_losses=tuple(progress.losses),
-            metrics=dict(line),
-            timing=self.timing.scalars(progress.epoch_steps),
-            lr=progress.lr,
-            arrays=evaluation.arrays,
-            recorder_bytes=self.recorder.ring.bytes,
-        )
-        added: dict[str, Any] = {}
-        self.dispatch.emit("epoch_finished", event, added)
-        added, added_media = apart(added)
-        if taken := [
-            tag for tag in added.keys() & line.keys() - progress.scalars.keys() if not tags.gives_way(tag)
-        ]:
-            raise UsageError(
-                f"A policy logs '{min(taken)}', which the run logs itself. Give it another name."
-            )
-        # Time and memory differ between processes, and any tag may decide what is best.
-        line = self.parallel.processes.gather(line | added)[0]
-        if metric not in {*line, *self._step_tags} and not startup.is_left_to_watcher(metric, self.validate):
-            raise startup.not_logged("checkpoint.metric", metric, line)
-        progress.metrics, progress.metrics_step = line | self._best_scalars(line), progress.step
-        values = {**evaluation.media, **media, **added_media, **progress.metrics}
-        self.metrics_log.write("epoch", progress.step, progress.epoch, values)
-
-    def _train_scalars(self, sums: Mapping[str, Scalars], seconds: float) -> dict[str, float]:
-        driven = {f"policy/{name}": value for name, value in self.bindings.values.items()}
-        return tags.epoch_scalars(sums, seconds, self.parallel.task.counts_tokens) | driven
-
-    def _best_scalars(self, line: Mapping[str, float]) -> dict[str, float]:
-        best = self.checkpoints.criterion.best_with(self.progress.best, line, self.progress.step)
-        if best is None or self.checkpoints.metric not in {*line, *self._step_tags}:
-            return {}
-        return {"best/value": best["value"], "best/steps_since": float(self.progress.step - best["step"])}
 
     def averages(self) -> Mapping[Tensor, Tensor]:
         return self._averages.weights()
@@ -611,8 +566,8 @@ class Trainer:
             self.registry.state_dict()  # refuses what a checkpoint could not hold
             self._unsaved.warn()
             validated = self.validation.tags()
-        self._step_tags = set(map(tags.on_step_axis, validated)) if self.validate_every else set()
-        logged = {*self._train_scalars(sums, 1.0), *validated, *self._step_tags}
+        self.step_tags = set(map(tags.on_step_axis, validated)) if self.validate_every else set()
+        logged = {*train_scalars(self, sums, 1.0), *validated, *self.step_tags}
         watchers = self._all_optimizers.by_key("optimizer") | self._all_optimizers.by_key("scheduler")
         watchers |= startup.by_key(self.policies)
         startup.check_watched(logged, watchers, self.checkpoints.metric, self.validate)
@@ -695,7 +650,7 @@ class Trainer:
                 self._emit_validation_started()
                 self.requests.agree()
                 if evaluation := self._validate():
-                    self._report_epoch(evaluation)
+                    report_epoch(self, evaluation)
         finally:
             self.dispatch.load_state_dict(policies)
             self.requests.queue.clear()

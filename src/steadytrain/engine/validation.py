@@ -13,7 +13,7 @@ from steadytrain.boundary.media import apart
 from steadytrain.contracts import Batch, BatchStream, Media, Task, Text
 from steadytrain.engine.debugging import FEW
 from steadytrain.engine.evaluation import Evaluation, Evaluator, using_averages
-from steadytrain.engine.tags import on_step_axis
+from steadytrain.engine.tags import on_step_axis, refuse_taken
 from steadytrain.errors import describe_error
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,9 @@ class Validation:
                 values = {**self._examples(), **values}
             if self.tell_policies:
                 with self.evaluator.isolated(), modes.evaluating(self.evaluator.parallel.model):
-                    values |= self.tell_policies(by_step)
+                    added = self.tell_policies(by_step)
+                refuse_taken(added, apart(values)[0])
+                values |= self.evaluator.parallel.processes.gather(added)[0]  # any may decide what is best
         scalars, media = apart(values)
         return Evaluation(scalars, arrays, media)
 

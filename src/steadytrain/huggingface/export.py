@@ -22,12 +22,10 @@ def write_pretrained(
         raise UsageError(
             f"This run's weights differ from those of {source.facts['name']} in more than the adapter. Add --merge."
         )
-    if "target_scale" in facts:
-        model.config.update({key: facts[key] for key in ("target_mean", "target_scale")})
-        log.warning(
-            "The model predicts a standardised target: multiply by %(target_scale)g, and add %(target_mean)g.",
-            facts,
-        )
+    if "target_scaling" in facts:
+        mean, scale = facts["target_scaling"]
+        model.config.update({"target_mean": mean, "target_scale": scale})
+        log.warning("The model predicts a standardised target: multiply by %r, and add %r.", scale, mean)
     with quietly():
         if has_adapter and not merge:
             model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub

@@ -37,13 +37,13 @@ def pretrained_model(
     pretrained: Source | None = None,
     auto_class: str | None = None,
     output_size: int | None = None,
-    classes: Sequence[str] | None = None,
+    class_names: Sequence[str] | None = None,
 ) -> nn.Module:
     """transformers' own model, or peft's. conf/model/hf.yaml has the settings; the rest come from the run and its data."""
     source = pretrained or Source(name, revision, None, classifies=False)
     head = source.facts["head"] = source.facts.get("head") or head or auto_class or _usual_head(source)
     kind = _class_of(head, source)
-    settings = _configured(source, config or {}, output_size if head in _CLASSIFIERS else None, classes)
+    settings = _configured(source, config or {}, output_size if head in _CLASSIFIERS else None, class_names)
     model = (_empty if source.is_saved else _loaded)(source, kind, settings, getattr(torch, dtype))
     source.configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
     model.train()

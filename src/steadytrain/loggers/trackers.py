@@ -66,7 +66,7 @@ class Trackers:
         for name in self._loggers if self._run else ():
             if name not in self._resting or self._call(name, "open", self._run):
                 self._call(name, "close", status, metrics)
-        self._run = None
+        self._loggers = {}
 
     def _call(self, name: str, method: str, *arguments: Any) -> bool:
         try:

@@ -47,7 +47,11 @@ def confusion_matrix(targets: np.ndarray, predictions: np.ndarray, names: Sequen
     cells, counts = np.unique(targets * size + predictions, return_counts=True)
 
     def name(index: int) -> str:
-        return " ".join(names[index].split())[:_LONGEST_NAME] if names and index < len(names) else str(index)
+        return (
+            " ".join(str(names[index]).split())[:_LONGEST_NAME]
+            if names and index < len(names)
+            else str(index)
+        )
 
     if size > _WIDEST_MATRIX:
         wrong = [at for at in np.argsort(-counts, kind="stable") if cells[at] // size != cells[at] % size]

@@ -13,7 +13,7 @@ from steadytrain.boundary.outputs import logits_of
 from steadytrain.contracts import Output, State, Task, Text, Values
 from steadytrain.errors import UsageError, suggest
 from steadytrain.tasks import losses, scores
-from steadytrain.values import Fraction, Mode, Positive, import_function
+from steadytrain.values import Fraction, Mode, import_function
 
 
 @dataclass(kw_only=True)
@@ -86,7 +86,7 @@ class Classification(_Supervised):
     """Cross-entropy on class labels, with accuracy; and for a whole split macro F1, Matthews correlation and AUROC."""
 
     label_smoothing: Fraction = 0.0  # optimised, but kept out of the reported loss
-    classes: Sequence[str] | None = None  # their names, where the data knows them
+    class_names: Sequence[str] | None = None  # where the data knows them
 
     wants_arrays = ("_labels", "_margin")
     metric_modes: ClassVar[Mapping[str, Mode]] = {"macro_f1": "max", "mcc": "max", "auroc": "max"}
@@ -151,7 +151,7 @@ class Classification(_Supervised):
         summary: dict[str, Any] = {
             "macro_f1": scores.macro_f1(targets, predictions),
             "mcc": scores.matthews_correlation(targets, predictions),
-            "confusion_matrix": Text(scores.confusion_matrix(targets, predictions, self.classes)),
+            "confusion_matrix": Text(scores.confusion_matrix(targets, predictions, self.class_names)),
         }
         return summary | (
             {"auroc": scores.auroc(targets == 1, arrays["_margin"][counted])} if "_margin" in arrays else {}
@@ -175,17 +175,17 @@ def _labels_in(target: Tensor) -> Tensor | int:
 class Regression(_Supervised):
     """The default loss is each sample's mean squared error. A whole split also gets `mae` and `rmse`."""
 
-    # Where the data gives them, the model predicts a standardised target. All that is reported is in its own units.
-    target_mean: float | None = None
-    target_scale: Positive | None = None
+    # A mean and a scale. With them the model predicts a standardised target, but all is reported in the target's units.
+    target_scaling: tuple[float, float] | None = None
 
     wants_arrays = ("_errors",)
     metric_modes: ClassVar[Mapping[str, Mode]] = {"mae": "min", "rmse": "min"}
 
     def in_own_units(self, prediction: Tensor) -> Tensor:
-        if self.target_mean is None and self.target_scale is None:
+        if self.target_scaling is None:
             return prediction
-        return prediction.float() * (self.target_scale or 1.0) + (self.target_mean or 0.0)
+        mean, scale = self.target_scaling
+        return prediction.float() * scale + mean
 
     def _score(self, prediction: Tensor, target: Tensor) -> Output:
         prediction = self.in_own_units(prediction)
@@ -198,8 +198,8 @@ class Regression(_Supervised):
             output = self._custom_loss(prediction, target).output
         elif matches:
             output = Output((prediction - target).square().reshape(len(target), -1).mean(1), len(target))
-            if self.target_scale:  # so that the gradients, and what clips them, do not depend on the unit
-                output.objective = output.loss / self.target_scale**2
+            if self.target_scaling:  # so that the gradients, and what clips them, do not depend on the unit
+                output.objective = output.loss / self.target_scaling[1] ** 2
         else:
             raise UsageError(
                 f"The model does not fit task=regression: it predicts {tuple(prediction.shape)} "

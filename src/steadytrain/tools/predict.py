@@ -35,7 +35,7 @@ def main(options: Namespace) -> None:
     if options.output and options.output.resolve() == source.resolve():
         raise UsageError("--output is the input. Write to another file.")
     run = SavedRun(options.run, options.device, options.threads, options.trust)
-    classes, count = run.data.facts().get("classes"), 0
+    classes, count = run.data.facts().get("class_names"), 0
     if not isinstance(run.data, Predictable):
         raise UsageError(
             "predict needs a run on data=table or data=image_folder. For text, use generate; otherwise steadytrain.load."

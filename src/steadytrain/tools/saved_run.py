@@ -77,7 +77,12 @@ class SavedRun:
         self.pretrained = offered_source(self.config, self.folder.data)
         self.data = build("data", self.config["data"], **self.pretrained)
         share_cuts(self.data, self.config["data"], self.config["seed"])
-        self.data.restore(self.folder.data)
+        try:
+            self.data.restore(self.folder.data)
+        except FileNotFoundError as error:
+            if not Path(error.filename or "").is_relative_to(self.folder.data):
+                raise
+            raise UsageError(f"{error.filename} is missing: the run never began, or is not whole.") from error
         facts |= self.data.facts()
         self.task = build("task", self.config["task"], **facts)
         seed_everything(self.config["seed"])  # as the run did: a model may draw what it does not save

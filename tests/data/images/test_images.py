@@ -68,7 +68,7 @@ def test_litter_is_passed_over_and_splits_are_found_in_any_case():
     Path("bars/val/standing").rename("bars/val/Standing")
     shutil.copytree("bars/val/Standing", "bars/test")
     data = prepared()
-    assert (data.splits, data.facts()["classes"]) == (["train", "valid"], ["lying", "standing"])
+    assert (data.splits, data.facts()["class_names"]) == (["train", "valid"], ["lying", "standing"])
     assert next(data.stream("valid", 0, Shard())).data[1].tolist() == [1, 1, 1]
     Path("bars/val/Standing").rename("bars/val/leaning")
     with pytest.raises(UsageError, match="'leaning', which has no training images"):
@@ -78,7 +78,7 @@ def test_litter_is_passed_over_and_splits_are_found_in_any_case():
 def test_a_class_may_be_named_train():
     draw_bars("bars", 5)
     Path("bars/lying").rename("bars/train")
-    assert prepared().facts()["classes"] == ["standing", "train"]
+    assert prepared().facts()["class_names"] == ["standing", "train"]
 
 
 def test_damaged_and_oversized_images_are_named_before_training():

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from steadytrain.contracts import Shard
-from steadytrain.data.table import Table, reading
+from steadytrain.data.table import Table, layout, reading
 from steadytrain.errors import UsageError
 
 HEADER = ["bill length", "mass", "island", "seen", "species"]
@@ -152,7 +152,7 @@ def test_the_values_are_those_of_a_plain_reading():
     torch.testing.assert_close(torch.tensor(inputs), expected)
     assert (targets, facts) == (
         [0, 1] * 20,
-        {"output_size": 2, "classes": ["Adelie", "Gentoo"], "input_size": 6},
+        {"output_size": 2, "class_names": ["Adelie", "Gentoo"], "input_size": 6},
     )
 
 
@@ -160,7 +160,7 @@ def test_a_file_read_in_many_blocks_is_the_same_and_its_lines_are_counted(monkey
     table = rows(400)
     table[5][2] = "two\nlines"
     whole = contents(prepared(text(table)))
-    monkeypatch.setattr(reading, "_BLOCK_BYTES", 512)
+    monkeypatch.setattr(layout, "LINE_BYTES", 512)
     assert contents(prepared("Title\n\n" + text(table))) == whole
     table[390][1] = "3750g"
     assert "table.csv, line 395, column 'mass': '3750g' is not a number" in refusal("Title\n\n" + text(table))

@@ -124,7 +124,11 @@ class ImageFolder(Splitting, Data):
         return "train" if split in self._rows else split
 
     def facts(self) -> dict[str, Any]:
-        facts = {"output_size": len(self._classes), "classes": self._classes, "input_size": 3 * self._size**2}
+        facts = {
+            "output_size": len(self._classes),
+            "class_names": self._classes,
+            "input_size": 3 * self._size**2,
+        }
         return facts | ({"auto_class": "AutoModelForImageClassification"} if self.pretrained else {})
 
     def checksums(self) -> dict[str, str]:

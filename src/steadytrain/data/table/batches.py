@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,46 @@ from torch import Tensor
 
 from steadytrain.contracts import Batch, Shard
 from steadytrain.data.streams import IndexedStream, Order, generator, share
+from steadytrain.data.table.fields import UNSEEN, Field, Parser
+from steadytrain.data.table.parsing import Column
 
 _TEXTS_AT_ONCE = 4096
 _BATCHES_SORTED_TOGETHER = 50  # more would pad less, and leave a batch's rows less to chance
+
+
+class Features:
+    """Some rows' features. Categories are kept as codes, and become one-hot only a batch at a time."""
+
+    def __init__(self, fields: Sequence[Field], columns: Sequence[Column], parser: Parser) -> None:
+        size, starts = len(columns[0].cells), np.cumsum([0, *(one.width for one in fields)])
+        self._width = int(starts[-1])
+        quantities = [at for at, one in enumerate(fields) if one.kind != "category"]
+        marked = [at for at, one in enumerate(fields) if one.kind == "category" or one.has_gaps]
+        self._places = starts[quantities]
+        self._numbers = np.empty((size, len(quantities)), np.float32)
+        self._ones = np.empty((size, len(marked)), np.int32)  # the inputs that are 1; the width, for none
+        self.unseen: dict[str, int] = {}  # by column, the cells whose category has no input
+        number_at, one_at = ({at: place for place, at in enumerate(some)} for some in (quantities, marked))
+        for at, (one, column) in enumerate(zip(fields, columns, strict=True)):
+            gap = starts[at + 1] - 1 if one.has_gaps else self._width
+            if one.kind == "category":
+                codes = parser.codes(column, one)
+                self._ones[:, one_at[at]] = np.select(
+                    [codes >= 0, codes == UNSEEN], [starts[at] + codes, self._width], gap
+                )
+                if unseen := int((codes == UNSEEN).sum()):
+                    self.unseen[one.name] = unseen
+                continue
+            values = (parser.quantities(column, one) - one.mean) / one.scale
+            self._numbers[:, number_at[at]] = np.nan_to_num(values)
+            if one.has_gaps:
+                self._ones[:, one_at[at]] = np.where(np.isnan(values), gap, self._width)
+
+    def __getitem__(self, rows: np.ndarray) -> Tensor:
+        inputs = np.zeros((len(rows), self._width + 1), np.float32)
+        inputs[:, self._places] = self._numbers[rows]
+        np.put_along_axis(inputs, self._ones[rows], 1, axis=1)
+        return torch.from_numpy(inputs[:, :-1].copy())
 
 
 class Texts:
@@ -44,28 +81,22 @@ class Texts:
         }
 
 
+class Rows(NamedTuple):
+    """A split: some of the rows of its files."""
+
+    inputs: Features | Texts  # of all those rows, as `targets` is
+    targets: np.ndarray
+    chosen: np.ndarray
+    numbers: np.ndarray | None = None  # each one's row in the source, if the file is only a copy of the split
+
+
 class RowStream(IndexedStream):
     """A sample's index is its row among the split's files, counted from 0. Texts are bucketed by length."""
 
-    def __init__(
-        self,
-        inputs: Any,
-        targets: np.ndarray,
-        order: Order,
-        size: int,
-        shard: Shard,
-        numbers: np.ndarray | None = None,
-    ) -> None:
-        """`numbers` are the samples' indices, where those are not their places in `inputs`."""
+    def __init__(self, rows: Rows, order: Order, size: int, shard: Shard) -> None:
         super().__init__()
-        self._numbers = numbers
-        self._inputs, self._targets, self._order, self._size, self._shard = (
-            inputs,
-            targets,
-            order,
-            size,
-            shard,
-        )
+        self._inputs, self._targets, _, self._numbers = rows
+        self._order, self._size, self._shard = order, size, shard
 
     def length(self, pass_index: int) -> int:
         return -(-len(self._order) // self._size)

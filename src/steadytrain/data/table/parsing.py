@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from steadytrain.data.table.reading import Cells
+from steadytrain.data.table.cells import Cells
 from steadytrain.errors import UsageError
 
 _MISSING = ("", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "NULL", "null", "Null")

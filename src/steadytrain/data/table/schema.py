@@ -1,226 +1,85 @@
-"""How each column becomes numbers. It is fitted on the training rows alone, and saved with the run."""
+"""All that is fitted to a table. A saved schema serves wherever it fits, since some weights were trained on it."""
 
 import logging
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from steadytrain.data.table import fields
+from steadytrain.data.table.cells import Cells, key_of
+from steadytrain.data.table.fields import Field, Parser
 from steadytrain.data.table.parsing import Column, label_key
-from steadytrain.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-MOST_CATEGORIES = 100
-MOST_CLASSES = 10_000
-_FEW = 20  # with fewer rows, all values may well differ
-_NAMES_AN_ID = re.compile(r"(?i:(^|[\W_])(id|index|idx|uuid|no|nr|row|unnamed)($|[\W_]))|[a-z]I[dD]$")
-_UNSEEN = -2  # and -1 is missing
-
 
 @dataclass
-class Field:
-    """One feature, or the target."""
+class Schema:
+    """The target is fitted first, since the split depends on it; and the rest on the rows that are left to training."""
 
-    name: str
-    kind: Literal["number", "date", "category"]
-    mean: float = 0.0
-    scale: float = 1.0
-    has_gaps: bool = False  # a further input then says where a value is missing
-    date_format: str | None = None
-    categories: list[str] = field(default_factory=list)
+    parser: Parser
+    target: Field
+    features: Sequence[Field] = ()
 
     @property
-    def width(self) -> int:
-        return (len(self.categories) if self.kind == "category" else 1) + self.has_gaps
+    def has_classes(self) -> bool:
+        return self.target.kind == "category"
 
-
-@dataclass
-class Parser:
-    """The user's say in how cells are read."""
-
-    decimal: str | None = None
-    is_decimal_stated: bool = False
-    date_format: str | None = None
-
-    def quantities(self, column: Column, field: Field) -> np.ndarray:
-        if field.kind == "number":
-            return column.numbers(self.decimal, self.is_decimal_stated)
-        days, spelling = column.days(self.date_format, field.date_format)
-        field.date_format = field.date_format or spelling
-        return days
-
-    def codes(self, column: Column, field: Field) -> np.ndarray:
-        codes, labels = column.labels()
-        known = {label_key(category): at for at, category in enumerate(field.categories)}
-        return np.array([*(known.get(label_key(label), _UNSEEN) for label in labels), -1], np.int32)[codes]
-
-
-def shown_decimal_mark(columns: Iterable[Column]) -> str | None:
-    """A comma in any column speaks for the file."""
-    marks = {column.decimal_mark() for column in columns}
-    return "comma" if "comma" in marks else "point" if "point" in marks else None
-
-
-def fit_feature(
-    column: Column, rows: np.ndarray, parser: Parser, is_category: bool, is_named: bool
-) -> Field | None:
-    """None, with a warning, for a column that is left out. One that the user has named is not taken for an identifier."""
-    if not (is_category or column.is_codes()) and (column.is_dates() or column.is_numeric()):
-        field = Field(column.name, "date" if column.is_dates() else "number")
-        values = parser.quantities(column, field)[rows]
-        if not is_named and field.kind == "number" and _is_row_number(column.name, values):
-            return _leave_out(column, "it looks like an identifier. To use it, name it in data.features")
-        return (
-            _standardised(field, values)
-            if not np.isnan(values).all()
-            else _leave_out(column, "it has no values")
+    def fit_classes(self, tables: Collection[Cells], is_stated: bool, saved: "Schema | None") -> None:
+        found = fields.class_names(list(map(self.target_column, tables)), self.parser, is_stated)
+        before = saved.target.categories if saved and self._has_target_of(saved) else []
+        self.target.categories = (
+            before if set(map(label_key, found)) <= set(map(label_key, before)) else found
         )
-    spellings, counts, missing = _tally(column, rows)
-    if not spellings:
-        return None if column.name.startswith("unnamed ") else _leave_out(column, "it has no values")
-    if not is_category and len(spellings) > max(_FEW, counts.sum() / 2):
-        return _leave_out(
-            column,
-            f"its {len(spellings):,} different values look like identifiers or text. To use it, name it in "
-            "data.categorical, or in data.text for a pretrained model",
+
+    def fit_scale(self, targets: np.ndarray, saved: "Schema | None") -> None:
+        self.target = (
+            saved.target
+            if saved and self._has_target_of(saved)
+            else fields.standardised(self.target, targets)
         )
-    common = [spellings[at] for at in np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]]
-    if len(common) < len(spellings):
-        log.warning(
-            "Data: of the %s categories of '%s', the %d commonest are told apart.",
-            f"{len(spellings):,}",
-            column.name,
-            len(common),
-        )
-    return Field(column.name, "category", has_gaps=missing, categories=sorted(common, key=_natural))
 
+    def _has_target_of(self, other: "Schema") -> bool:
+        return (key_of(self.target.name), self.target.kind) == (key_of(other.target.name), other.target.kind)
 
-def fit_number_target(name: str, values: np.ndarray) -> Field:
-    return _standardised(Field(name, "number"), values)
-
-
-def class_names(columns: Sequence[Column], parser: Parser, is_stated: bool) -> list[str]:
-    """Those of all splits. `is_stated` means that the user has called the target categorical."""
-    first, names = columns[0], dict[str, str]()
-    for column in columns:
-        if not is_stated and first.is_numeric() and not first.is_dates():
-            values = column.numbers(parser.decimal, parser.is_decimal_stated)
-            if (fractional := values % 1 > 0).any():
-                column.refuse(
-                    fractional,
-                    "is no class. For quantities, add task=regression; or add the column to data.categorical.",
-                )
-        spellings, counts, _ = _tally(column, slice(None))
-        if column is first and (
-            len(spellings) > MOST_CLASSES or (not is_stated and len(spellings) > max(_FEW, counts.sum() / 3))
-        ):
-            raise UsageError(
-                f"data.target: '{column.name}' has {len(spellings):,} different values in {counts.sum():,} rows. For quantities, add "
-                f"task=regression. For classes, of which there may be {MOST_CLASSES:,}, add the column to data.categorical."
+    def take_features(self, fitted: Sequence[Field], saved: "Schema | None") -> None:
+        before = saved.features if saved else ()
+        are_the_same = {key_of(one.name) for one in before} == {key_of(one.name) for one in fitted}
+        self.features = before if are_the_same else fitted
+        if before and not are_the_same:
+            log.warning(
+                "Data: these are not the columns that the first weights had, so they are fitted anew."
             )
-        if column is first and (
-            lone := [one for one, count in zip(spellings, counts, strict=True) if count == 1]
-        ):
-            log.warning("Data: only one row has the class %s. Is it a slip, or a row of totals?", _some(lone))
-        names = {label_key(one): one for one in spellings} | names
-    if len(names) < 2:
-        raise UsageError(
-            f"data.target: '{first.name}' has {len(names)} different values, and classes need 2."
-        )
-    return sorted((key if key.lstrip("-").isdecimal() else name for key, name in names.items()), key=_natural)
 
+    def target_column(self, cells: Cells) -> Column:
+        return self.parser.columns(cells, [self.target.name], "data.target")[0]
 
-def _tally(column: Column, rows: Any) -> tuple[list[str], np.ndarray, bool]:
-    """Each category's commonest spelling, its count, and whether any cell is missing."""
-    codes, labels = column.labels()
-    counts = np.bincount(codes[rows] + 1, minlength=len(labels) + 1)
-    groups: dict[str, list[int]] = {}
-    for at in np.argsort(-counts[1:], kind="stable")[: np.count_nonzero(counts[1:])]:
-        groups.setdefault(label_key(labels[at]), []).append(at)
-    if others := [(labels[group[1]], labels[group[0]]) for group in groups.values() if len(group) > 1]:
-        log.info(
-            "Data: in '%s', %r is read as %r%s.", column.name, *others[0], ", and so on" if others[1:] else ""
-        )
-    totals = np.array([sum(counts[at + 1] for at in group) for group in groups.values()], np.int64)
-    return (
-        [unicodedata.normalize("NFC", labels[group[0]]) for group in groups.values()],
-        totals,
-        bool(counts[0]),
-    )
+    def targets(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's, and the rows that have one."""
+        column = self.target_column(cells)
+        if self.has_classes:
+            targets = self.parser.codes(column, self.target).astype(np.int64)
+        else:
+            targets = self.parser.quantities(column, self.target).astype(np.float32)
+        if (lacking := targets < 0 if self.has_classes else np.isnan(targets)).any():
+            count, first = f"{lacking.sum():,}", cells.place(int(lacking.argmax()))
+            log.warning(
+                "Data: %s rows without a '%s' are left out, the first at %s.", count, column.name, first
+            )
+        return targets, np.flatnonzero(~lacking)
 
+    def describe(self) -> list[str]:
+        lines = [f"{field.name}: {fields.describe(field)}" for field in self.features]
+        lines.append(f"{self.target.name}, the target: {fields.describe(self.target)}")
+        return lines + ["numbers have decimal commas"] * (self.parser.decimal == "comma")
 
-def _natural(label: str) -> tuple[float, str]:
-    key = label_key(label)
-    return float(key) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", key) else np.inf, key
+    def to_json(self) -> dict[str, Any]:
+        features = list(map(asdict, self.features))
+        return {"features": features, "target": asdict(self.target), "decimal": self.parser.decimal}
 
-
-def _is_row_number(name: str, values: np.ndarray) -> bool:
-    if len(values) < _FEW or not all((some % 1 == 0).all() for some in (values[:_FEW], values)):
-        return False
-    steps = np.diff(values)
-    is_counting = (steps > 0).all() and np.median(steps) == 1
-    return is_counting or (_NAMES_AN_ID.search(name) is not None and len(np.unique(values)) == len(values))
-
-
-def _standardised(field: Field, values: np.ndarray) -> Field:
-    present = values[~np.isnan(values)]
-    field.mean, field.has_gaps = float(present.mean()), len(present) < len(values)
-    field.scale = float(present.std()) if present.min() < present.max() else 1.0
-    return field
-
-
-def _leave_out(column: Column, why: str) -> Field | None:
-    log.warning("Data: the column '%s' is left out: %s.", column.name, why)
-    return None
-
-
-def _some(labels: Sequence[str]) -> str:
-    return ", ".join(repr(label[:40]) for label in labels[:6]) + (", ..." if len(labels) > 6 else "")
-
-
-def describe(field: Field) -> str:
-    if field.kind == "category":
-        return f"{len(field.categories)} categories: {_some(field.categories)}{'; some missing' * field.has_gaps}"
-    what = f"dates as {field.date_format}, in days" if field.kind == "date" else "numbers"
-    return f"{what}, mean {field.mean:.6g}, deviation {field.scale:.4g}{'; some missing' * field.has_gaps}"
-
-
-class Inputs:
-    """Some rows' features. Categories are kept as codes, and become one-hot only a batch at a time."""
-
-    def __init__(self, fields: Sequence[Field], columns: Sequence[Column], parser: Parser) -> None:
-        size, starts = len(columns[0].cells), np.cumsum([0, *(one.width for one in fields)])
-        self._width = int(starts[-1])
-        quantities = [at for at, one in enumerate(fields) if one.kind != "category"]
-        marked = [at for at, one in enumerate(fields) if one.kind == "category" or one.has_gaps]
-        self._places = starts[quantities]
-        self._numbers = np.empty((size, len(quantities)), np.float32)
-        self._ones = np.empty((size, len(marked)), np.int32)  # the inputs that are 1; the width, for none
-        self.unseen: dict[str, int] = {}  # by column, the cells whose category has no input
-        number_at, one_at = ({at: place for place, at in enumerate(some)} for some in (quantities, marked))
-        for at, (one, column) in enumerate(zip(fields, columns, strict=True)):
-            gap = starts[at + 1] - 1 if one.has_gaps else self._width
-            if one.kind == "category":
-                codes = parser.codes(column, one)
-                self._ones[:, one_at[at]] = np.select(
-                    [codes >= 0, codes == _UNSEEN], [starts[at] + codes, self._width], gap
-                )
-                if unseen := int((codes == _UNSEEN).sum()):
-                    self.unseen[one.name] = unseen
-                continue
-            values = (parser.quantities(column, one) - one.mean) / one.scale
-            self._numbers[:, number_at[at]] = np.nan_to_num(values)
-            if one.has_gaps:
-                self._ones[:, one_at[at]] = np.where(np.isnan(values), gap, self._width)
-
-    def __getitem__(self, rows: np.ndarray) -> Tensor:
-        inputs = np.zeros((len(rows), self._width + 1), np.float32)
-        inputs[:, self._places] = self._numbers[rows]
-        np.put_along_axis(inputs, self._ones[rows], 1, axis=1)
-        return torch.from_numpy(inputs[:, :-1].copy())
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], parser: Parser) -> "Schema":
+        features = [Field(**one) for one in saved["features"]]
+        return cls(replace(parser, decimal=saved["decimal"]), Field(**saved["target"]), features)

@@ -2,25 +2,26 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from steadytrain.contracts import BatchStream, Data, Shard
-from steadytrain.data.locating import candidates, chosen_names, file_checksums, named_outright, visible_files
+from steadytrain.data.locating import chosen_names, file_checksums
 from steadytrain.data.predicting import Unlabelled
 from steadytrain.data.splitting import Splitting
 from steadytrain.data.streams import HELD_OUT_SEED, Order
-from steadytrain.data.table import schema
-from steadytrain.data.table.batches import RowStream, Texts
-from steadytrain.data.table.parsing import Column, label_key
-from steadytrain.data.table.reading import Cells, NoSuchColumn, TableFile, joined, key_of
-from steadytrain.data.table.schema import Field, Inputs, Parser
+from steadytrain.data.table.batches import Features, Rows, RowStream, Texts
+from steadytrain.data.table.cells import Cells, NoSuchColumn, joined, key_of
+from steadytrain.data.table.fields import Field, Parser, fit_feature
+from steadytrain.data.table.parsing import Column
+from steadytrain.data.table.reading import TableFile, find_tables
+from steadytrain.data.table.schema import Schema
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, replacing, write_json
 from steadytrain.randomness import derive_seed
@@ -29,21 +30,8 @@ from steadytrain.values import Count
 log = logging.getLogger(__name__)
 
 Names = str | int | list[str | int] | None
-_ENDINGS = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".txt", ".data")
 _KEPT_BYTES = 64 * 2**20  # of a held-out split, in the run's folder
 _ROW = "row in source"  # the column that the kept rows gain
-_LONGEST_TEXT = 512
-
-
-class _Split(NamedTuple):
-    """A split's rows, among those of its files."""
-
-    inputs: Inputs | Texts
-    targets: np.ndarray
-    rows: np.ndarray
-    numbers: np.ndarray | None = (
-        None  # of these rows in those files, where only a copy of the rows has been read
-    )
 
 
 @dataclass(kw_only=True)
@@ -73,58 +61,35 @@ class Table(Splitting, Data):
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         self._check_settings()
-        files = self._locate()
-        named = {
-            f"{split}.{at}" if at else split: path for split in files for at, path in enumerate(files[split])
-        }
-        self._checksums, tables = file_checksums(named), self._read(files)
+        tables, saved = self._read(), self._saved_schema(vocabulary_from)
         train = tables["train"]
-        mark = self.decimal or schema.shown_decimal_mark(
-            self._columns(train, [*self._feature_keys(train), self.target])
-        )
-        self._parser = Parser(mark, self.decimal is not None, self.date_format)
-        saved = _read_schema(vocabulary_from) if vocabulary_from else None
+        features, (target,) = self._feature_columns(train), self._named(train, "target")
+        kind: Any = "category" if self.target_kind == "class" else "number"
+        self._schema = schema = Schema(self._parser.for_file([*features, target]), Field(target.name, kind))
+        if schema.has_classes:
+            schema.fit_classes(tables.values(), self._is_categorical(target), saved)
 
-        self._target = (
-            self._fit_classes(tables, saved)
-            if self.target_kind == "class"
-            else Field(str(self.target), "number")
-        )
-        targets = {split: self._targets(cells) for split, cells in tables.items()}
-        rows = {split: self._labelled(tables[split], targets[split]) for split in tables}
-        self._labels = targets["train"] if self.target_kind == "class" else None
-        labelled = rows["train"]
+        targets = {split: schema.targets(cells) for split, cells in tables.items()}
+        values, labelled = targets["train"]
         cut = self._cut(
-            len(labelled),
-            lambda: None if self._labels is None else self._labels[labelled],
-            "valid" in tables,
-            0.2,
+            len(labelled), lambda: values[labelled] if schema.has_classes else None, "valid" in tables, 0.2
         )
-        for split, chosen in cut.items():
-            tables[split], targets[split], rows[split] = train, targets["train"], labelled[chosen]
+        training = labelled[cut["train"]] if cut else labelled
 
-        if self.target_kind == "number":
-            is_same = saved and saved[1].kind == "number" and key_of(saved[1].name) == key_of(self.target)
-            self._target = (
-                saved[1]
-                if saved and is_same
-                else schema.fit_number_target(str(self.target), targets["train"][rows["train"]])
-            )
-        self._fields = self._fit_features(train, rows["train"], saved[0] if saved else [])
-        self._weights = (
-            self._columns(train, [self.weights], "data.weights")[0].numbers(mark) if self.weights else None
+        if not schema.has_classes:
+            schema.fit_scale(values[training].astype(np.float64), saved)
+        schema.take_features(self._fit(features, training), saved)
+        self._weights = next(
+            (one.numbers(schema.parser.decimal) for one in self._named(train, "weights")), None
         )
-        inputs = {id(cells): cells for cells in tables.values()}
-        encoded = {key: self._inputs(cells) for key, cells in inputs.items()}
-        kind = np.int64 if self.target_kind == "class" else np.float32
-        self._splits = {
-            split: _Split(encoded[id(tables[split])], targets[split].astype(kind), rows[split])
-            for split in tables
+        self._splits = {split: Rows(self._inputs(cells), *targets[split]) for split, cells in tables.items()}
+        self._splits |= {
+            split: self._splits["train"]._replace(chosen=labelled[rows]) for split, rows in cut.items()
         }
-        self._kept = {
-            split: _held_out_rows(tables[split], rows[split]) for split in tables.keys() - {"train"}
+        self.splits = [split for split in ("train", "valid", "test") if split in self._splits]
+        self._copies = {
+            split: _copy(tables.get(split, train), self._splits[split].chosen) for split in self.splits[1:]
         }
-        self.splits = [split for split in ("train", "valid", "test") if split in tables]
         self._report()
 
     def _check_settings(self) -> None:
@@ -149,219 +114,153 @@ class Table(Splitting, Data):
                 f"data.target: '{self.target}' is also among the inputs, which would give the answer away."
             )
 
-    # Reading
-
-    def _locate(self) -> dict[str, list[Path]]:
-        chosen = chosen_names(self.files)
-        if named := named_outright(self.path, self.files, "a CSV, TSV or Parquet file, or a folder of them"):
-            return named
-        path = Path(str(self.path)).expanduser()
-        names = {Path(name).name for listed in chosen.values() for name in listed}
-        found = candidates(path, lambda one: _is_table(one) or one.name in names, chosen)
-        if "train" not in found:
-            taken = {one for paths in found.values() for one in paths}
-            others = [one for one in visible_files(path) if _is_table(one) and one not in taken]
-            others = [one for one in others if one.suffix.lower() != ".txt"] or others
-            if len(others) != 1:
-                listed = f" It has {', '.join(one.name for one in others[:8])}." if others else ""
-                raise UsageError(
-                    f"{path} has no train file, such as train.csv.{listed} Name one in data.path or data.files.train."
-                )
-            found["train"] = others
-        for split, paths in found.items():
-            if split not in chosen and len({"".join(one.suffixes[-1:]).lower() for one in paths}) > 1:
-                raise UsageError(
-                    f"{path} has {split} files of several kinds. Choose with data.files.{split}=NAME."
-                )
-        return found
-
-    def _file(self, path: Path, wanted: Sequence[Any]) -> TableFile:
-        columns = None if self.columns is None or path.suffix.lower() == ".parquet" else _listed(self.columns)
-        return TableFile(path, list(map(str, wanted)), columns, self.encoding)
-
-    def _read(self, files: Mapping[str, list[Path]]) -> dict[str, Cells]:
-        tables = {}
+    def _read(self) -> dict[str, Cells]:
+        files, tables = find_tables(self.path, self.files), {}
+        self._checksums = file_checksums(
+            {
+                f"{split}.{at}" if at else split: path
+                for split in files
+                for at, path in enumerate(files[split])
+            }
+        )
+        wanted, columns = [] if self.columns else _listed(self.target), _listed(self.columns)
         for split, paths in files.items():
             try:
-                cells = joined([self._file(path, [self.target]).read() for path in paths])
-                (target,) = self._columns(cells, [self.target], "data.target")
-                if not len(target.sample) and not target.labels()[1]:
-                    raise NoSuchColumn(f"data.target: the column '{target.name}' of {paths[0]} is empty.")
+                cells = joined([TableFile(path, wanted, columns, self.encoding).read() for path in paths])
+                (target,) = self._named(cells, "target")
+                if not (len(target.sample) or target.labels()[1]):
+                    raise NoSuchColumn(f"data.target: the column '{target.name}' of {cells.path} is empty.")
             except NoSuchColumn:
                 if split != "test" or "test" in chosen_names(self.files):
                     raise
                 log.warning(
-                    "Data: %s has no '%s', so it is not tested. `steadytrain predict` takes it.",
-                    paths[0],
-                    self.target,
+                    "Data: %s has no target, so it is not tested. `steadytrain predict` takes it.", paths[0]
                 )
-                continue
-            tables[split] = cells
-            log.info("Data: %s rows in %s", f"{len(cells):,}", ", ".join(map(str, paths)))
+            else:
+                tables[split] = cells
+                log.info("Data: %s rows in %s", f"{len(cells):,}", ", ".join(map(str, paths)))
         return tables
 
-    def _columns(self, cells: Cells, names: Sequence[Any], setting: str = "data.features") -> list[Column]:
-        return [Column(cells, cells.key(name, setting), _listed(self.missing)) for name in names]
+    @property
+    def _parser(self) -> Parser:
+        return Parser(self.decimal, self.decimal is not None, self.date_format, _listed(self.missing))
 
-    def _keys(self, cells: Cells, setting: str) -> list[str]:
-        return [cells.key(name, f"data.{setting}") for name in _listed(getattr(self, setting))]
+    def _named(self, cells: Cells, setting: str) -> list[Column]:
+        return self._parser.columns(cells, _listed(getattr(self, setting)), f"data.{setting}")
 
-    def _feature_keys(self, cells: Cells) -> list[str]:
-        """By name, so that the order of a file's columns cannot matter."""
-        others = {key for setting in ("target", "ignore", "weights") for key in self._keys(cells, setting)}
-        keys = self._keys(cells, "features") if self.features is not None else sorted(cells.columns)
-        return [] if self.text is not None else [key for key in keys if key not in others]
-
-    # Fitting. A saved schema serves wherever it fits, since the weights were trained on it.
-
-    def _fit_classes(self, tables: Mapping[str, Cells], saved: tuple[list[Field], Field] | None) -> Field:
-        columns = [self._columns(cells, [self.target])[0] for cells in tables.values()]
-        is_stated = columns[0].key in self._keys(columns[0].cells, "categorical")
-        classes = schema.class_names(columns, self._parser, is_stated)
-        before = saved[1].categories if saved and key_of(saved[1].name) == columns[0].key else []
-        if set(map(label_key, classes)) <= set(map(label_key, before)):
-            classes = before
-        return Field(columns[0].name, "category", categories=classes)
-
-    def _targets(self, cells: Cells) -> np.ndarray:
-        """-1 for a missing class, NaN for a missing number."""
-        (column,) = self._columns(cells, [self.target], "data.target")
-        return (self._parser.codes if self.target_kind == "class" else self._parser.quantities)(
-            column, self._target
+    def _is_categorical(self, column: Column) -> bool:
+        return any(
+            column.cells.key(name, "data.categorical") == column.key for name in _listed(self.categorical)
         )
 
-    def _labelled(self, cells: Cells, targets: np.ndarray) -> np.ndarray:
-        lacking = targets < 0 if self.target_kind == "class" else np.isnan(targets)
-        if lacking.any():
-            where = cells.place(int(lacking.argmax()))
-            log.warning(
-                "Data: %s rows without a '%s' are left out, the first at %s.",
-                f"{lacking.sum():,}",
-                self.target,
-                where,
-            )
-        return np.flatnonzero(~lacking)
-
-    def _fit_features(self, cells: Cells, rows: np.ndarray, saved: list[Field]) -> list[Field]:
-        keys, categorical = self._feature_keys(cells), self._keys(cells, "categorical")
-        fitted = (
-            schema.fit_feature(
-                column, rows, self._parser, column.key in categorical, self.features is not None
-            )
-            for column in self._columns(cells, keys)
+    def _feature_columns(self, cells: Cells) -> list[Column]:
+        """By default in the order of their names, so that the order in the file cannot matter."""
+        others = {
+            cells.key(name, f"data.{key}")
+            for key in ("target", "ignore", "weights")
+            for name in _listed(getattr(self, key))
+        }
+        names = _listed(self.features) or ([] if self.text is not None else sorted(cells.columns))
+        return self._parser.columns(
+            cells, (name for name in names if key_of(name) not in others), "data.features"
         )
-        fields = [field for field in fitted if field]
-        if not fields and self.text is None:
-            raise UsageError(
-                f"No column is left from which to predict '{self.target}'. The warnings above say why."
-            )
-        if sorted(key_of(one.name) for one in saved) == sorted(key_of(one.name) for one in fields):
-            return saved
-        if saved:
-            log.warning(
-                "Data: these are not the columns of the run that the weights come from, so they are fitted anew."
-            )
+
+    def _fit(self, columns: list[Column], rows: np.ndarray) -> list[Field]:
+        parser, are_named = self._schema.parser, self.features is not None
+        fitted = (fit_feature(one, rows, parser, self._is_categorical(one), are_named) for one in columns)
+        if not (fields := list(filter(None, fitted))) and self.text is None:
+            raise UsageError(f"No column is left from which to predict '{self.target}'.")
         return fields
 
-    def _inputs(self, cells: Cells, parser: Parser | None = None) -> Inputs | Texts:
+    def _input_columns(self, cells: Cells) -> list[Column]:
+        return self._parser.columns(cells, self._input_names, "The model's inputs")
+
+    @property
+    def _input_names(self) -> list[str]:
+        return _listed(self.text) or [field.name for field in self._schema.features]
+
+    def _inputs(self, cells: Cells) -> Features | Texts:
+        columns = self._input_columns(cells)
         if self.text is None:
-            columns = self._columns(cells, [field.name for field in self._fields], "The run's features")
-            return Inputs(self._fields, columns, parser or self._parser)
-        texts = [column.text for column in self._columns(cells, _listed(self.text), "data.text")]
-        return Texts(texts, self.pretrained.tokenizer, self._max_length)
+            return Features(self._schema.features, columns, self._schema.parser.for_file(columns))
+        return Texts([column.text for column in columns], self.pretrained.tokenizer, self._max_length)
 
     @property
     def _max_length(self) -> int:
-        return self.pretrained.fitting_length(self.max_length, "data.max_length", _LONGEST_TEXT)
+        return self.pretrained.fitting_length(self.max_length, "data.max_length")
 
     def _report(self) -> None:
-        lines = [f"{field.name}: {schema.describe(field)}" for field in self._fields]
-        lines += [f"{name}: text" for name in _listed(self.text)]
-        lines.append(f"{self._target.name}, the target: {schema.describe(self._target)}")
-        mark = ", with decimal commas" if self._parser.decimal == "comma" else ""
-        log.info("Data: the columns are read as%s:%s", mark, "".join(f"\n  {line}" for line in lines))
-        for name in self.splits:
-            inputs, _, rows, _ = self._splits[name]
+        lines = [f"{name}: text" for name in _listed(self.text)] + self._schema.describe()
+        log.info("Data: the columns are read as:%s", "".join(f"\n  {line}" for line in lines))
+        for split in self.splits:
+            inputs, _, rows, _ = self._splits[split]
             full = (inputs.lengths[rows] == self._max_length).sum() if isinstance(inputs, Texts) else 0
-            log.info(
-                "Data: %s has %s rows%s",
-                name,
-                f"{len(rows):,}",
-                f"; {full:,} reach data.max_length, where they are cut" if full else "",
-            )
+            cut = f"; {full:,} reach data.max_length, where they are cut" if full else ""
+            log.info("Data: %s has %s rows%s", split, f"{len(rows):,}", cut)
 
     # What the engine and the tools ask
 
     def facts(self) -> dict[str, Any]:
-        target = self._target
-        facts: dict[str, Any] = {"output_size": len(target.categories), "classes": target.categories}
-        if target.kind == "number":
-            facts = {"output_size": 1, "target_mean": target.mean, "target_scale": target.scale}
+        target = self._schema.target
+        facts: dict[str, Any] = {"output_size": len(target.categories), "class_names": target.categories}
+        if not self._schema.has_classes:
+            facts = {"output_size": 1, "target_scaling": (target.mean, target.scale)}
         if self.text is not None:
             return facts | {"auto_class": "AutoModelForSequenceClassification"}
-        return facts | {"input_size": sum(field.width for field in self._fields)}
+        return facts | {"input_size": sum(field.width for field in self._schema.features)}
 
     def checksums(self) -> dict[str, str]:
         return self._checksums
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
-        inputs, targets, rows, numbers = self._splits[split]
+        rows = self._splits[split]
         if split != "train":
-            order = Order(len(targets), rows, HELD_OUT_SEED)
-            return RowStream(inputs, targets, order, self.eval_batch_size or self.batch_size, shard, numbers)
+            order = Order(len(rows.targets), rows.chosen, HELD_OUT_SEED)
+            return RowStream(rows, order, self.eval_batch_size or self.batch_size, shard)
+        labels = rows.targets if self._schema.has_classes else None
         order = self._training_order(
-            len(targets), rows, lambda: self._labels, self._weights, derive_seed(seed, split)
+            len(rows.targets), rows.chosen, lambda: labels, self._weights, derive_seed(seed, split)
         )
-        return RowStream(inputs, targets, order, self.batch_size, shard)
+        return RowStream(rows, order, self.batch_size, shard)
 
     def save(self, folder: Path) -> None:
-        for split, table in self._kept.items():
-            if table is not None:
+        for split, copy in self._copies.items():
+            if copy is not None:
                 with replacing(folder / f"{split}.parquet") as temporary:
-                    pyarrow.parquet.write_table(table, temporary)
-        contents: dict[str, Any] = {
-            "features": list(map(asdict, self._fields)),
-            "target": asdict(self._target),
-        }
-        contents |= {"decimal": self._parser.decimal, "splits": self.splits, "checksums": self._checksums}
-        write_json(folder / "table.json", contents)
+                    pyarrow.parquet.write_table(copy, temporary)
+        write_json(
+            folder / "table.json",
+            self._schema.to_json() | {"splits": self.splits, "checksums": self._checksums},
+        )
+
+    def _saved_schema(self, folder: Path | None) -> Schema | None:
+        is_there = folder is not None and (folder / "table.json").exists()
+        return (
+            Schema.from_json(read_json(folder / "table.json"), self._parser) if folder and is_there else None
+        )
 
     def restore(self, folder: Path) -> None:
         saved = read_json(folder / "table.json")
-        self._fields, self._target = [Field(**one) for one in saved["features"]], Field(**saved["target"])
-        self._parser = Parser(saved["decimal"], self.decimal is not None, self.date_format)
-        self.splits, self._checksums, self._splits, self._folder = (
-            saved["splits"],
-            saved["checksums"],
-            {},
-            folder,
-        )
+        self._schema, self._folder = Schema.from_json(saved, self._parser), folder
+        self.splits, self._checksums, self._splits = saved["splits"], saved["checksums"], {}
 
     def is_restored(self, split: str) -> bool:
         if split not in self._splits and (path := self._folder / f"{split}.parquet").exists():
-            cells = TableFile(path, []).read()
-            targets = self._targets(cells).astype(np.int64 if self.target_kind == "class" else np.float32)
-            self._splits[split] = _Split(
-                self._inputs(cells), targets, np.arange(len(cells)), cells.columns[key_of(_ROW)].to_numpy()
-            )
+            cells = TableFile(path).read()
+            numbers = cells.columns[key_of(_ROW)].to_numpy()
+            self._splits[split] = Rows(self._inputs(cells), *self._schema.targets(cells), numbers)
         return split in self._splits
 
     def unlabelled(self, path: Path, encoding: str | None) -> Iterator[Unlabelled]:
         if not path.is_file():
             raise UsageError(f"This run predicts the rows of a table, and {path} is not a file.")
-        wanted = _listed(self.text) or [field.name for field in self._fields]
-        file, unseen, size = self._file(path, wanted), Counter[str](), self.eval_batch_size or self.batch_size
-        file.encoding, file.encoding_key, mark = encoding or self.encoding, "--encoding", None
-        for cells in file.stretches():
-            mark = (
-                mark
-                or self.decimal
-                or schema.shown_decimal_mark(self._columns(cells, wanted, "The run's features"))
-            )
-            inputs = self._inputs(
-                cells, Parser(mark or self._parser.decimal, self.decimal is not None, self.date_format)
-            )
-            unseen.update(getattr(inputs, "unseen", {}))
+        file = TableFile(
+            path, self._input_names, _listed(self.columns), encoding or self.encoding, "--encoding"
+        )
+        unseen, size = Counter[str](), self.eval_batch_size or self.batch_size
+        for cells in file.parts():
+            inputs = self._inputs(cells)
+            unseen.update(inputs.unseen if isinstance(inputs, Features) else {})
             shown = {cells.names[key]: column.to_pylist() for key, column in cells.columns.items()}
             for start in range(0, len(cells), size):
                 rows = np.arange(start, min(start + size, len(cells)))
@@ -369,30 +268,15 @@ class Table(Splitting, Data):
                     inputs[rows], {name: column[start : start + size] for name, column in shown.items()}
                 )
         for name, count in unseen.items():
-            log.warning(
-                "In '%s', %s rows have a category that the run does not know. They count as none of its own.",
-                name,
-                f"{count:,}",
-            )
+            log.warning("In '%s', %s rows have a category that the run does not know.", name, f"{count:,}")
 
 
 def _listed(names: Any) -> list[str]:
     return [] if names is None else list(map(str, names if isinstance(names, list) else [names]))
 
 
-def _is_table(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_ENDINGS)
-
-
-def _read_schema(folder: Path) -> tuple[list[Field], Field] | None:
-    if not (folder / "table.json").exists():
-        return None
-    saved = read_json(folder / "table.json")
-    return [Field(**one) for one in saved["features"]], Field(**saved["target"])
-
-
-def _held_out_rows(cells: Cells, rows: np.ndarray) -> Any:
-    """As an Arrow table, if they are few enough to keep."""
+def _copy(cells: Cells, rows: np.ndarray) -> Any:
+    """Those rows as an Arrow table, if they are few enough to keep."""
     if sum(column.nbytes for column in cells.columns.values()) * len(rows) / len(cells) > _KEPT_BYTES:
         return None
     kept = {

@@ -1,0 +1,77 @@
+"""Rows of a table in memory, which can say where in its file each one stands."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from steadytrain.errors import UsageError, suggest
+
+
+def key_of(name: Any) -> str:
+    """Two spellings of a column's name have the same."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", str(name)).casefold().strip())
+
+
+class NoSuchColumn(UsageError):
+    """A file lacks a column that was asked for."""
+
+
+class Stretch(NamedTuple):
+    """Rows that follow one another in a file."""
+
+    path: Path
+    first: int  # among the file's rows of data
+    length: int
+    locate: Callable[[int], str]  # from such a row's index to "line 7"
+
+
+@dataclass
+class Cells:
+    """Some rows of one or more files."""
+
+    columns: dict[str, Any]  # Arrow arrays, by key
+    names: dict[str, str]  # as the header spells them, by key
+    stretches: Sequence[Stretch]
+
+    def __len__(self) -> int:
+        return sum(stretch.length for stretch in self.stretches)
+
+    @property
+    def path(self) -> Path:
+        return self.stretches[0].path
+
+    def place(self, row: int) -> str:
+        for stretch in self.stretches:
+            if row < stretch.length:
+                return f"{stretch.path}, {stretch.locate(stretch.first + row)}"
+            row -= stretch.length
+        raise IndexError(row)
+
+    def key(self, name: Any, setting: str) -> str:
+        if key_of(name) not in self.columns:
+            nearest = suggest(str(name), self.names.values())
+            raise NoSuchColumn(f"{setting}: {self.path} has no column '{name}'. {nearest}")
+        return key_of(name)
+
+
+def joined(parts: Sequence[Cells]) -> Cells:
+    first = parts[0]
+    for part in parts:
+        if odd := part.columns.keys() ^ first.columns.keys():
+            raise UsageError(
+                f"Only one of {first.path} and {part.path} has the column '{min(odd)}', so they are not one split. "
+                "Name each split's files in data.files."
+            )
+    columns = {key: _chunked([part.columns[key] for part in parts]) for key in first.columns}
+    return Cells(columns, first.names, [stretch for part in parts for stretch in part.stretches])
+
+
+def _chunked(arrays: list[Any]) -> Any:
+    if len({array.type for array in arrays}) > 1:
+        arrays = [array.cast(pa.string()) for array in arrays]
+    return pa.chunked_array([chunk for array in arrays for chunk in getattr(array, "chunks", [array])])
