@@ -249,6 +249,7 @@ def tensorboard_media(run):
         tag: [(one.step, content(one)) for one in read(tag)]
         for kind, (read, content) in readers.items()
         for tag in events.Tags()[kind]
+        if not tag.startswith("_hparams_")
     }
 
 

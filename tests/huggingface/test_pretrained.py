@@ -159,6 +159,38 @@ def test_texts_are_bucketed_cut_and_predicted():
     assert all(ranges[at][1] <= ranges[at + 1][0] for at in range(len(ranges) - 1))
 
 
+@slow
+def test_a_head_for_the_same_classes_keeps_their_order():
+    import transformers
+
+    overrides = (*tiny("distilbert"), *COMMON, "trainer.max_epochs=1", "optimizer.lr=1e-12")
+    tokenizer, kind = (
+        transformers.AutoTokenizer.from_pretrained("distilbert"),
+        transformers.AutoModelForSequenceClassification,
+    )
+    model = kind.from_pretrained("distilbert", id2label={0: "OTHER", 1: "CAT"})
+    model.classifier.bias.data[1] = 2
+    model.save_pretrained("distilbert")
+    train(*overrides, "run_dir=run")
+    row = next(csv.DictReader(io.StringIO(command("predict", "run", "table.csv").out)))
+    expected = model(**tokenizer(row["text"], truncation=True, max_length=8, return_tensors="pt")).logits
+    assert float(row["probability_cat"]) == pytest.approx(expected.softmax(1)[0, 1].item(), abs=1e-5)
+    Path("table.csv").write_text(Path("table.csv").read_text().replace(",other", ",dog"))
+    assert "reading OTHER as cat, CAT as dog" in train(*overrides).err
+
+
+@slow
+def test_a_size_that_the_model_cannot_take_is_refused():
+    import transformers
+
+    overrides = tiny("resnet")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=8, **sizes)).save_pretrained(
+        "resnet"
+    )
+    assert "data.size: this model cannot take 32" in refused("train", *overrides, "data.size=32")
+
+
 def test_a_users_task_may_pass_a_batch_encoding_and_return_a_model_output():
     import pretrained
 
@@ -186,7 +218,7 @@ def test_a_users_task_may_pass_a_batch_encoding_and_return_a_model_output():
     ("kind", "overrides", "said"),
     [
         ("gpt2", ["model.name=null"], "model.name is missing"),
-        ("gpt2", ["model.name=distilbert"], "does not fit AutoModelForCausalLM"),
+        ("gpt2", ["model.name=distilbert"], "sees later tokens"),
         ("gpt2", ["model.lora={rank: 2}"], "Unknown key model.lora.rank"),
         ("gpt2", ["model.lora={target_modules: [nothing]}"], "model.lora"),
         ("gpt2", ["model.config={n_embd: 8}"], "would start at random"),

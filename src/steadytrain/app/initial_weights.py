@@ -6,6 +6,7 @@ import pickle
 import re
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,9 +75,8 @@ def _matching(patterns: Sequence[str], names: Sequence[str]) -> dict[str, None]:
     """A module's name matches all that is in it."""
     found: dict[str, None] = {}
     for pattern in patterns:
-        if not (
-            matches := [one for one in names if fnmatchcase(one, pattern) or one.startswith(f"{pattern}.")]
-        ):
+        matches = [one for one in names if fnmatchcase(one, pattern) or one.startswith(f"{pattern}.")]
+        if not matches:
             raise UsageError(f"init_skip: '{pattern}' matches no weight. {suggest(pattern, set(names))}")
         found |= dict.fromkeys(matches)
     return found
@@ -92,9 +92,9 @@ def _check_fit(own: State, weights: State, lacking: Collection[str], origin: Ori
                 f"size mismatch: {name} is {tuple(value.shape)}, and the model's is {tuple(own[name].shape)}"
             )
     if problems:
-        listed = "".join(f"\n  {one}" for one in problems[:12]) + f"\n  and {len(problems) - 12} more" * (
-            len(problems) > 12
-        )
+        if len(problems) > 12:
+            problems[12:] = [f"and {len(problems) - 12} more"]
+        listed = "".join(f"\n  {one}" for one in problems)
         raise UsageError(
             f"The weights of init_from={origin.path} do not fit the model's settings:{listed}\n"
             "To go on without some of them, name those, as in 'init_skip=head.*'."
@@ -102,33 +102,22 @@ def _check_fit(own: State, weights: State, lacking: Collection[str], origin: Ori
 
 
 def _read_file(path: Path, model: nn.Module) -> State:
+    load: Any = partial(torch.load, map_location="cpu", weights_only=True)
     if path.suffix == ".safetensors":
-        library = import_extra("safetensors.torch", "export", "A .safetensors file")
+        load = import_extra("safetensors.torch", "export", "A .safetensors file").load_file
     try:
-        weights: Any = (
-            library.load_file(path)
-            if path.suffix == ".safetensors"
-            else torch.load(path, "cpu", weights_only=True)
-        )
+        weights = load(path)
     except Exception as error:  # each library has its own
-        cause = (
-            "it is damaged, or holds more than tensors"
-            if isinstance(error, pickle.UnpicklingError)
-            else error
-        )
+        is_unpickled = isinstance(error, pickle.UnpicklingError)
+        cause = "it is damaged, or holds more than tensors" if is_unpickled else error
         raise UsageError(f"init_from: {path} cannot be read as weights: {cause}") from error
     for key in ("state_dict", "model_state_dict", "model"):  # as other trainers wrap them
-        weights = (
-            weights[key]
-            if isinstance(weights, Mapping) and isinstance(weights.get(key), Mapping)
-            else weights
-        )
+        if isinstance(weights, Mapping) and isinstance(weights.get(key), Mapping):
+            weights = weights[key]
     if not (isinstance(weights, dict) and weights and all(isinstance(name, str) for name in weights)):
         raise UsageError(f"init_from: {path} holds no state_dict.")
+    own_names = model.state_dict().keys()
     for prefix in ("module.", "_orig_mod.", "model."):  # of DDP, torch.compile and Lightning
-        if (
-            all(name.startswith(prefix) for name in weights)
-            and not weights.keys() & model.state_dict().keys()
-        ):
+        if all(name.startswith(prefix) and name not in own_names for name in weights):
             weights = {name.removeprefix(prefix): value for name, value in weights.items()}
     return weights

@@ -139,13 +139,9 @@ class Job:
 
     def _check_built(self, trainer: Trainer) -> None:
         """A fork's src/train.py may be older than its config."""
-        asked = [
-            key
-            for key in ("update", "optimizers", "param_groups")
-            if self.config.get(key) not in (None, {}, PLAIN)
-        ]
-        asked = asked if trainer.update is None else []
-        if asked := asked + (["logger"] if self.config.get("logger") and trainer.loggers is None else []):
+        unbuilt = ["update", "optimizers", "param_groups"] if trainer.update is None else []
+        unbuilt += ["logger"] if trainer.loggers is None else []
+        if asked := [key for key in unbuilt if self.config.get(key) not in (None, {}, PLAIN)]:
             raise UsageError(f"{asked[0]} would have no effect: src/train.py does not build it.")
 
     # The life of the job
@@ -229,10 +225,8 @@ class Job:
         else:
             self._write_config()
             checksums = redacted_values(trainer.data.checksums())
-            here |= {
-                key: {name: one.facts[name] for name in ("name", "revision")}
-                for key, one in self.pretrained.items()
-            }
+            if source := self.pretrained.get("pretrained"):
+                here["pretrained"] = {key: source.facts[key] for key in ("name", "revision")}
             fields = {"provenance": {**here, "data_checksums": checksums}, "resumes": []}
         if not self.owns_process:
             fields["undriven"] = trainer.bindings.undriven
@@ -241,11 +235,8 @@ class Job:
         if "provenance" in self._record:
             self._write_config()
         self._log.begin(self.folder.log)
-        sizes = [(one.numel(), one.requires_grad) for one in trainer.parallel.model.parameters()]
-        parameters, trained = (
-            sum(size for size, _ in sizes),
-            sum(size for size, is_trained in sizes if is_trained),
-        )
+        parameters = sum(one.numel() for one in trainer.parallel.model.parameters())
+        trained = sum(one.numel() for one in trainer.parallel.model.parameters() if one.requires_grad)
         log.info("Run folder: %s", self.folder.path)
         log.info(
             "%s with %s parameters%s on %s; %s; the scheduler moves by %s; %s steps.",

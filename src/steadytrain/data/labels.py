@@ -1,7 +1,7 @@
-"""Finds the class of each sample of a user's dataset, for a stratified split or a balanced sampler."""
+"""Classes: that of each sample of a user's dataset, for a split or a sampler; and those of a model's outputs."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -55,3 +55,15 @@ def _class_of(dataset: Any, index: int) -> int | str | None:
         target = sample[-1] if isinstance(sample, tuple | list) and len(sample) > 1 else None
     target = target.item() if isinstance(target, Tensor | np.ndarray) and not target.ndim else target
     return int(target) if isinstance(target, Integral) else target if isinstance(target, str) else None
+
+
+def classes_to_use(found: list[str], trained: list[str], key: Callable[[str], str] = str) -> list[str]:
+    """Those that the first weights were `trained` on, if they cover the data's: each output keeps its meaning."""
+    if set(map(key, found)) <= set(map(key, trained)):
+        return trained
+    if trained:
+        log.warning(
+            "Data: the first weights had other classes (%s). For a new head, name the old one in init_skip.",
+            ", ".join(trained[:10]),
+        )
+    return found

@@ -16,5 +16,5 @@ class Unlabelled(NamedTuple):
 class Predictable(Protocol):
     """Data that can prepare new samples as it prepared those of the run."""
 
-    def unlabelled(self, path: Path, encoding: str | None) -> Iterator[Unlabelled]:
+    def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
         """In the order of the input, and without holding all of it."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import UsageError
-from steadytrain.huggingface.models import base_checksum
+from steadytrain.huggingface.lora import base_checksum
 from steadytrain.huggingface.source import Source, quietly
 
 log = logging.getLogger(__name__)

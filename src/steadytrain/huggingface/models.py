@@ -1,29 +1,19 @@
 """Builds a pretrained model with the head that its task needs, and perhaps with LoRA."""
 
-import dataclasses
-import hashlib
 import logging
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from steadytrain.boundary.modes import batch_norms
-from steadytrain.boundary.stored import checksum
-from steadytrain.errors import UsageError, import_extra, suggest
+from steadytrain.errors import UsageError, suggest
+from steadytrain.huggingface.lora import with_lora
 from steadytrain.huggingface.source import Source, quietly, transformers
 
 log = logging.getLogger(__name__)
 
 _CLASSIFIERS = ("AutoModelForSequenceClassification", "AutoModelForImageClassification")
-_LORA_TASKS = {
-    "AutoModelForCausalLM": "CAUSAL_LM",
-    "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
-    "AutoModelForSequenceClassification": "SEQ_CLS",
-    "AutoModelForTokenClassification": "TOKEN_CLS",
-}
 
 
 def pretrained_model(
@@ -42,14 +32,18 @@ def pretrained_model(
     """transformers' own model, or peft's. conf/model/hf.yaml has the settings; the rest come from the run and its data."""
     source = pretrained or Source(name, revision, None, classifies=False)
     head = source.facts["head"] = source.facts.get("head") or head or auto_class or _usual_head(source)
-    kind = _class_of(head, source)
+    kind, former_classes = _class_of(head, source), list(source.config.id2label.values())
     settings = _configured(source, config or {}, output_size if head in _CLASSIFIERS else None, class_names)
     model = (_empty if source.is_saved else _loaded)(source, kind, settings, getattr(torch, dtype))
+    if class_names and not (source.is_saved or source.facts["new_modules"]):
+        _warn_of_renamed(former_classes, class_names)
+    if source.changed_image_size and not source.is_saved:
+        _try_image_size(model, source.changed_image_size)
     source.configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
     model.train()
     if gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return model if lora is None else _with_lora(model, lora, source)
+    return model if lora is None else with_lora(model, lora, source, head in _CLASSIFIERS)
 
 
 def _usual_head(source: Source) -> str:
@@ -63,19 +57,18 @@ def _class_of(head: str, source: Source) -> Any:
     library, config = transformers(), source.config
     kind = getattr(library, head, None) if "Model" in head or "For" in head else None
     if not hasattr(kind, "from_pretrained"):
-        raise UsageError(
-            f"model.head: transformers has no '{head}'. {suggest(head, (one for one in dir(library) if one.startswith('AutoModel')))}"
-        )
+        nearest = suggest(head, (one for one in dir(library) if one.startswith("AutoModel")))
+        raise UsageError(f"model.head: transformers has no '{head}'. {nearest}")
+    what = f"'{source.facts['name']}' is a {config.model_type} model"
+    is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
     # An encoder would take this head too, and learn to copy the next token, which it can see.
-    is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
-    if type(config) not in getattr(kind, "_model_mapping", [type(config)]) or (
-        head == "AutoModelForCausalLM" and is_encoder
-    ):
+    if head == "AutoModelForCausalLM" and is_encoder:
         raise UsageError(
-            f"'{source.facts['name']}' is a {config.model_type} model, which does not fit {head}, as this data and task need."
+            f"{what}, which sees later tokens, so it does not fit {head}. To predict masked words, use "
+            "model.head=AutoModelForMaskedLM with data=dataset and a task of your own."
         )
+    if type(config) not in getattr(kind, "_model_mapping", [type(config)]):
+        raise UsageError(f"{what}, which does not fit {head}, as this data and task need.")
     return kind
 
 
@@ -102,11 +95,8 @@ def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
     )
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     modules = source.facts["new_modules"] = sorted({name.rpartition(".")[0] for name in new})
-    if model.base_model is not model and (
-        inner := [
-            one for one in modules if one.startswith(f"{model.base_model_prefix}.") and "pooler" not in one
-        ]
-    ):
+    inner = [one for one in modules if one.startswith(f"{model.base_model_prefix}.") and "pooler" not in one]
+    if inner and model.base_model is not model:
         raise UsageError(
             f"The weights of '{source.facts['name']}' do not fit {inner[0]}, which would start at random. Check model.config."
         )
@@ -129,71 +119,28 @@ def _empty(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
     from transformers.initialization import no_init_weights
 
     with quietly(), no_init_weights():
-        model = (
-            kind.from_config(config, dtype=dtype, trust_remote_code=False)
-            if hasattr(kind, "from_config")
-            else kind._from_config(config, dtype=dtype)
-        )
+        if hasattr(kind, "from_config"):
+            model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
+        else:
+            model = kind._from_config(config, dtype=dtype)
     model.tie_weights()
     if source.has_file("generation_config.json"):
         model.generation_config = source.load(transformers().GenerationConfig, "generation config")
     return model
 
 
-def _with_lora(model: Any, settings: Mapping[str, Any], source: Source) -> nn.Module:
-    peft = import_extra("peft", "hf", "model.lora")
-    valid = {field.name for field in dataclasses.fields(peft.LoraConfig)}
-    if unknown := settings.keys() - valid:
-        raise UsageError(f"Unknown key model.lora.{min(unknown)}. {suggest(min(unknown), valid)}")
-    # A head is trained whole, and must go into the adapter's export.
-    heads = source.facts["new_modules"]
-    if source.facts["head"] in _CLASSIFIERS:
-        heads = [
-            *heads,
-            *(
-                name
-                for name, one in model.named_children()
-                if one is not model.base_model and any(True for _ in one.parameters())
-            ),
-        ]
-    heads = sorted({one for one in heads if not any(one.startswith(f"{other}.") for other in heads)})
-    arguments: dict[str, Any] = {
-        "task_type": _LORA_TASKS.get(source.facts["head"]),
-        "lora_alpha": 2 * settings.get("r", 8),
-    }
-    if model.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
-        layers = (name for name, one in model.named_modules() if _takes_lora(one))
-        arguments["target_modules"] = [
-            name for name in layers if not any(f"{name}.".startswith(f"{one}.") for one in heads)
-        ]
-    arguments |= {**settings, "modules_to_save": [*heads, *(settings.get("modules_to_save") or ())] or None}
-    if source.is_saved:
-        arguments["init_lora_weights"] = True  # other ways would decompose weights that are not yet there
+def _warn_of_renamed(former: Sequence[str], classes: Sequence[str]) -> None:
+    pairs = zip(former, classes, strict=False)
+    if renamed := [f"{old} as {new}" for old, new in pairs if str(old).casefold() != new.casefold()]:
+        log.warning(
+            "The model's head is kept, and starts by reading %s. Classes with its own names keep their outputs.",
+            ", ".join(renamed[:10]),
+        )
+
+
+@torch.no_grad()
+def _try_image_size(model: Any, side: int) -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft has set it right
-            wrapped = peft.get_peft_model(
-                model, peft.LoraConfig(**arguments), revision=source.facts["revision"]
-            )
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"model.lora: {' '.join(str(error).split())[:400]}") from error
-    wrapped.peft_config["default"].base_model_name_or_path = source.facts["name"]
-    for norm in batch_norms(wrapped):
-        if not any(one.requires_grad for one in norm.parameters()):
-            norm.eval()  # an adapter's export has no statistics
-    if not source.is_saved and arguments.get("init_lora_weights", True) in (True, False, "gaussian"):
-        source.facts["base_checksum"] = base_checksum(wrapped)
-    return wrapped
-
-
-def _takes_lora(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
-
-
-def base_checksum(model: Any) -> str:
-    """Of what an adapter's export leaves to the model that it was made from."""
-    exported = ["lora_", "modules_to_save", "original_module"] + ["bias"] * (
-        model.peft_config["default"].bias != "none"
-    )
-    left = [one for name, one in model.state_dict().items() if not any(part in name for part in exported)]
-    return hashlib.sha256(repr(list(map(checksum, left))).encode()).hexdigest()
+        model.eval()(torch.zeros(1, getattr(model.config, "num_channels", 3), side, side, dtype=model.dtype))
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(f"data.size: this model cannot take {side} pixels: {error}") from error

@@ -51,6 +51,7 @@ class Source:
         self.classifies = classifies
         self.is_saved = saved is not None and (saved / "pretrained" / _FACTS).exists()
         self.configs: list[Any] = []  # of the model that was built
+        self.changed_image_size: int | None = None
         if saved and self.is_saved:
             self.facts: dict[str, Any] = read_json(saved / "pretrained" / _FACTS)
             self._place, self._revision = str(saved / "pretrained"), None
@@ -60,12 +61,9 @@ class Source:
             raise UsageError("model.revision is for a model on the Hub, and model.name is a folder.")
         self._place, self._revision = str(folder.absolute()) if folder.is_dir() else name, revision
         if not folder.is_dir():
-            with self._naming_faults(
-                "config"
-            ):  # a file of the cache lies in a folder that is named for its commit
-                self._revision = Path(
-                    transformers().utils.cached_file(name, "config.json", revision=revision)
-                ).parent.name
+            with self._naming_faults("config"):
+                cached = transformers().utils.cached_file(name, "config.json", revision=revision)
+            self._revision = Path(cached).parent.name  # the cache names that folder for its commit
         self.facts = {"name": self._place, "revision": self._revision}
 
     @contextmanager
@@ -90,14 +88,20 @@ class Source:
     def config(self) -> Any:
         return self.load(transformers().AutoConfig, "config")
 
+    def in_its_order(self, classes: list[str]) -> list[str]:
+        """If the model has a head for just these classes, each must keep its output."""
+        places = {str(name).casefold(): at for at, name in self.config.id2label.items()}
+        if sorted(places) != sorted(name.casefold() for name in classes):
+            return classes
+        return sorted(classes, key=lambda name: places[name.casefold()])
+
     # Text
 
     @cached_property
     def tokenizer(self) -> Any:
         tokenizer = self.load(transformers().AutoTokenizer, "tokenizer")
-        if (
-            len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1
-        ):  # transformers makes one up from no files
+        # Where there are no files, transformers makes one up of the special tokens.
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
             raise UsageError(f"model.name: '{self._place}' has no tokenizer. Save one beside the model.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer
@@ -149,6 +153,7 @@ class Source:
         }
         own = min(sides[names[-1]].values())
         if size not in (None, own):
+            self.changed_image_size = size
             for name, values in sides.items():
                 scaled = {key: round(side * size / own) for key, side in values.items()}
                 setattr(processor, name, type(getattr(processor, name))(**scaled))

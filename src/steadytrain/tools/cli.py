@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     option("predict", "input", type=Path, help="a table, or a folder of images")
     option("predict", "--output", type=Path, metavar="FILE", help="default: standard output")
     option("predict", "--encoding", help="of the table; default: the run's data.encoding")
+    option("predict", "--decimal", choices=("point", "comma"), help="where the table's cells leave it open")
     option("export", "file", type=Path, help="or a folder, for --format hf")
     option("export", "--format", choices=("hf",), help="default: by the file's ending")
     option("export", "--merge", action="store_true", help="add a LoRA adapter into the weights")

@@ -26,6 +26,7 @@ from steadytrain.tools.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
+_OTHER_FORMATS = (".parquet", ".tsv", ".xlsx", ".json", ".jsonl", ".gz")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?")
 
@@ -34,6 +35,8 @@ def main(options: Namespace) -> None:
     source = existing(str(options.input), "", "The input")
     if options.output and options.output.resolve() == source.resolve():
         raise UsageError("--output is the input. Write to another file.")
+    if options.output and options.output.suffix.lower() in _OTHER_FORMATS:
+        raise UsageError(f"predict writes CSV, so --output cannot end in {options.output.suffix}.")
     run = SavedRun(options.run, options.device, options.threads, options.trust)
     classes, count = run.data.facts().get("class_names"), 0
     if not isinstance(run.data, Predictable):
@@ -44,7 +47,7 @@ def main(options: Namespace) -> None:
     added = ["prediction", *(f"probability_{name}" for name in classes or ())]
     with _opened(options.output) as file:
         writer = csv.writer(file, lineterminator="\n")
-        for inputs, cells in run.data.unlabelled(source, options.encoding):
+        for inputs, cells in run.data.unlabelled(source, options.encoding, options.decimal):
             if not count:
                 writer.writerow(map(_as_text, [*(_renamed(name, added) for name in cells), *added]))
             answers = _answers(run, _outputs(run, inputs), classes)

@@ -48,6 +48,9 @@ def test_every_mode_and_rotation_gives_the_same_picture():
         assert np.array_equal(read_image(path), np.dstack([GREY] * 3)), path
     Image.new("RGBA", (2, 2)).save("clear.png")
     assert np.asarray(read_image(Path("clear.png"))).min() == 255
+    Image.fromarray(GREY.astype(np.int32) * 10**6).save("counts.tif")
+    with pytest.raises(UsageError, match="on no known scale"):
+        read_image(Path("counts.tif"))
 
 
 def test_litter_is_passed_over_and_splits_are_found_in_any_case():
@@ -79,6 +82,14 @@ def test_a_class_may_be_named_train():
     draw_bars("bars", 5)
     Path("bars/lying").rename("bars/train")
     assert prepared().facts()["class_names"] == ["standing", "train"]
+
+
+def test_a_splits_folder_may_have_a_longer_name():
+    draw_bars("bars", 3, splits=("training_set", "seg_test"))
+    data = prepared()
+    assert (data.splits, data.facts()["class_names"]) == (["train", "valid", "test"], ["lying", "standing"])
+    Path("bars/seg_test").rename("bars/bus")
+    assert prepared().facts()["class_names"] == ["bus", "training_set"]
 
 
 def test_damaged_and_oversized_images_are_named_before_training():

@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import decimal
 import gzip
 import io
 import logging
@@ -104,6 +105,7 @@ FORMS = {
     "month first": text(dated("%m/%d/%y")),
     "named months": text(dated("%d %B %Y")),
     "with a time zone": text(dated("%Y-%m-%dT02:00:00+02:00")),
+    "in UTC": text(dated("%Y-%m-%d 00:00:00 UTC")),
     "one label's case": text(with_cell(0, 4, " ADELIE")),
     "decomposed accents": unicodedata.normalize("NFD", text()),
     "empty for missing": text(with_cell(3, 0, "")),
@@ -132,6 +134,9 @@ def test_other_encodings_gzip_parquet_and_no_header():
         name: [kind(row[at]) for row in rows()]
         for at, (name, kind) in enumerate(zip(HEADER, types, strict=True))
     }
+    pyarrow.parquet.write_table(pa.table(columns), "table.parquet")
+    assert contents(prepared(None, "table.parquet")) == clean
+    columns["mass"] = [decimal.Decimal(f"0{mass}.000") for mass in columns["mass"]]
     pyarrow.parquet.write_table(pa.table(columns), "table.parquet")
     assert contents(prepared(None, "table.parquet")) == clean
 
@@ -183,6 +188,8 @@ def test_a_file_read_in_many_blocks_is_the_same_and_its_lines_are_counted(monkey
             ),
             "data.decimal",
         ),
+        (text([[row[1], row[4]] for row in european()], ["mass", "species"], delimiter=";"), "data.decimal"),
+        (text(changed(1, lambda cell: cell if cell < "3" else "?")), "column 'mass': '?' is not a number"),
         (text() + "1,2\n", "line 42 has 2 cells"),
         (text([[at, *row] for at, row in enumerate(rows())]), "line 2 has 6 cells"),
         (
@@ -207,7 +214,10 @@ def test_settings_settle_what_the_cells_leave_open():
     clean = contents(prepared(text(), features=["mass"]))
     grouped = text(changed(1, lambda cell: f"{int(cell):,}"))
     assert contents(prepared(grouped, features=["mass"], decimal="point")) == clean
-    assert contents(prepared(text(with_cell(3, 0, "?")), missing=["?"])) == contents(prepared(text()))
+    for cell, missing in ("?", "?"), ("-999.0", -999):
+        assert contents(prepared(text(with_cell(3, 0, cell)), missing=[missing])) == contents(
+            prepared(text())
+        )
     assert (
         prepared(text(changed(1, lambda cell: cell[0])), features=["mass"], categorical="mass").facts()[
             "input_size"
@@ -217,6 +227,13 @@ def test_settings_settle_what_the_cells_leave_open():
     days = text(changed(3, lambda cell: f"0{1 + int(cell[9]) % 9}/{cell[5:7]}/2024"))
     iso = text(changed(3, lambda cell: f"2024-{cell[5:7]}-0{1 + int(cell[9]) % 9}"))
     assert contents(prepared(days, date_format="%d/%m/%Y")) == contents(prepared(iso))
+
+
+def test_a_row_of_totals_is_no_sample(caplog):
+    total = ["", sum(int(row[1]) for row in rows()), "Total", "", ""]
+    settings = {"target": "mass", "target_kind": "number"}
+    assert contents(prepared(text([*rows(), total]), **settings)) == contents(prepared(text(), **settings))
+    assert "line 42 is a total" in caplog.text
 
 
 def test_a_quotation_mark_may_be_an_ordinary_character_between_tabs():

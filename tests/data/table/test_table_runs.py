@@ -85,6 +85,21 @@ def test_predict_agrees_with_validation_without_the_source(flowers):
     assert "is the input" in refused("predict", "moved", "new.csv", "--output", "new.csv")
 
 
+def test_predict_does_not_carry_a_decimal_mark_to_another_kind_of_file(flowers):
+    train(*FLOWERS, "trainer.max_epochs=1", "run_dir=run")
+    Path("commas.csv").write_text("width,colour,price\n1.234,red,51000\n")
+    Path("semicolons.csv").write_text("width;colour;price\n1,234;red;51.000\n")
+    assert "line 2, column 'price'" in refused("predict", "run", "semicolons.csv")
+    (stated,), (plain,) = (
+        predictions("run", "semicolons.csv", "--decimal", "comma"),
+        predictions("run", "commas.csv"),
+    )
+    assert stated["probability_iris"] == plain["probability_iris"]
+    assert "writes CSV" in refused("predict", "run", "commas.csv", "--output", "a.parquet")
+    write("flowers.csv", [[cell if cell != "iris" else "lily" for cell in row] for row in flowers])
+    assert "had other classes" in train(*FLOWERS, "trainer.max_epochs=1", "init_from=run").err
+
+
 def test_regression_is_reported_and_predicted_in_the_targets_units(flowers):
     train(
         *FLOWERS,

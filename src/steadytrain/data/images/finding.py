@@ -11,7 +11,7 @@ from pathlib import Path
 
 from steadytrain.data.cache import cached
 from steadytrain.data.images.pictures import ENDINGS, read_image
-from steadytrain.data.locating import SPLIT_WORDS, file_checksums
+from steadytrain.data.locating import SPLIT_WORDS, file_checksums, name_parts
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, write_json
 
@@ -99,13 +99,13 @@ def find_images(root: Path) -> dict[str, dict[str, list[Path]]]:
 def _split_folders(root: Path) -> dict[str, Path]:
     """`train` may also be a class, as beside `bus` and `car`, but then it holds images and no classes."""
     folders = [path for path in _entries(root) if path.is_dir()]
-    named = {
-        split: [one for one in folders if one.name.lower() in words] for split, words in SPLIT_WORDS.items()
-    }
-    if not (named["train"] and any(path.is_dir() for path in _entries(named["train"][0]))):
+    named = {split: _named_for(words, folders) for split, words in SPLIT_WORDS.items()}
+    if not (named["train"] and _has_subfolders(named["train"][0])):
         if named["train"] and (named["valid"] or named["test"]):
             raise UsageError(f"{named['train'][0]} needs one subfolder of images for each class.")
         return {"train": root}
+    if not (named["valid"] or named["test"] or named["train"][0].name.lower() in SPLIT_WORDS["train"]):
+        return {"train": root}  # a class such as `freight_train`
     for split, paths in named.items():
         if len(paths) > 1:
             raise UsageError(
@@ -114,6 +114,16 @@ def _split_folders(root: Path) -> dict[str, Path]:
     if unused := [one.name for one in folders if not any(one in paths for paths in named.values())]:
         log.warning("Data: %s in %s is no split, and is passed over.", ", ".join(unused), root)
     return {split: paths[0] for split, paths in named.items() if paths}
+
+
+def _named_for(words: set[str], folders: list[Path]) -> list[Path]:
+    """Such as `train`; or else `train_set`, if it holds classes."""
+    exact = [one for one in folders if one.name.lower() in words]
+    return exact or [one for one in folders if words & set(name_parts(one)) and _has_subfolders(one)]
+
+
+def _has_subfolders(folder: Path) -> bool:
+    return any(path.is_dir() for path in _entries(folder))
 
 
 def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> tuple[dict[str, str], int]:

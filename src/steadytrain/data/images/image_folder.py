@@ -15,6 +15,7 @@ from torch import Tensor
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.images.finding import check_images, find_images, images_under, in_natural_order, warn_of
 from steadytrain.data.images.pictures import augmented, read_image, square_tensor
+from steadytrain.data.labels import classes_to_use
 from steadytrain.data.locating import existing
 from steadytrain.data.map_stream import Fetcher, MapStream
 from steadytrain.data.predicting import Unlabelled
@@ -50,9 +51,8 @@ class _Images:
             image = read_image(self.paths[index], self.least_side)
             if self._bytes < _REMEMBERED_BYTES:
                 self._remembered[index], self._bytes = image, self._bytes + 4 * image.width * image.height
-        return self.to_tensor(augmented(image, self.augment) if self.augment else image), int(
-            self.labels[index]
-        )
+        image = augmented(image, self.augment) if self.augment else image
+        return self.to_tensor(image), int(self.labels[index])
 
 
 @dataclass(kw_only=True)
@@ -78,9 +78,9 @@ class ImageFolder(Splitting, Data):
         self._checksums, usual_side = check_images(self._root, self._paths)
         saved = vocabulary_from and vocabulary_from / "images.json"
         before: Any = read_json(saved) if saved and saved.exists() else {"classes": [], "size": usual_side}
-        self._classes = sorted(found["train"], key=in_natural_order)
-        if set(self._classes) <= set(before["classes"]):  # the weights were trained on those
-            self._classes = before["classes"]
+        self._classes = classes_to_use(sorted(found["train"], key=in_natural_order), before["classes"])
+        if self.pretrained:
+            self._classes = self.pretrained.in_its_order(self._classes)
         if len(self._classes) < 2:
             raise UsageError(
                 f"{self._root} has only the class '{self._classes[0]}'. Give the folder that holds the classes."
@@ -120,9 +120,6 @@ class ImageFolder(Splitting, Data):
             self.pretrained.pixel_values if self.pretrained else partial(square_tensor, size=self._size)
         )
 
-    def _source(self, split: str) -> str:
-        return "train" if split in self._rows else split
-
     def facts(self) -> dict[str, Any]:
         facts = {
             "output_size": len(self._classes),
@@ -135,11 +132,8 @@ class ImageFolder(Splitting, Data):
         return self._checksums
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
-        paths, labels, rows = (
-            self._paths[self._source(split)],
-            self._labels[self._source(split)],
-            self._rows.get(split),
-        )
+        source, rows = "train" if split in self._rows else split, self._rows.get(split)
+        paths, labels = self._paths[source], self._labels[source]
         images, seed = _Images(paths, labels, 2 * self._size, self._to_tensor), derive_seed(seed, split)
         order, size = Order(len(paths), rows, HELD_OUT_SEED), self.eval_batch_size or self.batch_size
         if split == "train":
@@ -164,9 +158,9 @@ class ImageFolder(Splitting, Data):
     def is_restored(self, split: str) -> bool:
         return bool(self._paths)
 
-    def unlabelled(self, path: Path, encoding: str | None) -> Iterator[Unlabelled]:
-        if encoding:
-            raise UsageError("--encoding does not apply to images.")
+    def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
+        if encoding or decimal:
+            raise UsageError("--encoding and --decimal are for tables, not images.")
         others: list[Path] = []
         root, paths = (path, images_under(path, others)) if path.is_dir() else (path.parent, [path])
         warn_of(others)

@@ -28,16 +28,8 @@ ENDINGS = (
     ".pgm",
 )
 MOST_PIXELS = 80_000_000
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "BMP",
-    "GIF",
-    "TIFF",
-    "WEBP",
-    "AVIF",
-    "PPM",
-)  # Pillow would hand some others to a program
+# Pillow would hand some others to a program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _SMALLEST_CROP = 0.7  # of the area
 
 
@@ -67,8 +59,10 @@ def _known_formats() -> list[str]:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip 16 bits at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
+        if values.min() < 0 or values.max() > (65535 if image.mode.startswith("I") else 255):
+            raise ValueError(f"its values, from {values.min():g} to {values.max():g}, are on no known scale")
         white = 65535 if image.mode.startswith("I") else 1 if values.max() <= 1 else 255
-        image = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
+        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

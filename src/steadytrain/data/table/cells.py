@@ -37,6 +37,7 @@ class Cells:
     columns: dict[str, Any]  # Arrow arrays, by key
     names: dict[str, str]  # as the header spells them, by key
     stretches: Sequence[Stretch]
+    separator: str | None  # Parquet has none
 
     def __len__(self) -> int:
         return sum(stretch.length for stretch in self.stretches)
@@ -68,7 +69,8 @@ def joined(parts: Sequence[Cells]) -> Cells:
                 "Name each split's files in data.files."
             )
     columns = {key: _chunked([part.columns[key] for part in parts]) for key in first.columns}
-    return Cells(columns, first.names, [stretch for part in parts for stretch in part.stretches])
+    stretches = [stretch for part in parts for stretch in part.stretches]
+    return Cells(columns, first.names, stretches, first.separator)
 
 
 def _chunked(arrays: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from steadytrain.data.table.cells import Cells
-from steadytrain.data.table.parsing import Column, label_key
+from steadytrain.data.table.parsing import Column, is_number, label_key
 from steadytrain.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -47,16 +47,23 @@ class Parser:
     is_decimal_stated: bool = False
     date_format: str | None = None
     missing: Sequence[str] = ()
+    separator: str | None = None  # of the file that `decimal` is of
 
     def columns(self, cells: Cells, names: Iterable[Any], setting: str) -> list[Column]:
         return [Column(cells, cells.key(name, setting), self.missing) for name in names]
 
-    def for_file(self, columns: Iterable[Column]) -> "Parser":
-        """With the decimal mark that these show, if they do. A comma in any of them speaks for the file."""
-        marks = set() if self.is_decimal_stated else {column.decimal_mark() for column in columns}
-        return replace(
-            self, decimal="comma" if "comma" in marks else "point" if "point" in marks else self.decimal
-        )
+    def for_file(self, columns: Sequence[Column]) -> "Parser":
+        """With the decimal mark that these show. A comma in any of them speaks for the file.
+
+        If they show none, the mark of the last file holds only if that had the same separator.
+        """
+        separator = columns[0].cells.separator
+        if self.is_decimal_stated:
+            return replace(self, separator=separator)
+        marks = {column.decimal_mark() for column in columns}
+        usual = self.decimal if separator in (None, self.separator) else None
+        shown = "comma" if "comma" in marks else "point" if "point" in marks else None
+        return replace(self, decimal=shown or usual, separator=separator)
 
     def quantities(self, column: Column, field: Field) -> np.ndarray:
         if field.kind == "number":
@@ -80,14 +87,19 @@ def fit_feature(
         values = parser.quantities(column, field)[rows]
         if not is_named and field.kind == "number" and _is_row_number(column.name, values):
             return _leave_out(column, "it looks like an identifier. To use it, name it in data.features")
-        return (
-            standardised(field, values)
-            if not np.isnan(values).all()
-            else _leave_out(column, "it has no values")
-        )
+        if np.isnan(values).all():
+            return _leave_out(column, "it has no values")
+        return standardised(field, values)
     spellings, counts, missing = _tally(column, rows)
     if not spellings:
         return None if column.name.startswith("unnamed ") else _leave_out(column, "it has no values")
+    words = [one for one in spellings if not is_number(one.replace(",", "."))]
+    if not is_category and 0 < 4 * len(words) < len(spellings):
+        column.refuse(
+            np.isin(column.text.to_numpy(zero_copy_only=False), words),
+            "is not a number, as the column's other values are. "
+            "Add it to data.missing, or the column to data.categorical or data.ignore.",
+        )
     if not is_category and len(spellings) > max(_FEW, counts.sum() / 2):
         return _leave_out(
             column,
@@ -110,30 +122,35 @@ def class_names(columns: Sequence[Column], parser: Parser, is_stated: bool) -> l
     first, names = columns[0], dict[str, str]()
     for column in columns:
         if not is_stated and first.is_numeric() and not first.is_dates():
-            values = column.numbers(parser.decimal, parser.is_decimal_stated)
+            values = column.numbers(parser.for_file([column]).decimal, parser.is_decimal_stated)
             if (fractional := values % 1 > 0).any():
                 column.refuse(
                     fractional,
                     "is no class. For quantities, add task=regression; or add the column to data.categorical.",
                 )
         spellings, counts, _ = _tally(column, slice(None))
-        if column is first and (
-            len(spellings) > MOST_CLASSES or (not is_stated and len(spellings) > max(_FEW, counts.sum() / 3))
-        ):
-            raise UsageError(
-                f"data.target: '{column.name}' has {len(spellings):,} different values in {counts.sum():,} rows. For quantities, add "
-                f"task=regression. For classes, of which there may be {MOST_CLASSES:,}, add the column to data.categorical."
-            )
-        if column is first and (
-            lone := [one for one, count in zip(spellings, counts, strict=True) if count == 1]
-        ):
-            log.warning("Data: only one row has the class %s. Is it a slip, or a row of totals?", _some(lone))
+        if column is first:
+            _check_classes(column.name, spellings, counts, is_stated)
         names = {label_key(one): one for one in spellings} | names
     if len(names) < 2:
         raise UsageError(
             f"data.target: '{first.name}' has {len(names)} different values, and classes need 2."
         )
     return sorted((key if key.lstrip("-").isdecimal() else name for key, name in names.items()), key=_natural)
+
+
+def _check_classes(name: str, spellings: list[str], counts: np.ndarray, is_stated: bool) -> None:
+    most = MOST_CLASSES if is_stated else min(MOST_CLASSES, max(_FEW, counts.sum() / 3))
+    if len(spellings) > most:
+        raise UsageError(
+            f"data.target: '{name}' has {len(spellings):,} different values in {counts.sum():,} rows. "
+            "For quantities, add task=regression. "
+            f"For classes, of which there may be {MOST_CLASSES:,}, add the column to data.categorical."
+        )
+    if lone := [one for one, count in zip(spellings, counts, strict=True) if count == 1]:
+        log.warning("Data: only one row has the class %s. Is it a slip, or a row of totals?", _some(lone))
+    if "?" in spellings:
+        log.warning("Data: '?' is read as a class. If it means that there is none, add it to data.missing.")
 
 
 def _tally(column: Column, rows: Any) -> tuple[list[str], np.ndarray, bool]:
@@ -148,11 +165,8 @@ def _tally(column: Column, rows: Any) -> tuple[list[str], np.ndarray, bool]:
             "Data: in '%s', %r is read as %r%s.", column.name, *others[0], ", and so on" if others[1:] else ""
         )
     totals = np.array([sum(counts[at + 1] for at in group) for group in groups.values()], np.int64)
-    return (
-        [unicodedata.normalize("NFC", labels[group[0]]) for group in groups.values()],
-        totals,
-        bool(counts[0]),
-    )
+    spellings = [unicodedata.normalize("NFC", labels[group[0]]) for group in groups.values()]
+    return spellings, totals, bool(counts[0])
 
 
 def _natural(label: str) -> tuple[float, str]:

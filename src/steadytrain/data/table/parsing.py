@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -28,7 +29,12 @@ _NUMBERS = {
 }
 _AMOUNT = r"^[-+(]?[$€£¥]? ?-?\d[\d.,]*\s?[%$€£¥]?\)?$"
 
-_DATE = r"^(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?:\d\d)?|[A-Za-z]{3,9} \d\d?,? \d{4})(?:$|[ T])"
+_DATE = (
+    r"^(?:\d{4}[-/.]\d\d?[-/.]\d\d?"
+    r"|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?"
+    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?:\d\d)?"
+    r"|[A-Za-z]{3,9} \d\d?,? \d{4})(?:$|[ T])"
+)
 _DAYS = (
     "%Y-%m-%d",
     "%Y/%m/%d",
@@ -115,24 +121,22 @@ class Column:
     def numbers(self, usual_mark: str | None, is_stated: bool = False) -> np.ndarray:
         """NaN where one is missing. `usual_mark` decides what the cells leave open, or everything if it is stated."""
         if self.is_typed:
-            values = self._values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            values = np.where(
-                np.isin(values, [float(one) for one in self.missing if _is_number(one)]), np.nan, values
-            )
+            numbers = self._values.cast(pa.float64(), safe=False)
         else:
-            text = self._present(self.text, *_MISSING_NUMBER)
-            try:
-                plain = None if usual_mark == "comma" else text.cast(pa.float64())
-            except pa.ArrowInvalid:
-                plain = None
-            values = (self._spelt_numbers(text, usual_mark, is_stated) if plain is None else plain).to_numpy(
-                zero_copy_only=False
-            )
+            numbers = self._parsed(self._present(self.text, *_MISSING_NUMBER), usual_mark, is_stated)
+        values = numbers.to_numpy(zero_copy_only=False)
+        if placeholders := [float(one) for one in self.missing if is_number(one)]:
+            values = np.where(np.isin(values, placeholders), np.nan, values)
         if (too_large := np.abs(values) > np.finfo(np.float32).max).any():
             self.refuse(too_large, "is not a finite number. Mend it, or leave the cell empty.")
         return values
 
-    def _spelt_numbers(self, text: Any, usual_mark: str | None, is_stated: bool) -> Any:
+    def _parsed(self, text: Any, usual_mark: str | None, is_stated: bool) -> Any:
+        # Semicolons are the separator of the countries that write 512.000 for half a million.
+        doubtful = "[,.]" if self.cells.separator == ";" else ","
+        if usual_mark == "point" or (usual_mark is None and not _matches(self.sample, doubtful).any()):
+            with suppress(pa.ArrowInvalid):
+                return text.cast(pa.float64())  # many times faster than what follows
         marks = [usual_mark] if is_stated and usual_mark else list(_NUMBERS)
         wrong = {mark: ~_matches(text, _NUMBERS[mark], if_null=True) for mark in marks}
         mark = min(wrong, key=lambda one: (wrong[one].sum(), one != (usual_mark or "point")))
@@ -143,10 +147,11 @@ class Column:
                 "or the column to data.categorical or data.ignore.",
             )
         is_open = usual_mark is None and not (wrong["comma"].any() or wrong["point"].any())
-        if is_open and (has_comma := _matches(text, ",")).any():
+        if is_open and (has_mark := _matches(text, doubtful)).any():
             self.refuse(
-                has_comma,
-                "could have a decimal comma or a thousands separator. Set data.decimal=comma or point.",
+                has_mark,
+                "could have a decimal mark or a thousands separator. "
+                "Set data.decimal (in predict, --decimal) to comma or point.",
             )
         text = pc.replace_substring_regex(text, f"{_SPACES}|{',' if mark == 'point' else '[.]'}", "")
         return pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-").cast(pa.float64())
@@ -176,9 +181,8 @@ class Column:
         days = [one.replace("%Y", "%y") for one in _DAYS if not one.startswith("%Y")] if short_year else _DAYS
         formats = [*([usual] if usual else ()), ISO, *(day + time for day in days for time in _TIMES)]
         fits = {one: np.isfinite(_days(self.sample[:100], one)).sum() for one in formats}
-        return [one for one, count in fits.items() if count == max(fits.values())][
-            : 4 if max(fits.values()) else 1
-        ]
+        most = max(fits.values())
+        return [one for one, count in fits.items() if count == most][: 4 if most else 1]
 
     def labels(self) -> tuple[np.ndarray, list[str]]:
         """Each cell's index among the distinct values, or -1 where it is missing; and those values."""
@@ -189,13 +193,13 @@ class Column:
 
 def label_key(label: str) -> str:
     """The same for spellings that mean the same. Short codes, such as 'a' and 'A', keep their case."""
-    if _is_number(label) and float(label).is_integer() and not re.match(r"0\d", label) and len(label) < 16:
+    if is_number(label) and float(label).is_integer() and not re.match(r"0\d", label) and len(label) < 16:
         return str(int(float(label)))
     label = " ".join(unicodedata.normalize("NFKC", label).translate(_STRAIGHT).split())
     return label.casefold().removesuffix(".") if len(label) > 2 or label.casefold() == "no" else label
 
 
-def _is_number(text: str) -> bool:
+def is_number(text: str) -> bool:
     return re.fullmatch(r"[-+]?\d+(\.\d*)?", text, re.ASCII) is not None
 
 
@@ -209,9 +213,9 @@ def _days(text: Any, spelling: str) -> np.ndarray:
         times = pc.strptime(text, spelling, "s", error_is_null=True)
     else:
         # Filled out to one form: a midnight where there is no time, and UTC where there is no zone.
-        parts = r"^(\d{4}-\d\d-\d\d)[ T]?(\d\d:\d\d)?(:\d\d)?(?:\.\d+)? ?(Z|[-+]\d\d:?\d\d)?$"
+        parts = r"^(\d{4}-\d\d-\d\d)[ T]?(\d\d:\d\d)?(:\d\d)?(?:\.\d+)? ?(Z|UTC|[-+]\d\d:?\d\d)?$"
         text = pc.replace_substring_regex(text, parts, r"\1 \2|\3|\4")
-        for empty, filler in (" [|]", " 00:00|"), ("[|][|]", "|:00|"), ("[|]Z?$", "+0000"), ("[|]", ""):
+        for empty, filler in (" [|]", " 00:00|"), ("[|][|]", "|:00|"), ("[|](Z|UTC)?$", "+0000"), ("[|]", ""):
             text = pc.replace_substring_regex(text, empty, filler)
         times = pc.strptime(text, "%Y-%m-%d %H:%M:%S%z", "s", error_is_null=True)
     return times.cast(pa.int64()).to_numpy(zero_copy_only=False) / 86_400

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +22,14 @@ from steadytrain.errors import UsageError
 _ENDINGS = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".txt", ".data")
 _PARQUET_ROWS = 2**14
 
-_Block = tuple[
-    Sequence[str], list[Any], Callable[[int], str]
-]  # names, columns, and where a row of the file stands
+
+class _Block(NamedTuple):
+    """Some rows, as one of Arrow's readers gives them."""
+
+    names: Sequence[str]
+    arrays: list[Any]
+    locate: Callable[[int], str]  # from a row's index in the file to "line 7"
+    separator: str | None = None
 
 
 def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, list[Path]]:
@@ -74,13 +79,13 @@ class TableFile:
         with self._naming_faults():
             with self.path.open("rb") as file:
                 is_parquet = file.read(4) == b"PAR1"
-            for names, arrays, locate in self._parquet() if is_parquet else self._delimited():
+            for names, arrays, locate, separator in self._parquet() if is_parquet else self._delimited():
                 keys = list(map(key_of, names))
                 if twice := [key for key, count in Counter(keys).items() if count > 1]:
                     raise UsageError(f"{self.path} has two columns named '{twice[0]}'. Rename one.")
                 if length := len(arrays[0]):
                     columns, spellings = (dict(zip(keys, some, strict=True)) for some in (arrays, names))
-                    yield Cells(columns, spellings, [Stretch(self.path, first, length, locate)])
+                    yield Cells(columns, spellings, [Stretch(self.path, first, length, locate)], separator)
                 first += length
         if not first:
             raise UsageError(f"{self.path} has no rows of data.")
@@ -107,7 +112,7 @@ class TableFile:
                 raise UsageError(
                     f"data.columns is for a file without a header, and {self.path} names its columns."
                 )
-            yield batch.schema.names, list(map(_plain, batch.columns)), lambda row: f"row {row + 1}"
+            yield _Block(batch.schema.names, list(map(_plain, batch.columns)), lambda row: f"row {row + 1}")
 
     def _delimited(self) -> Iterator[_Block]:
         found = layout.Layout(self.path, self.encoding, self.wanted, self.columns)
@@ -119,7 +124,8 @@ class TableFile:
         try:
             for number, batch in enumerate(self._batches(found)):
                 arrays = batch[int(found.has_header and not number) :].columns
-                yield names, _without_empty_rows(list(map(pc.utf8_trim_whitespace, arrays))), locate
+                trimmed = list(map(pc.utf8_trim_whitespace, arrays))
+                yield _Block(names, _without_empty_rows(trimmed), locate, found.separator)
         except pa.ArrowInvalid as error:
             if ragged := next((row for row in found.data_rows() if len(row.cells) != len(names)), None):
                 raise UsageError(
@@ -160,6 +166,8 @@ def _without_empty_rows(arrays: list[Any]) -> list[Any]:
 
 def _plain(array: Any) -> Any:
     """Numbers, or text as a CSV file would give it. A nested or binary column stays, to be refused if it is used."""
+    if pa.types.is_decimal(array.type):
+        return array.cast(pa.float64())
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_nested
     if any(test(array.type) for test in tests) or "binary" in str(array.type):
         return array

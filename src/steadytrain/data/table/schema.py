@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from steadytrain.data.labels import classes_to_use
 from steadytrain.data.table import fields
 from steadytrain.data.table.cells import Cells, key_of
 from steadytrain.data.table.fields import Field, Parser
@@ -30,16 +31,13 @@ class Schema:
     def fit_classes(self, tables: Collection[Cells], is_stated: bool, saved: "Schema | None") -> None:
         found = fields.class_names(list(map(self.target_column, tables)), self.parser, is_stated)
         before = saved.target.categories if saved and self._has_target_of(saved) else []
-        self.target.categories = (
-            before if set(map(label_key, found)) <= set(map(label_key, before)) else found
-        )
+        self.target.categories = classes_to_use(found, before, label_key)
 
     def fit_scale(self, targets: np.ndarray, saved: "Schema | None") -> None:
-        self.target = (
-            saved.target
-            if saved and self._has_target_of(saved)
-            else fields.standardised(self.target, targets)
-        )
+        if saved and self._has_target_of(saved):
+            self.target = saved.target
+        else:
+            self.target = fields.standardised(self.target, targets)
 
     def _has_target_of(self, other: "Schema") -> bool:
         return (key_of(self.target.name), self.target.kind) == (key_of(other.target.name), other.target.kind)
@@ -62,7 +60,10 @@ class Schema:
         if self.has_classes:
             targets = self.parser.codes(column, self.target).astype(np.int64)
         else:
-            targets = self.parser.quantities(column, self.target).astype(np.float32)
+            targets = self.parser.for_file([column]).quantities(column, self.target).astype(np.float32)
+            if _ends_in_total(targets):
+                log.warning("Data: %s is a total, and is left out.", cells.place(len(cells) - 1))
+                targets[-1] = np.nan
         if (lacking := targets < 0 if self.has_classes else np.isnan(targets)).any():
             count, first = f"{lacking.sum():,}", cells.place(int(lacking.argmax()))
             log.warning(
@@ -77,9 +78,18 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         features = list(map(asdict, self.features))
-        return {"features": features, "target": asdict(self.target), "decimal": self.parser.decimal}
+        marks = {"decimal": self.parser.decimal, "separator": self.parser.separator}
+        return {"features": features, "target": asdict(self.target), **marks}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], parser: Parser) -> "Schema":
         features = [Field(**one) for one in saved["features"]]
-        return cls(replace(parser, decimal=saved["decimal"]), Field(**saved["target"]), features)
+        parser = replace(parser, decimal=saved["decimal"], separator=saved["separator"])
+        return cls(parser, Field(**saved["target"]), features)
+
+
+def _ends_in_total(targets: np.ndarray) -> bool:
+    """Only where chance cannot be the cause: of several values, none negative."""
+    others = np.nan_to_num(targets[:-1]).astype(np.float64)
+    is_telling = len(others) > 2 and others.min() >= 0 and targets[-1] > 2 * others.max()
+    return bool(is_telling and np.isclose(targets[-1], others.sum(), rtol=1e-4))

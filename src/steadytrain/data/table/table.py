@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,6 +68,8 @@ class Table(Splitting, Data):
         self._schema = schema = Schema(self._parser.for_file([*features, target]), Field(target.name, kind))
         if schema.has_classes:
             schema.fit_classes(tables.values(), self._is_categorical(target), saved)
+            if self.pretrained:
+                schema.target.categories = self.pretrained.in_its_order(schema.target.categories)
 
         targets = {split: schema.targets(cells) for split, cells in tables.items()}
         values, labelled = targets["train"]
@@ -79,9 +81,8 @@ class Table(Splitting, Data):
         if not schema.has_classes:
             schema.fit_scale(values[training].astype(np.float64), saved)
         schema.take_features(self._fit(features, training), saved)
-        self._weights = next(
-            (one.numbers(schema.parser.decimal) for one in self._named(train, "weights")), None
-        )
+        weights = self._named(train, "weights")
+        self._weights = weights[0].numbers(schema.parser.decimal) if weights else None
         self._splits = {split: Rows(self._inputs(cells), *targets[split]) for split, cells in tables.items()}
         self._splits |= {
             split: self._splits["train"]._replace(chosen=labelled[rows]) for split, rows in cut.items()
@@ -116,12 +117,9 @@ class Table(Splitting, Data):
 
     def _read(self) -> dict[str, Cells]:
         files, tables = find_tables(self.path, self.files), {}
+        numbered = ((split, at, path) for split in files for at, path in enumerate(files[split]))
         self._checksums = file_checksums(
-            {
-                f"{split}.{at}" if at else split: path
-                for split in files
-                for at, path in enumerate(files[split])
-            }
+            {f"{split}.{at}" if at else split: path for split, at, path in numbered}
         )
         wanted, columns = [] if self.columns else _listed(self.target), _listed(self.columns)
         for split, paths in files.items():
@@ -179,10 +177,10 @@ class Table(Splitting, Data):
     def _input_names(self) -> list[str]:
         return _listed(self.text) or [field.name for field in self._schema.features]
 
-    def _inputs(self, cells: Cells) -> Features | Texts:
+    def _inputs(self, cells: Cells, parser: Parser | None = None) -> Features | Texts:
         columns = self._input_columns(cells)
         if self.text is None:
-            return Features(self._schema.features, columns, self._schema.parser.for_file(columns))
+            return Features(self._schema.features, columns, (parser or self._schema.parser).for_file(columns))
         return Texts([column.text for column in columns], self.pretrained.tokenizer, self._max_length)
 
     @property
@@ -234,10 +232,9 @@ class Table(Splitting, Data):
         )
 
     def _saved_schema(self, folder: Path | None) -> Schema | None:
-        is_there = folder is not None and (folder / "table.json").exists()
-        return (
-            Schema.from_json(read_json(folder / "table.json"), self._parser) if folder and is_there else None
-        )
+        if folder is None or not (folder / "table.json").exists():
+            return None
+        return Schema.from_json(read_json(folder / "table.json"), self._parser)
 
     def restore(self, folder: Path) -> None:
         saved = read_json(folder / "table.json")
@@ -251,15 +248,17 @@ class Table(Splitting, Data):
             self._splits[split] = Rows(self._inputs(cells), *self._schema.targets(cells), numbers)
         return split in self._splits
 
-    def unlabelled(self, path: Path, encoding: str | None) -> Iterator[Unlabelled]:
+    def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
         if not path.is_file():
             raise UsageError(f"This run predicts the rows of a table, and {path} is not a file.")
         file = TableFile(
             path, self._input_names, _listed(self.columns), encoding or self.encoding, "--encoding"
         )
         unseen, size = Counter[str](), self.eval_batch_size or self.batch_size
+        parser = self._schema.parser  # data.decimal spoke of the run's own files
+        parser = replace(parser, decimal=decimal or parser.decimal, is_decimal_stated=decimal is not None)
         for cells in file.parts():
-            inputs = self._inputs(cells)
+            inputs = self._inputs(cells, parser)
             unseen.update(inputs.unseen if isinstance(inputs, Features) else {})
             shown = {cells.names[key]: column.to_pylist() for key, column in cells.columns.items()}
             for start in range(0, len(cells), size):

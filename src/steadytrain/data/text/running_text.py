@@ -135,6 +135,8 @@ class Text(RunningText):
             log.warning(
                 "Data: this run reads the braces and keys of its JSON Lines too, as it began. A new run would not."
             )
+        if self.text_field is None and ".json" in self._files["train"].suffixes:
+            log.warning("Data: a .json file is read as plain text. If it is JSON Lines, set data.text_field.")
         return checksums
 
     def _field_of(self, path: Path) -> str | None:
