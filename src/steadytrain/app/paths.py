@@ -25,7 +25,8 @@ def _places(data: Config, key: str) -> list[tuple[Any, Any]]:
     """Of the values of a map, each of which may be a list."""
     places: list[tuple[Any, Any]] = []
     for name, value in data[key].items() if isinstance(data.get(key), dict) else ():
-        places += (
-            [(value, at) for at in range(len(value))] if isinstance(value, list) else [(data[key], name)]
-        )
+        if isinstance(value, list):
+            places += [(value, at) for at in range(len(value))]
+        else:
+            places.append((data[key], name))
     return places

@@ -8,14 +8,12 @@ from steadytrain.app.implied import built_by
 
 
 def offered_source(config: Config, saved: Path | None) -> dict[str, Any]:
-    """The `pretrained` argument of the data and the model, or nothing. `saved` is the data folder of a run with weights."""
+    """The data's and the model's `pretrained` argument, if any. `saved` is a trained run's data folder."""
     model = config["model"]
     if model.get("_target_") != PRETRAINED:
         return {}
     from steadytrain.huggingface.source import Source
 
-    classifies = (
-        "_target_" in config["task"]
-        and getattr(built_by("task", config["task"]), "domain", None) == "samples"
-    )
+    task = built_by("task", config["task"]) if "_target_" in config["task"] else None
+    classifies = getattr(task, "domain", None) == "samples"
     return {"pretrained": Source(model.get("name"), model.get("revision"), saved, classifies)}

@@ -52,18 +52,15 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _pixels(given: Any, name: str) -> np.ndarray:
-    pixels = _array(
-        given.convert("RGBA" if "A" in given.mode else "RGB") if hasattr(given, "convert") else given
-    )
+    if hasattr(given, "convert"):  # one of Pillow's
+        given = given.convert("RGBA" if "A" in given.mode else "RGB")
+    pixels = _array(given)
     shape = pixels.shape
     if pixels.ndim == 2:
         pixels = pixels[..., None]
-    elif (
-        pixels.ndim in (3, 4)
-        and shape[-3] in _CHANNELS
-        and (torch.is_tensor(given) or shape[-1] not in _CHANNELS)
-    ):
-        pixels = np.moveaxis(pixels, -3, -1)
+    elif pixels.ndim in (3, 4) and shape[-3] in _CHANNELS:
+        is_last = shape[-1] in _CHANNELS and not torch.is_tensor(given)  # if both fit, each library's habit
+        pixels = pixels if is_last else np.moveaxis(pixels, -3, -1)
     if pixels.ndim not in (3, 4) or pixels.shape[-1] not in _CHANNELS or not pixels.size:
         raise UsageError(
             f"{name}: an Image takes (height, width), with 1, 3 or 4 channels before or after, or a batch of those "

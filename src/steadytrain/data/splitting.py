@@ -14,9 +14,8 @@ from steadytrain.values import Fraction, Natural, Rule
 log = logging.getLogger(__name__)
 
 Folds = Annotated[int, Rule(lambda value: value >= 2, "at least 2")]
-Labels = Callable[
-    [], np.ndarray | None
-]  # each sample's class, if there are classes; they may be slow to find
+# Gives each sample's class, if there are classes. They may be slow to find.
+Labels = Callable[[], np.ndarray | None]
 
 
 @dataclass(kw_only=True)

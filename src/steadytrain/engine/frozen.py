@@ -41,6 +41,10 @@ class _Entry:
     checksum: str  # of this process's part
     version: int | None  # torch's count of writes, when it was last seen to be the same; None if it was not
 
+    def describes(self, tensor: Tensor) -> bool:
+        fits = (tensor.shape, tensor.dtype) == (self.stored.shape, self.stored.dtype)
+        return fits and checksum(tensor) == self.checksum
+
 
 class FrozenTensors:
     """Being frozen proves nothing, since a teacher or a codebook moves without gradients, so each look compares.
@@ -110,15 +114,7 @@ class FrozenTensors:
         return changed
 
     def _changed_among(self, tensors: list[Tensor]) -> list[Tensor]:
-        entries = map(self._entries.__getitem__, tensors)
-        return self._agreed(
-            tensors,
-            [
-                (one.shape, one.dtype, checksum(one))
-                != (entry.stored.shape, entry.stored.dtype, entry.checksum)
-                for one, entry in zip(tensors, entries, strict=True)
-            ],
-        )
+        return self._agreed(tensors, [not self._entries[one].describes(one) for one in tensors])
 
     def _agreed(self, tensors: list[Tensor], flags: list[bool]) -> list[Tensor]:
         """Those that any process has flagged."""

@@ -29,7 +29,7 @@ def pretrained_model(
     output_size: int | None = None,
     class_names: Sequence[str] | None = None,
 ) -> nn.Module:
-    """transformers' own model, or peft's. conf/model/hf.yaml has the settings; the rest come from the run and its data."""
+    """transformers' own model, or peft's. conf/model/hf.yaml has the settings; the run gives the rest."""
     source = pretrained or Source(name, revision, None, classifies=False)
     head = source.facts["head"] = source.facts.get("head") or head or auto_class or _usual_head(source)
     kind, former_classes = _class_of(head, source), list(source.config.id2label.values())
@@ -98,7 +98,8 @@ def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
     inner = [one for one in modules if one.startswith(f"{model.base_model_prefix}.") and "pooler" not in one]
     if inner and model.base_model is not model:
         raise UsageError(
-            f"The weights of '{source.facts['name']}' do not fit {inner[0]}, which would start at random. Check model.config."
+            f"The weights of '{source.facts['name']}' do not fit {inner[0]}, which would start at random. "
+            "Check model.config."
         )
     for parameter in model.parameters():  # as a resume will have them: not mapped from a file, and aligned
         parameter.data = parameter.data.clone()

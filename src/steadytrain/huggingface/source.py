@@ -113,22 +113,18 @@ class Source:
             raise UsageError(
                 f"'{self.facts['name']}' does not write text: its tokenizer has no end token. It can classify a table's."
             )
-        return (
-            RunningTextTokenizer(self.tokenizer)
-            if side == "text"
-            else SentenceTokenizer(self.tokenizer, side, prefix)
-        )
+        if side == "text":
+            return RunningTextTokenizer(self.tokenizer)
+        return SentenceTokenizer(self.tokenizer, side, prefix)
 
     def tokenizer_checksum(self) -> str:
         tokenizer = self.tokenizer
-        rules = (
-            tokenizer.backend_tokenizer.to_str()
-            if tokenizer.is_fast
-            else sorted(tokenizer.get_vocab().items())
-        )
-        return hashlib.sha256(
-            ascii([type(tokenizer).__name__, tokenizer.eos_token_id, rules]).encode()
-        ).hexdigest()
+        if tokenizer.is_fast:
+            rules = tokenizer.backend_tokenizer.to_str()
+        else:
+            rules = sorted(tokenizer.get_vocab().items())
+        described = ascii([type(tokenizer).__name__, tokenizer.eos_token_id, rules])
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def fitting_length(self, asked: int | None, key: str, usual: int = 512) -> int:
         positions = getattr(self.config, "max_position_embeddings", None)
@@ -165,10 +161,8 @@ class Source:
     # In a folder
 
     def save_preprocessing(self, folder: Path) -> None:
-        for name, file in (
-            ("tokenizer", "tokenizer_config.json"),
-            ("image_processor", "preprocessor_config.json"),
-        ):
+        files = {"tokenizer": "tokenizer_config.json", "image_processor": "preprocessor_config.json"}
+        for name, file in files.items():
             if name in vars(self) or (self.is_saved and self.has_file(file)):  # the data has used it
                 getattr(self, name).save_pretrained(folder)
 

@@ -65,11 +65,8 @@ def media_record(wall_time: float, line: Line) -> bytes:
             value.image.height, value.image.width, value.image.colorspace = media.pixels.shape
             value.image.encoded_image_string = png(media)
         elif isinstance(media, Histogram):
-            value.histo.min, value.histo.max, value.histo.num = (
-                media.edges[0],
-                media.edges[-1],
-                sum(media.values),
-            )
+            value.histo.min, value.histo.max = media.edges[0], media.edges[-1]
+            value.histo.num = sum(media.values)
             value.histo.bucket_limit[:], value.histo.bucket[:] = media.edges[1:], media.values
         elif isinstance(media, Text):
             value.metadata.plugin_data.plugin_name, value.tensor.dtype = "text", DT_STRING

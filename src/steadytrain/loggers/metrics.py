@@ -57,9 +57,8 @@ def read_lines(folder: RunFolder) -> Iterator[Line]:
 
 
 def _scalar_lines(folder: RunFolder) -> Iterator[Any]:
-    return (
-        Line(one["axis"], one["step"], one["epoch"], tags_of(one)) for one in read_metrics(folder.metrics)
-    )
+    for one in read_metrics(folder.metrics):
+        yield Line(one["axis"], one["step"], one["epoch"], tags_of(one))
 
 
 class MetricsLog:

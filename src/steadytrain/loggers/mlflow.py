@@ -37,15 +37,10 @@ class MLflow(Logger):
         # A parameter cannot change, so what a resume has changed becomes a tag.
         settings = {_key(key): str(value)[:500] for key, value in run.settings.items()}
         first, entities = found.data.params, self._mlflow.entities
-        client.log_batch(
-            self._id,
-            params=[entities.Param(*item) for item in settings.items() if item[0] not in first],
-            tags=[
-                entities.RunTag(f"now.{key}", now)
-                for key, now in settings.items()
-                if first.get(key, now) != now
-            ],
-        )
+        params = [entities.Param(key, now) for key, now in settings.items() if key not in first]
+        changed = (key for key in first.keys() & settings.keys() if first[key] != settings[key])
+        tags = [entities.RunTag(f"now.{key}", settings[key]) for key in changed]
+        client.log_batch(self._id, params=params, tags=tags)
         points = (point for key in found.data.metrics for point in client.get_metric_history(self._id, key))
         self._held = {(one.key, one.step): one.value for one in sorted(points, key=lambda one: one.timestamp)}
         self._waiting: list[Any] = []
@@ -64,22 +59,18 @@ class MLflow(Logger):
         uri, artifacts = self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), None
         with ExitStack() as turn:
             if not uri:
-                uri, artifacts = (
-                    f"sqlite:///{run.folder.parent / 'mlflow.db'}",
-                    run.folder.parent / "mlartifacts",
-                )
+                uri = f"sqlite:///{run.folder.parent / 'mlflow.db'}"
+                artifacts = (run.folder.parent / "mlartifacts").as_uri()
                 lock = Lock(run.folder.parent / ".mlflow.lock")  # a sweep's jobs would all create the tables
                 lock.acquire(patience=120)
                 turn.callback(lock.release)
             client = self._client = self._mlflow.MlflowClient(uri)
-            existing = client.get_experiment_by_name(self.experiment)
-            experiment = (
-                existing.experiment_id
-                if existing
-                else client.create_experiment(self.experiment, artifacts and artifacts.as_uri())
-            )
-        for found in client.search_runs([experiment], f"tags.run_folder_id = '{run.id}'"):
-            return found
+            if existing := client.get_experiment_by_name(self.experiment):
+                experiment = existing.experiment_id
+            else:
+                experiment = client.create_experiment(self.experiment, artifacts)
+        if found := client.search_runs([experiment], f"tags.run_folder_id = '{run.id}'"):
+            return found[0]
         return client.create_run(
             experiment, tags={"run_folder_id": run.id}, run_name=self.name or run.folder.name
         )

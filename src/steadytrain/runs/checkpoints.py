@@ -203,11 +203,9 @@ class Checkpoints(Ranks):
     def load_latest(self) -> State | None:
         """The newest sound state, or None if the run has never saved one."""
         step = self.processes.on_main(self._find_latest)
-        return (
-            None
-            if step is None
-            else storage.read_state(self.folder.checkpoints / step_name(step), lazily=True)
-        )
+        if step is None:
+            return None
+        return storage.read_state(self.folder.checkpoints / step_name(step), lazily=True)
 
     def _find_latest(self) -> int | None:
         storage.recover(self.folder.checkpoints)

@@ -34,10 +34,7 @@ def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
     positives, negatives = scores[is_positive], np.sort(scores[~is_positive])
     if not (len(positives) and len(negatives)) or np.isnan(scores).any():
         return math.nan
-    below, not_above = (
-        np.searchsorted(negatives, positives, "left"),
-        np.searchsorted(negatives, positives, "right"),
-    )
+    below, not_above = negatives.searchsorted(positives, "left"), negatives.searchsorted(positives, "right")
     return float((below + not_above).mean() / (2 * len(negatives)))
 
 
@@ -47,11 +44,8 @@ def confusion_matrix(targets: np.ndarray, predictions: np.ndarray, names: Sequen
     cells, counts = np.unique(targets * size + predictions, return_counts=True)
 
     def name(index: int) -> str:
-        return (
-            " ".join(str(names[index]).split())[:_LONGEST_NAME]
-            if names and index < len(names)
-            else str(index)
-        )
+        given = names[index] if names and index < len(names) else index
+        return " ".join(str(given).split())[:_LONGEST_NAME]
 
     if size > _WIDEST_MATRIX:
         wrong = [at for at in np.argsort(-counts, kind="stable") if cells[at] // size != cells[at] % size]

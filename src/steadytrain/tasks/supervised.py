@@ -69,11 +69,9 @@ class _Supervised(Task):
 
     def _as_scored(self, prediction: Any) -> Any:
         """A loss of the user's gets what the model returned, unless that is transformers' wrapping."""
-        return (
-            prediction
-            if self.loss is not None and not hasattr(prediction, "to_tuple")
-            else logits_of(prediction)
-        )
+        if self.loss is not None and not hasattr(prediction, "to_tuple"):
+            return prediction
+        return logits_of(prediction)
 
     def _custom_loss(self, prediction: Tensor, target: Tensor) -> losses.Scored:
         if not torch.is_grad_enabled() and next(self._unchecked, None):

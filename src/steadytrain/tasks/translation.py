@@ -59,9 +59,8 @@ class Translation(Task):
             tokens = TokenLosses.of(logits, wanted, self.label_smoothing)
         elif all(hasattr(model, part) for part in ("encode", "decode", "head")):
             shifted = F.pad(target[:, :-1], (1, 0), value=self.tokenizer.eos)
-            hidden = (
-                model.decode(shifted, model.encode(source, mask), mask).flatten(0, 1).index_select(0, real)
-            )
+            decoded = model.decode(shifted, model.encode(source, mask), mask)
+            hidden = decoded.flatten(0, 1).index_select(0, real)
             tokens = head_loss(model.head, hidden, wanted, self.label_smoothing)
         else:
             raise UsageError("The model does not fit task=translation: it needs encode, decode and head.")

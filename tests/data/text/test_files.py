@@ -1,5 +1,6 @@
 """Text as people get it: JSON Lines, files of pairs, and other tools' names."""
 
+import csv
 import json
 import logging
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from helpers import COMMON, refused, train
 from steadytrain.contracts import Shard
 from steadytrain.data import ParallelText, Text
+from steadytrain.data.text.pair_files import read_pairs
 from steadytrain.errors import UsageError
 
 SOURCES = [f"the baker {at} waits ." for at in range(60)]
@@ -116,6 +118,15 @@ def test_a_file_of_pairs_is_split_by_source():
     write("pairs.txt", ["a\tb", "c d"])
     with pytest.raises(UsageError, match="line 2 has no tab"):
         read(pairs("pairs.txt"))
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL, csv.QUOTE_NONE])
+def test_a_spreadsheets_quotation_marks_are_not_the_sentences(quoting):
+    both = [('"Go"', 'er sagt "geh"'), ("a b", "c d")]
+    with open("pairs.tsv", "w", newline="") as file:
+        quote = None if quoting == csv.QUOTE_NONE else '"'
+        csv.writer(file, delimiter="\t", quoting=quoting, quotechar=quote).writerows(both)
+    assert list(read_pairs([Path("pairs.tsv")], "utf-8")) == both
 
 
 def test_one_of_several_test_sets_is_chosen_by_name(caplog):

@@ -73,11 +73,8 @@ def find_images(root: Path) -> dict[str, dict[str, list[Path]]]:
         entries = _entries(folder)
         loose = [path for path in entries if not path.is_dir() and path.suffix.lower() in ENDINGS]
         classes = {class_key(path.name): images_under(path, others) for path in entries if path.is_dir()}
-        if (
-            split == "test"
-            and sum(map(bool, classes.values())) < 2
-            and not (classes.keys() & found["train"].keys())
-        ):
+        is_unsorted = sum(map(bool, classes.values())) < 2
+        if split == "test" and is_unsorted and classes.keys().isdisjoint(found["train"]):
             log.warning(
                 "Data: %s has no classes, so it is not tested. `steadytrain predict` takes it.", folder
             )
@@ -152,10 +149,8 @@ def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> tuple[dict
             [checksums, statistics.median_low(map(sides.__getitem__, splits["train"]))],
         )
 
-    stats = {str(path): os.stat(path) for paths in splits.values() for path in paths if path.exists()}
-    key = (
-        [[str(path) for path in paths] for paths in splits.values()],
-        [(one.st_size, one.st_ctime_ns) for one in stats.values()],
-    )
+    listed = [list(map(str, paths)) for paths in splits.values()]
+    stats = (os.stat(path) for paths in listed for path in paths if os.path.exists(path))
+    key = listed, [(one.st_size, one.st_ctime_ns) for one in stats]
     checksums, side = read_json(cached(key, read_all, "images", "Checking the images") / "checked.json")
     return checksums, side

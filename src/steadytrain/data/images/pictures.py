@@ -73,10 +73,8 @@ def augmented(image: Image.Image, kinds: Collection[str]) -> Image.Image:
     area, stretch, left, top, flip = torch.rand(5).tolist()
     if "crop" in kinds:
         area, stretch = 1 - area * (1 - _SMALLEST_CROP), (4 / 3) ** (stretch - 0.5)
-        width, height = (
-            max(1, round(side * min(1, math.sqrt(area * ratio))))
-            for side, ratio in ((image.width, stretch), (image.height, 1 / stretch))
-        )
+        width = max(1, round(image.width * min(1, math.sqrt(area * stretch))))
+        height = max(1, round(image.height * min(1, math.sqrt(area / stretch))))
         x, y = int(left * (image.width - width + 1)), int(top * (image.height - height + 1))
         image = image.crop((x, y, x + width, y + height))
     return ImageOps.mirror(image) if "flip" in kinds and flip < 0.5 else image

@@ -73,12 +73,11 @@ class Texts:
         columns = np.arange(max(1, self.lengths[rows].max()))
         is_real, places = columns < self.lengths[rows, None], self._starts[rows, None] + columns
         padding = {"input_ids": self._tokenizer.pad_token_id}
-        return {
-            name: torch.from_numpy(
-                np.where(is_real, ids.take(places, mode="clip"), padding.get(name, 0))
-            ).long()
-            for name, ids in self._fields.items()
-        }
+        batch = {}
+        for name, ids in self._fields.items():
+            padded = np.where(is_real, ids.take(places, mode="clip"), padding.get(name, 0))
+            batch[name] = torch.from_numpy(padded).long()
+        return batch
 
 
 class Rows(NamedTuple):

@@ -96,8 +96,8 @@ class TableFile:
             yield
         except UnicodeError as error:
             raise UsageError(
-                f"{self.path} is not text in {self.encoding.upper()}. Save it as CSV in UTF-8 or as Parquet, or name its "
-                f"encoding, such as {self.encoding_key}=cp1252 or utf-16."
+                f"{self.path} is not text in {self.encoding.upper()}. Save it as CSV in UTF-8 or as Parquet, "
+                f"or name its encoding, such as {self.encoding_key}=cp1252 or utf-16."
             ) from error
         except (OSError, pa.ArrowException) as error:
             raise UsageError(

@@ -44,9 +44,7 @@ class Corpus(Data):
         None  # further ones, by name: a file, or a list with one for each side
     )
 
-    pretrained: Any = (
-        None  # src/train.py passes it for model=hf, whose tokenizer then takes the place of ours
-    )
+    pretrained: Any = None  # src/train.py passes it for model=hf, which brings its tokenizer
 
     _SIDES: ClassVar[tuple[str, ...]] = ("text",)
     _FURTHER_FILES: ClassVar[tuple[str, ...]] = ("a text file",)

@@ -13,6 +13,7 @@ from steadytrain.data.text.reading import lines, read_text
 from steadytrain.errors import UsageError
 
 Pair = tuple[str, str]
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def find_pair_files(path: Path | None, files: Mapping[str, Any] | None, sides: Pair) -> dict[str, list[Path]]:
@@ -26,14 +27,11 @@ def find_pair_files(path: Path | None, files: Mapping[str, Any] | None, sides: P
         return named
     folder = Path(str(path)).expanduser()
     present = visible_files(folder)
-    has_mark = next(
-        (one for one in (_has_suffix, _has_word) if any(one(sides[0], path) for path in present)), None
-    )
+    marks = (one for one in (_has_suffix, _has_word) if any(one(sides[0], path) for path in present))
+    has_mark = next(marks, None)
     if has_mark is None and any(_has_suffix("tsv", path) for path in present):
-        return {
-            split: [one]
-            for split, one in find_splits(folder, "{}.tsv", partial(_has_suffix, "tsv"), files).items()
-        }
+        tabbed = find_splits(folder, "{}.tsv", partial(_has_suffix, "tsv"), files)
+        return {split: [one] for split, one in tabbed.items()}
     try:
         sources, targets = (_find_side(folder, files, sides, at, has_mark or _has_suffix) for at in (0, 1))
     except UsageError as error:
@@ -88,10 +86,12 @@ def _aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
 
 def _tabbed(path: Path, encoding: str) -> Iterator[Pair]:
     """Further columns, such as a credit, are passed over."""
+    cells = (cell for line in lines(read_text(path, encoding)) for cell in line.split("\t") if cell.strip())
+    is_all_quoted = all(map(_QUOTED.fullmatch, cells))
     numbered = total = 0
     for number, line in enumerate(lines(read_text(path, encoding)), 1):
         if line.strip():
-            source, *others = line.split("\t")
+            source, *others = (_unquoted(cell, is_all_quoted) for cell in line.split("\t"))
             if not others:
                 raise UsageError(
                     f"{path}, line {number} has no tab. Each line must be a source, a tab and a target."
@@ -102,6 +102,12 @@ def _tabbed(path: Path, encoding: str) -> Iterator[Pair]:
         raise UsageError(
             f"The first column of {path} holds numbers. The source and the target must come first."
         )
+
+
+def _unquoted(cell: str, is_all_quoted: bool) -> str:
+    """A sentence may be a quotation, so the marks go only where they are surely a spreadsheet's."""
+    quoted = _QUOTED.fullmatch(cell)
+    return quoted[1].replace('""', '"') if quoted and (is_all_quoted or '""' in quoted[1]) else cell
 
 
 def is_held_out(pair: Pair) -> bool:
