@@ -4,12 +4,15 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
-from helpers import POINTS, SIGNALLER, refused, stop_and_resume, train, values
+import steadytrain
+from helpers import COMMON, POINTS, SIGNALLER, refused, stop_and_resume, tensorboard_media, train, values
 from steadytrain.contracts import Shard
 from steadytrain.data import Datasets
+from steadytrain.data.labels import class_labels, sample_weights
 from steadytrain.errors import UsageError
+from steadytrain.tasks import Classification
 from toys import Stream
 
 LABELS = torch.tensor([0] * 160 + [1] * 30 + [2] * 9 + [3])
@@ -100,3 +103,22 @@ def test_a_cut_dataset_validates_and_resumes(monkeypatch):
     assert len(values("straight", "val/accuracy")) == 2
     stop_and_resume(monkeypatch, 5, *overrides, "data.folds=3", "data.fold=1", like="straight")
     assert "cannot change data.fold" in refused("train", "resume=stopped", "data.fold=2")
+
+
+def test_the_class_is_the_field_that_the_task_takes():
+    samples = [{"x": torch.ones(2) * at, "y": int(at < 10), "label": at % 2} for at in range(100)]
+    settings = ("data.valid_fraction=0.5", "trainer.max_epochs=1", *COMMON)
+    task = Classification(target_key="y", input_key="x")
+    for seed in range(3):
+        objects = {"model": torch.nn.Linear(2, 2), "train": samples, "task": task}
+        steadytrain.fit(*settings, f"data.split_seed={seed}", f"run_dir={seed}", **objects)
+        ((_, matrix),) = tensorboard_media(str(seed))["val/confusion_matrix"]
+        assert sum(map(int, matrix.splitlines()[-1].split()[1:])) == 5
+
+
+def test_an_index_is_no_class_and_a_subset_keeps_its_weights():
+    indexed = [(torch.ones(1), at % 2, at) for at in range(100)]
+    assert class_labels(indexed) is None
+    whole = TensorDataset(torch.arange(4))
+    whole.weights = [1, 2, 3, 4]
+    assert sample_weights(Subset(whole, [3, 1])).tolist() == [4, 2]

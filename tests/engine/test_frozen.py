@@ -1,6 +1,7 @@
 """Frozen tensors are stored once and never copied, and a run cannot tell."""
 
 import json
+import os
 import shutil
 import weakref
 from pathlib import Path
@@ -34,6 +35,7 @@ from helpers import (
     wait_until,
 )
 from steadytrain.boundary.stored import checksum
+from steadytrain.contracts import Policy
 from steadytrain.engine import evaluation, frozen
 from steadytrain.tasks import Classification
 
@@ -90,6 +92,18 @@ def test_they_are_stored_once_and_resume_exactly(monkeypatch):
         assert f"frozen weights in {file.absolute()}" in refused(*words)
     shutil.copy(Path("stopped/frozen", file.name), file)
     train("resume=moved", "trainer.max_epochs=3")
+
+
+def test_a_file_damaged_in_mid_run_is_written_again():
+    class Damager(Policy):
+        def epoch_started(self, event):
+            with max(Path("run/frozen").iterdir(), key=os.path.getsize).open("r+b") as file:
+                file.write(b"damage")
+
+    overrides = (one for one in SGD if one != "model=custom")
+    run = steadytrain.fit(*overrides, "run_dir=run", model=seeded(Adapted), policies=[Damager()])
+    assert run.status == "completed"
+    assert torch.equal(state("run")["shared"]["model"]["body.2.weight"], seeded(Adapted).body[2].weight)
 
 
 class Copies(TorchFunctionMode):

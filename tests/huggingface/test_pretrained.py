@@ -74,9 +74,8 @@ def assert_exports_give_the_runs_outputs(run, kind, base=None):
         assert list(model.config.id2label.values()) == classes
     if base:
         command("export", run, "adapter", "--format", "hf")
-        fresh = head.from_pretrained(
-            base, **({"num_labels": len(classes), "ignore_mismatched_sizes": True} if classes else {})
-        )
+        config = transformers.AutoConfig.from_pretrained("adapter/base")
+        fresh = head.from_pretrained(base, config=config, ignore_mismatched_sizes=True)
         assert not torch.allclose(fresh(**inputs).logits, expected, atol=1e-3)
         torch.testing.assert_close(
             peft.PeftModel.from_pretrained(fresh, "adapter")(**inputs).logits, expected, rtol=1e-4, atol=1e-4
@@ -87,9 +86,9 @@ def assert_exports_give_the_runs_outputs(run, kind, base=None):
     ("kind", "lora"),
     [
         ("gpt2", True),
-        ("t5", False),
         ("distilbert", True),
-        ("resnet", True),
+        pytest.param("t5", False, marks=slow),
+        pytest.param("resnet", True, marks=slow),
         pytest.param("gpt2", False, marks=slow),
         pytest.param("t5", True, marks=slow),
         pytest.param("distilbert", False, marks=slow),
@@ -109,6 +108,7 @@ def test_it_trains_resumes_without_its_source_and_exports(kind, lora, monkeypatc
     assert_exports_give_the_runs_outputs("stopped", kind, "elsewhere" if lora else None)
 
 
+@slow
 def test_the_losses_are_the_models_own_and_generate_is_its_greedy_search():
     import transformers
 
@@ -249,6 +249,25 @@ def test_an_adapter_whose_base_has_changed_must_be_merged():
     assert "Add --merge" in refused("export", "run", "adapter", "--format", "hf", "--checkpoint", "last")
     assert not Path("adapter").exists()
     assert "not empty" in refused("export", "run", "gpt2", "--format", "hf")
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_a_tied_weight_is_not_merged_and_its_export_has_the_changed_config():
+    import peft
+    import transformers
+
+    changes = (
+        "model.lora={r: 2, target_modules: [c_attn, lm_head]}",
+        "model.config={activation_function: tanh}",
+    )
+    train(*tiny("gpt2"), *SHORT, *changes, "run_dir=run")
+    assert "lm_head has an adapter, and shares" in refused("export", "run", "a", "--format", "hf", "--merge")
+    command("export", "run", "adapter", "--format", "hf")
+    config = transformers.AutoConfig.from_pretrained("adapter/base")
+    base = transformers.AutoModelForCausalLM.from_pretrained("gpt2", config=config)
+    exported, tokens = peft.PeftModel.from_pretrained(base, "adapter"), torch.arange(8)[None]
+    torch.testing.assert_close(exported(tokens).logits, steadytrain.load("run").model(tokens).logits)
 
 
 @slow

@@ -1,6 +1,7 @@
 """Loggers beside TensorBoard: the protocol, and W&B and MLflow read back through their own libraries."""
 
 import json
+import shutil
 import struct
 from pathlib import Path
 
@@ -43,6 +44,17 @@ def test_a_logger_follows_resumes_and_rollbacks(monkeypatch):
         ["close", "completed", True],
     ]
     assert [step for _, axis, step in diary("write") if axis == "step"] == [*range(1, 10), *range(5, 13)]
+
+
+def test_a_moved_run_keeps_its_id_and_a_copy_gets_another():
+    train(*POINTS, DIARY, "trainer.max_steps=1", "run_dir=run")
+    shutil.move("run", "moved")
+    train("resume=moved", "trainer.max_steps=2")
+    shutil.copytree("moved", "copy")
+    train("resume=copy", "trainer.max_steps=3", "trust=true")
+    train("resume=moved", "trainer.max_steps=3")
+    first, moved, copy, again = (call[1] for call in diary("open"))
+    assert first == moved == again != copy
 
 
 def test_a_failing_logger_ends_no_run_and_changes_no_number(monkeypatch):

@@ -26,10 +26,14 @@ from steadytrain.tensors import map_tensors
 log = logging.getLogger(__name__)
 
 
-def share_cuts(data: Any, node: Config, seed: int) -> None:
-    """Call it once `data` is built from `node`, while the generators are as that left them."""
-    if not isinstance(data, Datasets):
-        return
+def settle_splits(data: Any, config: Config) -> None:
+    """Call it once `data` is built, while the generators are as that left them."""
+    if isinstance(data, Datasets):
+        data.target_key = live.described(config["task"]).get("target_key")
+        _share_cuts(data, config["data"], config["seed"])
+
+
+def _share_cuts(data: Datasets, node: Config, seed: int) -> None:
     nodes = {name: node.get(name) for name in ("train", "valid", "test")}
     nodes |= {f"valid_sets.{name}": one for name, one in entries(node, "valid_sets").items()}
     nodes = {key: one for key, one in nodes.items() if isinstance(one, dict) and live.content_of(one) is None}

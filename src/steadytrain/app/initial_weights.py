@@ -36,6 +36,7 @@ def find_origin(config: Config) -> Origin | None:
         if config.get("init_skip"):
             raise UsageError("init_skip would have no effect without init_from.")
         return None
+    given = re.sub(r"/checkpoints/step_0*(\d+)(/|/shared\.pt)?$", r"@\1", given)
     if os.path.isfile(given):
         return Origin(Path(given), None)
     at = None if os.path.exists(given) else re.fullmatch(r"(.+)@(\w+)", given)
@@ -84,6 +85,7 @@ def _matching(patterns: Sequence[str], names: Sequence[str]) -> dict[str, None]:
 
 def _check_fit(own: State, weights: State, lacking: Collection[str], origin: Origin) -> None:
     problems = [f"{name} is not among them" for name in lacking]
+    trained = {name for name, one in own.items() if getattr(one, "requires_grad", False)}
     for name, value in weights.items():
         if name not in own:
             problems.append(f"{name} is not in the model")
@@ -91,6 +93,8 @@ def _check_fit(own: State, weights: State, lacking: Collection[str], origin: Ori
             problems.append(
                 f"size mismatch: {name} is {tuple(value.shape)}, and the model's is {tuple(own[name].shape)}"
             )
+        elif isinstance(value, Tensor) and name in trained and value.isnan().any():
+            problems.append(f"{name} holds NaN")
     if problems:
         if len(problems) > 12:
             problems[12:] = [f"and {len(problems) - 12} more"]
@@ -120,4 +124,10 @@ def _read_file(path: Path, model: nn.Module) -> State:
     for prefix in ("module.", "_orig_mod.", "model."):  # of DDP, torch.compile and Lightning
         if all(name.startswith(prefix) and name not in own_names for name in weights):
             weights = {name.removeprefix(prefix): value for name, value in weights.items()}
-    return weights
+    return weights if weights.keys() & own_names else _within_its_part(weights, model)
+
+
+def _within_its_part(weights: State, model: nn.Module) -> State:
+    """A backbone's own file has none of the model's names."""
+    parts = [name for name, part in model.named_children() if part.state_dict().keys() & weights.keys()]
+    return {f"{parts[0]}.{name}": value for name, value in weights.items()} if len(parts) == 1 else weights

@@ -20,7 +20,7 @@ from steadytrain.app.checking import check_config
 from steadytrain.app.components import PLAIN, Config
 from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.continuing import Changes, Past, compare, read_past
-from steadytrain.app.cuts import share_cuts
+from steadytrain.app.cuts import settle_splits
 from steadytrain.app.implied import fill_in
 from steadytrain.app.initial_weights import find_origin, load_initial
 from steadytrain.app.invocation import Invocation
@@ -91,7 +91,7 @@ class Job:
             raise UsageError(
                 "data._target_ must be a steadytrain.contracts.Data. For a torch Dataset, use data=dataset."
             )
-        share_cuts(data, self.config["data"], self.config["seed"])
+        settle_splits(data, self.config)
         self._data = data
         source = self._saved_in if self._has_state else (origin := find_origin(self.config)) and origin.run
         data.prepare(source.data if source else None)

@@ -83,7 +83,7 @@ def _grid(images: np.ndarray) -> np.ndarray:
 def _binned(histogram: Histogram, name: str) -> Histogram:
     values = _array(histogram.values).astype(np.float64).ravel()
     if histogram.edges is None:
-        values = values[np.isfinite(values)]
+        values = values[np.isfinite(values)].clip(-1e300, 1e300)  # so that their range is finite too
         low, high = (values.min(), values.max()) if len(values) else (0, 1)
         edges = np.linspace(low, high, _BINS + 1)
         return Histogram(np.histogram(values, edges)[0].tolist(), edges.tolist())

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
-from steadytrain.data.labels import class_labels
+from steadytrain.data.labels import class_labels, sample_weights
 from steadytrain.data.map_stream import Fetcher, MapStream
 from steadytrain.data.splitting import Splitting
 from steadytrain.data.streams import HELD_OUT_SEED, Order, further_splits, note_place
@@ -41,10 +41,11 @@ class Datasets(Splitting, Data):
     collate: Any = None  # a function, or its dotted path
 
     domain = "samples"
+    target_key: str | None = field(default=None, init=False)  # the task's, which tells a dict's class
 
     @cached_property
     def _labels(self) -> np.ndarray | None:
-        return class_labels(self.train)
+        return class_labels(self.train, self.target_key)
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
@@ -132,7 +133,7 @@ class Datasets(Splitting, Data):
         rows = self._rows.get(split)
         order = Order(len(dataset), rows, None if rows is None else HELD_OUT_SEED)
         if training:
-            weights = dataset.weights if self.sampler and hasattr(dataset, "weights") else None
+            weights = sample_weights(dataset) if self.sampler else None
             order = self._training_order(
                 len(dataset), rows, lambda: self._labels, weights, seed, self.shuffle
             )

@@ -1,7 +1,7 @@
 """Classes: that of each sample of a user's dataset, for a split or a sampler; and those of a model's outputs."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -15,23 +15,31 @@ from steadytrain.randomness import derive_seed, generators_preserved, seed_host
 log = logging.getLogger(__name__)
 
 
-def class_labels(dataset: Any) -> np.ndarray | None:
+def class_labels(dataset: Any, target_key: str | None = None) -> np.ndarray | None:
     """None unless each sample's target is one whole number or name."""
     if isinstance(dataset, Subset):
-        labels = class_labels(dataset.dataset)
+        labels = class_labels(dataset.dataset, target_key)
         return None if labels is None else labels[np.asarray(dataset.indices)]
     if type(dataset).__getitem__ is TensorDataset.__getitem__:
         return _as_classes(dataset.tensors[-1], len(dataset)) if len(dataset.tensors) > 1 else None
     for name in ("targets", "labels"):  # `labels` may also be the names of the classes
         if (labels := _as_classes(getattr(dataset, name, ()), len(dataset))) is not None:
             return labels
+    keys = (target_key, "target", "label", "labels")
     with generators_preserved():
-        if _class_of(dataset, 0) is None:
+        if _class_of(dataset, 0, keys) is None:
             return None
         log.info(
             "Data: reading every sample for its class. A `targets` attribute on the dataset spares this."
         )
-        return _as_classes([_class_of(dataset, index) for index in range(len(dataset))], len(dataset))
+        return _as_classes([_class_of(dataset, index, keys) for index in range(len(dataset))], len(dataset))
+
+
+def sample_weights(dataset: Any) -> Any:
+    if isinstance(dataset, Subset) and not hasattr(dataset, "weights"):
+        weights = sample_weights(dataset.dataset)
+        return None if weights is None else np.asarray(weights)[np.asarray(dataset.indices)]
+    return getattr(dataset, "weights", None)
 
 
 def _as_classes(values: Any, size: int) -> np.ndarray | None:
@@ -39,10 +47,11 @@ def _as_classes(values: Any, size: int) -> np.ndarray | None:
         labels = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
     except (ValueError, TypeError):  # ragged, as boxes are
         return None
-    return labels if labels.shape == (size,) and labels.dtype.kind in "biuU" else None
+    fits = labels.shape == (size,) and labels.dtype.kind in "biuU"
+    return labels if fits and len(np.unique(labels)) < size else None  # if all differ, they are indices
 
 
-def _class_of(dataset: Any, index: int) -> int | str | None:
+def _class_of(dataset: Any, index: int, keys: Sequence[Any]) -> int | str | None:
     seed_host(derive_seed("class", index))
     try:
         sample = dataset[index]
@@ -50,7 +59,7 @@ def _class_of(dataset: Any, index: int) -> int | str | None:
         note_place(error, "train", f"sample {index}")
         raise
     if isinstance(sample, Mapping):
-        target = next((sample[key] for key in ("target", "label", "labels") if key in sample), None)
+        target = next((sample[key] for key in keys if key in sample), None)
     else:
         target = sample[-1] if isinstance(sample, tuple | list) and len(sample) > 1 else None
     target = target.item() if isinstance(target, Tensor | np.ndarray) and not target.ndim else target

@@ -90,7 +90,8 @@ class Splitting:
             return Order(size, rows, seed, _checked(weights, size, chosen))
         if (classes := labels()) is None:
             raise UsageError(
-                "data.sampler=balanced needs a class for each sample. For weights, use data.sampler=weighted."
+                "data.sampler=balanced needs a class for each sample, as in a dataset's `targets` attribute. "
+                "For weights, use data.sampler=weighted."
             )
         _, inverse, counts = np.unique(classes[chosen], return_inverse=True, return_counts=True)
         return Order(size, rows, seed, 1 / counts[inverse])

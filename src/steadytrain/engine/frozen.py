@@ -1,18 +1,22 @@
 """Keeps frozen tensors out of every copy of the state: each is written to the run's folder once."""
 
+import logging
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, filterfalse
+from pathlib import Path
 
 from torch import Tensor, nn
 
 from steadytrain.boundary.side_effects import is_dense
-from steadytrain.boundary.stored import Stored, checksum, write_bytes
+from steadytrain.boundary.stored import Stored, checksum, is_sound, write_bytes
 from steadytrain.contracts import State
 from steadytrain.processes import Processes
 from steadytrain.runs import RunFolder
 from steadytrain.runs.snapshots import identity
 from steadytrain.runs.storage import map_weights
 from steadytrain.tensors import is_sharded, whole
+
+log = logging.getLogger(__name__)
 
 # Less is not worth a file. Most small buffers are statistics, which soon move.
 _PARAMETER_BYTES, _BUFFER_BYTES, _TOTAL_BYTES = 2**10, 2**16, 2**16
@@ -79,6 +83,13 @@ class FrozenTensors:
             self._entries[tensor].version = None if tensor in changed else tensor._version
         return {tensor: self._entries[tensor].stored for tensor in (*steady, *new)}
 
+    def mend(self) -> None:
+        """Writes again a file that was damaged in mid-run, while memory still has its values."""
+
+        if paths := {one.path for one in self.look().values()}:
+            self._processes.on_main(lambda: _remove_damaged(paths))
+            self.look()
+
     def set_apart(self, state: State) -> State:
         """The state, with a stand-in for each tensor that has a file."""
         if not (stored := {identity(tensor): one for tensor, one in self.look().items()}):
@@ -136,3 +147,9 @@ class FrozenTensors:
             return path.name
 
         return Stored(self._folder.frozen / self._processes.on_main(write), tensor.dtype, tensor.shape, name)
+
+
+def _remove_damaged(paths: set[Path]) -> None:
+    for path in filterfalse(is_sound, paths):
+        log.warning("%s was damaged, and is written again.", path)
+        path.unlink(missing_ok=True)

@@ -596,6 +596,7 @@ class Trainer:
             self.checkpoints.wait()
             if outcome.status != "diverged":  # whose state is not worth saving
                 self.checkpoints.check_folder()
+                self.frozen.mend()
             tested = score_test_split(self) if outcome.exit_code == 0 else {}
             if tested is None:
                 self.requests.agree()

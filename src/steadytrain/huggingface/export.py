@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import UsageError
-from steadytrain.huggingface.lora import base_checksum
+from steadytrain.huggingface.lora import base_checksum, tied_weights
 from steadytrain.huggingface.source import Source, quietly
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,8 @@ def write_pretrained(
     has_adapter = hasattr(model, "peft_config") and hasattr(model, "merge_and_unload")
     if merge and not has_adapter:
         raise UsageError("--merge is for a run with LoRA, and this model has no adapter.")
+    if merge:
+        _check_mergeable(model)
     if has_adapter and not merge and source and source.facts.get("base_checksum") != base_checksum(model):
         raise UsageError(
             f"This run's weights differ from those of {source.facts['name']} in more than the adapter. Add --merge."
@@ -30,8 +32,19 @@ def write_pretrained(
         if has_adapter and not merge:
             model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub
             (folder / "README.md").unlink(missing_ok=True)  # an empty form
+            model.config.save_pretrained(folder / "base")  # with the classes, and what model.config changed
         else:
             (model.merge_and_unload() if merge else model).save_pretrained(folder)
         if source:
             source.save_preprocessing(folder)
     return "adapter" if has_adapter and not merge else "model"
+
+
+def _check_mergeable(model: Any) -> None:
+    tied = tied_weights(model)
+    for name, module in model.get_base_model().named_modules():
+        if hasattr(module, "base_layer") and module.get_base_layer().weight in tied:
+            raise UsageError(
+                f"{name} has an adapter, and shares its weight with another layer, which --merge would change too. "
+                "Export the adapter, without --merge."
+            )

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -29,7 +30,8 @@ def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifie
     heads = _heads(model, source, classifies)
     arguments = {"task_type": _TASK_TYPES.get(source.facts["head"]), "lora_alpha": 2 * settings.get("r", 8)}
     if model.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
-        layers = (name for name, one in model.named_modules() if _takes_lora(one))
+        tied = tied_weights(model)
+        layers = (name for name, one in model.named_modules() if _takes_lora(one) and one.weight not in tied)
         arguments["target_modules"] = [name for name in layers if not _is_inside(f"{name}.", heads)]
     arguments |= {**settings, "modules_to_save": [*heads, *(settings.get("modules_to_save") or ())] or None}
     if source.is_saved:
@@ -65,6 +67,12 @@ def _is_inside(name: str, modules: Collection[str]) -> bool:
 
 def _takes_lora(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
+
+
+def tied_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Those of more than one module."""
+    owners = Counter(one for module in model.modules() for one in module.parameters(recurse=False))
+    return {one for one, count in owners.items() if count > 1}
 
 
 def base_checksum(model: Any) -> str:

@@ -4,6 +4,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -50,7 +51,10 @@ class Trackers:
 
     def _describe_run(self) -> LoggedRun:
         folder = self._folder
-        folder.update(id=(run_id := folder.record().get("id") or uuid.uuid4().hex))
+        run_id = folder.record().get("id")
+        if run_id is None or _is_copy(folder):
+            run_id = uuid.uuid4().hex
+        folder.update(id=run_id, id_used_in=str(folder.path))
         config = yaml.safe_load(folder.config.read_text(encoding="utf-8")) if folder.config.exists() else {}
         return LoggedRun(run_id, folder.path, dict(leaves(config)), self._lines)
 
@@ -84,3 +88,12 @@ class Trackers:
             return False
         self._resting.pop(name, None)
         return True
+
+
+def _is_copy(folder: RunFolder) -> bool:
+    """A moved run goes on in its tracker. A copy would mix its curves with the original's."""
+    record = folder.record()
+    with suppress(OSError, UsageError):
+        original = RunFolder(record.get("id_used_in", folder.path))
+        return not original.path.samefile(folder.path) and original.record().get("id") == record["id"]
+    return False

@@ -32,7 +32,7 @@ class WandB(Logger):
         self._run: Any = None
 
     def open(self, run: LoggedRun) -> None:
-        self._note = run.folder / "wandb" / "safe.json"
+        self._note = run.folder / "wandb" / f"safe-{run.id[:16]}.json"
         if self._run is None:
             self._run = self._wandb.init(
                 id=run.id[:16],

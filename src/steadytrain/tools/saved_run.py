@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from steadytrain.app import live
 from steadytrain.app.building import build
 from steadytrain.app.checking import resolve
-from steadytrain.app.cuts import share_cuts
+from steadytrain.app.cuts import settle_splits
 from steadytrain.app.pretrained import offered_source
 from steadytrain.app.secrets import Secrets
 from steadytrain.app.trust import read_trusted
@@ -76,7 +76,7 @@ class SavedRun:
         facts = self._put_objects(objects or {})
         self.pretrained = offered_source(self.config, self.folder.data)
         self.data = build("data", self.config["data"], **self.pretrained)
-        share_cuts(self.data, self.config["data"], self.config["seed"])
+        settle_splits(self.data, self.config)
         try:
             self.data.restore(self.folder.data)
         except FileNotFoundError as error:
