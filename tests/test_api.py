@@ -169,6 +169,7 @@ def test_other_objects_are_not_taken_for_the_runs(caplog):
     assert caplog.text.count("not the valid set that the run had") == 1
 
 
+@pytest.mark.slow
 def test_load_asks_only_for_what_it_needs():
     fit("run_dir=live", model=seeded(Tuned), task=Classification())
     assert steadytrain.load("live").history("val/loss") == values("live", "val/loss")

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 import ordinary
 import steadytrain
 from helpers import OWN, POINTS, SIGNALLER, record, refused, stop_and_resume, train, values
-from steadytrain.app.cuts import share_cuts
+from steadytrain.app.cuts import settle_splits
 from steadytrain.data import Datasets
 from steadytrain.improvement import known_mode
 from steadytrain.policies import EarlyStop
@@ -168,7 +168,8 @@ def test_splits_that_cut_one_table_get_the_same_cut(by):
 def test_samples_that_are_objects_get_the_same_cut():
     node = {split: {"_target_": "ordinary.Graphs", "part": at} for at, split in enumerate(("train", "valid"))}
     seed_everything(0)
-    share_cuts(data := Datasets(train=ordinary.Graphs(0), valid=ordinary.Graphs(1)), node, 0)
+    data = Datasets(train=ordinary.Graphs(0), valid=ordinary.Graphs(1))
+    settle_splits(data, {"data": node, "seed": 0, "task": {}})
     assert sorted(data.train.part.indices + data.valid.part.indices) == list(range(60))
 
 

@@ -20,6 +20,7 @@ from steadytrain.runs.storage import _checksum
 SECRET = "hunter2-s3cr3t"
 
 
+@pytest.mark.slow
 def test_a_secret_reaches_no_file_and_a_resume_reads_it_again(monkeypatch):
     run = (
         *POINTS,
@@ -160,6 +161,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{at + 1}: &a{at + 1} [{f'*a{at}, ' * 9}x]
 HUGE = 2**33  # a sparse file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "told"),
     [

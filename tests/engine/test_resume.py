@@ -51,6 +51,7 @@ def test_a_stop_at_every_step_of_two_epochs(monkeypatch):
         assert_same_run("straight", f"at{step}")
 
 
+@pytest.mark.slow
 def test_across_the_ntasgd_switch(monkeypatch):
     overrides = (
         *TWO_EPOCHS,
@@ -129,6 +130,7 @@ def test_a_stop_during_validation(monkeypatch):
     assert_same_run("straight", "stopped")
 
 
+@pytest.mark.slow
 def test_loader_workers_change_nothing(monkeypatch):
     overrides = (*POINTS, "+data.train.jitter=0.5", "model.dropout=0.2", SIGNALLER)
     train(*overrides, "run_dir=straight")

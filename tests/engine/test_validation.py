@@ -144,6 +144,7 @@ RANKED = (
 )
 
 
+@pytest.mark.slow
 def test_a_stop_before_or_during_a_validation_changes_nothing(monkeypatch):
     train(*RANKED, "run_dir=straight")
     monkeypatch.setenv("SIGNAL_AT", "4,5,12")
@@ -176,6 +177,7 @@ def test_a_run_extended_from_its_best_step_keeps_that_checkpoint():
     assert json.loads(command("evaluate", "extended").out)["step"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["word", "bpe"])
 def test_a_further_text_is_scored_as_it_would_be_as_the_validation_set(level, monkeypatch):
     Path("corpus").mkdir()

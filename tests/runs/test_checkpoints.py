@@ -125,6 +125,7 @@ def start_held():
     return trainer
 
 
+@pytest.mark.slow
 def test_a_watcher_scores_every_checkpoint_and_decides_the_best():
     train(*UNVALIDATED[:-1], "trainer.validate=true", "run_dir=validated")
     trainer = start_held()

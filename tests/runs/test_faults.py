@@ -58,7 +58,14 @@ def held(*overrides):
     return process
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SIGTERM",
+        "SIGINT",
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ("SIGUSR1", "SIGUSR2", "SIGHUP")),
+    ],
+)
 def test_a_signal_saves_and_prints_the_resume_command(name, straight):
     # To the whole group, loader workers included, as a terminal or a scheduler sends it.
     process = held("data.num_workers=1")
@@ -81,6 +88,7 @@ def test_a_second_ctrl_c_leaves_at_once(straight):
     assert_same_run(straight, "run")
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_but_a_dead_one_does_not_block(straight):
     process = held("data.num_workers=1")
     wait_until(lambda: record("run")["step"] == 4)

@@ -73,6 +73,7 @@ def test_export_writes_the_scored_weights(moved):
     torch.testing.assert_close(tied.state_dict(), weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_generate_samples(moved):
     def generate(*flags):
         return command("generate", moved, "--prompt", "one two", *flags).out
