@@ -1,6 +1,5 @@
 """Ranks a sweep's settings by validation, as a table, leaderboard.csv, and TensorBoard's HParams page."""
 
-import csv
 import io
 import math
 import re
@@ -17,6 +16,7 @@ from steadytrain.limits import read_yaml_text
 from steadytrain.loggers import events
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.folder import step_name
+from steadytrain.spreadsheets import write_rows
 from steadytrain.sweeps.folder import SweepFolder, SweepJob
 
 
@@ -148,17 +148,11 @@ def _is_number(text: str) -> bool:
     return re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
-    formula = isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@") and not _is_number(cell)
-    return f"'{cell}" if formula else cell
-
-
 def publish_ranking(sweep: SweepFolder, default_threads: int) -> str:
     """Writes leaderboard.csv and the HParams events, and returns the summary to print."""
     board = Leaderboard(sweep.jobs())
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([map(_as_text, row) for row in board.table()])
+    write_rows(text, board.table())
     write_text(sweep.path / "leaderboard.csv", text.getvalue())
     _write_hparams(sweep, board)
     cells = [[show(cell) for cell in row[:-1]] for row in board.table()]

@@ -1,8 +1,6 @@
 """`steadytrain predict`."""
 
-import csv
 import logging
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -20,6 +18,7 @@ from steadytrain.data.predicting import Predictable
 from steadytrain.engine.hardware import autocast
 from steadytrain.errors import UsageError
 from steadytrain.files import replacing
+from steadytrain.spreadsheets import write_rows
 from steadytrain.tasks import Regression
 from steadytrain.tensors import to_device
 from steadytrain.tools.saved_run import SavedRun
@@ -27,8 +26,6 @@ from steadytrain.tools.saved_run import SavedRun
 log = logging.getLogger(__name__)
 
 _OTHER_FORMATS = (".parquet", ".tsv", ".xlsx", ".json", ".jsonl", ".gz")
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?")
 
 
 def main(options: Namespace) -> None:
@@ -46,13 +43,12 @@ def main(options: Namespace) -> None:
     run.load(checkpoint := choose_checkpoint(run.folder, options.checkpoint), options.weights)
     added = ["prediction", *(f"probability_{name}" for name in classes or ())]
     with _opened(options.output) as file:
-        writer = csv.writer(file, lineterminator="\n")
         for inputs, cells in run.data.unlabelled(source, options.encoding, options.decimal):
             if not count:
-                writer.writerow(map(_as_text, [*(_renamed(name, added) for name in cells), *added]))
+                write_rows(file, [[*(_renamed(name, added) for name in cells), *added]])
             answers = _answers(run, _outputs(run, inputs), classes)
-            for *repeated, answer in zip(*cells.values(), answers, strict=True):
-                writer.writerow(map(_as_text, [*repeated, *answer]))
+            rows = zip(*cells.values(), answers, strict=True)
+            write_rows(file, ([*repeated, *answer] for *repeated, answer in rows))
             count += len(answers)
     log.info("Predicted %s rows with the weights of step %d.", f"{count:,}", checkpoint.step)
 
@@ -97,9 +93,3 @@ def _answers(run: SavedRun, outputs: Any, classes: Sequence[str] | None) -> list
 
 def _renamed(name: str, taken: Sequence[str]) -> str:
     return f"{name}_in_input" if name in taken else name
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that begins like a formula, unless an apostrophe comes first."""
-    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell
