@@ -93,11 +93,15 @@ def _binned(histogram: Histogram, name: str) -> Histogram:
     return Histogram(values.tolist(), edges.tolist())
 
 
-def png(image: Image) -> bytes:
+def to_pillow(image: Image) -> Any:
     import PIL.Image
 
-    file, pixels = io.BytesIO(), image.pixels
-    PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return PIL.Image.fromarray(image.pixels[..., 0] if image.pixels.shape[2] == 1 else image.pixels)
+
+
+def png(image: Image) -> bytes:
+    file = io.BytesIO()
+    to_pillow(image).save(file, "PNG")
     return file.getvalue()
 
 

@@ -9,9 +9,8 @@ from typing import Any
 class Image:
     """A tensor or an array, of floats from 0 to 1 or of bytes, or a Pillow image. A batch becomes a grid."""
 
-    pixels: (
-        Any  # (height, width), with channels before or after; a logger gets (height, width, channels) bytes
-    )
+    # (height, width), with channels before or after; a logger gets (height, width, channels) bytes
+    pixels: Any
 
 
 @dataclass(frozen=True)

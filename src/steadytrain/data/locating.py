@@ -36,6 +36,11 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
 
 
+def listed(names: Any) -> list[str]:
+    """A setting that takes no name, one, or a list."""
+    return [] if names is None else list(map(str, names if isinstance(names, list) else [names]))
+
+
 def chosen_names(files: Mapping[str, Any] | None) -> dict[str, list[str]]:
     """The entries of `data.files` that are set."""
     chosen = {}
@@ -43,7 +48,7 @@ def chosen_names(files: Mapping[str, Any] | None) -> dict[str, list[str]]:
         if split not in SPLIT_WORDS:
             raise UsageError(f"Unknown key data.files.{split}. {suggest(str(split), SPLIT_WORDS)}")
         if names is not None:
-            chosen[split] = list(map(str, names if isinstance(names, list) else [names]))
+            chosen[split] = listed(names)
     return chosen
 
 

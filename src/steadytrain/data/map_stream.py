@@ -66,7 +66,7 @@ class MapStream(IndexedStream):
     def __init__(self, fetcher: Fetcher, order: Order, size: int, drop_last: bool, workers: int) -> None:
         super().__init__()
         self._fetcher, self._size, self._order, self._workers = fetcher, size, order, workers
-        self._length = len(order) // size if drop_last else -(-len(order) // size)
+        self._length = order.batch_count(size, drop_last)
         self._loaded: Any = None
 
     def length(self, pass_index: int) -> int:

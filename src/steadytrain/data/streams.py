@@ -52,6 +52,9 @@ class Order:
     def __len__(self) -> int:
         return self.size if self.rows is None else len(self.rows)
 
+    def batch_count(self, batch_size: int, drop_last: bool = False) -> int:
+        return len(self) // batch_size if drop_last else -(-len(self) // batch_size)
+
     def draws(self, pass_index: int) -> np.ndarray:
         """Each is an index, plus a multiple of `size` that tells the repeats of a sample apart."""
         rows = np.arange(self.size) if self.rows is None else self.rows
@@ -60,9 +63,8 @@ class Order:
         random = generator(self.seed, "order", pass_index)
         if self.weights is None:
             return rows[random.permutation(len(rows))]
-        return random.choice(rows, len(rows), p=self.weights / self.weights.sum()) + self.size * np.arange(
-            len(rows)
-        )
+        drawn = random.choice(rows, len(rows), p=self.weights / self.weights.sum())
+        return drawn + self.size * np.arange(len(rows))
 
     def indices(self, pass_index: int) -> np.ndarray:
         return self.draws(pass_index) % self.size

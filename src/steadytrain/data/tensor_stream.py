@@ -20,7 +20,7 @@ class TensorStream(IndexedStream):
     ) -> None:
         super().__init__()
         self._tensors, self._order, self._size, self._shard = tensors, order, size, shard
-        self._length = len(order) // size if drop_last else -(-len(order) // size)
+        self._length = order.batch_count(size, drop_last)
         self._block = max(1, min(256, _BLOCK_BYTES // (size * sum(tensor[0].nbytes for tensor in tensors))))
         self._ordered = (-1, torch.empty(0))
         self._ready: dict[tuple[int, int], tuple[list[int], tuple[Tensor, ...]]] = {}

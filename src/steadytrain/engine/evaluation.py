@@ -182,21 +182,22 @@ class Evaluator:
         """Adds to `media` those that this batch is the first to give."""
         if batch.filler:
             return None
-        output = self.forward(batch)
-        if not named_sums(output).keys() <= self._checked_names:
+        sums = named_sums(output := self.forward(batch))
+        if not sums.keys() <= self._checked_names:
             for name, one in take_media(output).items():
                 if name not in media:
                     media[name] = as_logged(one, f"Output.metrics['{name}']")
             check_output(output, len(batch.samples))
-            self._checked_names.update(named_sums(output))
+            sums = named_sums(output)  # now without the media
+            self._checked_names.update(sums)
         if not gathering:
-            return (named_sums(output),)
+            return (sums,)
         arrays = output.arrays
         # If a metric names one that is not there, all stay, so that the error can suggest another.
         if wanted is not None and all(one.outputs <= arrays.keys() for one in self._metrics):
             arrays = {name: array for name, array in arrays.items() if name in wanted}
         picked = [flatten(metric.pick(batch.data)) for metric in self._metrics]
-        return named_sums(output), list(batch.samples), flatten(arrays), picked
+        return sums, list(batch.samples), flatten(arrays), picked
 
     def _read(self, sums: dict[str, Any]) -> dict[str, float]:
         return dict(zip(sums, read_sums(list(sums.values()), self._device.type == "cpu"), strict=True))

@@ -85,7 +85,6 @@ class FrozenTensors:
 
     def mend(self) -> None:
         """Writes again a file that was damaged in mid-run, while memory still has its values."""
-
         if paths := {one.path for one in self.look().values()}:
             self._processes.on_main(lambda: _remove_damaged(paths))
             self.look()

@@ -1,7 +1,6 @@
 """metrics.jsonl, with one line per logged step or epoch, and all that mirrors it."""
 
 import heapq
-import json
 import os
 import shutil
 import time
@@ -13,10 +12,10 @@ from typing import Any, BinaryIO
 
 from steadytrain.boundary.media import apart, to_plain
 from steadytrain.contracts import Line, Logger, Values
-from steadytrain.errors import UsageError
 from steadytrain.files import replacing, to_json, writing
-from steadytrain.limits import LINE_BYTES, LimitError
+from steadytrain.limits import LINE_BYTES
 from steadytrain.loggers.events import EventFile
+from steadytrain.loggers.json_lines import read_json_lines
 from steadytrain.loggers.media import line_of, read_records
 from steadytrain.loggers.trackers import Trackers
 from steadytrain.runs.folder import RunFolder
@@ -25,25 +24,12 @@ _INDEX_KEYS = ("axis", "step", "epoch")
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines, with "nan" and "inf" as floats again. A torn end is left out."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, text in enumerate(iter(lambda: file.readline(LINE_BYTES + 1), b""), 1):
-            if len(text) > LINE_BYTES:
-                raise LimitError(f"{path}, line {number},", f"it is longer than {LINE_BYTES // 2**20} MB")
-            try:
-                line = {
-                    key: value if key in _INDEX_KEYS else float(value)
-                    for key, value in json.loads(text).items()
-                }
-            except (ValueError, AttributeError, TypeError, RecursionError, OverflowError) as error:
-                if text.endswith(b"\n") and file.read(1):
-                    raise UsageError(
-                        f"{path}, line {number} is damaged. Mend or delete that line."
-                    ) from error
-                return
-            yield line
+    """The lines, with "nan" and "inf" as floats again."""
+    return read_json_lines(path, LINE_BYTES, _with_floats)
+
+
+def _with_floats(line: Any) -> dict[str, Any]:
+    return {key: value if key in _INDEX_KEYS else float(value) for key, value in line.items()}
 
 
 def tags_of(line: dict[str, Any]) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """MLflow. Its x axis is the step, also for an epoch's values."""
 
-import io
 import math
 import os
 import re
@@ -9,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from steadytrain.boundary.media import apart, png
+from steadytrain.boundary.media import apart, to_pillow
 from steadytrain.contracts import Histogram, Image, LoggedRun, Logger, Media, Scalars, Values
 from steadytrain.errors import import_extra
 from steadytrain.files import Lock
@@ -101,9 +100,7 @@ class MLflow(Logger):
     def _upload(self, tag: str, step: int, media: Media) -> None:
         place = _place(tag, step, media)
         if isinstance(media, Image):
-            import PIL.Image
-
-            self._client.log_image(self._id, PIL.Image.open(io.BytesIO(png(media))), place)
+            self._client.log_image(self._id, to_pillow(media), place)
         elif isinstance(media, Histogram):
             self._client.log_dict(self._id, {"counts": media.values, "edges": media.edges}, place)
         else:

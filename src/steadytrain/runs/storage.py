@@ -193,7 +193,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def verify(path: Path) -> None:
+def verify(path: Path) -> dict[str, Any]:
+    """Returns the manifest."""
     manifest = read_manifest(path)
     for name, expected in manifest["files"].items():
         try:
@@ -208,6 +209,7 @@ def verify(path: Path) -> None:
                 f"{path} is damaged: its frozen weights in {file} are missing or do not match their checksum. "
                 "A new run of the same model and seed writes that file too, under the same name."
             )
+    return manifest
 
 
 def read_state(path: Path, lazily: bool = False) -> State:
@@ -215,8 +217,7 @@ def read_state(path: Path, lazily: bool = False) -> State:
 
     With `lazily`, a frozen tensor is a `Stored`, which `load_weights` reads straight into the model.
     """
-    verify(path)
-    verified, mapped = read_manifest(path).get("frozen", []), functools.cache(Stored.mapped)
+    verified, mapped = verify(path).get("frozen", []), functools.cache(Stored.mapped)
 
     def follow(value: Any) -> Any:
         if not (isinstance(value, list) and value and isinstance(value[0], str) and value[0] == _FROZEN):

@@ -98,7 +98,7 @@ class RowStream(IndexedStream):
         self._order, self._size, self._shard = order, size, shard
 
     def length(self, pass_index: int) -> int:
-        return -(-len(self._order) // self._size)
+        return self._order.batch_count(self._size)
 
     def plan(self, pass_index: int) -> Sequence[np.ndarray]:
         rows, seed = self._order.indices(pass_index), self._order.seed

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from steadytrain.contracts import BatchStream, Data, Shard
-from steadytrain.data.locating import chosen_names, file_checksums
+from steadytrain.data.locating import chosen_names, file_checksums, listed
 from steadytrain.data.predicting import Unlabelled
 from steadytrain.data.splitting import Splitting
 from steadytrain.data.streams import HELD_OUT_SEED, Order
@@ -100,7 +100,7 @@ class Table(Splitting, Data):
             raise UsageError("model=hf reads a table's text: name its column in data.text.")
         if self.text is not None and not self.pretrained:
             raise UsageError("data.text needs a pretrained model: add model=hf model.name=NAME.")
-        if self.text is not None and len(_listed(self.text)) not in (1, 2):
+        if self.text is not None and len(listed(self.text)) not in (1, 2):
             raise UsageError("data.text takes one column, or a list of two.")
         if self.text is not None and self.features is not None:
             raise UsageError(
@@ -110,7 +110,7 @@ class Table(Splitting, Data):
             raise UsageError("data.max_length is for data.text, so it would have no effect.")
         if self.weights and self.sampler in (None, "balanced"):
             raise UsageError("data.weights needs data.sampler=weighted.")
-        if key_of(self.target) in map(key_of, [*_listed(self.features), *_listed(self.text)]):
+        if key_of(self.target) in map(key_of, [*listed(self.features), *listed(self.text)]):
             raise UsageError(
                 f"data.target: '{self.target}' is also among the inputs, which would give the answer away."
             )
@@ -121,7 +121,7 @@ class Table(Splitting, Data):
         self._checksums = file_checksums(
             {f"{split}.{at}" if at else split: path for split, at, path in numbered}
         )
-        wanted, columns = [] if self.columns else _listed(self.target), _listed(self.columns)
+        wanted, columns = [] if self.columns else listed(self.target), listed(self.columns)
         for split, paths in files.items():
             try:
                 cells = joined([TableFile(path, wanted, columns, self.encoding).read() for path in paths])
@@ -141,14 +141,14 @@ class Table(Splitting, Data):
 
     @property
     def _parser(self) -> Parser:
-        return Parser(self.decimal, self.decimal is not None, self.date_format, _listed(self.missing))
+        return Parser(self.decimal, self.decimal is not None, self.date_format, listed(self.missing))
 
     def _named(self, cells: Cells, setting: str) -> list[Column]:
-        return self._parser.columns(cells, _listed(getattr(self, setting)), f"data.{setting}")
+        return self._parser.columns(cells, listed(getattr(self, setting)), f"data.{setting}")
 
     def _is_categorical(self, column: Column) -> bool:
         return any(
-            column.cells.key(name, "data.categorical") == column.key for name in _listed(self.categorical)
+            column.cells.key(name, "data.categorical") == column.key for name in listed(self.categorical)
         )
 
     def _feature_columns(self, cells: Cells) -> list[Column]:
@@ -156,9 +156,9 @@ class Table(Splitting, Data):
         others = {
             cells.key(name, f"data.{key}")
             for key in ("target", "ignore", "weights")
-            for name in _listed(getattr(self, key))
+            for name in listed(getattr(self, key))
         }
-        names = _listed(self.features) or ([] if self.text is not None else sorted(cells.columns))
+        names = listed(self.features) or ([] if self.text is not None else sorted(cells.columns))
         return self._parser.columns(
             cells, (name for name in names if key_of(name) not in others), "data.features"
         )
@@ -175,7 +175,7 @@ class Table(Splitting, Data):
 
     @property
     def _input_names(self) -> list[str]:
-        return _listed(self.text) or [field.name for field in self._schema.features]
+        return listed(self.text) or [field.name for field in self._schema.features]
 
     def _inputs(self, cells: Cells, parser: Parser | None = None) -> Features | Texts:
         columns = self._input_columns(cells)
@@ -188,7 +188,7 @@ class Table(Splitting, Data):
         return self.pretrained.fitting_length(self.max_length, "data.max_length")
 
     def _report(self) -> None:
-        lines = [f"{name}: text" for name in _listed(self.text)] + self._schema.describe()
+        lines = [f"{name}: text" for name in listed(self.text)] + self._schema.describe()
         log.info("Data: the columns are read as:%s", "".join(f"\n  {line}" for line in lines))
         for split in self.splits:
             inputs, _, rows, _ = self._splits[split]
@@ -252,7 +252,7 @@ class Table(Splitting, Data):
         if not path.is_file():
             raise UsageError(f"This run predicts the rows of a table, and {path} is not a file.")
         file = TableFile(
-            path, self._input_names, _listed(self.columns), encoding or self.encoding, "--encoding"
+            path, self._input_names, listed(self.columns), encoding or self.encoding, "--encoding"
         )
         unseen, size = Counter[str](), self.eval_batch_size or self.batch_size
         parser = self._schema.parser  # data.decimal spoke of the run's own files
@@ -268,10 +268,6 @@ class Table(Splitting, Data):
                 )
         for name, count in unseen.items():
             log.warning("In '%s', %s rows have a category that the run does not know.", name, f"{count:,}")
-
-
-def _listed(names: Any) -> list[str]:
-    return [] if names is None else list(map(str, names if isinstance(names, list) else [names]))
 
 
 def _copy(cells: Cells, rows: np.ndarray) -> Any:
