@@ -21,6 +21,9 @@ run_dir: null    # default: a new folder under outputs/
 resume: null     # a run to continue from its saved config
 init_from: null  # RUN, RUN@STEP or a weights file, to start this run from
 init_skip: null  # patterns on the names that it is not to load, such as a new head's
+branch: null     # RUN@STEP, whose past this new run takes over
+until: null      # a step at which to save and pause
+saved_code: false  # resume or branch with the code that the run kept
 replay: null     # an incident to rerun and diagnose
 trust: false     # lets a saved config name any code
 

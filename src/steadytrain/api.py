@@ -221,7 +221,7 @@ def _arguments(overrides: Sequence[str], objects: live.Objects, config_dir: Path
             raise UsageError(
                 f"The override of {key} would have no effect, since {replaced[0]} is given as an object."
             )
-    if "resume" not in keys:
+    if not {"resume", "branch"} & set(keys):
         if any(key.startswith("data.") for key in objects) and not {"data", "experiment"} & set(keys):
             arguments.overrides.insert(0, "data=dataset")
         if "model" in objects:

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+FOUND_FAULT = 4  # the exit code of `verify` and `check`
+
 
 class UsageError(Exception):
     """Bad config or input. The command exits with code 2."""

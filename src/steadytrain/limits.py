@@ -15,6 +15,8 @@ LINE_BYTES = 4 * 2**20  # of metrics.jsonl
 MEDIA_LINE_BYTES = 256 * 2**20  # of media.jsonl
 DEPTH = 32  # of lists and maps in one another
 SWEEP_JOBS = 10_000
+SOURCE_BYTES = 2**20  # of a file in a run's code/
+CODE_BYTES = 20 * 2**20  # of all files of one version there
 
 
 class LimitError(UsageError):

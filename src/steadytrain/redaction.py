@@ -18,5 +18,9 @@ def redacted(text: str) -> str:
     return text
 
 
+def known_secrets() -> list[str]:
+    return list(_references)
+
+
 def redacted_values(entries: Mapping[str, Any]) -> dict[str, Any]:
     return {name: redacted(value) if isinstance(value, str) else value for name, value in entries.items()}

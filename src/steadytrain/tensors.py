@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -78,3 +78,23 @@ def placed_like(tensor: Tensor, parameter: Any) -> Tensor:
 
         return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
     return tensor
+
+
+def differing_tensors(one: Mapping[str, Any], other: Mapping[str, Any], both_only: bool = False) -> list[str]:
+    """The names of those that do not have the same bits. A collective, if any is sharded."""
+    return [
+        name
+        for name, value in one.items()
+        if isinstance(value, Tensor)
+        and (not torch.equal(_bytes(value), _bytes(other[name])) if name in other else not both_only)
+    ]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    tensor = whole(tensor.detach()).cpu()
+    return (
+        (tensor.dequantize() if tensor.is_quantized else tensor.to_dense())
+        .contiguous()
+        .view(-1)
+        .view(torch.uint8)
+    )

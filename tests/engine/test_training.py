@@ -261,7 +261,7 @@ def test_ntasgd_on_the_default_data_triggers_and_beats_a_unigram_model():
 
 
 def test_a_loop_of_ones_own_can_advance_the_trainer(monkeypatch):
-    def by_hand(trainer, until=None):
+    def by_hand(trainer, until=None, validated=True):
         while not trainer.at_limit():
             assert trainer.advance() is None
         trainer.save()

@@ -11,13 +11,16 @@ import yaml
 from hydra.core.config_store import ConfigStore
 
 from steadytrain.app.components import COMPONENTS, Config, entries
-from steadytrain.app.trust import read_trusted
+from steadytrain.app.history import BranchPoint, find_point
+from steadytrain.app.saved_code import check_usable
+from steadytrain.app.trust import check_trusted, read_trusted
 from steadytrain.errors import UsageError
 from steadytrain.limits import DEPTH, read_yaml_text, too_deep
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode
 
-_ONE_PATH = ("run_dir", "resume", "replay")
+_ONE_PATH = ("run_dir", "resume", "branch", "replay")
 _SWEEPABLE_PATHS = ("init_from", "data.path", "data.target", "model.name")
 _FIXED_GROUPS = (
     "experiment",
@@ -103,6 +106,9 @@ class Arguments:
                 )
         return None
 
+    def is_on(self, key: str) -> bool:
+        return (self.value(key) or "").lower() == "true"
+
     def check_files(self, conf: Path) -> None:
         """Holds the config files that the command names to the limits, before Hydra reads them."""
         names = [self.flag("--config-name") or "train"]
@@ -115,13 +121,20 @@ class Arguments:
                     read_yaml_text(Path(folder, f"{name.removesuffix('.yaml')}.yaml"))
 
     def start_from_saved_config(self) -> Config | None:
-        """For `resume` and `replay`, makes the saved config the one that Hydra composes, and returns it."""
-        resume, replay = self.value("resume"), self.value("replay")
+        """For `resume`, `branch` and `replay`, makes the saved config the one that Hydra composes, and returns it."""
+        resume, replay, trust = self.value("resume"), self.value("replay"), self.is_on("trust")
+        if len(given := [key for key in ("resume", "branch", "replay") if self.value(key)]) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} exclude each other.")
         if (resume or replay) and self.is_sweep:
             raise UsageError(
                 "-m cannot go with resume or replay. To continue a sweep, repeat it with its run_dir."
             )
-        trust = (self.value("trust") or "").lower() == "true"
+        if point := self._branch_point():
+            check_trusted(point.config, point.source.config, point.source.path, trust, "trust=true")
+            self.overrides = [one for one in self.overrides if key_of(one) != "branch"]
+            saved = {**point.config, "branch": point.name, "run_dir": None}
+            self._compose_from(saved, point.source.record(), "branch")
+            return saved
         if replay:
             incident = Path(replay).expanduser().resolve()
             read_incident(incident)
@@ -142,7 +155,26 @@ class Arguments:
         self._compose_from({**saved, "run_dir": str(folder.path)}, folder.record())
         return saved
 
-    def _compose_from(self, saved: Config, record: dict[str, Any]) -> None:
+    def _branch_point(self) -> BranchPoint | None:
+        branch = self.value("branch")
+        return find_point(branch, self.value("run_dir"), self.is_on("trust")) if branch else None
+
+    def code_to_use(self) -> KeptCode | None:
+        """For `saved_code=true`."""
+        if not self.is_on("saved_code"):
+            return None
+        if self.is_sweep:
+            raise UsageError("saved_code cannot go with -m, whose launchers start processes of their own.")
+        if point := self._branch_point():
+            kept = KeptCode.read(point.source, point.code)
+        elif resume := self.value("resume"):
+            kept = KeptCode.latest(RunFolder.existing(resume, self.is_on("trust")))
+        else:
+            raise UsageError("saved_code=true needs resume=RUN or branch=RUN@STEP.")
+        check_usable(kept, self.is_on("trust"), "trust=true")
+        return kept
+
+    def _compose_from(self, saved: Config, record: dict[str, Any], kind: str = "resume") -> None:
         saved["policy"] = entries(saved, "policy")
         first_command = (record.get("provenance", {}).get("command") or "").replace("'", "").split()
         defaults: list[Any] = [{"policy": []}, "hydra_settings", "_self_"]
@@ -152,6 +184,8 @@ class Arguments:
             if key == "parallel":
                 saved.pop("parallel", None)
                 defaults.insert(0, {"parallel": value})
+            elif key in ("launcher", "search") and self.is_sweep:
+                defaults.append({key: value})
             elif key == "logger":
                 defaults.insert(0, {"logger": re.findall(r"[\w-]+", value)})
             elif override.startswith("+policy@"):
@@ -164,7 +198,7 @@ class Arguments:
             elif key in _FIXED_GROUPS:
                 if override not in first_command:
                     raise UsageError(
-                        f"A resume cannot change {key} ({override}). Set single keys, add a policy with +policy=NAME, "
+                        f"A {kind} cannot change {key} ({override}). Set single keys, add a policy with +policy=NAME, "
                         "drop one with policy.NAME=null, or start a new run from these weights with init_from=RUN."
                     )
             else:

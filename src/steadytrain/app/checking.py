@@ -24,6 +24,9 @@ _SETTINGS: dict[str, Any] = {
     "resume": str | None,
     "init_from": str | None,
     "init_skip": str | list[str] | None,
+    "branch": str | None,
+    "until": Natural | None,
+    "saved_code": bool,
     "replay": str | None,
     "trust": bool,
 }
@@ -51,7 +54,7 @@ def check_config(config: Config, own_keys: Collection[str] = ()) -> None:
         raise UsageError(f"Unknown key {key}: nothing uses it. {suggest(key, [*COMPONENTS, *_SETTINGS])}")
     maps = {key: Mapping[Any, Any] | None for key, component in COMPONENTS.items() if component.is_map}
     for key, annotation in (_SETTINGS | maps).items():
-        _check_value(key, config.get(key, False if key == "trust" else None), annotation)
+        _check_value(key, config.get(key, False if annotation is bool else None), annotation)
     _check_entries(config)
     nodes = built_nodes(config)
     for key, (_, node) in nodes.items():

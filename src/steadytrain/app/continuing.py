@@ -2,6 +2,7 @@
 
 import filecmp
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,13 @@ def read_past(folder: RunFolder, resuming: bool) -> Past:
     return Past(record, has_state, in_force, differences(in_force, visible))
 
 
-def compare(past: Past, new: Config, with_secrets: Config, path: Path) -> tuple[Changes, Changes]:
-    """The changes that `new` makes; and apart from those, where data has moved."""
+def compare(
+    past: Past, new: Config, with_secrets: Config, path: Path, expected: Collection[str] | None = ()
+) -> tuple[Changes, Changes]:
+    """The changes that `new` makes; and apart from those, where data has moved.
+
+    Only a resume may make changes, but for those of the `expected` keys. None expects any.
+    """
     if past.config is None:
         return {}, {}
     revealed = dict(leaves(with_secrets))  # an older run has saved its secrets as they were
@@ -57,8 +63,9 @@ def compare(past: Past, new: Config, with_secrets: Config, path: Path) -> tuple[
     changes = {key: one for key, one in found.items() if key not in moves}
     fixed = {key: one for key, one in unresumable(past.config, new).items() if key in changes}
     resume = f"resume={shlex.quote(str(path))}"
-    if not new.get("resume"):
-        if unmeant := {key: one for key, one in changes.items() if past.edits.get(key) != one}:
+    if not new.get("resume") and expected is not None:
+        unasked = {key: one for key, one in changes.items() if not f"{key}.".startswith(tuple(expected))}
+        if unmeant := {key: one for key, one in unasked.items() if past.edits.get(key) != one}:
             other_way = "" if fixed else f", or change that run with {resume} KEY=VALUE"
             raise UsageError(
                 f"{path} holds a run with another config: {describe(unmeant)}.\nChoose another run_dir{other_way}."

@@ -46,8 +46,8 @@ def find_origin(config: Config) -> Origin | None:
     return Origin(path, RunFolder.existing(path, bool(config.get("trust"))), at[2] if at else None)
 
 
-def load_initial(model: nn.Module, origin: Origin, skip: str | Sequence[str] | None) -> None:
-    """All must fit, but for what `skip` matches."""
+def load_initial(model: nn.Module, origin: Origin, skip: str | Sequence[str] | None) -> Path:
+    """All must fit, but for what `skip` matches. Returns the checkpoint or the file."""
     checkpoint = origin.run and choose_checkpoint(origin.run, origin.checkpoint)
     weights = read_weights(checkpoint) if checkpoint else _read_file(origin.path, model)
     with modes.as_saved(model):
@@ -70,6 +70,7 @@ def load_initial(model: nn.Module, origin: Origin, skip: str | Sequence[str] | N
         log.warning(
             "init_skip matches %s, which is loaded all the same: it is tied to another name.", ", ".join(tied)
         )
+    return checkpoint.path if checkpoint else origin.path
 
 
 def _matching(patterns: Sequence[str], names: Sequence[str]) -> dict[str, None]:

@@ -1,5 +1,6 @@
 """Starts Hydra, runs each job that it composes, and turns the result into an exit code."""
 
+import importlib
 import os
 import shlex
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -29,10 +30,12 @@ from steadytrain.app.console import (
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.origins import trace_origins
-from steadytrain.app.script import COMMAND
+from steadytrain.app.saved_code import code_in_use, switch_to
+from steadytrain.app.script import COMMAND, load_script
 from steadytrain.engine import Outcome
 from steadytrain.errors import UsageError
 from steadytrain.processes import connect, disconnect, torchrun_agent, under_torchrun
+from steadytrain.runs.code import KeptCode
 
 
 def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
@@ -66,6 +69,8 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     code, arguments, invocation = 0, Arguments([], []), Invocation(full_error=wants_full_error(), conf=conf)
     try:
         arguments = Arguments.parse(sys.argv[1:])
+        if (kept := arguments.code_to_use()) and not code_in_use():
+            _launch_again(kept)
         _hand_to_hydra(arguments, invocation, conf)
         with _hydra_raising_errors(), present_objects_frozen():
             main()
@@ -83,6 +88,13 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     if code != 1:  # after a failure the other processes may never answer
         disconnect()
     sys.exit(code)
+
+
+def _launch_again(kept: KeptCode) -> NoReturn:
+    """The kept src/train.py starts over, on the same command line, and exits."""
+    switch_to(kept)
+    importlib.import_module(load_script.__module__).load_script("__main__")
+    sys.exit()
 
 
 def _hand_to_hydra(arguments: Arguments, invocation: Invocation, conf: Path) -> None:

@@ -204,6 +204,17 @@ def descriptions(node: Any, prefix: str = "") -> dict[str, Config]:
     }
 
 
+def objects_in(node: Any, prefix: str = "") -> dict[str, Any]:
+    """Those that a config carries, by key."""
+    if not isinstance(node, dict):
+        return {}
+    if (content := content_of(node)) is not None:
+        return {prefix[:-1]: content}
+    return {
+        key: one for name, child in node.items() for key, one in objects_in(child, f"{prefix}{name}.").items()
+    }
+
+
 def not_given(keys: Iterable[str], function: str) -> UsageError:
     keywords = dict.fromkeys(
         "policies" if key.startswith("policy.") else key.removeprefix("data.").partition(".")[0]

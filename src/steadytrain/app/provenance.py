@@ -47,6 +47,7 @@ def provenance(command: str | None, processes: int, device: torch.device) -> dic
             **{module.__name__: str(module.__version__) for module in (steadytrain, torch, hydra, numpy)},
         },
         "device": device.type,
+        "instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "processes": processes,
     }

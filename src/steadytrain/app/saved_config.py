@@ -17,11 +17,11 @@ from omegaconf.errors import OmegaConfBaseException
 from steadytrain.app.components import COMPONENTS, PLAIN, Config, entries
 from steadytrain.engine.validation import batch_limits
 from steadytrain.errors import UsageError
-from steadytrain.limits import read_yaml_text
+from steadytrain.files import write_text
+from steadytrain.limits import check_yaml, read_yaml_text
+from steadytrain.runs.folder import INVOCATION_KEYS
 from steadytrain.values import leaves
 
-# They say what to do with a run, and are no part of it.
-INVOCATION_KEYS = ("run_dir", "resume", "replay", "trust")
 # Keys that older runs lack, with the value that stands for what those did.
 _ADDED = {"update._target_": PLAIN["_target_"], "trainer.log_samples": 3}
 
@@ -34,6 +34,13 @@ def read_config(path: Path) -> Config:
     if not isinstance(config, dict) or "trainer" not in config:
         raise UsageError(f"{path} is not a run's config.")
     return config
+
+
+def write_config(config: Config, *paths: Path) -> None:
+    text = OmegaConf.to_yaml(config)
+    check_yaml(text, "The config")  # or it could not be read again
+    for path in paths:
+        write_text(path, text)
 
 
 def _settings(config: Config) -> dict[str, Any]:

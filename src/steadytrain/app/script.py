@@ -1,8 +1,12 @@
 """Finds src/train.py and conf/ for `steadytrain train`: the checkout's, or the copies that a wheel carries."""
 
 import importlib.util
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+
+from steadytrain.app.saved_code import kept_script
+from steadytrain.runs.code import SCRIPT
 
 COMMAND = "steadytrain train"
 
@@ -10,9 +14,15 @@ _PACKAGE = Path(__file__).parents[1]
 ROOT = _PACKAGE / "_app" if (_PACKAGE / "_app").exists() else _PACKAGE.parents[1]
 
 
+def script_path() -> Path:
+    return kept_script() or ROOT / SCRIPT
+
+
 def load_script(name: str) -> ModuleType:
     """Runs src/train.py as a module of this name. As "__main__", it trains."""
-    spec = importlib.util.spec_from_file_location(name, ROOT / "src" / "train.py")
+    spec = importlib.util.spec_from_file_location(
+        name, ROOT / SCRIPT, loader=SourceFileLoader(name, str(script_path()))
+    )
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -16,6 +16,10 @@ _SECRET = re.compile(
 )
 
 
+def secrets_in_environment() -> list[str]:
+    return [value for name, value in os.environ.items() if _SECRET.search(name)]
+
+
 def _texts(node: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
     if isinstance(node, str):
         yield keys, node

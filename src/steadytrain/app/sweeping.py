@@ -41,7 +41,7 @@ from steadytrain.sweeps.leaderboard import publish_ranking
 log = logging.getLogger(__name__)
 
 # They say how the sweep is run, not what a job is.
-_NOT_IDENTITY = ("run_dir", "launcher", "search", "trust")
+_NOT_IDENTITY = ("run_dir", "launcher", "search", "trust", "until", "saved_code")
 
 
 class SweepStart(Callback):

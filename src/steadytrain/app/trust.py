@@ -20,12 +20,16 @@ _FUNCTION_KEYS = ("function", "collate", "loss")
 
 def read_trusted(path: Path, folder: Path, trust: bool, flag: str) -> Config:
     config = read_config(path)
+    check_trusted(config, path, folder, trust, flag)
+    return config
+
+
+def check_trusted(config: Config, path: Path, folder: Path, trust: bool, flag: str) -> None:
     if not trust and (setting := first_untrusted(config, folder)):
         raise UsageError(
             f"{path} names code that is not a model, dataset, task, optimizer, scheduler or policy class: "
             f"{setting}\nThat is not known as your own choice. If you trust whoever made this run, add {flag}."
         )
-    return config
 
 
 def first_untrusted(config: Config, folder: Path) -> str | None:

@@ -41,11 +41,8 @@ class UnsavedAttributes:
                     name: one.detach() for name, one in owner.named_parameters(recurse=False)
                 }
             for name, value in values.items():
-                # Pruning, the older weight and spectral norms, and recurrent layers work these out anew in each pass.
-                if not (
-                    hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_g") or name == "_flat_weights"
-                ):
-                    found[f"{path}.{name}"] = _fingerprint(value)
+                if not is_recomputed(owner, name):
+                    found[f"{path}.{name}"] = fingerprint(value)
         return found
 
     def warn(self) -> None:
@@ -63,7 +60,12 @@ class UnsavedAttributes:
             )
 
 
-def _fingerprint(value: Any, depth: int = 3) -> Any:
+def is_recomputed(owner: Any, name: str) -> bool:
+    """Pruning, the older weight and spectral norms, and recurrent layers work these out anew in each pass."""
+    return hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_g") or name == "_flat_weights"
+
+
+def fingerprint(value: Any, depth: int = 3) -> Any:
     """None where it holds no number."""
     if (state := generator_state(value)) is not None:
         value = state
@@ -71,7 +73,7 @@ def _fingerprint(value: Any, depth: int = 3) -> Any:
         return None
     if depth and type(value) in (list, tuple, dict, set, deque):
         items = islice(reversed(list(value.values() if isinstance(value, dict) else value)), 1000)
-        return [one for item in items if (one := _fingerprint(item, depth - 1)) is not None] or None
+        return [one for item in items if (one := fingerprint(item, depth - 1)) is not None] or None
     if is_dense(value):
         flat = local_part(value.detach()).flatten()
         return value.shape, hash(repr(flat[:: len(flat) // _COMPARED_VALUES + 1].tolist()))

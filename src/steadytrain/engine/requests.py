@@ -14,7 +14,7 @@ from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.redaction import redacted
 
-_EXIT_CODES = {"completed": 0, "stopped": 0, "failed": 1, "diverged": 3, "interrupted": 75}
+_EXIT_CODES = {"completed": 0, "stopped": 0, "paused": 0, "failed": 1, "diverged": 3, "interrupted": 75}
 _EVENTS = (
     "run_started",
     "epoch_started",

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from time import perf_counter
@@ -41,9 +41,10 @@ from steadytrain.contracts import (
 from steadytrain.engine import debugging, startup, tags
 from steadytrain.engine.averages import Averages
 from steadytrain.engine.bindings import Bindings
-from steadytrain.engine.epoch_line import report_epoch, train_scalars
+from steadytrain.engine.epoch_line import report_epoch
 from steadytrain.engine.evaluation import Evaluation, Evaluator
 from steadytrain.engine.final_test import score_test_split
+from steadytrain.engine.first_check import check_first_step
 from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.engine.hardware import Precision, synchronize
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
@@ -59,7 +60,7 @@ from steadytrain.randomness import Generators, derive_seed, generators_preserved
 from steadytrain.recorder.incidents import Incidents, StepLine
 from steadytrain.recorder.recorder import Evidence, Recorder
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
-from steadytrain.runs.best import Best
+from steadytrain.runs.best import Best, is_withdrawn
 from steadytrain.runs.checkpoints import Checkpoints
 from steadytrain.runs.folder import FolderLost
 from steadytrain.runs.snapshots import Copier
@@ -120,7 +121,7 @@ class Trainer:
 
         main = ScheduledOptimizer(self.optimizer, self.scheduler, self.clip_norm)
         update = startup.checked_update(self.update)
-        self._all_optimizers = optimizers = Optimizers({MAIN: main, **dict(sorted(self.optimizers.items()))})
+        self.all_optimizers = optimizers = Optimizers({MAIN: main, **dict(sorted(self.optimizers.items()))})
         self.step = Step(
             self.parallel,
             optimizers,
@@ -157,18 +158,18 @@ class Trainer:
         if self.parallel.shards_gradients:  # DDP gives every process the first one's buffers; FSDP does not
             per_rank["buffers"] = Buffers(model, persistent_too=True)
         self.registry = Registry(model, optimizers, self.averages, shared, per_rank)
-        self._unsaved = UnsavedAttributes(model, task, self.bindings.undriven)
+        self.unsaved = UnsavedAttributes(model, task, self.bindings.undriven)
 
         self.total_steps = startup.count_steps(
             self.streams["train"], self.max_epochs, self.max_steps, self.steps_per_epoch, self.accumulate
         )
         for optimizer in optimizers.values():
             optimizer.scheduler.plan(self.total_steps)
-        self._step_limit, self._epoch_limit = self.max_steps or math.inf, self.max_epochs or math.inf
         self.test_metrics: dict[str, float] = {}
         self.step_tags: set[str] = set()  # those of validations by step
-        self._copier, self._is_saving = Copier(), False
+        self._copier, self.is_saving = Copier(), False
         self._saved_position: tuple[Any, ...] | None = None
+        self.before_saving: Callable[[], None] = lambda: None
         self.last_saved: State | None = None
         self.failed_between_steps = False  # an error has left the state that of a whole step
         if processes.count > 1:
@@ -176,13 +177,14 @@ class Trainer:
 
     # The loop
 
-    def run(self, until: int | None = None) -> Outcome | None:
+    def run(self, until: int | None = None, validated: bool = True) -> Outcome | None:
         """Trains from the present state to the end of the run; or, returning None, until that step is done.
 
+        A step is done once the validations that it makes due are, unless `validated` is false.
         Whatever tells the policies something ends with `requests.agree()`, which sets the flags read here.
         """
         progress, requests = self.progress, self.requests
-        while not self.at_limit() and (progress.step != until or progress.validation_due):
+        while not self.at_limit() and (progress.step != until or (validated and progress.validation_due)):
             if not progress.validation_due:  # already due only if a signal cut it off
                 verdict = self._train_step()
                 if verdict.action == "rollback":
@@ -190,7 +192,7 @@ class Trainer:
                     continue
                 if verdict.action == "diverge":
                     return Outcome("diverged", verdict.reason)
-            if progress.validation_due and not requests.pause:
+            if progress.validation_due and not requests.pause and (validated or progress.step != until):
                 if not self.weights_are_finite():
                     return Outcome("diverged", f"the weights overflowed by step {progress.step}")
                 self._validate_what_is_due()
@@ -216,8 +218,8 @@ class Trainer:
         progress = self.progress
         return (
             progress.stop_reason is not None
-            or progress.step >= self._step_limit
-            or progress.epoch >= self._epoch_limit
+            or progress.step >= (self.max_steps or math.inf)
+            or progress.epoch >= (self.max_epochs or math.inf)
         ) and not progress.validation_due
 
     # A step
@@ -264,7 +266,7 @@ class Trainer:
         progress = self.progress
         if progress.phase == "between":
             progress.begin_epoch()
-            self._apply_value_policies()
+            self.apply_value_policies()
             self.dispatch.emit("epoch_started", EpochStarted(progress.step, progress.epoch), progress.scalars)
         self._step_began, batches = perf_counter(), self._fetch()
         self._step_fetched = perf_counter()
@@ -360,7 +362,7 @@ class Trainer:
         line["time/step"] = perf_counter() - self._step_began
         self.metrics_log.write("step", self.step.number, progress.epoch, line)
 
-    def _apply_value_policies(self) -> None:
+    def apply_value_policies(self) -> None:
         """Puts every value policy's value in force, as a new epoch or a restored state needs."""
         self.bindings.drive(self.progress.latest_epoch, max(1, self.progress.step))
 
@@ -415,7 +417,7 @@ class Trainer:
         )
         self.metrics_log.write("step", progress.step, progress.epoch, {**evaluation.media, **line})
         progress.step_metrics = line = apart(line)[0]
-        for optimizer in self._all_optimizers.values():
+        for optimizer in self.all_optimizers.values():
             optimizer.scheduler.step_validated(line)
         progress.best = checkpoints.criterion.best_with(progress.best, line, progress.step)
         if self.parallel.processes.is_main and checkpoints.is_among_best(progress.epoch, progress.step, line):
@@ -426,9 +428,9 @@ class Trainer:
         progress, checkpoints = self.progress, self.checkpoints
         if (evaluation := self._validate()) is None:
             return
-        evaluation.metrics.update(self._all_optimizers.watch(evaluation.metrics))
+        evaluation.metrics.update(self.all_optimizers.watch(evaluation.metrics))
         report_epoch(self, evaluation)
-        for optimizer in self._all_optimizers.values():
+        for optimizer in self.all_optimizers.values():
             optimizer.scheduler.epoch_finished(progress.metrics)
         progress.best = checkpoints.criterion.best_with(progress.best, progress.metrics, progress.step)
         if self.parallel.processes.is_main and checkpoints.is_due_after_epoch(
@@ -458,9 +460,9 @@ class Trainer:
         """Waits only for a copy in memory. It does nothing outside `fit`, or if nothing has changed."""
         started, progress, self.requests.save = perf_counter(), self.progress, False
         self.checkpoints.check_folder()  # also waits until the copier's buffers are free
-        if not self._is_saving or self._saved_position == progress.position:
+        if not self.is_saving or self._saved_position == progress.position:
             return
-        self._unsaved.warn()
+        self.unsaved.warn()
         statistics = self._averages.statistics_to_save(progress.step)
         state = self._state_to_copy()
         state["shared"]["averages"] |= statistics
@@ -472,20 +474,23 @@ class Trainer:
             "epoch": progress.latest_epoch,
             "metrics": progress.metrics_now,
             "cut_short": progress.is_cut_short,
+            "validation_due": progress.validation_due,
             "best": self.best,
             "attributes": self.bindings.attributes(),
         }
+        self.before_saving()
         self.checkpoints.save(state, summary, self.metrics_log.sync, rollback_steps)
         self._saved_position = progress.position
         self.timing.checkpoint += perf_counter() - started
 
     def restore(self, state: State) -> None:
-        """With `run`, this is all there is to a resume, a rollback and a replay."""
+        """With `run`, this is all there is to a resume, a rollback, a replay, a branch and a verification."""
         self.registry.load_state_dict(state)
         self._averages.forget()
-        self._apply_value_policies()
-        # After a resume has changed the criterion, only the kept checkpoints can compete.
-        if self.progress.ranking != (ranking := str(self.checkpoints.criterion)):
+        self.apply_value_policies()
+        # After a resume has changed the criterion, or withdrawn scores, only the kept checkpoints can compete.
+        ranking = str(self.checkpoints.criterion)
+        if self.progress.ranking != ranking or is_withdrawn(self.progress.best, self.checkpoints.folder):
             self.progress.ranking, self.progress.best = ranking, self.checkpoints.best_record()
 
     def load(self, saved: State) -> None:
@@ -503,14 +508,16 @@ class Trainer:
 
     def overwrite_folder(self) -> None:
         """Makes the present state the folder's latest, whatever that held."""
-        # The checkpoint first: until it has replaced the later ones, a resume needs their metrics.
+        self.save_anew()  # first: until it has replaced the later checkpoints, a resume needs their metrics
+        self.rewind_metrics()
+
+    def save_anew(self) -> None:
         self._saved_position = None
         self.save()
         self.checkpoints.wait()
-        self.rewind_metrics()
 
     def rewind_metrics(self) -> None:
-        if self._is_saving and self.parallel.processes.is_main:
+        if self.is_saving and self.parallel.processes.is_main:
             self.metrics_log.rewind(self.progress.has_logged, self.progress.step)
 
     # Before and after the loop
@@ -525,7 +532,7 @@ class Trainer:
         if self.debug == "overfit":
             self.streams["train"] = debugging.Repeated(self.streams["train"])
         self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
-        averagers = startup.find_averagers(self._all_optimizers, self.policies)
+        averagers = startup.find_averagers(self.all_optimizers, self.policies)
         self._averages = Averages(averagers, self.evaluator, self.streams["train"], self.frozen)
         self.validation = Validation(
             self.evaluator,
@@ -548,56 +555,39 @@ class Trainer:
         self.check()
 
     def check(self) -> None:
-        """One train and one validation batch, which leave no trace."""
-        if (self.validate_every or 0) > (self.total_steps or math.inf):
-            log.warning(
-                "trainer.validate_every is more than the run's %d steps, so it never comes.", self.total_steps
-            )
-        self._apply_value_policies()
-        parallel = self.parallel
-        self.frozen.look()
-        with startup.leaving_no_trace(
-            self.step, self.streams["train"], self.frozen, parallel.device
-        ) as found:
-            sums = startup.probe(self.step, next(self.streams["train"]))
-            parallel.moved_by_forward[:] = startup.moved_by_forward(
-                found, self.frozen, self.step, parallel.processes
-            )
-            self.registry.state_dict()  # refuses what a checkpoint could not hold
-            self._unsaved.warn()
-            validated = self.validation.tags()
-        self.step_tags = set(map(tags.on_step_axis, validated)) if self.validate_every else set()
-        logged = {*train_scalars(self, sums, 1.0), *validated, *self.step_tags}
-        watchers = self._all_optimizers.by_key("optimizer") | self._all_optimizers.by_key("scheduler")
-        watchers |= startup.by_key(self.policies)
-        startup.check_watched(logged, watchers, self.checkpoints.metric, self.validate)
-        startup.check_modes({"checkpoint": self.checkpoints} | watchers)
+        check_first_step(self)
 
-    def fit(self, clock_start: float | None = None) -> Outcome:
-        """Runs to the end, writing to the folder, and tests the best weights. Call `prepare` first."""
-        progress, status = self.progress, "failed"
+    def reopen(self) -> None:
+        """Takes back the ending of a loaded state, if the config now lets it go on."""
+        progress = self.progress
         if progress.stop_revision != self.revision:
             progress.stop_reason = None
         if progress.is_cut_short and not self.at_limit():
             progress.metrics_step = -1  # the epoch goes on, and will get its line when it ends
-        self._is_saving = self.signals.deferring = True
+
+    def fit(
+        self, clock_start: float | None = None, until: int | None = None, validated: bool = True
+    ) -> Outcome:
+        """`run`, writing to the folder; at the run's end, the test of the best weights. Call `prepare` first."""
+        progress, status = self.progress, "failed"
+        self.reopen()
+        self.is_saving = self.signals.deferring = True
         self.rewind_metrics()
         self.recorder.incidents = Incidents(self.checkpoints.folder, self.parallel.processes)
         try:
             self.start_policies(clock_start)
             try:
-                outcome = self.run()
+                outcome = self.run(until, validated) or self._pause_unless_over()
             except Exception as error:
                 if not isinstance(error, WriteError | FolderLost):
                     save_last_whole_step(self)
                 raise
-            assert outcome is not None
             self.recorder.close_incident()
             self.checkpoints.wait()
             if outcome.status != "diverged":  # whose state is not worth saving
                 self.checkpoints.check_folder()
                 self.frozen.mend()
-            tested = score_test_split(self) if outcome.exit_code == 0 else {}
+            tested = score_test_split(self) if outcome.status in ("completed", "stopped") else {}
             if tested is None:
                 self.requests.agree()
                 outcome = self.requests.pause or outcome
@@ -628,6 +618,12 @@ class Trainer:
         with generators_preserved(parallel.device):  # this event comes again at every resume
             self.dispatch.emit("run_started", event, progress.scalars)
         self.recorder.snapshot_if_due(progress.step, self._state_to_copy, first=True)
+
+    def _pause_unless_over(self) -> Outcome:
+        if self.at_limit():
+            return self._finish()
+        self.save()
+        return Outcome("paused")
 
     def _finish(self) -> Outcome:
         progress = self.progress
@@ -661,6 +657,6 @@ class Trainer:
         self.checkpoints.close()
         self.metrics_log.close()
         if self.parallel.processes.is_main:  # a start that was refused takes away only what it wrote
-            remove_unused_frozen(self.checkpoints.folder, None if self._is_saving else self.frozen.written)
+            remove_unused_frozen(self.checkpoints.folder, None if self.is_saving else self.frozen.written)
         for stream in self.streams.values():
             stream.close()

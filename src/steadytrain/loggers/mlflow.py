@@ -14,7 +14,7 @@ from steadytrain.errors import import_extra
 from steadytrain.files import Lock
 
 _SECONDS_BETWEEN_BATCHES = 5.0
-_STATUSES = {"completed": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED"}
+_STATUSES = {"completed": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "paused": "SCHEDULED"}
 _VARYING = ("time/", "speed/", "memory/")
 
 

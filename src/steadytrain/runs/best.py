@@ -7,9 +7,15 @@ from typing import Any
 
 from steadytrain.contracts import Scalars
 from steadytrain.improvement import is_step_tag, mode_for
-from steadytrain.runs.catalog import Checkpoint
+from steadytrain.runs.catalog import Checkpoint, read_rescored
+from steadytrain.runs.folder import RunFolder
 
 Best = dict[str, Any]  # metric, value and step, as run.json has them
+
+
+def is_withdrawn(best: Best | None, folder: RunFolder) -> bool:
+    """Whether it may be from before a change of code, after which the checkpoints were scored again."""
+    return best is not None and best["step"] <= read_rescored(folder)["step"]
 
 
 @dataclass(frozen=True)

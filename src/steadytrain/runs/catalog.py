@@ -3,7 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from steadytrain.errors import UsageError
 from steadytrain.files import read_json
 from steadytrain.runs.folder import RunFolder, step_folders, step_name
 from steadytrain.runs.storage import DamagedError, read_manifest
@@ -26,9 +28,21 @@ def score_path(folder: RunFolder, split: str, step: int) -> Path:
     return folder.watch / split / f"{step_name(step)}.json"
 
 
+def read_rescored(folder: RunFolder) -> dict[str, Any]:
+    """If changed code has withdrawn scores: up to which `step`, and by checksum the `metrics` that replace them."""
+    try:
+        return read_json(folder.rescored)
+    except FileNotFoundError:
+        return {"step": -1, "metrics": {}}
+    except ValueError as error:
+        raise UsageError(
+            f"{folder.rescored} is damaged. Delete it, and the older scores count again."
+        ) from error
+
+
 def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
     """Oldest first; without those whose manifest cannot be read."""
-    found = []
+    found, rescored = [], read_rescored(folder)["metrics"]
     for step, path in step_folders(folder.checkpoints).items():
         try:
             manifest = read_manifest(path)
@@ -41,7 +55,8 @@ def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
                 if score["checksum"] == manifest["checksum"]:  # a rollback may have rewritten the step
                     metrics.update(score["metrics"])
                     scored.add(split)
-        metrics = {tag: float(value) for tag, value in (metrics | manifest["metrics"]).items()}
+        standing = rescored.get(manifest["checksum"], metrics | manifest["metrics"])
+        metrics = {tag: float(value) for tag, value in standing.items()}
         found.append(
             Checkpoint(
                 path,

@@ -11,6 +11,8 @@ from steadytrain.files import Lock, read_json, write_json
 from steadytrain.runs.ownership import Ownership
 
 FORMAT_VERSION = 2
+# In a config, they say what to do with a run, and are no part of it.
+INVOCATION_KEYS = ("run_dir", "resume", "branch", "until", "saved_code", "replay", "trust")
 
 
 def step_name(step: int) -> str:
@@ -40,6 +42,11 @@ def refuse_url(path: Path | str) -> None:
         )
 
 
+def starts_in(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """What run.json says of each process that has trained the run: the first, and then the resumes."""
+    return [record["provenance"], *record.get("resumes", ())] if "provenance" in record else []
+
+
 class FolderLost(Exception):
     """The run's folder was moved or deleted. Raised between steps, where the state can still be saved."""
 
@@ -59,6 +66,10 @@ class RunFolder:
         self.media = self.path / "media.jsonl"
         self.log = self.path / "train.log"
         self.data = self.path / "data"
+        self.code = self.path / "code"
+        self.configs = self.path / "configs"
+        self.planned = self.configs / "planned.yaml"
+        self.rescored = self.path / "rescored.json"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.frozen = self.path / "frozen"
@@ -68,6 +79,10 @@ class RunFolder:
         self.lock, self.owner = Lock(self.path / ".lock"), Ownership(self.path, self.path / ".lock")
         self._record = self.path / "run.json"
         self._pinned: os.stat_result | None = None
+
+    def config_before(self, resume: int) -> Path:
+        """That which a resume replaced. The first resume is 1."""
+        return self.configs / f"before_resume_{resume}.yaml"
 
     def pin(self) -> None:
         """Notes which folder is at the path. Its lock tells: a file that is open keeps its inode."""

@@ -1,0 +1,125 @@
+"""What a job writes about its run: the config, the code, and run.json's account of each start and each end."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from steadytrain.app import live
+from steadytrain.app.assembly import Assembly
+from steadytrain.app.components import Config
+from steadytrain.app.continuing import Changes, Past
+from steadytrain.app.keeping_code import CodeKeeper
+from steadytrain.app.provenance import provenance
+from steadytrain.app.saved_config import write_config
+from steadytrain.app.secrets import Secrets
+from steadytrain.app.trust import code_settings
+from steadytrain.engine import Outcome, Trainer
+from steadytrain.redaction import redacted, redacted_values
+from steadytrain.runs.folder import starts_in
+
+log = logging.getLogger(__name__)
+
+_FOR_ONE_COMMAND = {"resume": None, "branch": None, "until": None, "saved_code": False, "trust": False}
+
+
+class Chronicle:
+    """Only the main process writes."""
+
+    def __init__(self, job: Assembly, secrets: Secrets, train: Callable[..., Any]) -> None:
+        self._job, self._folder, self._secrets = job, job.folder, secrets
+        self.code = CodeKeeper(job.folder, train)
+        self.past = Past()
+        self._record_at_start: dict[str, Any] = {}
+
+    @property
+    def config(self) -> Config:
+        """As it is saved."""
+        return self._secrets.hidden_in(live.described(self._job.config))
+
+    @property
+    def _may_claim(self) -> bool:
+        """Trusting a stranger's run once does not make it one's own."""
+        return not (self._job.config.get("trust") and self.past.record)
+
+    def write_config(self) -> None:
+        saved = self.config | _FOR_ONE_COMMAND
+        write_config(saved, self._folder.config, self._folder.config_in_force)
+        if self._may_claim:
+            self._folder.owner.claim(code_settings(saved))
+
+    def begin(
+        self, trainer: Trainer, command: str | None, changes: Changes, moves: Changes, withdrawn: Any
+    ) -> None:
+        """`withdrawn` is the best that the new code has not reproduced."""
+        job, folder, starts = self._job, self._folder, starts_in(self.past.record)
+        here = provenance(command, job.processes.count, trainer.parallel.device)
+        if not job.has_state or not folder.data.exists():
+            self._save_data(trainer)
+        fields: dict[str, Any]
+        if starts:
+            if differing := [
+                key for key in ("versions", "device", "threads") if starts[-1][key] != here[key]
+            ]:
+                log.warning(
+                    "Not the same %s as before, so this resume may not be bit-exact.", " and ".join(differing)
+                )
+            if changes and self.past.config:
+                write_config(self.past.config, folder.config_before(len(starts)))
+            progress = trainer.progress
+            entry = {"step": progress.step, "changes": changes, **here, **self.code.begin(self._may_claim)}
+            entry |= {"validation_due": progress.validation_due, "best": progress.best}
+            entry |= {key: value for key, value in (("moved", moves), ("withdrawn", withdrawn)) if value}
+            fields = {"resumes": [*starts[1:], entry]}
+        else:
+            self.write_config()
+            here |= self.code.begin(self._may_claim)
+            if source := job.pretrained.get("pretrained"):
+                here["pretrained"] = {key: source.facts[key] for key in ("name", "revision")}
+            if job.initial_weights:
+                here["initial_weights"] = str(job.initial_weights)
+            checksums = redacted_values(trainer.data.checksums())
+            fields = {"provenance": {**here, "data_checksums": checksums}, "resumes": []}
+        if not job.owns_process:
+            fields["undriven"] = trainer.bindings.undriven
+        folder.update(status="running", reason=None, **standing(trainer), **fields)
+        self._record_at_start = folder.record()
+        if starts:
+            self.write_config()
+
+    def _save_data(self, trainer: Trainer) -> None:
+        for part in (trainer.data, *self._job.pretrained.values()):
+            part.save(self._folder.data)
+
+    def rebuild(self, trainer: Trainer) -> Path:
+        """Makes a folder that was lost anew from memory; beside its path, if another run has taken that."""
+        folder = self._folder
+        folder.lock.release()
+        if folder.config.exists() or not folder.lock.acquire():
+            folder.point_at(f"{folder.path}_rescued_{os.urandom(3).hex()}")
+            folder.lock.acquire()
+        self._job.config["run_dir"] = str(folder.path)
+        self._save_data(trainer)
+        self.write_config()
+        self.code.write_again()
+        folder.update(**{**self._record_at_start, "checkpoints": []})
+        return folder.path
+
+    def end(self, trainer: Trainer, outcome: Outcome) -> None:
+        if not self._folder.config.exists():
+            log.warning("%s was moved or deleted in mid-run, and is written again.", self._folder.config)
+            self.write_config()
+        self.code.add_late_imports()
+        reason = outcome.reason and redacted(outcome.reason)
+        self._folder.update(status=outcome.status, reason=reason, **standing(trainer))
+
+
+def standing(trainer: Trainer) -> dict[str, Any]:
+    progress = trainer.progress
+    return {
+        "step": progress.step,
+        "epoch": progress.latest_epoch,
+        "best": trainer.best or trainer.checkpoints.best_record(),
+        "metrics": trainer.final_metrics,
+    }

@@ -1,0 +1,90 @@
+"""Keeps a run's code in its folder, and names what has changed since."""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from steadytrain.app.sources import (
+    Source,
+    changed_files,
+    imported_sources,
+    installed_packages,
+    present_sources,
+)
+from steadytrain.errors import UsageError
+from steadytrain.limits import CODE_BYTES
+from steadytrain.runs.code import KeptCode, Listed
+from steadytrain.runs.folder import RunFolder, starts_in
+
+log = logging.getLogger(__name__)
+
+
+def name_changes(folder: RunFolder, way_out: str = "", train: Callable[..., Any] | None = None) -> list[str]:
+    """Logs and returns the files that have changed since the run last trained."""
+    try:
+        kept = KeptCode.latest(folder)
+    except UsageError as error:
+        log.info("%s So changes to its code cannot be named.", error)
+        return []
+    if changed := changed_files(kept, present_sources(kept, train)):
+        log.warning("The code has changed since this run was trained: %s. %s", ", ".join(changed), way_out)
+    return changed
+
+
+class CodeKeeper:
+    """Writes the code of a process that trains. `train` is its function of src/train.py."""
+
+    def __init__(self, folder: RunFolder, train: Callable[..., Any]) -> None:
+        self._folder, self._train = folder, train
+        self._kept: KeptCode | None = None
+        self._modules, self._may_claim = 0, False
+        imported_sources(train)  # now, before the data is read and there is time to edit
+
+    def begin(self, may_claim: bool) -> dict[str, Any]:
+        """Returns what run.json says of it. The latest version serves again if nothing differs from it."""
+        numbers = [start["code"] for start in starts_in(self._folder.record()) if "code" in start]
+        try:
+            latest = KeptCode.latest(self._folder)
+        except UsageError:
+            latest = KeptCode(self._folder, -1, {}, {})
+        present, packages = present_sources(latest, self._train), installed_packages()
+        changed = changed_files(latest, present)
+        is_new = latest.number < 0 or bool(changed) or packages != latest.packages
+        self._kept = KeptCode(self._folder, max(numbers, default=-1) + 1, {}, packages) if is_new else latest
+        # What a stranger has listed must not become the user's own by being added to.
+        self._may_claim = may_claim and (is_new or self._folder.owner.vouches_for(latest.signature))
+        self._add(present, anew=is_new)
+        return {"code": self._kept.number, **({"code_changes": changed} if changed else {})}
+
+    def add_late_imports(self) -> None:
+        if self._kept and len(sys.modules) != self._modules and not self._folder.is_lost():
+            self._add(imported_sources(self._train))
+
+    def write_again(self) -> None:
+        """For a folder that has been made anew."""
+        if self._kept:
+            present = present_sources(self._kept, self._train)
+            self._kept = replace(self._kept, files={})
+            self._add(present, anew=True)
+
+    def _add(self, sources: dict[str, Source], anew: bool = False) -> None:
+        assert self._kept is not None
+        self._modules, files, contents = len(sys.modules), dict(self._kept.files), {}
+        room = CODE_BYTES - sum(len(one.content) for name, one in sources.items() if name in files)
+        for name in sorted(sources.keys() - files.keys(), key=lambda name: len(sources[name].content)):
+            source = sources[name]
+            reason = source.reason_to_leave_out
+            if not reason and (room := room - len(source.content)) < 0:
+                reason = f"the run's code would be larger than {CODE_BYTES // 2**20} MB"
+            if reason:
+                log.warning("%s is not kept with the run, only its checksum: %s.", source.home, reason)
+            else:
+                contents[name] = source.content
+            files[name] = Listed(source.sha256, source.module, source.home, reason)
+        if anew or files != self._kept.files:
+            self._kept = replace(self._kept, files=files)
+            self._kept.write(contents, anew)
+            if self._may_claim:
+                self._folder.owner.claim([self._kept.signature])

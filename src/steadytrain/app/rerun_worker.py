@@ -1,0 +1,42 @@
+"""A process of its own for one stretch of a rerun. It reads its order from a file, and writes its answer there."""
+
+import importlib
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from steadytrain.app.saved_code import code_in_use, switch_to
+from steadytrain.errors import UsageError
+from steadytrain.files import read_json, write_json
+from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode
+
+
+def main(letter: Path) -> None:
+    contents = read_json(letter)
+    if contents["code"] is not None and not code_in_use():
+        switch_to(KeptCode.read(RunFolder(contents["order"]["run"]), contents["code"]))
+        importlib.import_module(f"{__package__}.rerun_worker").main(letter)
+        return
+    # Only now, or the kept code would have to import it all again.
+    from steadytrain.app.console import log_to_console
+    from steadytrain.app.rerunning import Order, rerun_stretch
+    from steadytrain.app.script import load_script
+    from steadytrain.processes import connect, disconnect
+
+    log_to_console(os.environ.get("RANK", "0") == "0")
+    processes = connect()
+    try:
+        result = rerun_stretch(Order(**contents["order"]), load_script("train").train, processes)
+        answer: dict[str, Any] = {"result": asdict(result)}
+    except UsageError as error:
+        answer = {"error": str(error)}
+    if processes.is_main:
+        write_json(letter, answer)
+    disconnect()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,239 @@
+"""Reruns part of a run, a stretch at a time, each with the config, threads and processes that it had."""
+
+import copy
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from steadytrain.app import live
+from steadytrain.app.assembly import Trial
+from steadytrain.app.checking import check_config, resolve
+from steadytrain.app.components import Config
+from steadytrain.app.history import History, Stretch
+from steadytrain.app.implied import fill_in
+from steadytrain.app.saved_code import check_usable, code_in_use
+from steadytrain.app.secrets import Secrets
+from steadytrain.app.sources import changed_files, present_sources
+from steadytrain.app.trust import check_trusted
+from steadytrain.engine import Trainer
+from steadytrain.engine.rerun import Rerun
+from steadytrain.errors import UsageError
+from steadytrain.files import read_json, write_json
+from steadytrain.loggers.comparing import Difference
+from steadytrain.processes import Processes
+from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode
+from steadytrain.runs.folder import step_folders, step_name
+from steadytrain.runs.storage import DamagedError, verify
+
+_OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to rerun. It travels as JSON to other processes, which may run an older release's kept code."""
+
+    run: str
+    scratch: str
+    start: int  # a step at which the run has a checkpoint, or 0
+    end: int
+    saves: list[int] = field(
+        default_factory=list
+    )  # for a branch; without any, it goes on to the run's ending
+    trust: bool = False
+    saved_code: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, in the place of the run's
+    stretch: int = 0  # the one in hand, by its place in the history
+
+
+@dataclass
+class Result:
+    """Of the stretches up to the first that differs."""
+
+    difference: Difference | None = None
+    stretch: int = 0  # the last that was rerun
+    values: int = 0  # how many were the same
+    checkpoints: int = 0
+    changed_code: list[str] = field(default_factory=list)
+    changed_data: str | None = None
+    device: str = ""
+
+
+def latest_start(folder: RunFolder, at_most: int) -> int:
+    """The step of the latest sound checkpoint up to there, or 0."""
+    for step, path in reversed(step_folders(folder.checkpoints).items()):
+        try:
+            if step <= at_most and verify(path):
+                return step
+        except DamagedError:
+            continue
+    return 0
+
+
+def rerun(
+    order: Order,
+    train: Callable[[Any], Any],
+    processes: Processes,
+    objects: live.Objects | None = None,
+) -> Result:
+    """`objects` are those of a caller of `fit`. A stretch that needs other processes or other code gets its own."""
+    history, total = History(RunFolder(order.run)), Result()
+    first, last = (history.stretches.index(history.at(step)) for step in (order.start, order.end))
+    for place in range(first, last + 1):
+        start, own = history.stretches[place].start, replace(order, stretch=place)
+        kept = KeptCode.read(history.folder, start.get("code")) if order.saved_code else None
+        if kept:
+            check_usable(kept, order.trust, _trust_flag(order))
+        if start["processes"] == processes.count and (not kept or kept.path == code_in_use()):
+            result = rerun_stretch(own, train, processes, objects)
+        else:
+            result = processes.on_main(lambda: _in_other_processes(own, start))  # noqa: B023
+        if result.difference and result.difference.last_same is None and place > first:
+            result.difference = result.difference._replace(last_same=start["step"])
+        total = replace(
+            result,
+            values=total.values + result.values,
+            checkpoints=total.checkpoints + result.checkpoints,
+            changed_code=sorted({*result.changed_code, *(() if result.difference else total.changed_code)}),
+        )
+        if result.difference:
+            break
+    return total
+
+
+def _trust_flag(order: Order) -> str:
+    return "trust=true" if order.saves else "--trust"
+
+
+def rerun_stretch(
+    order: Order, train: Callable[[Any], Any], processes: Processes, objects: live.Objects | None = None
+) -> Result:
+    history = History(folder := RunFolder(order.run))
+    stretch = history.stretches[order.stretch]
+    check_trusted(stretch.config, folder.config, folder.path, order.trust, _trust_flag(order))
+    checkpoint = _checkpoint_to_start_from(order, history)
+    config = _config_of(stretch, history, order, objects or {})
+    # `fit` leaves denormal numbers as its caller has them.
+    owns_process = objects is None and not stretch.is_by_fit
+    trial = Trial(config, Path(order.scratch), processes, owns_process, allows_changed_data=not order.saves)
+    trial.past, trial.has_state, trial.revision = folder, checkpoint is not None, stretch.revision
+    if not checkpoint and (origin := trial.config.get("init_from")) and not os.path.exists(origin):
+        raise UsageError(
+            f"This run began with the weights of {origin}, which are gone. "
+            "It can be rerun only from one of its checkpoints: give a later step, or to verify, --steps."
+        )
+    result: Result = trial.use(train, lambda trainer: _run(trainer, order, history, checkpoint))
+    if "code" in stretch.start:
+        with_code = KeptCode.read(folder, stretch.start["code"])
+        result.changed_code = changed_files(with_code, present_sources(with_code, train))
+    result.changed_data = trial.changed_data
+    return processes.gather(result)[0]
+
+
+def _checkpoint_to_start_from(order: Order, history: History) -> Path | None:
+    stretch = history.stretches[order.stretch]
+    if stretch is not history.at(order.start):  # the stretch before has saved it
+        return RunFolder(order.scratch).checkpoints / step_name(stretch.step)
+    path = history.folder.checkpoints / step_name(order.start)
+    return path if order.start or (order.saves and path.exists()) else None
+
+
+def _config_of(stretch: Stretch, history: History, order: Order, objects: live.Objects) -> Config:
+    saved = {**stretch.config, "logger": {}}
+    if absent := live.descriptions(saved).keys() - objects.keys():
+        raise UsageError(
+            f"This run was trained on live objects ({', '.join(sorted(absent))}), which its folder does not hold. "
+            "Only steadytrain.fit can rerun it, given them again with branch=RUN@STEP."
+        )
+    Secrets(cfg := OmegaConf.create(saved))
+    config, provenance = resolve(cfg), history.starts[0]
+    for key in live.descriptions(saved):
+        live.put(config, key, live.node_of(objects[key], live.describe(key, objects[key])))
+    config["trainer"]["threads"] = stretch.start["threads"]
+    config["init_from"] = provenance.get("initial_weights", config.get("init_from"))
+    if revision := provenance.get("pretrained", {}).get("revision"):
+        config["model"]["revision"] = revision
+    for key, value in order.settings.items():
+        *parents, name = key.split(".")
+        if name not in (node := reduce(getitem, parents, config)):
+            raise UsageError(f"This run has no {key} to set.")
+        node[name] = value
+    config["trust"] = order.trust
+    check_config(config, config.keys())
+    fill_in(config, copy.deepcopy(live.described(config)), ())
+    return config
+
+
+def _run(trainer: Trainer, order: Order, history: History, checkpoint: Path | None) -> Result:
+    stretch, later = history.stretches[order.stretch], history.stretches[order.stretch + 1 :]
+    rerun = Rerun(trainer, history.folder, history.has_ended)
+    is_resumed_here = stretch.index > 0 and stretch.step >= order.start
+    rerun.start(checkpoint, stretch.start if is_resumed_here else {})
+    if any(map(_hides_its_best, history.starts[: stretch.index + 1])):
+        rerun.record.ignored += ("best/",)
+    try:
+        following = later[0] if later and later[0].step <= order.end else None
+        stops = {step: True for step in order.saves if step >= trainer.progress.step}
+        if following:
+            stops = {step: True for step in stops if step < following.step} | {
+                following.step: following.validated
+            }
+        for step, validated in sorted(stops.items()):
+            rerun.run_to(step, validated)
+            if rerun.holds():
+                rerun.save()
+        if not (following or order.saves):
+            rerun.run_to(order.end, validated=False)
+            rerun.finish(history.record)
+        elif not following and order.start < order.end:
+            rerun.run_to_next_line(later[0].step if later else history.last_step)
+    finally:
+        rerun.close()
+    record = rerun.record
+    return Result(
+        record.difference,
+        order.stretch,
+        record.compared,
+        rerun.checkpoints_compared,
+        device=trainer.parallel.device.type,
+    )
+
+
+def _hides_its_best(start: Mapping[str, Any]) -> bool:
+    """An older release did not record the best that a new criterion had chosen among the kept checkpoints."""
+    return "best" not in start and bool(
+        {"checkpoint.metric", "checkpoint.mode"} & set(start.get("changes", ()))
+    )
+
+
+def _in_other_processes(order: Order, start: Mapping[str, Any]) -> Result:
+    letter = Path(order.scratch, ".order.json")
+    write_json(letter, {"order": asdict(order), "code": start.get("code") if order.saved_code else None})
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
+    launcher = ["-m", *torchrun, str(start["processes"])] if start["processes"] > 1 else []
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+    environment |= {
+        "PYTHONPATH": os.pathsep.join(one for one in sys.path if one != str(code_in_use())),
+        "PYTHONSAFEPATH": "1",
+        "OMP_NUM_THREADS": str(start["threads"]),
+    }
+    words = [sys.executable, *launcher, "-m", f"{__package__}.rerun_worker", str(letter)]
+    with subprocess.Popen(words, env=environment) as child:
+        try:
+            child.wait()
+        finally:
+            child.terminate()
+    answer = read_json(letter)
+    letter.unlink()
+    if "result" not in answer:
+        raise UsageError(answer.get("error") or "The rerun has failed, with the error above.")
+    result = Result(**answer["result"])
+    return replace(result, difference=result.difference and Difference(*result.difference))

@@ -1,0 +1,160 @@
+"""The source that this process has imported from outside the installed packages, and those packages' versions."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import steadytrain
+from steadytrain.app.credentials import line_with_credential, named_for_credentials
+from steadytrain.app.script import script_path
+from steadytrain.limits import SOURCE_BYTES
+from steadytrain.runs.code import SCRIPT, KeptCode, Listed, is_safe_name
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file as it was when it was first seen."""
+
+    content: bytes  # cut short if it is too large
+    sha256: str
+    module: str | None
+    home: str
+
+    @classmethod
+    def read(cls, path: Path | str, module: str | None, home: str | None = None) -> "Source | None":
+        if not os.path.isfile(path):
+            return None
+        with suppress(OSError), open(path, "rb") as file:
+            content = file.read(SOURCE_BYTES + 1)
+            digest = hashlib.sha256(content)
+            while more := file.read(2**20):
+                digest.update(more)
+            return cls(content, digest.hexdigest(), module, os.path.abspath(home or path))
+        return None
+
+    @cached_property
+    def reason_to_leave_out(self) -> str | None:
+        if len(self.content) > SOURCE_BYTES:
+            return f"it is larger than {SOURCE_BYTES // 2**20} MB"
+        if self.module and named_for_credentials(self.module):
+            return "its name says that it holds secrets"
+        line = line_with_credential(self.content)
+        return f"line {line} seems to hold a secret" if line else None
+
+
+_Named = dict[str, Source]  # by name in a run's code
+
+# By module, its spec and its file. A sweep's later jobs run what its first imported, whatever has been edited since.
+# A reload gives a module a new spec.
+_seen: dict[str, tuple[Any, _Named]] = {}
+
+
+def imported_sources(train: Callable[..., Any] | None = None) -> _Named:
+    """With the script in which `train` is, and with all of this package, whose tools no run imports."""
+    found = dict(_own_package())
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
+            found |= _first_seen(
+                name, object.__getattribute__(module, "__dict__")
+            )  # or a lazy one would load
+    for script in _first_seen(SCRIPT, getattr(train, "__globals__", {})).values():
+        found = {name: one for name, one in found.items() if one.home != script.home} | {SCRIPT: script}
+    return found
+
+
+def _first_seen(name: str, attributes: dict[str, Any]) -> _Named:
+    mark = attributes.get("__spec__") or attributes.get("__loader__")
+    if name not in _seen or _seen[name][0] is not mark:
+        _seen[name] = mark, _source_of(name, attributes)
+    return _seen[name][1]
+
+
+def _source_of(name: str, attributes: dict[str, Any]) -> _Named:
+    loader, spec, home = attributes.get("__loader__"), attributes.get("__spec__"), attributes.get("__file__")
+    if not (isinstance(loader, SourceFileLoader) and str(home).endswith(".py")) or _is_installed(home):
+        return {}
+    module, kept_as = None, os.path.basename(str(home))
+    if spec and name != SCRIPT:
+        module = spec.name
+        package = sys.modules.get(module.partition(".")[0])  # torch generates modules of its own elsewhere
+        if module in ("sitecustomize", "usercustomize") or _is_installed(getattr(package, "__file__", None)):
+            return {}
+        kept_as = module.replace(".", "/") + ("/__init__.py" if "__path__" in attributes else ".py")
+    if os.path.basename(str(home)).startswith(".") or not is_safe_name(kept_as):
+        return {}
+    source = Source.read(loader.path, module, home)
+    return {kept_as: source} if source else {}
+
+
+def _is_installed(path: Any) -> bool:
+    parts = str(path).split(os.sep)
+    return str(path).startswith(_STANDARD_LIBRARY) or "site-packages" in parts or "dist-packages" in parts
+
+
+@cache
+def _own_package() -> _Named:
+    root, home, found = Path(steadytrain.__path__[0]), Path(steadytrain.__file__).parent, {}
+    for path in () if _is_installed(root) else root.rglob("*.py"):
+        name = f"{steadytrain.__name__}/{path.relative_to(root)}"
+        module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        if is_safe_name(name) and (source := Source.read(path, module, str(home / path.relative_to(root)))):
+            found[name] = source
+    return found
+
+
+def present_sources(kept: KeptCode, train: Callable[..., Any] | None = None) -> _Named:
+    """What is imported, and what would be in the place of the other files of `kept`."""
+    found = imported_sources(train)
+    for name in kept.files.keys() - found.keys():
+        listed = kept.files[name]
+        if source := next(
+            filter(None, (Source.read(one, listed.module) for one in _places(name, listed))), None
+        ):
+            found[name] = source
+    return found
+
+
+def _places(name: str, listed: Listed) -> list[Path | str]:
+    if name == SCRIPT:
+        return [script_path()]
+    top, _, rest = name.removesuffix(".py").partition("/")
+    with suppress(ImportError, ValueError):
+        if listed.module and (spec := importlib.util.find_spec(top)):  # which imports nothing
+            folders = spec.submodule_search_locations or ()
+            return [Path(one, f"{rest}.py") for one in folders] if rest else [spec.origin or ""]
+    return [listed.home]
+
+
+def changed_files(kept: KeptCode, present: _Named) -> list[str]:
+    """A file that is nowhere to be found counts only if its package is: a script may have stayed on another machine."""
+    packages = {name.partition("/")[0] for name in present if name != SCRIPT}
+    return [
+        name
+        for name, listed in sorted(kept.files.items())
+        if (present[name].sha256 != listed.sha256 if name in present else name.partition("/")[0] in packages)
+        and (name in present or listed.module)
+    ]
+
+
+def installed_packages() -> dict[str, str]:
+    """From the names of their folders, since reading their metadata takes a third of a second."""
+    found: dict[str, str] = {}
+    for folder in reversed(sys.path):
+        with suppress(OSError):
+            for entry in os.listdir(folder):
+                if entry.endswith(".dist-info"):
+                    name, _, version = entry.removesuffix(".dist-info").partition("-")
+                    found[name.lower()] = version
+    return dict(sorted(found.items()))
