@@ -1,7 +1,7 @@
 """What the engine asks of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +60,7 @@ class Data(ABC):
 
     domain: str | None = None  # data, task and model must agree on it, where they state one
     splits: Sequence[str] = ("train", "valid")  # also "test", and "valid_NAME" for a further validation set
+    plain_samples_are = "samples"  # what `check` calls them
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         """Reads the source, with the vocabulary that `save` wrote to a folder if one is given."""
@@ -70,6 +71,10 @@ class Data(ABC):
     def facts(self) -> dict[str, Any]:
         """Values, such as `vocab_size`, for models and tasks whose constructors name them."""
         return {}
+
+    def plain_samples(self, split: str) -> Iterable[tuple[Any, Any]] | None:
+        """Each one's index or name, and content, without augmentation or padding, for `check`. None leaves it to the batches."""
+        return None
 
     def checksums(self) -> dict[str, str]:
         """A run resumes only while these stay the same."""

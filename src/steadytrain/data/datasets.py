@@ -1,7 +1,7 @@
 """Any `torch.utils.data.Dataset` as a source of batches."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
 from steadytrain.data.labels import class_labels, sample_weights
-from steadytrain.data.map_stream import Fetcher, MapStream
+from steadytrain.data.map_stream import Fetcher, MapStream, plain_samples_of
 from steadytrain.data.splitting import Splitting
 from steadytrain.data.streams import HELD_OUT_SEED, Order, further_splits, note_place
 from steadytrain.data.tensor_stream import TensorStream
@@ -121,6 +121,14 @@ class Datasets(Splitting, Data):
             for split, dataset in self._datasets.items()
             if hasattr(dataset, "checksum") or hasattr(dataset, "__len__")
         }
+
+    def plain_samples(self, split: str) -> Iterator[tuple[int, Any]] | None:
+        """Each draws the same random numbers, so that one augmentation makes the same of equal samples."""
+        dataset, rows = self._datasets["train" if split in self._rows else split], self._rows.get(split)
+        if isinstance(dataset, IterableDataset):
+            return None
+        indices = range(len(dataset)) if rows is None else rows.tolist()
+        return plain_samples_of(dataset, indices, derive_seed(0, split))
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         dataset, training = self._datasets["train" if split in self._rows else split], split == "train"

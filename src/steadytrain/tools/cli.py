@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import steadytrain
+from steadytrain.app.saved_code import check_usable, code_in_use, switch_to
 from steadytrain.app.script import COMMAND, load_script
+from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode
 
 
 def _ranged(kind: type, holds: Callable[[Any], bool], description: str) -> Callable[[str], Any]:
@@ -32,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=steadytrain.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("train", help="train: steadytrain train [-m] [overrides]")
+    commands.add_parser("check", help="look for common bugs: steadytrain check [overrides]")
     tools = {}
     for name, summary in {
         "evaluate": "print a checkpoint's metrics as JSON",
@@ -40,9 +44,13 @@ def _parser() -> argparse.ArgumentParser:
         "predict": "write a CSV row for each row of a table, or each image in a folder",
         "export": "write a checkpoint's weights as .pt or .safetensors, or a folder for from_pretrained",
         "report": "write report.html for a run or a sweep, and print a summary",
+        "verify": "rerun a run, and compare every logged value and the weights",
+        "diff": "show how two runs differ, and the first step at which their metrics part",
+        "runs": "list the runs under a folder, newest first",
     }.items():
         tools[name] = commands.add_parser(name, help=summary, description=summary)
-        tools[name].add_argument("run", type=Path, help="the run's folder")
+        if name != "runs":
+            tools[name].add_argument("run", type=Path, help="the run's folder")
 
     def option(names: str, *flags: str, **settings: Any) -> None:
         for name in names.split():
@@ -60,17 +68,27 @@ def _parser() -> argparse.ArgumentParser:
     option("watch", "--split", choices=("valid", "test"), default="valid")
     option("evaluate watch", "--save-arrays", action="store_true", help="write arrays/SPLIT/step_N.npz")
     option("evaluate watch generate predict", "--device", default="auto")
+    option("verify", "--device", help="default: the run's trainer.device")
     option(
-        "evaluate watch generate predict", "--threads", type=_count, help="default: as many as the run used"
+        "evaluate watch generate predict verify",
+        "--threads",
+        type=_count,
+        help="default: as many as the run used",
     )
     option(
-        " ".join(tools),
+        "evaluate watch generate predict export verify",
+        "--saved-code",
+        action="store_true",
+        help="use the code that the run has kept",
+    )
+    option(
+        " ".join(tools.keys() - {"runs"}),
         "--trust",
         action="store_true",
         help="let a stranger's run name any code, and link anywhere",
     )
     option(
-        "evaluate watch",
+        "evaluate watch verify",
         "--data-path",
         help="where the data is now, if it has moved and the run holds no copy",
     )
@@ -79,6 +97,12 @@ def _parser() -> argparse.ArgumentParser:
     option(
         "watch", "--wait", type=_non_negative, default=60.0, metavar="SECONDS", help="for the run to start"
     )
+    option(
+        "verify", "--steps", type=_count, metavar="N", help="only the last N, from the checkpoint before them"
+    )
+    option("diff", "other", type=Path, help="the other run's folder")
+    option("runs", "folder", type=Path, nargs="?", default=Path("outputs"), help="default: outputs")
+    option("runs", "--json", action="store_true", help="a list of objects, for programs")
     option("predict", "input", type=Path, help="a table, or a folder of images")
     option("predict", "--output", type=Path, metavar="FILE", help="default: standard output")
     option("predict", "--encoding", help="of the table; default: the run's data.encoding")
@@ -102,12 +126,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _start_again_with_saved_code(options: argparse.Namespace) -> None:
+    kept = KeptCode.latest(RunFolder.existing(options.run, options.trust))
+    check_usable(kept, options.trust, "--trust")
+    switch_to(kept)
+    importlib.import_module(__name__).main()
+
+
 def main() -> None:
     if sys.argv[1:2] == ["train"]:
         sys.argv[:2] = [COMMAND]
         load_script("__main__")
-        return
-    options = _parser().parse_args()
+        return None
+    is_check = sys.argv[1:2] == ["check"]  # whose words are a run's, in Hydra's grammar
+    options = argparse.Namespace(command="check", words=sys.argv[2:]) if is_check else _parser().parse_args()
     # Imported only now, so that --help does not wait for torch.
     from steadytrain.app.console import (
         import_from_working_folder,
@@ -119,7 +151,11 @@ def main() -> None:
     log_to_console()
     import_from_working_folder()
     try:
-        importlib.import_module(f"steadytrain.tools.{options.command}").main(options)
+        # `verify` chooses a version for each stretch of the run.
+        if getattr(options, "saved_code", False) and options.command != "verify" and not code_in_use():
+            return _start_again_with_saved_code(options)
+        if code := importlib.import_module(f"steadytrain.tools.{options.command}").main(options):
+            sys.exit(code)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as when `head` has read enough

@@ -117,6 +117,7 @@ def _facts(folder: RunFolder, record: dict[str, Any], incidents: int) -> list[tu
         "Best": best and f"{best['metric']} {float(best['value']):.5g} at step {best['step']}",
         "Final": ", ".join(final),
         "Incidents": str(incidents),
+        "Branch of": (branch := record.get("branch")) and f"{branch['parent']} at step {branch['step']}",
         "Command": record.get("provenance", {}).get("command"),
         "Commit": record.get("provenance", {}).get("git_commit"),
     }

@@ -10,6 +10,7 @@ from steadytrain.app import live
 from steadytrain.app.building import build
 from steadytrain.app.checking import resolve
 from steadytrain.app.cuts import settle_splits
+from steadytrain.app.keeping_code import name_changes
 from steadytrain.app.pretrained import offered_source
 from steadytrain.app.secrets import Secrets
 from steadytrain.app.trust import read_trusted
@@ -54,6 +55,9 @@ class SavedRun:
     ) -> None:
         """`objects` come from `load`, whose caller owns the process."""
         self.folder = RunFolder.existing(path, trust)
+        name_changes(
+            self.folder, "" if objects is not None else "For the code that it kept, add --saved-code."
+        )
         self.config = read_trusted(
             self.folder.config, self.folder.path, trust, "--trust" if objects is None else "trust=True"
         )

@@ -131,6 +131,11 @@ class ImageFolder(Splitting, Data):
     def checksums(self) -> dict[str, str]:
         return self._checksums
 
+    def plain_samples(self, split: str) -> Iterator[tuple[str, bytes]]:
+        paths, rows = self._paths["train" if split in self._rows else split], self._rows.get(split)
+        chosen = paths if rows is None else [paths[row] for row in rows]
+        return ((str(path.relative_to(self._root)), path.read_bytes()) for path in chosen)
+
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         source, rows = "train" if split in self._rows else split, self._rows.get(split)
         paths, labels = self._paths[source], self._labels[source]

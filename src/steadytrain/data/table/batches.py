@@ -69,6 +69,9 @@ class Texts:
         self.lengths = np.array(lengths)
         self._starts = np.cumsum(self.lengths) - self.lengths
 
+    def tokens_of(self, row: int) -> np.ndarray:
+        return self._fields["input_ids"][self._starts[row] :][: self.lengths[row]]
+
     def __getitem__(self, rows: np.ndarray) -> dict[str, Tensor]:
         columns = np.arange(max(1, self.lengths[rows].max()))
         is_real, places = columns < self.lengths[rows, None], self._starts[rows, None] + columns

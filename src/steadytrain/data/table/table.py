@@ -210,6 +210,12 @@ class Table(Splitting, Data):
     def checksums(self) -> dict[str, str]:
         return self._checksums
 
+    def plain_samples(self, split: str) -> Iterator[tuple[int, Any]]:
+        inputs, targets, chosen, _ = self._splits[split]
+        for rows in np.array_split(chosen, max(1, len(chosen) // 1024)):
+            contents = map(inputs.tokens_of, rows) if isinstance(inputs, Texts) else inputs[rows].numpy()
+            yield from zip(rows.tolist(), zip(contents, targets[rows], strict=True), strict=True)
+
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         rows = self._splits[split]
         if split != "train":

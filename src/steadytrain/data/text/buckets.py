@@ -1,6 +1,6 @@
 """Batches of sentence pairs of like length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ class Sentences:
         ends = np.concatenate([np.flatnonzero(ids[at : at + 2**24] == eos) + at + 1 for at in blocks])
         self.lengths = np.diff(ends, prepend=0)
         self._starts = ends - self.lengths
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self._ids[at : at + length] for at, length in zip(self._starts, self.lengths, strict=True))
 
     def padded(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
         """The sentences as rows, and a mask that is True at real tokens."""

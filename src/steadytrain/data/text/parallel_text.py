@@ -38,6 +38,7 @@ class SentencePairs(Corpus):
     source_prefix: str | None = None  # for a pretrained model, such as T5's "translate English to German: "
 
     domain = "parallel text"
+    plain_samples_are = "pairs"
     _SIDES = _SIDES
     _FURTHER_FILES = ("a list of a source file", "a target file")
 
@@ -93,10 +94,14 @@ class SentencePairs(Corpus):
     def _references(self, split: str) -> list[str]:
         return list(lines(_chunks(self._folder / f"{split}.target.txt")))
 
+    def _sentences(self, split: str) -> list[Sentences]:
+        return [Sentences(self._ids(f"{split}.{side}", side), self._tokenizers[side].eos) for side in _SIDES]
+
+    def plain_samples(self, split: str) -> Iterable[tuple[int, Any]]:
+        return enumerate(zip(*self._sentences(split), strict=True))
+
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
-        source, target = (
-            Sentences(self._ids(f"{split}.{side}", side), self._tokenizers[side].eos) for side in _SIDES
-        )
+        source, target = self._sentences(split)
         if split != "train":
             limits = (
                 (self.eval_batch_size, None) if self.eval_batch_size else (self.batch_size, self.batch_tokens)

@@ -16,7 +16,7 @@ from steadytrain.contracts import BatchStream, Shard
 from steadytrain.data.locating import existing, file_checksums, find_splits, named_outright
 from steadytrain.data.text.corpus import Corpus
 from steadytrain.data.text.download import download
-from steadytrain.data.text.reading import is_json_lines, read_documents, read_text
+from steadytrain.data.text.reading import is_json_lines, lines, read_documents, read_text
 from steadytrain.data.text.token_files import Source, tokenise
 from steadytrain.data.text.tokenizers import DOCUMENT_END, Tokenizer
 from steadytrain.data.text.windows import ContiguousWindows, ShuffledWindows
@@ -25,6 +25,9 @@ from steadytrain.files import read_json
 from steadytrain.values import Count
 
 log = logging.getLogger(__name__)
+
+_TELLING_LINE = 40  # a shorter one, such as a heading or a speaker's name, recurs in any text
+_DECODED_AT_ONCE = 2**16
 
 
 @dataclass(kw_only=True)
@@ -36,6 +39,7 @@ class RunningText(Corpus):
     shuffle: bool = False
 
     domain = "text"
+    plain_samples_are = f"lines of {_TELLING_LINE} characters or more"
 
     @abstractmethod
     def _sources(self) -> dict[str, Source]:
@@ -86,6 +90,16 @@ class RunningText(Corpus):
         counts = torch.tensor(self._contents["token_counts"])
         facts = {"vocab_size": len(tokenizer), "tokenizer": tokenizer, "token_counts": counts}
         return facts | ({"auto_class": "AutoModelForCausalLM"} if self.pretrained else {})
+
+    def plain_samples(self, split: str) -> Iterator[tuple[int, str]]:
+        """By line number."""
+        tokens, decode = self._ids(split, "text"), self._tokenizers["text"].decode
+        parts = (
+            tokens[at : at + _DECODED_AT_ONCE].tolist() for at in range(0, len(tokens), _DECODED_AT_ONCE)
+        )
+        for number, line in enumerate(lines(map(decode, parts)), 1):
+            if len(line := line.strip()) >= _TELLING_LINE:
+                yield number, "".join(line.split())  # decoding in parts may lose a space
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         tokens = self._ids(split, "text")

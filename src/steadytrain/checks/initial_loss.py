@@ -1,0 +1,64 @@
+"""`initial-loss`: an untrained model should be about as good as chance."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from steadytrain.checks.bench import Result, found, inapplicable, ok
+from steadytrain.contracts import Batch
+from steadytrain.engine import Trainer
+from steadytrain.tasks import Language, Translation
+
+
+class _Guess(NamedTuple):
+    """A loss over classes, as a mean."""
+
+    loss: float
+    classes: int
+
+
+class _Guesses(TorchFunctionMode):
+    """Finds torch's losses over classes, wherever in the user's code they are called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[_Guess] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss):
+            mean = func(*args[:2], ignore_index=kwargs.get("ignore_index", -100))
+            self.found.append(_Guess(float(mean), args[0].shape[min(1, args[0].ndim - 1)]))
+        elif func in (F.binary_cross_entropy, F.binary_cross_entropy_with_logits):
+            self.found.append(_Guess(float(func(*args[:2])), 2))
+        return func(*args, **kwargs)
+
+
+def check_initial_loss(trainer: Trainer, batch: Batch) -> Result:
+    """In training mode, as the first step is: a batch norm has no statistics yet."""
+    task = trainer.parallel.task
+    with trainer.evaluator.isolated(), torch.enable_grad(), _Guesses() as guesses:
+        output = trainer.evaluator.forward(batch)
+    reported = float(output.loss.detach().sum()) / float(output.count or math.nan)
+    if isinstance(task, Language | Translation):
+        loss, classes = reported, len(task.tokenizer)
+    elif guesses.found:
+        loss, classes = guesses.found[0]
+    else:
+        return inapplicable("the loss is not a cross-entropy, so it has no level of chance")
+    chance = math.log(classes)
+    most, told = chance + max(1.0, chance / 2), f"chance among {classes:,} classes is {chance:.3g}"
+    if not loss <= most:
+        return found(
+            f"The first batch's loss is {loss:.4g}, where {told}. The model's last layer is sure of wrong answers.",
+            "Scale the inputs, and make that layer's initial weights smaller. With loaded weights, check the classes' order.",
+        )
+    if reported > most and math.isclose(reported, loss * len(batch.samples), rel_tol=0.01):
+        return found(
+            f"The first batch's loss is {reported:.4g}, where {told}. It is the sum over {len(batch.samples)} samples.",
+            f"In {type(task).__name__}.step, let Output's count be the number of terms in that sum.",
+        )
+    return ok(f"{loss:.3g}, where {told}")

@@ -1,0 +1,86 @@
+"""`cannot-overfit`: the loss on one batch must fall."""
+
+import math
+import time
+from statistics import fmean
+from typing import Any
+
+from steadytrain.app.components import entries
+from steadytrain.checks.bench import Bench, Result, found, inapplicable, ok
+from steadytrain.contracts import MAIN
+from steadytrain.engine import Trainer
+from steadytrain.engine.debugging import Repeated
+
+_STEPS, _SECONDS, _FEWEST_STEPS = 300, 15.0, 10
+_CLEAR_FALL, _FALL, _SLOW_FALL = 0.25, 0.1, 0.01  # as shares of the first loss
+_RECENT = 3
+_ADAM = {"_target_": "torch.optim.Adam", "lr": 1e-3}
+
+
+def check_overfit(bench: Bench) -> Result:
+    config = bench.config
+    if entries(config, "optimizers") and config["update"]["_target_"].endswith("Alternating"):
+        return inapplicable("several optimizers take turns, and their losses need not fall")
+    # At the peak rate, since a long warm-up would outlast the check.
+    is_scheduled = config["scheduler"].get("warmup_steps", 0) or not config["scheduler"]["_target_"].endswith(
+        "Constant"
+    )
+    replaced: dict[str, Any] = {
+        "scheduler": {"_target_": "steadytrain.optim.Constant", "warmup_steps": 5 if is_scheduled else 0},
+        "policy": {name: one for name, one in entries(config, "policy").items() if name == "freeze"},
+        "checkpoint": {**config["checkpoint"], "metric": "train/loss", "mode": "min"},
+    }
+    losses = bench.with_trainer(_losses_on_one_batch, "overfit", **replaced)
+    if not losses or (0 <= losses[0] < 1e-4):
+        return inapplicable("the first batch has no loss to lose")
+    if _falls(losses):
+        return ok(_course(losses))
+    if math.isfinite(losses[-1]) and len(losses) < _FEWEST_STEPS:
+        return inapplicable(f"only {len(losses)} steps fit into {_SECONDS:g} seconds; try debug=overfit")
+    text = f"On one batch, again and again, {_course(losses)}."
+    plain = {"optimizer": _ADAM, "param_groups": {}, "optimizers": {}, "update": None}
+    if _falls(bench.with_trainer(_losses_on_one_batch, "overfit", **replaced, **plain)):
+        return found(
+            f"{text} It does fall under plain Adam at a rate of 0.001.",
+            f"Look at optimizer.lr ({config['optimizer'].get('lr')}), trainer.clip_norm, param_groups and the update.",
+        )
+    return found(
+        f"{text} Nor does it fall under plain Adam, so the fault is in the model or the task.",
+        "Look for a detach() or a wrong sign in the loss, for an output that ignores the input, and for targets that "
+        "do not belong to their inputs. debug=overfit shows the curve.",
+    )
+
+
+def _losses_on_one_batch(trainer: Trainer) -> list[float]:
+    trainer.streams["train"] = Repeated(trainer.streams["train"])
+    trainer.max_steps, trainer.validate_every, trainer.accumulate = None, None, 1
+    trainer.steps_per_epoch, deadline = _STEPS + 1, time.monotonic() + _SECONDS
+    losses: list[float] = []
+    while trainer.progress.step < _STEPS and time.monotonic() < deadline:
+        if trainer.advance():
+            return [*losses, math.nan]
+        if result := trainer.step.results.get(MAIN):
+            losses.append(result.loss)
+        if len(losses) > _RECENT and _fall(losses[0], fmean(losses[-_RECENT:])) > _CLEAR_FALL:
+            break
+    return losses
+
+
+def _fall(first: float, later: float) -> float:
+    return (first - later) / (abs(first) or 1.0)
+
+
+def _falls(losses: list[float]) -> bool:
+    """Clearly; or slowly, but without coming to rest, as it does when only a bias learns."""
+    if len(losses) <= _RECENT or not math.isfinite(losses[-1]):
+        return False
+    quarter = max(1, len(losses) // 4)
+    half, whole = (
+        _fall(losses[0], fmean(part)) for part in (losses[-3 * quarter :][:quarter], losses[-quarter:])
+    )
+    is_clear = _fall(losses[0], fmean(losses[-_RECENT:])) > _CLEAR_FALL
+    return is_clear or whole > _FALL or (whole > _SLOW_FALL and whole - half > whole / 4)
+
+
+def _course(losses: list[float]) -> str:
+    return f"the loss goes from {losses[0]:.4g} to {losses[-1]:.4g} in {len(losses)} steps"

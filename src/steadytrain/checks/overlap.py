@@ -1,0 +1,109 @@
+"""`split-overlap`: held-out samples must not also be in the training set."""
+
+import hashlib
+import io
+import pickle
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from steadytrain.checks.bench import Result, found, inapplicable, ok
+from steadytrain.contracts import Data, Shard
+from steadytrain.tensors import tensors_in
+
+_TRAIN_SECONDS, _HELD_OUT_SECONDS = 15.0, 3.0
+
+
+class _Reading:
+    """A split's samples as digests, for as long as there is time."""
+
+    def __init__(self, data: Data, split: str, seconds: float) -> None:
+        self._data, self._split, self._seconds = data, split, seconds
+        self.count, self.is_whole = 0, True
+
+    def __iter__(self) -> Iterator[tuple[Any, bytes]]:
+        samples, deadline = self._data.plain_samples(self._split), time.monotonic() + self._seconds
+        for index, content in self._rows_of_batches() if samples is None else samples:
+            if time.monotonic() > deadline:
+                self.is_whole = False
+                return
+            self.count += 1
+            yield index, _digest(content)
+
+    def _rows_of_batches(self) -> Iterable[tuple[Any, Any]]:
+        stream = self._data.stream(self._split, 0, Shard())
+        try:
+            for batch in stream.one_pass():
+                columns = [one for one in tensors_in(batch.data) if one.shape[:1] == (len(batch.samples),)]
+                if not columns:
+                    return
+                yield from zip(batch.samples, zip(*columns, strict=True), strict=True)
+        finally:
+            stream.close()
+
+    def __str__(self) -> str:
+        return f"{'the' if self.is_whole else 'the first'} {self.count:,}"
+
+
+def check_overlap(data: Data) -> Result:
+    if not (splits := [split for split in data.splits if split != "train"]):
+        return inapplicable("the data has no held-out split")
+    readings = {split: _Reading(data, split, _HELD_OUT_SECONDS) for split in splits}
+    train, held_out = _Reading(data, "train", _TRAIN_SECONDS), defaultdict(list)
+    shared: dict[str, dict[Any, Any]] = {
+        split: {} for split in splits
+    }  # the index in training, by that in the split
+    try:
+        for split, reading in readings.items():
+            for index, digest in reading:
+                held_out[digest].append((split, index))
+        for place, digest in train:
+            for split, index in held_out.pop(digest, ()):
+                shared[split][index] = place
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        if "pickle" not in str(error).lower():
+            raise
+        return inapplicable(f"its samples cannot be compared: {error}")
+    if not (train.count and any(one.count for one in readings.values())):
+        return inapplicable(f"there are no {data.plain_samples_are} to compare")
+    unit, among = (
+        data.plain_samples_are,
+        "the training set" if train.is_whole else f"{train} of the training set",
+    )
+    lines = [
+        f"{len(pairs):,} of {readings[split]} {unit} in {split} ({len(pairs) / readings[split].count:.2%}) are also in "
+        f"{among}; for example, {split}[{min(pairs)}] is train[{pairs[min(pairs)]}]."
+        for split, pairs in shared.items()
+        if pairs
+    ]
+    if not lines:
+        return ok(
+            f"none of {' or '.join(f'{one} in {split}' for split, one in readings.items())} is among {train} training {unit}"
+        )
+    return found(
+        " ".join(lines),
+        "Scores on those are too good. Remove duplicates before you split; or for a public corpus, report the share.",
+    )
+
+
+class _ByContent(pickle.Pickler):
+    """A tensor would be pickled with all of the storage that it views."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            value = value.detach().to_dense().cpu()
+            value = (value.double() if value.is_floating_point() else value).numpy()
+        if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+            return value.item() if not value.shape else (value.shape, value.tobytes())
+        return None
+
+
+def _digest(content: Any) -> bytes:
+    pickler = _ByContent(file := io.BytesIO())
+    pickler.fast = True  # or equal samples would differ by which of their parts are one object
+    pickler.dump(content)
+    return hashlib.blake2b(file.getbuffer(), digest_size=12).digest()

@@ -1,0 +1,114 @@
+"""Runs a model on a batch and on an altered one, to see whether a part that must not move does, and where first."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain.boundary import modes
+from steadytrain.boundary.outputs import as_output
+from steadytrain.contracts import Batch, Output
+from steadytrain.engine import Trainer
+from steadytrain.tasks import Translation
+from steadytrain.tensors import cloned, tensors_in
+
+# Of a tensor, the part that must not move; None if it has another shape than the probe knows.
+Part = Callable[[Tensor], Tensor | None]
+
+# A kept part moves if it does by this share of what the altered part does, and by more than rounding.
+_SHARE, _ROUNDING = 1e-3, 1e-5
+
+
+@dataclass
+class Pass:
+    """What one forward pass showed."""
+
+    output: Output
+    calls: list[tuple[Any, list[Tensor]]] = field(default_factory=list)  # the model's arguments and results
+    seen: list[tuple[str, Tensor]] = field(default_factory=list)  # in order: a place, and its kept part
+
+
+@contextmanager
+def ready_to_probe(trainer: Trainer) -> Iterator[None]:
+    """In eval mode. Weights that start at zero get noise, or a gated branch would show none of its faults."""
+    model, task = trainer.parallel.model, trainer.parallel.task
+    if isinstance(task, Translation):
+        task.scores = ()  # decoding is slow, and reads no target
+    with trainer.evaluator.isolated(), modes.evaluating(model):
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and not parameter.any():
+                parameter.normal_(std=0.02)
+        yield
+
+
+def run_pass(
+    trainer: Trainer, batch: Batch, part: Part | None = None, alter: Callable[[Any], Any] | None = None
+) -> Pass:
+    """In float32. `alter` gets the arguments of the model's forward. With `part`, each module is watched."""
+    model, task = trainer.parallel.model, trainer.parallel.task
+    calls: list[tuple[Any, list[Tensor]]] = []
+    seen: list[tuple[str, Tensor]] = []
+
+    def note(place: str, values: Any) -> None:
+        kept = (part(one) for one in _floats(values)) if part else ()
+        seen.extend((place, one.clone()) for one in kept if one is not None)
+
+    def entering(name: str, module: nn.Module, arguments: Any) -> None:
+        note(f"on the way into {name}, so in the code before it", arguments)
+
+    def leaving(name: str, module: nn.Module, arguments: Any, result: Any) -> None:
+        note(f"in {name}", result)
+
+    hooks = (
+        [
+            model.register_forward_pre_hook(
+                lambda _, *given: alter(given) if alter else None, with_kwargs=True
+            ),
+            model.register_forward_hook(
+                lambda _, args, kwargs, result: calls.append(((args, kwargs), cloned(_floats(result)))),
+                with_kwargs=True,
+            ),
+        ]
+        if not isinstance(model, torch.jit.ScriptModule)
+        else []
+    )
+    for path, module in model.named_modules(prefix="model") if part else ():
+        if not isinstance(module, torch.jit.ScriptModule):
+            name = f"{path} ({type(module).__name__})"
+            hooks += [module.register_forward_pre_hook(partial(entering, name))]
+            hooks += [module.register_forward_hook(partial(leaving, name))]
+    try:
+        torch.manual_seed(0)
+        task.reset()
+        data = cloned(trainer.evaluator.on_device(batch))
+        return Pass(as_output(task.step(model, data), data, "The task's step"), calls, seen)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _floats(values: Any) -> list[Tensor]:
+    return [one for one in tensors_in(values) if one.is_floating_point() and one.layout == torch.strided]
+
+
+def moves(before: Tensor, after: Tensor, part: Part) -> bool | None:
+    """None if the two cannot tell, as when nothing in them has moved."""
+    if (
+        before.shape != after.shape
+        or (kept := part(change := (after - before).abs().nan_to_num(0, 0, 0))) is None
+    ):
+        return None
+    if not change.any():
+        return None
+    return bool(kept.max() > max(_SHARE * change.max(), _ROUNDING * before.abs().nan_to_num(0, 0, 0).max()))
+
+
+def first_place(before: Pass, after: Pass) -> str:
+    for (place, one), (_, other) in zip(before.seen, after.seen, strict=False):
+        if one.shape == other.shape and (one - other).abs().max() > _ROUNDING * one.abs().max():
+            return f"It first shows {place}."
+    return "It shows in no module, so it is in the code around them."

@@ -1,0 +1,77 @@
+"""`unused-parameters`: trainable parameters that get no gradient."""
+
+from torch import Tensor, nn
+
+from steadytrain.boundary.side_effects import attributes_of, held_by
+from steadytrain.checks.bench import Result, found, listed, ok
+from steadytrain.engine import Trainer
+
+
+class GradientWatch:
+    """Notes the gradients of all backward passes while it is entered."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, model = trainer, trainer.parallel.model
+        self._names = {one: name for name, one in model.named_parameters() if one.requires_grad}
+        self._strays = _unregistered(model)
+        self._reached: set[Tensor] = set()
+        self._moved: set[Tensor] = set()  # by a gradient that is not all zero
+
+    def __enter__(self) -> "GradientWatch":
+        self._hooks = [
+            one.register_post_accumulate_grad_hook(self._note) for one in {**self._names, **self._strays}
+        ]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note(self, parameter: Tensor) -> None:
+        self._reached.add(parameter)
+        if parameter not in self._moved and parameter.grad is not None and parameter.grad.to_dense().any():
+            self._moved.add(parameter)
+
+    def result(self) -> Result:
+        trainer, steps = self._trainer, self._trainer.progress.step
+        excused = set(trainer.parallel.moved_by_forward)
+        for optimizer in trainer.optimizers and trainer.all_optimizers.values():
+            if not trainer.step.is_plain and self._reached.isdisjoint(
+                optimizer.parameters
+            ):  # its turn has not come
+                excused.update(optimizer.parameters)
+        names = {one: name for one, name in self._names.items() if one.requires_grad and one not in excused}
+        kinds = {
+            f"No gradient in {steps} steps": [
+                name for one, name in names.items() if one not in self._reached
+            ],
+            "Only gradients of zero": [
+                name for one, name in names.items() if one in self._reached - self._moved
+            ],
+            "In a plain list or dict, where no optimizer finds them": [
+                name for one, name in self._strays.items() if one in self._reached
+            ],
+        }
+        if not any(kinds.values()):
+            return ok(f"all {len(names)} trainable tensors get a gradient")
+        return found(
+            " ".join(f"{kind}: {listed(some)}." for kind, some in kinds.items() if some),
+            "Look for a layer that forward skips, for detach(), .data or no_grad, and for a list that should be a "
+            "ModuleList. Freeze what is meant to rest, with requires_grad_(False).",
+        )
+
+
+def _unregistered(model: nn.Module) -> dict[Tensor, str]:
+    strays, registered = {}, set(model.parameters())
+    for prefix, module in model.named_modules(prefix="model"):
+        for path, value in held_by(attributes_of(module), prefix):
+            inner = value.named_parameters(path) if isinstance(value, nn.Module) else [(path, value)]
+            strays |= {
+                one: name.removeprefix("model.")
+                for name, one in inner
+                if isinstance(one, nn.Parameter)
+                and one.requires_grad
+                and one.is_leaf
+                and one not in registered
+            }
+    return strays

@@ -1,0 +1,128 @@
+"""`steadytrain diff`. It builds nothing, so it needs none of the runs' code."""
+
+import difflib
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from steadytrain.app.causes import told, version_changes
+from steadytrain.app.history import History
+from steadytrain.app.saved_config import describe, differences
+from steadytrain.errors import UsageError
+from steadytrain.loggers.comparing import first_difference
+from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode
+from steadytrain.runs.folder import step_folders
+from steadytrain.runs.storage import read_state
+from steadytrain.tensors import differing_tensors
+from steadytrain.tools.terminal import printable
+
+_MACHINE = ("device", "instructions", "threads", "processes")
+
+
+def main(options: Namespace) -> None:
+    one, other = (History(RunFolder.existing(path, options.trust)) for path in (options.run, options.other))
+    lines = [_introduction("A", one), _introduction("B", other)]
+    sections = {
+        "Config": _config,
+        "Code": _code,
+        "Packages": _packages,
+        "Machine": _machine,
+        "Data": _data,
+        "Metrics": _metrics,
+        "Weights": _weights,
+    }
+    for title, section in sections.items():
+        try:
+            found = list(section(one, other))
+        except UsageError as error:
+            found = [str(error)]
+        lines += [f"{title}:", *(f"  {line}" for line in found)] if found else [f"{title}: the same"]
+    print("\n".join(map(printable, lines)))
+
+
+def _introduction(letter: str, history: History) -> str:
+    branch = history.record.get("branch")
+    origin = f", a branch of {branch['parent']} at step {branch['step']}" if branch else ""
+    return f"{letter}: {history.folder.path}, to step {history.last_step}{origin}"
+
+
+def _config(one: History, other: History) -> Iterator[str]:
+    """Those in force at the end; and each run's changes, unless they were made alike."""
+    for key, change in differences(one.stretches[-1].config, other.stretches[-1].config).items():
+        yield describe({key: change})
+    ours, theirs = (
+        [(start["step"], describe(start["changes"], 100)) for start in run.starts[1:] if start["changes"]]
+        for run in (one, other)
+    )
+    for letter, own, others in ("A", ours, theirs), ("B", theirs, ours):
+        yield from (
+            f"{letter} changed after step {step}: {text}" for step, text in own if (step, text) not in others
+        )
+
+
+def _code(one: History, other: History) -> Iterator[str]:
+    """The latest of each. A file that only one has imported is named, and not shown."""
+    ours, theirs = KeptCode.latest(one.folder), KeptCode.latest(other.folder)
+    for name in sorted(ours.files.keys() | theirs.files.keys()):
+        if name not in ours.files or name not in theirs.files:
+            yield f"{name}: only in {'A' if name in ours.files else 'B'}"
+        elif ours.files[name].sha256 != theirs.files[name].sha256:
+            before, after = ours.content(name), theirs.content(name)
+            if before is None or after is None:
+                yield f"{name}: differs, and only its checksum is kept"
+            else:
+                old, new = (content.decode(errors="replace").splitlines() for content in (before, after))
+                yield from difflib.unified_diff(old, new, f"A/{name}", f"B/{name}", n=2, lineterm="")
+    for letter, run in ("A", one), ("B", other):
+        for start in run.starts:
+            if start.get("code_changes"):
+                yield f"{letter} changed after step {start['step']}: {', '.join(start['code_changes'])}"
+
+
+def _packages(one: History, other: History) -> list[str]:
+    ours, theirs = (run.starts[-1]["versions"] for run in (one, other))
+    if all("code" in run.starts[-1] for run in (one, other)):
+        ours, theirs = (
+            KeptCode.latest(one.folder).packages | ours,
+            KeptCode.latest(other.folder).packages | theirs,
+        )
+    return version_changes(ours, theirs)
+
+
+def _machine(one: History, other: History) -> Iterator[str]:
+    ours, theirs = one.starts[-1], other.starts[-1]
+    return _unequal(ours, theirs, [key for key in _MACHINE if key in ours and key in theirs])
+
+
+def _data(one: History, other: History) -> Iterator[str]:
+    ours, theirs = (run.starts[0]["data_checksums"] for run in (one, other))
+    yield from _unequal(ours, theirs, sorted({*ours, *theirs}))
+    if ours == theirs and (not ours or any(str(value).endswith(" samples") for value in ours.values())):
+        yield "the same as far as is recorded, which for a dataset without a checksum is only its length"
+
+
+def _unequal(ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: list[str]) -> Iterator[str]:
+    return (
+        f"{key}: {ours.get(key)!s:.20} -> {theirs.get(key)!s:.20}"
+        for key in keys
+        if ours.get(key) != theirs.get(key)
+    )
+
+
+def _metrics(one: History, other: History) -> list[str]:
+    difference, last = first_difference(one.folder, other.folder)
+    if difference:
+        return [f"They first differ at step {difference.step}:", *told(difference)]
+    return ["They have logged no step in common." if last is None else f"the same, up to step {last}"]
+
+
+def _weights(one: History, other: History) -> list[str]:
+    ours, theirs = (step_folders(run.folder.checkpoints) for run in (one, other))
+    if not (shared := ours.keys() & theirs.keys()):
+        return ["They have kept no checkpoint of the same step."]
+    first, second = (read_state(paths[max(shared)])["shared"]["model"] for paths in (ours, theirs))
+    names = {*differing_tensors(first, second), *(second.keys() - first.keys())}
+    return [
+        f"{f'{len(names)} of {len(first | second)} tensors differ' if names else 'the same'} at step {max(shared)}"
+    ]

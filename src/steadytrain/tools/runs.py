@@ -1,0 +1,151 @@
+"""`steadytrain runs`. It imports no torch, and reads two small files of each run."""
+
+import json
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+import yaml
+
+from steadytrain.errors import UsageError
+from steadytrain.files import to_json
+from steadytrain.limits import CONFIG_BYTES, check_yaml, read_limited
+from steadytrain.runs import RunFolder
+from steadytrain.runs.folder import INVOCATION_KEYS
+from steadytrain.tools.terminal import printable
+from steadytrain.values import leaves
+
+_SHOWN_SETTINGS = 6
+_DAMAGE = (UsageError, OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError)
+
+
+@dataclass
+class _Run:
+    """A line of the list."""
+
+    path: str
+    status: str = "damaged"
+    reason: str | None = None
+    step: int | None = None
+    best: dict[str, Any] | None = None
+    started: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    order: tuple[float, ...] = (0.0,)
+
+
+def main(options: Namespace) -> None:
+    if not options.folder.is_dir():
+        raise UsageError(f"{options.folder} is not a folder. Name the one that holds the runs.")
+    runs = sorted(
+        map(_read, _run_folders(str(options.folder), set())), key=lambda run: run.order, reverse=True
+    )
+    _keep_differing_settings(runs)
+    if options.json:
+        print(to_json([{key: one for key, one in vars(run).items() if key != "order"} for run in runs]))
+    else:
+        print(_table(runs) if runs else f"There are no runs under {options.folder}.")
+
+
+def _run_folders(path: str, visited: set[str]) -> Iterator[str]:
+    """Another program's config.yaml does not make a run."""
+    try:
+        entries = {entry.name: entry for entry in os.scandir(path)}
+    except OSError:
+        entries = {}
+    if (
+        "run.json" in entries
+        or ".config.yaml" in entries
+        or {"config.yaml", "metrics.jsonl"} <= entries.keys()
+    ):
+        yield path
+        return
+    if (real := os.path.realpath(path)) not in visited:  # links may go in a circle
+        visited.add(real)
+        for name, entry in sorted(entries.items()):
+            if name[0] != "." and os.path.isdir(entry.path):
+                yield from _run_folders(entry.path, visited)
+
+
+def _read(path: str) -> _Run:
+    run, folder = _Run(os.path.normpath(path)), RunFolder(path)
+    try:
+        for name in ("run.json", "config.yaml"):
+            if not os.path.isfile(f"{path}/{name}"):  # a pipe would never answer
+                raise UsageError(f"{name} is missing.")
+        # Asked first: a run that has ended by now has recorded that.
+        is_live = os.path.isfile(f"{path}/.lock") and folder.lock.is_held()
+        record = folder.record()
+        status, run.step, best = str(record["status"]), int(record.get("step", 0)), record.get("best")
+        run.best = best and {
+            "metric": str(best["metric"]),
+            "value": float(best["value"]),
+            "step": int(best["step"]),
+        }
+        run.started = record.get("branch", record.get("provenance", {})).get("time")
+        written = folder.config.stat().st_mtime  # tells apart those of one second
+        run.order = datetime.fromisoformat(run.started).timestamp() if run.started else written, written
+        run.settings = _settings(read_limited(folder.config, CONFIG_BYTES))
+        run.status = "running" if is_live else "killed" if status == "running" else status
+        run.reason = None if is_live else record.get("reason")
+    except _DAMAGE as error:
+        run.reason = (
+            str(error) if isinstance(error, UsageError | OSError) else "run.json or config.yaml is damaged."
+        )
+    return run
+
+
+def _settings(text: str) -> dict[str, Any]:
+    """Runs have most of their top-level keys in common, and each of those is parsed once."""
+    try:
+        blocks = [_parsed(block) for block in re.split(r"\n(?=\w)", text)]
+    except yaml.YAMLError:  # as with an alias, in a file that was edited
+        blocks = [_parsed(text)]
+    return {key: value for block in blocks for key, value in block.items()}
+
+
+@cache
+def _parsed(text: str) -> dict[str, Any]:
+    check_yaml(text, "config.yaml")
+    config = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+    plain = json.loads(json.dumps(dict(config), default=str))
+    return {key: value for key, value in leaves(plain) if key not in INVOCATION_KEYS}
+
+
+def _keep_differing_settings(runs: list[_Run]) -> None:
+    read = [run.settings for run in runs if run.settings]
+    keys = dict.fromkeys(key for settings in read for key in settings)
+    differing = [key for key in keys if any(settings.get(key) != read[0].get(key) for settings in read)]
+    for run in runs:
+        run.settings = {key: run.settings[key] for key in differing if key in run.settings}
+
+
+def _table(runs: list[_Run]) -> str:
+    rows = [("run", "status", "step", "best", "settings that differ")]
+    telling = _most_telling(runs)
+    for run in runs:
+        best = f"{run.best['metric']} {run.best['value']:.5g}" if run.best else ""
+        settings = [f"{key}={_spelt(run.settings[key])}" for key in telling if key in run.settings]
+        more = [f"and {len(settings) - _SHOWN_SETTINGS} more"] if len(settings) > _SHOWN_SETTINGS else []
+        last = run.reason if run.status == "damaged" else " ".join(settings[:_SHOWN_SETTINGS] + more)
+        rows.append((run.path, run.status, "" if run.step is None else str(run.step), best, last or ""))
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _most_telling(runs: list[_Run]) -> list[str]:
+    """Classes first; then the keys with the most values, since one that only comes with a class tells nothing more."""
+    values: dict[str, set[str]] = {}
+    for run in runs:
+        for key, value in run.settings.items():
+            values.setdefault(key, set()).add(repr(value))
+    return sorted(values, key=lambda key: (not key.endswith("._target_"), -len(values[key])))
+
+
+def _spelt(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
