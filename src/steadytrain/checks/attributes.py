@@ -12,6 +12,7 @@ from steadytrain.boundary.unsaved import fingerprint, is_recomputed
 from steadytrain.engine import Trainer
 
 _DEPTH = 4
+_OF_OPTIMIZERS = ("state", "param_groups", "optimizer")  # and of schedulers; the checkpoint has these
 
 
 def fingerprints(trainer: Trainer) -> dict[str, Any]:
@@ -36,13 +37,9 @@ def _walk(owner: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[s
     values = attributes_of(owner) | (
         dict(owner.named_buffers(recurse=False)) if hasattr(owner, "_buffers") else {}
     )
+    saved = _OF_OPTIMIZERS if hasattr(owner, "step") else ()
     for name, value in values.items():
-        if (
-            name.startswith("__")
-            or is_recomputed(owner, name)
-            or (name in ("state", "param_groups", "optimizer")
-            and hasattr(owner, "step"))
-        ):
+        if name.startswith("__") or is_recomputed(owner, name) or name in saved:
             continue
         if not is_ours and (print_ := fingerprint(value)) is not None:
             yield f"{path}.{name}", print_

@@ -31,9 +31,9 @@ class _Guesses(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (F.cross_entropy, F.nll_loss):
             mean = func(*args[:2], ignore_index=kwargs.get("ignore_index", -100))
-            self.found.append(_Guess(float(mean), args[0].shape[min(1, args[0].ndim - 1)]))
+            self.found.append(_Guess(mean.item(), args[0].shape[min(1, args[0].ndim - 1)]))
         elif func in (F.binary_cross_entropy, F.binary_cross_entropy_with_logits):
-            self.found.append(_Guess(float(func(*args[:2])), 2))
+            self.found.append(_Guess(func(*args[:2]).item(), 2))
         return func(*args, **kwargs)
 
 

@@ -35,11 +35,10 @@ class GradientWatch:
     def result(self) -> Result:
         trainer, steps = self._trainer, self._trainer.progress.step
         excused = set(trainer.parallel.moved_by_forward)
-        for optimizer in trainer.optimizers and trainer.all_optimizers.values():
-            if not trainer.step.is_plain and self._reached.isdisjoint(
-                optimizer.parameters
-            ):  # its turn has not come
-                excused.update(optimizer.parameters)
+        if trainer.optimizers and not trainer.step.is_plain:
+            for optimizer in trainer.all_optimizers.values():
+                if self._reached.isdisjoint(optimizer.parameters):  # its turn has not come
+                    excused.update(optimizer.parameters)
         names = {one: name for one, name in self._names.items() if one.requires_grad and one not in excused}
         kinds = {
             f"No gradient in {steps} steps": [
