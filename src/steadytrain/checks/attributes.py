@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch import nn
+
 import steadytrain
 from steadytrain.app.sources import imported_sources
 from steadytrain.boundary.side_effects import attributes_of, held_by
@@ -35,7 +37,7 @@ def _is_ours(module: Any) -> bool:
 def _walk(owner: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
     is_ours = _is_ours(type(owner).__module__)
     values = attributes_of(owner) | (
-        dict(owner.named_buffers(recurse=False)) if hasattr(owner, "_buffers") else {}
+        dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
     )
     saved = _OF_OPTIMIZERS if hasattr(owner, "step") else ()
     for name, value in values.items():
