@@ -1,0 +1,59 @@
+"""docs/evidence.md, run as it stands."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, Process, command, doc_blocks, fingerprint, record
+
+
+def commands_of_the_page():
+    """Each, and its comment, which quotes its output."""
+    script = "".join(text for language, text in doc_blocks("evidence.md") if language == "sh")
+    for line in script.replace("\\\n", "").splitlines():
+        words, _, quoted = line.partition("#")
+        yield " ".join(words.split()), quoted.strip()
+
+
+@pytest.mark.slow
+def test_the_pages_commands_do_what_it_says():
+    (source,) = (text for language, text in doc_blocks("evidence.md") if language == "python")
+    Path("net.py").write_text(source)
+    outputs, statuses, parents, findings = {}, [], [], []
+    for words, quoted in commands_of_the_page():
+        if not words.startswith("steadytrain "):
+            subprocess.run(words.split(), check=True)
+            continue
+        process = Process(*words.split()[1:])
+        code, outputs[words] = process.wait(), process.output
+        assert quoted in outputs[words], f"{words}\n{outputs[words]}"
+        findings += [(words, code)] if code else []
+        if " train " in words:
+            statuses.append((record("outputs/a")["status"], record("outputs/a")["step"]))
+        if statuses:
+            parents.append(fingerprint(Path("outputs/a")))
+        else:
+            assert not Path("outputs").exists()
+
+    assert findings == [("steadytrain verify outputs/a", 4)]
+    assert statuses == [("paused", 20), ("completed", 60), ("completed", 60), ("completed", 70)]
+    assert all(one == parents[1] for one in parents[1:-1])  # only its own resumes touch it
+    assert re.findall(r"outputs/\w", outputs["steadytrain runs outputs"]) == ["outputs/b", "outputs/a"]
+    last = record("outputs/a")["resumes"][-1]
+    edited, kept = (
+        json.loads(outputs[f"steadytrain evaluate outputs/a{flag}"].splitlines()[-1])["val/loss"]
+        for flag in ("", " --saved-code")
+    )
+    assert edited != kept == last["withdrawn"]["value"]
+    assert last["code_changes"] == ["net.py"]
+    assert Path("outputs/a/code/0/net.py").read_text() == source
+    assert Path(f"outputs/a/code/{last['code']}/net.py").read_text() == Path("net.py").read_text()
+
+
+def test_the_page_has_the_findings_that_check_has():
+    page = (ROOT / "docs" / "evidence.md").read_text()
+    named = re.findall(r"^\| `([\w-]+)` \|", page, re.M)
+    assert named == re.split(r",\s", re.search(r"looks for: (.*?)\.", command("check", "-h").out, re.S)[1])
