@@ -1,6 +1,8 @@
 """`make bench`, or `make bench ARGS="loop startup"`. ROUNDS=N sets the number of repeats."""
 
 import json
+import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -284,6 +286,27 @@ def corpus_size():
         print(f"  {megabytes:g} MB: {first:.2f} s with {heap:.0f} MB of heap; again, {second:.2f} s")
 
 
+def runs():
+    """The whole process of `steadytrain runs`, on copies of experiment=smoke with their own seed and rate"""
+    with trained("experiment=smoke") as (_, folder, _), tempfile.TemporaryDirectory() as scratch:
+        config = OmegaConf.load(folder / "config.yaml")
+        for number in range(1000):
+            copy = Path(scratch, str(number))
+            copy.mkdir()
+            for name in ("run.json", ".lock"):
+                shutil.copy(folder / name, copy)
+            config.seed, config.optimizer.lr, config.run_dir = number, 1 / (number + 1), str(copy)
+            OmegaConf.save(config, copy / "config.yaml")
+
+        def measure(path):
+            before = sum(os.times()[2:4])
+            return run("-m", "steadytrain", "runs", path)[0], sum(os.times()[2:4]) - before
+
+        for label, path in (("1 run", folder), ("1,000 runs", scratch)):
+            seconds, cpu = map(statistics.median, zip(*(measure(path) for _ in range(ROUNDS)), strict=True))
+            print(f"  {label}: {seconds:.2f} s, {cpu:.2f} s of CPU time")
+
+
 BENCHMARKS = {
     one.__name__: one
     for one in (
@@ -302,6 +325,7 @@ BENCHMARKS = {
         whole_runs,
         flat,
         corpus_size,
+        runs,
     )
 }
 

@@ -21,7 +21,7 @@ from steadytrain.tools.terminal import printable
 from steadytrain.values import leaves
 
 _SHOWN_SETTINGS = 6
-_DAMAGE = (UsageError, OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, yaml.YAMLError)
 
 
 @dataclass
@@ -41,9 +41,7 @@ class _Run:
 def main(options: Namespace) -> None:
     if not options.folder.is_dir():
         raise UsageError(f"{options.folder} is not a folder. Name the one that holds the runs.")
-    runs = sorted(
-        map(_read, _run_folders(str(options.folder), set())), key=lambda run: run.order, reverse=True
-    )
+    runs = sorted(map(_read, _run_folders(str(options.folder), set())), key=lambda run: run.order)[::-1]
     _keep_differing_settings(runs)
     if options.json:
         print(to_json([{key: one for key, one in vars(run).items() if key != "order"} for run in runs]))
@@ -51,12 +49,16 @@ def main(options: Namespace) -> None:
         print(_table(runs) if runs else f"There are no runs under {options.folder}.")
 
 
-def _run_folders(path: str, visited: set[str]) -> Iterator[str]:
+def _run_folders(path: str, visited: set[tuple[int, int]]) -> Iterator[str]:
     """Another program's config.yaml does not make a run."""
     try:
+        found = os.stat(path)
+        if (found.st_dev, found.st_ino) in visited:  # by a link, such as `latest`
+            return
+        visited.add((found.st_dev, found.st_ino))
         entries = {entry.name: entry for entry in os.scandir(path)}
     except OSError:
-        entries = {}
+        return
     if (
         "run.json" in entries
         or ".config.yaml" in entries
@@ -64,11 +66,9 @@ def _run_folders(path: str, visited: set[str]) -> Iterator[str]:
     ):
         yield path
         return
-    if (real := os.path.realpath(path)) not in visited:  # links may go in a circle
-        visited.add(real)
-        for name, entry in sorted(entries.items()):
-            if name[0] != "." and os.path.isdir(entry.path):
-                yield from _run_folders(entry.path, visited)
+    for entry in sorted(entries.values(), key=lambda entry: (entry.is_symlink(), entry.name)):
+        if entry.name[0] != "." and os.path.isdir(entry.path):
+            yield from _run_folders(entry.path, visited)
 
 
 def _read(path: str) -> _Run:
@@ -78,24 +78,29 @@ def _read(path: str) -> _Run:
             if not os.path.isfile(f"{path}/{name}"):  # a pipe would never answer
                 raise UsageError(f"{name} is missing.")
         # Asked first: a run that has ended by now has recorded that.
-        is_live = os.path.isfile(f"{path}/.lock") and folder.lock.is_held()
+        has_lock = os.path.isfile(f"{path}/.lock")
+        is_live = has_lock and folder.lock.is_held()
         record = folder.record()
         status, run.step, best = str(record["status"]), int(record.get("step", 0)), record.get("best")
-        run.best = best and {
-            "metric": str(best["metric"]),
-            "value": float(best["value"]),
-            "step": int(best["step"]),
-        }
+        if best is not None:
+            run.best = {
+                "metric": str(best["metric"]),
+                "value": float(best["value"]),
+                "step": int(best["step"]),
+            }
         run.started = record.get("branch", record.get("provenance", {})).get("time")
-        written = folder.config.stat().st_mtime  # tells apart those of one second
+        # Tells apart those of one second. A resume writes the config again, but not the lock.
+        written = os.path.getmtime(f"{path}/.lock" if has_lock else folder.config)
         run.order = datetime.fromisoformat(run.started).timestamp() if run.started else written, written
         run.settings = _settings(read_limited(folder.config, CONFIG_BYTES))
+        if not run.settings:
+            raise UsageError("config.yaml is empty.")
         run.status = "running" if is_live else "killed" if status == "running" else status
         run.reason = None if is_live else record.get("reason")
-    except _DAMAGE as error:
-        run.reason = (
-            str(error) if isinstance(error, UsageError | OSError) else "run.json or config.yaml is damaged."
-        )
+    except (UsageError, OSError) as error:
+        run.reason = str(error)
+    except _MALFORMED:
+        run.reason = "run.json or config.yaml is damaged."
     return run
 
 
