@@ -10,9 +10,8 @@ _SHORTEST = 8  # of a value from the environment; a shorter one may be any word 
 
 # What may stand between a name and its text, as in `key: str = "`, `["key"] = "` and `{"key": "`.
 _IS = rb"""s?(?![a-z])\w*["']?\]?(?: *: *[\w\[\] |]+)? *[=:] *b?["']"""
-_ANY_TEXT = (
-    rb"""(?![a-z_]*["'](?<=_(?:key|ken|ret|ord|env)["']))[^\s"'{<$]{4,}["']"""  # but a variable's name
-)
+_ANY_TEXT = rb"""[^\s"'{<$]{4,}["']"""
+_VARIABLE_NAME = re.compile(rb"""["'][A-Z_]+_(?:KEY|TOKEN|SECRET|PASSWORD|ENV)["']$""")  # of the environment
 _RANDOM_TEXT = rb"""[\w+/=.-]*?(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{12,}[\w+/=.-]*["']"""
 # Each begins with plain letters, which are found many times faster than a choice is. They match lower case.
 _PATTERNS = [
@@ -31,7 +30,8 @@ _PATTERNS = [
 
 def line_with_credential(content: bytes) -> int | None:
     lower = content.lower()
-    places = [found.start() for pattern in _PATTERNS if (found := re.search(pattern, lower))]
+    matches = (found for pattern in _PATTERNS for found in re.finditer(pattern, lower))
+    places = [found.start() for found in matches if not _VARIABLE_NAME.search(content, *found.span())]
     for value in (*secrets_in_environment(), *known_secrets()):
         if len(value) >= _SHORTEST and (place := content.find(value.encode(errors="replace"))) >= 0:
             places.append(place)
