@@ -15,6 +15,10 @@ NAMES = {
 }
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def planted(model="Plain", task=None, base=(*OWN, "optimizer.lr=0.03")):
     own_task = ["task=custom", f"task._target_=checks.planted.{task}"] if task else []
     return (*base, f"model._target_=checks.planted.{model}", *own_task)
@@ -55,12 +59,10 @@ def passed(*overrides):
         ("batch-mixing", planted("SoftmaxOverBatch"), "in model.gate (Softmax)"),
         ("unused-parameters", planted("SkipsLayer"), "steps: extra.weight, extra.bias."),
         ("unused-parameters", planted("Detaches"), "steps: body.weight, body.bias."),
-        ("unused-parameters", planted("PlainList"), "finds them: blocks.0.weight, blocks.0.bias."),
+        slow("unused-parameters", planted("PlainList"), "finds them: blocks.0.weight, blocks.0.bias."),
         ("cannot-overfit", planted(task="WrongSign"), "the fault is in the model or the task"),
         ("cannot-overfit", (*planted(), "optimizer.lr=1e-9"), "Look at optimizer.lr (1e-09)"),
-        pytest.param(
-            "cannot-overfit", planted("IgnoresInput"), "in the model or the task", marks=pytest.mark.slow
-        ),
+        slow("cannot-overfit", planted("IgnoresInput"), "in the model or the task"),
         ("initial-loss", planted("LargeHead"), "3 classes is 1.1. The model's last layer"),
         ("initial-loss", planted(task="CountsBatches"), "sum over 16 samples. In CountsBatches.step"),
     ],
@@ -76,7 +78,7 @@ def test_a_planted_bug_is_the_only_finding(name, overrides, place):
     [
         ("PadsBothSides", None, "in model.convolution (Conv1d)"),
         ("Unmasked", None, "in model.attention (MultiheadAttention)"),
-        ("Unmasked", "NextToken", "in model.attention (MultiheadAttention)"),
+        slow("Unmasked", "NextToken", "in model.attention (MultiheadAttention)"),
     ],
 )
 def test_future_leak(model, task, place):
@@ -85,7 +87,7 @@ def test_future_leak(model, task, place):
     assert place in found["future-leak"]
 
 
-@pytest.mark.parametrize("jitter", [0.0, 0.1])
+@pytest.mark.parametrize("jitter", [slow(0.0), 0.1])
 def test_overlap_of_datasets_shows_through_augmentation(jitter):
     others = [one for one in planted() if not one.startswith("+data.valid")]
     valid = f"+data.valid={{_target_:checks.planted.Borrows,jitter:{jitter}}}"
@@ -115,6 +117,7 @@ def images(folder, seeds):
     return ("data=image_folder", "data.path=images", "model=mlp", "optimizer.lr=0.003", *COMMON)
 
 
+@pytest.mark.slow
 def test_overlap_of_images_names_the_files():
     images("images/train", range(12))
     text = findings(*images("images/valid", range(11, 15)))["split-overlap"]
@@ -122,6 +125,7 @@ def test_overlap_of_images_names_the_files():
     assert "valid[valid/b/11.png] is train[train/b/11.png]" in text
 
 
+@pytest.mark.slow
 def test_images_that_are_cut_from_train_do_not_overlap():
     verdict, text = verdicts(*images("images", range(20)))["split-overlap"]
     assert verdict == "ok"
@@ -135,7 +139,7 @@ def test_a_healthy_model_passes_and_nothing_is_written():
     assert list(Path().iterdir()) == []
 
 
-@pytest.mark.parametrize("task", [None, "NextToken"])
+@pytest.mark.parametrize("task", [None, slow("NextToken")])
 def test_a_causal_model_passes(task):
     assert passed(*language("Causal", task)) == NAMES
 
@@ -163,6 +167,8 @@ def test_what_is_not_one_new_run_is_refused(word, told):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", [("experiment=smoke",), ("data=spirals",), DATES])
+@pytest.mark.parametrize(
+    "overrides", [("experiment=smoke",), ("data=spirals",), (*DATES, "optimizer=muon", "task.beam=2")]
+)
 def test_shipped_examples_give_no_false_finding(overrides):
-    assert passed(*overrides) >= {"resume", "batch-mixing", "unused-parameters", "cannot-overfit"}
+    assert passed(*overrides) >= NAMES - {"future-leak"}

@@ -9,6 +9,7 @@ from steadytrain.app.assembly import Trial
 from steadytrain.app.components import Config
 from steadytrain.engine import Trainer
 from steadytrain.processes import Processes
+from steadytrain.tasks import Translation
 
 T = TypeVar("T")
 
@@ -51,6 +52,8 @@ class Bench:
 
         def begin(trainer: Trainer) -> T:
             trainer.max_epochs, trainer.max_steps = None, trainer.total_steps  # its epochs may be made short
+            if isinstance(task := trainer.parallel.task, Translation):
+                task.beam, task.max_length_ratio = 1, 0.1  # or decoding would take longer than all else
             if saved := trainer.checkpoints.load_latest():
                 trainer.load(saved)
             trainer.check()

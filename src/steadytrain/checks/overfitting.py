@@ -11,7 +11,7 @@ from steadytrain.contracts import MAIN
 from steadytrain.engine import Trainer
 from steadytrain.engine.debugging import Repeated
 
-_STEPS, _SECONDS, _FEWEST_STEPS = 300, 15.0, 10
+_STEPS, _SECONDS, _FEWEST_STEPS = 300, 15.0, 25
 _CLEAR_FALL, _FALL, _SLOW_FALL = 0.25, 0.1, 0.01  # as shares of the first loss
 _RECENT = 3
 _ADAM = {"_target_": "torch.optim.Adam", "lr": 1e-3}
