@@ -60,7 +60,7 @@ def passed(*overrides):
         ("unused-parameters", planted("SkipsLayer"), "steps: extra.weight, extra.bias."),
         ("unused-parameters", planted("Detaches"), "steps: body.weight, body.bias."),
         slow("unused-parameters", planted("PlainList"), "finds them: blocks.0.weight, blocks.0.bias."),
-        ("cannot-overfit", planted(task="WrongSign"), "the fault is in the model or the task"),
+        slow("cannot-overfit", planted(task="WrongSign"), "the fault is in the model or the task"),
         ("cannot-overfit", (*planted(), "optimizer.lr=1e-9"), "Look at optimizer.lr (1e-09)"),
         slow("cannot-overfit", planted("IgnoresInput"), "in the model or the task"),
         ("initial-loss", planted("LargeHead"), "3 classes is 1.1. The model's last layer"),
@@ -77,7 +77,7 @@ def test_a_planted_bug_is_the_only_finding(name, overrides, place):
     ("model", "task", "place"),
     [
         ("PadsBothSides", None, "in model.convolution (Conv1d)"),
-        ("Unmasked", None, "in model.attention (MultiheadAttention)"),
+        slow("Unmasked", None, "in model.attention (MultiheadAttention)"),
         slow("Unmasked", "NextToken", "in model.attention (MultiheadAttention)"),
     ],
 )
@@ -97,6 +97,7 @@ def test_overlap_of_datasets_shows_through_augmentation(jitter):
     assert "valid[36] is train[30]" in found["split-overlap"]
 
 
+@pytest.mark.slow
 def test_overlap_of_tables():
     rows = [f"{one:.4f},{'ab'[int(one > 0)]}\n" for one in np.random.default_rng(0).normal(size=50)]
     Path("table").mkdir()

@@ -12,7 +12,9 @@ class GradientWatch:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, model = trainer, trainer.parallel.model
-        self._names = {one: name for name, one in model.named_parameters() if one.requires_grad}
+        self._names: dict[Tensor, str] = {
+            one: name for name, one in model.named_parameters() if one.requires_grad
+        }
         self._strays = _unregistered(model)
         self._reached: set[Tensor] = set()
         self._moved: set[Tensor] = set()  # by a gradient that is not all zero
@@ -61,7 +63,7 @@ class GradientWatch:
 
 
 def _unregistered(model: nn.Module) -> dict[Tensor, str]:
-    strays, registered = {}, set(model.parameters())
+    strays, registered = dict[Tensor, str](), set(model.parameters())
     for prefix, module in model.named_modules(prefix="model"):
         for path, value in held_by(attributes_of(module), prefix):
             inner = value.named_parameters(path) if isinstance(value, nn.Module) else [(path, value)]
