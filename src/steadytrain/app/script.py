@@ -25,5 +25,6 @@ def load_script(name: str) -> ModuleType:
     )
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Hydra finds conf/ from the file name in the compiled code, so a kept script has its original's.
+    exec(compile(script_path().read_bytes(), ROOT / SCRIPT, "exec"), vars(module))
     return module

@@ -133,7 +133,8 @@ def _places(name: str, listed: Listed) -> list[Path | str]:
     with suppress(ImportError, ValueError):
         if listed.module and (spec := importlib.util.find_spec(top)):  # which imports nothing
             folders = spec.submodule_search_locations or ()
-            return [Path(one, f"{rest}.py") for one in folders] if rest else [spec.origin or ""]
+            origin = getattr(spec.loader, "path", spec.origin)  # which differ for kept code
+            return [Path(one, f"{rest}.py") for one in folders] if rest else [origin or ""]
     return [listed.home]
 
 
