@@ -74,9 +74,9 @@ def _code(one: History, other: History) -> Iterator[str]:
             else:
                 old, new = (content.decode(errors="replace").splitlines() for content in (before, after))
                 yield from difflib.unified_diff(old, new, f"A/{name}", f"B/{name}", n=2, lineterm="")
-    for letter, run in ("A", one), ("B", other):
+    for letter, run, others in ("A", one, other.starts), ("B", other, one.starts):
         for start in run.starts:
-            if start.get("code_changes"):
+            if start.get("code_changes") and start not in others:
                 yield f"{letter} changed after step {start['step']}: {', '.join(start['code_changes'])}"
 
 
