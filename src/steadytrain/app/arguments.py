@@ -46,7 +46,7 @@ def _apart(override: str) -> list[str]:
     return [f"+policy@policy.{name}={name}" for name in names] or [override]
 
 
-def _quoted(value: str) -> str:
+def quoted(value: str) -> str:
     return "'" + value.replace("'", "\\'") + "'"
 
 
@@ -88,9 +88,9 @@ class Arguments:
         if not value or value == "null" or value[0] in "'\"" or "${" in value:
             return override
         if key_of(key) in _ONE_PATH:
-            return f"{key}={_quoted(value)}"
+            return f"{key}={quoted(value)}"
         if key_of(key) in _SWEEPABLE_PATHS or not (value.isascii() or value[0] in "[{"):
-            return f"{key}={','.join(map(_quoted, value.split(',') if self.is_sweep else [value]))}"
+            return f"{key}={','.join(map(quoted, value.split(',') if self.is_sweep else [value]))}"
         return override
 
     def value(self, key: str) -> str | None:

@@ -18,7 +18,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from steadytrain.app.arguments import added_policies, key_of
+from steadytrain.app.arguments import added_policies, key_of, quoted
 from steadytrain.app.checking import resolve
 from steadytrain.app.console import report_error
 from steadytrain.app.implied import sweep_criterion
@@ -112,6 +112,8 @@ def run_sweep_job(
     overrides = [
         redacted(override) for override in hydra.overrides.task if key_of(override) not in _NOT_IDENTITY
     ]
+    if cfg.get("branch"):  # which Hydra was given as a config, not as an override
+        overrides.insert(0, f"branch={quoted(cfg.branch)}")
     entry = {"program": invocation.program, "invocation": invocation.new_folder}
     path = sweep.enter(overrides, **entry)
     try:
