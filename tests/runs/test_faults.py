@@ -34,7 +34,7 @@ from helpers import (
 from steadytrain.processes import Processes
 from steadytrain.runs import storage
 
-RUN = (*POINTS, "model.dropout=0.2", "model.hidden_size=128", "checkpoint.every_steps=2", SIGNALLER)
+RUN = (*POINTS, "model.dropout=0.2", "model.hidden_size=256", "checkpoint.every_steps=2", SIGNALLER)
 
 
 @pytest.fixture(scope="module")
@@ -220,7 +220,7 @@ def test_stray_files_and_modification_times_are_ignored(paused, straight):
 
 
 def test_a_failed_write_names_the_path_and_loses_nothing(paused, straight):
-    process = Process("train", "resume=run", prepare=partial(limit_file_size, 30_000))
+    process = Process("train", "resume=run", prepare=partial(limit_file_size, 200_000))
     process.wait(1)
     assert "checkpoints/step_000000010: File too large" in process.output
     assert "Traceback" not in process.output
