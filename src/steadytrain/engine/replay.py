@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from steadytrain.contracts import StepResult
-from steadytrain.engine.first_check import check_first_step
 from steadytrain.engine.trainer import Trainer
 from steadytrain.errors import UsageError
 from steadytrain.recorder import diagnosis
@@ -31,7 +30,7 @@ def replay(trainer: Trainer, incident: Path) -> str:
     torch.set_num_threads(report["threads"])
     trainer.load(read_state(states[start], lazily=True))
     vars(trainer.recorder.rollbacks).update(report["ledger"])
-    check_first_step(trainer)
+    trainer.check()
     trainer.start_policies()
     _run_until(trainer, max(start, step - 2))
     before = snapshot(trainer.frozen.set_apart(trainer.registry.state_dict()))

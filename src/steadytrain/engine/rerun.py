@@ -8,7 +8,6 @@ from typing import Any
 
 from steadytrain.contracts import RunFinished
 from steadytrain.engine.final_test import run_test
-from steadytrain.engine.first_check import check_first_step
 from steadytrain.engine.requests import Outcome
 from steadytrain.engine.trainer import Trainer
 from steadytrain.loggers.comparing import RecordCheck
@@ -42,7 +41,7 @@ class Rerun:
             progress.best = resume.get("best", saved["shared"]["progress"]["best"])
             trainer.recorder.close_incident()
         trainer.recorder.rollbacks = self._rollbacks = self._processes.on_main(self._read_rollbacks)
-        check_first_step(trainer)
+        trainer.check()
         trainer.reopen()
         self.record = RecordCheck(self._original, copy.copy(progress).has_logged, self._is_whole)
         if self._processes.is_main:
