@@ -73,7 +73,8 @@ def test_a_branch_equals_its_parent(parent, step):
 
 def test_a_new_rate_holds_from_the_next_update_and_diff_says_so():
     train(*OWN, "model._target_=toys.Net", "optimizer=sgd", "optimizer.lr=0.1", "run_dir=parent")
-    train("branch=parent@4", "optimizer.lr=0.3", "run_dir=branch")
+    said = train("branch=parent@4", "optimizer.lr=0.3", "run_dir=branch").err
+    assert f"Branching from {Path('parent').resolve()} at step 4. optimizer.lr: 0.1 -> 0.3" in said
     model = seeded(Net)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step, (_, inputs, labels) in enumerate(plain_batches(2), 1):
@@ -83,9 +84,8 @@ def test_a_new_rate_holds_from_the_next_update_and_diff_says_so():
         optimizer.step()
     assert_weights("branch", model)
     told = command("diff", "parent", "branch").out
-    assert "optimizer.lr" in told
+    assert "Config:\n  B changed after step 4: optimizer.lr: 0.1 -> 0.3\nCode: the same" in told
     assert "first differ at step 5:" in told
-    assert "Code: the same" in told
     shutil.rmtree("parent")
     assert "Verified: steps 1 to 12" in command("verify", "branch").out
 

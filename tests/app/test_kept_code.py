@@ -213,6 +213,12 @@ def test_a_harmless_edit_keeps_the_best_and_the_bits():
     (resume,) = record("run")["resumes"]
     assert resume["code_changes"] == ["lab/parts.py"] and "withdrawn" not in resume
     assert_same_run("straight", "run")
+    assert "A changed after step 8: lab/parts.py" in command("diff", "run", "straight").out
+    train("branch=run@10", "run_dir=branch")
+    assert "Code: the same" in command("diff", "run", "branch").out
+
+    shutil.rmtree("run/code")
+    assert "Verified: steps 1 to 12" in command("verify", "run").out
 
 
 def test_a_folder_of_format_1_says_that_it_has_no_code():
@@ -298,6 +304,8 @@ def test_a_fork_resumes_with_its_kept_package_and_script():
     script.write_text(script.read_text().replace("return job.run(trainer)", "raise KeyError"))
     with rescoring.open("a") as file:
         file.write("import steadytrain.engine.trainer\nsteadytrain.engine.trainer.Trainer.fit = None\n")
+    with Path("fork/src/steadytrain/tools/diff.py").open("a") as file:
+        file.write("# The run has not imported this, so it is not named.\n")
     said = in_fork("-m", "steadytrain", "evaluate", "run")
     assert "was trained: src/train.py, steadytrain/engine/rescoring.py." in said
     assert "has changed" not in in_fork("fork/src/train.py", "resume=run", "saved_code=true")

@@ -110,6 +110,21 @@ def test_overlap_of_tables():
     )
 
 
+@pytest.mark.slow
+def test_sentences_that_the_penn_treebank_repeats_are_reported_with_their_share(corpora):
+    def long_lines(split):
+        text = next((corpora / "ptb").glob(f"*{split}*")).read_text()
+        return [line.strip() for line in text.splitlines() if len(line.strip()) >= 40]
+
+    found, seen = findings("experiment=ptb_fast", f"data.path={corpora / 'ptb'}"), set(long_lines("train"))
+    assert list(found) == ["split-overlap"]
+    for split in ("valid", "test"):
+        held_out = long_lines(split)
+        repeats = sum(line in seen for line in held_out)
+        told = f"{repeats} of the {len(held_out):,} lines of 40 characters or more in {split}"
+        assert f"{told} ({repeats / len(held_out):.2%})" in found["split-overlap"]
+
+
 def images(folder, seeds):
     for seed in seeds:
         path = Path(folder, "ab"[seed % 2], f"{seed}.png")
@@ -162,7 +177,10 @@ def test_config_dir():
     assert "extra.weight" in found["unused-parameters"]
 
 
-@pytest.mark.parametrize(("word", "told"), [("-m", "not '-m'"), ("saved_code=true", "not take saved_code")])
+@pytest.mark.parametrize(
+    ("word", "told"),
+    [("-m", "not '-m'"), ("saved_code=true", "not take saved_code"), ("--config-dir", "needs a value")],
+)
 def test_what_is_not_one_new_run_is_refused(word, told):
     assert told in refused("check", word)
 

@@ -110,6 +110,8 @@ def test_changed_code_is_found_at_the_step_where_it_matters():
     assert told.startswith("8:")
     assert "code: counting.py changed" in told
     Process("verify", "run", "--saved-code").wait(0)
+    (evaluation := Process("evaluate", "run", "--saved-code")).wait(0)
+    assert "has changed" not in evaluation.output
 
     Process("train", *OWN, "model._target_=counting.Model", "run_dir=other").wait(0)
     told = command("diff", "run", "other").out
@@ -150,4 +152,4 @@ def test_a_run_in_format_1_can_be_compared():
     assert "has no code" in command("diff", "old/run", "old/run").out
     # Other processors than the fixture's differ in the last digits.
     result = command("verify", "old/run", "--data-path", "old/text.txt", expect=None)
-    assert ("Verified" if result.code == 0 else "code: this run kept none") in result.out
+    assert ("Verified" if result.code == 0 else "code: the run's folder holds none") in result.out

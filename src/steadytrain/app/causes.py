@@ -38,13 +38,11 @@ def version_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list
 
 def report_of(result: Result, history: History, order: Order, saved_code_flag: str) -> str:
     assert result.difference
-    causes = [*changes_since(result, history, order, saved_code_flag)] or [
-        *_other_causes(result, history, order)
-    ]
+    changes = list(changes_since(result, history, order, saved_code_flag))
+    causes = changes or list(_other_causes(result, history, order))
     lines = [f"The rerun first differs at step {result.difference.step}:", *told(result.difference)]
-    return "\n".join(
-        [*lines, "Likely cause:" if len(causes) == 1 else "Likely causes:", *(f"  {one}" for one in causes)]
-    )
+    lines += ["Likely cause:" if len(causes) == 1 else "Likely causes:", *(f"  {one}" for one in causes)]
+    return "\n".join(lines)
 
 
 def changes_since(result: Result, history: History, order: Order, saved_code_flag: str = "") -> Iterator[str]:
@@ -77,8 +75,8 @@ def _other_causes(result: Result, history: History, order: Order) -> Iterator[st
     restored = [one["step"] for one in history.starts[1:]] + [order.start]
     if steps := [one for one in restored if 0 < one < step and one >= since]:
         yield f"state that no checkpoint holds, since step {max(steps)} was restored from one. Run steadytrain check."
-    if "code" not in stretch.start:
-        yield "code: this run kept none, so a change cannot be told."
+    if not (history.folder.code / f"{stretch.start.get('code')}.json").exists():
+        yield "code: the run's folder holds none, so a change cannot be told."
     if stretch.start["threads"] > (os.cpu_count() or 1):
         yield f"threads: the run had {stretch.start['threads']}, which is more than this machine has cores."
     if any(str(one).endswith(" samples") for one in history.starts[0]["data_checksums"].values()):

@@ -214,9 +214,12 @@ class Job(Assembly):
         self._log.begin(self.folder.log)
         log.info("Run folder: %s", self.folder.path)
         log.info("%s", _introduction(trainer))
-        if "provenance" in self._chronicle.past.record:
-            changes = describe(self._changes | self._moves, limit=100)
-            log.info("Resuming from step %d. %s", trainer.progress.step, changes)
+        record, step = self._chronicle.past.record, trainer.progress.step
+        changes = describe(self._changes | self._moves, limit=100)
+        if "branch" in record and not branching.has_begun(record):
+            log.info("Branching from %s at step %d. %s", record["branch"]["parent"], step, changes)
+        elif "provenance" in record:
+            log.info("Resuming from step %d. %s", step, changes)
 
     def _rescue(self, trainer: Trainer) -> Outcome:
         folder, lost = self.folder, self.folder.path

@@ -9,6 +9,7 @@ from typing import Any
 from steadytrain.app.sources import (
     Source,
     changed_files,
+    differing_files,
     imported_sources,
     installed_packages,
     present_sources,
@@ -50,12 +51,12 @@ class CodeKeeper:
         except UsageError:
             latest = KeptCode(self._folder, -1, {}, {})
         present, packages = present_sources(latest, self._train), installed_packages()
-        changed = changed_files(latest, present)
-        is_new = latest.number < 0 or bool(changed) or packages != latest.packages
+        is_new = latest.number < 0 or bool(differing_files(latest, present)) or packages != latest.packages
         self._kept = KeptCode(self._folder, max(numbers, default=-1) + 1, {}, packages) if is_new else latest
         # What a stranger has listed must not become the user's own by being added to.
         self._may_claim = may_claim and (is_new or self._folder.owner.vouches_for(latest.signature))
         self._add(present, anew=is_new)
+        changed = changed_files(latest, present)
         return {"code": self._kept.number, **({"code_changes": changed} if changed else {})}
 
     def add_late_imports(self) -> None:
@@ -82,7 +83,10 @@ class CodeKeeper:
                 log.warning("%s is not kept with the run, only its checksum: %s.", source.home, reason)
             else:
                 contents[name] = source.content
-            files[name] = Listed(source.sha256, source.module, source.home, reason)
+            files[name] = Listed(source.sha256, source.module, source.home, reason, imported=False)
+        for name, source in sources.items():
+            if not files[name].imported and source.was_imported:
+                files[name] = replace(files[name], imported=True)
         if anew or files != self._kept.files:
             self._kept = replace(self._kept, files=files)
             self._kept.write(contents, anew)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from operator import getitem
@@ -45,9 +46,7 @@ class Order:
     scratch: str
     start: int  # a step at which the run has a checkpoint, or 0
     end: int
-    saves: list[int] = field(
-        default_factory=list
-    )  # for a branch; without any, it goes on to the run's ending
+    saves: list[int] = field(default_factory=list)  # a branch's; without any, it goes on to the ending
     trust: bool = False
     saved_code: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, in the place of the run's
@@ -131,9 +130,9 @@ def rerun_stretch(
             "It can be rerun only from one of its checkpoints: give a later step, or to verify, --steps."
         )
     result: Result = trial.use(train, lambda trainer: _run(trainer, order, history, checkpoint))
-    if "code" in stretch.start:
-        with_code = KeptCode.read(folder, stretch.start["code"])
-        result.changed_code = changed_files(with_code, present_sources(with_code, train))
+    with suppress(UsageError):  # it has no code
+        kept = KeptCode.read(folder, stretch.start.get("code"))
+        result.changed_code = changed_files(kept, present_sources(kept, train))
     result.changed_data = trial.changed_data
     return processes.gather(result)[0]
 
@@ -183,9 +182,8 @@ def _run(trainer: Trainer, order: Order, history: History, checkpoint: Path | No
         following = later[0] if later and later[0].step <= order.end else None
         stops = {step: True for step in order.saves if step >= trainer.progress.step}
         if following:
-            stops = {step: True for step in stops if step < following.step} | {
-                following.step: following.validated
-            }
+            stops = {step: True for step in stops if step < following.step}
+            stops[following.step] = following.validated
         for step, validated in sorted(stops.items()):
             rerun.run_to(step, validated)
             if rerun.holds():

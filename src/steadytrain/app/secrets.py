@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -14,10 +15,11 @@ _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
 _SECRET = re.compile(
     r"(?i:secret|passw(or)?d|passphrase|(keys?|token|(?<![a-z])pass)(?![a-z]))|([Kk]ey|[Tt]oken)(?=[A-Z])"
 )
+_names_a_secret = cache(_SECRET.search)  # asked again for each file of a run's code
 
 
 def secrets_in_environment() -> list[str]:
-    return [value for name, value in os.environ.items() if _SECRET.search(name)]
+    return [os.environ[name] for name in os.environ if _names_a_secret(name)]
 
 
 def _texts(node: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -44,6 +44,11 @@ class Source:
             return cls(content, digest.hexdigest(), module, os.path.abspath(home or path))
         return None
 
+    @property
+    def was_imported(self) -> bool:
+        """Only of this package are files taken that were not."""
+        return self.module in sys.modules or str(self.module).partition(".")[0] != steadytrain.__name__
+
     @cached_property
     def reason_to_leave_out(self) -> str | None:
         if len(self.content) > SOURCE_BYTES:
@@ -66,9 +71,8 @@ def imported_sources(train: Callable[..., Any] | None = None) -> _Named:
     found = dict(_own_package())
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):
-            found |= _first_seen(
-                name, object.__getattribute__(module, "__dict__")
-            )  # or a lazy one would load
+            attributes = object.__getattribute__(module, "__dict__")  # or a lazy one would load
+            found |= _first_seen(name, attributes)
     for script in _first_seen(SCRIPT, getattr(train, "__globals__", {})).values():
         found = {name: one for name, one in found.items() if one.home != script.home} | {SCRIPT: script}
     return found
@@ -119,10 +123,10 @@ def present_sources(kept: KeptCode, train: Callable[..., Any] | None = None) -> 
     found = imported_sources(train)
     for name in kept.files.keys() - found.keys():
         listed = kept.files[name]
-        if source := next(
-            filter(None, (Source.read(one, listed.module) for one in _places(name, listed))), None
-        ):
-            found[name] = source
+        for place in _places(name, listed):
+            if source := Source.read(place, listed.module):
+                found[name] = source
+                break
     return found
 
 
@@ -138,14 +142,24 @@ def _places(name: str, listed: Listed) -> list[Path | str]:
     return [listed.home]
 
 
-def changed_files(kept: KeptCode, present: _Named) -> list[str]:
+def differing_files(kept: KeptCode, present: _Named) -> list[str]:
     """A file that is nowhere to be found counts only if its package is: a script may have stayed on another machine."""
     packages = {name.partition("/")[0] for name in present if name != SCRIPT}
+
+    def differs(name: str, listed: Listed) -> bool:
+        if name in present:
+            return present[name].sha256 != listed.sha256
+        return bool(listed.module) and name.partition("/")[0] in packages
+
+    return [name for name, listed in sorted(kept.files.items()) if differs(name, listed)]
+
+
+def changed_files(kept: KeptCode, present: _Named) -> list[str]:
+    """Those of the differing files that can matter: the run has imported them, or this process has."""
     return [
         name
-        for name, listed in sorted(kept.files.items())
-        if (present[name].sha256 != listed.sha256 if name in present else name.partition("/")[0] in packages)
-        and (name in present or listed.module)
+        for name in differing_files(kept, present)
+        if kept.files[name].imported or (name in present and present[name].was_imported)
     ]
 
 

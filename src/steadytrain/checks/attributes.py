@@ -36,11 +36,9 @@ def _is_ours(module: Any) -> bool:
 
 def _walk(owner: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
     is_ours = _is_ours(type(owner).__module__)
-    values = attributes_of(owner) | (
-        dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
-    )
+    buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
     saved = _OF_OPTIMIZERS if hasattr(owner, "step") else ()
-    for name, value in values.items():
+    for name, value in (attributes_of(owner) | buffers).items():
         if name.startswith("__") or is_recomputed(owner, name) or name in saved:
             continue
         if not is_ours and (print_ := fingerprint(value)) is not None:
@@ -52,10 +50,8 @@ def _walk(owner: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[s
             if depth and id(one) not in seen and _may_hold_state(one, owner):
                 seen.add(id(one))
                 yield from _walk(one, place, seen, depth - 1)
-    for place, child in (
-        getattr(owner, "_modules", {}).items() if not isinstance(owner, type | ModuleType) else ()
-    ):
-        if child is not None and id(child) not in seen:  # of a module that a task holds
+    for place, child in owner.named_children() if isinstance(owner, nn.Module) else ():
+        if id(child) not in seen:  # of a module that a task holds
             seen.add(id(child))
             yield from _walk(child, f"{path}.{place}", seen, depth)
 

@@ -19,10 +19,8 @@ def check_batch_mixing(trainer: Trainer, batch: Batch) -> Result:
         return inapplicable("a batch has only one sample")
     plain, verdicts = run_pass(trainer, batch), []
     for row in dict.fromkeys((0, size // 2, size - 1)):
-        altered, part = (
-            replace(batch, data=map_tensors(partial(_only, row, size), batch.data)),
-            partial(_row, row, size),
-        )
+        altered = replace(batch, data=map_tensors(partial(_only, row, size), batch.data))
+        part = partial(_row, row, size)
         try:
             verdicts.append(_is_mixed(plain, run_pass(trainer, altered), part))
         except Exception as error:

@@ -1,6 +1,7 @@
 """`future-leak`: a causal model's output must not depend on later tokens."""
 
 import math
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -62,11 +63,7 @@ def _predicted_sequence(trainer: Trainer, batch: Batch, plain: Pass) -> Tensor |
     """The model's (batch, time, ...) argument whose next values the batch holds too."""
     model = trainer.parallel.model
     given = [one for one in tensors_in(plain.calls[0][0]) if one.ndim >= 2] if plain.calls else []
-    if (
-        given
-        and is_from_transformers(model)
-        and any(name in type(model).__name__ for name in ("CausalLM", "LMHead"))
-    ):
+    if given and is_from_transformers(model) and re.search("CausalLM|LMHead", type(model).__name__):
         return given[0]
     for sequence in given:
         following = sequence[:, 1:].cpu()

@@ -22,9 +22,8 @@ def check_overfit(bench: Bench) -> Result:
     if entries(config, "optimizers") and config["update"]["_target_"].endswith("Alternating"):
         return inapplicable("several optimizers take turns, and their losses need not fall")
     # At the peak rate, since a long warm-up would outlast the check.
-    is_scheduled = config["scheduler"].get("warmup_steps", 0) or not config["scheduler"]["_target_"].endswith(
-        "Constant"
-    )
+    scheduler = config["scheduler"]
+    is_scheduled = scheduler.get("warmup_steps") or not scheduler["_target_"].endswith("Constant")
     replaced: dict[str, Any] = {
         "scheduler": {"_target_": "steadytrain.optim.Constant", "warmup_steps": 5 if is_scheduled else 0},
         "policy": {name: one for name, one in entries(config, "policy").items() if name == "freeze"},
@@ -75,9 +74,8 @@ def _falls(losses: list[float]) -> bool:
     if len(losses) <= _RECENT or not math.isfinite(losses[-1]):
         return False
     quarter = max(1, len(losses) // 4)
-    half, whole = (
-        _fall(losses[0], fmean(part)) for part in (losses[-3 * quarter :][:quarter], losses[-quarter:])
-    )
+    half = _fall(losses[0], fmean(losses[-3 * quarter : -2 * quarter]))
+    whole = _fall(losses[0], fmean(losses[-quarter:]))
     is_clear = _fall(losses[0], fmean(losses[-_RECENT:])) > _CLEAR_FALL
     return is_clear or whole > _FALL or (whole > _SLOW_FALL and whole - half > whole / 4)
 

@@ -54,9 +54,8 @@ def check_overlap(data: Data) -> Result:
         return inapplicable("the data has no held-out split")
     readings = {split: _Reading(data, split, _HELD_OUT_SECONDS) for split in splits}
     train, held_out = _Reading(data, "train", _TRAIN_SECONDS), defaultdict(list)
-    shared: dict[str, dict[Any, Any]] = {
-        split: {} for split in splits
-    }  # the index in training, by that in the split
+    # For each split, a sample's index in training by its index there.
+    shared: dict[str, dict[Any, Any]] = {split: {} for split in splits}
     try:
         for split, reading in readings.items():
             for index, digest in reading:
@@ -70,10 +69,8 @@ def check_overlap(data: Data) -> Result:
         return inapplicable(f"its samples cannot be compared: {error}")
     if not (train.count and any(one.count for one in readings.values())):
         return inapplicable(f"there are no {data.plain_samples_are} to compare")
-    unit, among = (
-        data.plain_samples_are,
-        "the training set" if train.is_whole else f"{train} of the training set",
-    )
+    unit = data.plain_samples_are
+    among = "the training set" if train.is_whole else f"{train} of the training set"
     lines = [
         f"{len(pairs):,} of {readings[split]} {unit} in {split} ({len(pairs) / readings[split].count:.2%}) are also in "
         f"{among}; for example, {split}[{min(pairs)}] is train[{pairs[min(pairs)]}]."
@@ -81,9 +78,8 @@ def check_overlap(data: Data) -> Result:
         if pairs
     ]
     if not lines:
-        return ok(
-            f"none of {' or '.join(f'{one} in {split}' for split, one in readings.items())} is among {train} training {unit}"
-        )
+        read = " or ".join(f"{one} in {split}" for split, one in readings.items())
+        return ok(f"none of {read} is among {train} training {unit}")
     return found(
         " ".join(lines),
         "Scores on those are too good. Remove duplicates before you split; or for a public corpus, report the share.",

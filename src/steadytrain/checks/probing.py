@@ -63,19 +63,16 @@ def run_pass(
     def leaving(name: str, module: nn.Module, arguments: Any, result: Any) -> None:
         note(f"in {name}", result)
 
-    hooks = (
-        [
-            model.register_forward_pre_hook(
-                lambda _, *given: alter(given) if alter else None, with_kwargs=True
-            ),
-            model.register_forward_hook(
-                lambda _, args, kwargs, result: calls.append(((args, kwargs), cloned(_floats(result)))),
-                with_kwargs=True,
-            ),
-        ]
-        if not isinstance(model, torch.jit.ScriptModule)
-        else []
-    )
+    def calling(module: nn.Module, *given: Any) -> Any:
+        return alter(given) if alter else None
+
+    def returning(module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        calls.append(((args, kwargs), cloned(_floats(result))))
+
+    hooks = []
+    if not isinstance(model, torch.jit.ScriptModule):
+        hooks += [model.register_forward_pre_hook(calling, with_kwargs=True)]
+        hooks += [model.register_forward_hook(returning, with_kwargs=True)]
     for path, module in model.named_modules(prefix="model") if part else ():
         if not isinstance(module, torch.jit.ScriptModule):
             name = f"{path} ({type(module).__name__})"
@@ -97,12 +94,10 @@ def _floats(values: Any) -> list[Tensor]:
 
 def moves(before: Tensor, after: Tensor, part: Part) -> bool | None:
     """None if the two cannot tell, as when nothing in them has moved."""
-    if (
-        before.shape != after.shape
-        or (kept := part(change := (after - before).abs().nan_to_num(0, 0, 0))) is None
-    ):
+    if before.shape != after.shape:
         return None
-    if not change.any():
+    change = (after - before).abs().nan_to_num(0, 0, 0)
+    if (kept := part(change)) is None or not change.any():
         return None
     return bool(kept.max() > max(_SHARE * change.max(), _ROUNDING * before.abs().nan_to_num(0, 0, 0).max()))
 

@@ -44,9 +44,7 @@ def check_resume(bench: Bench) -> dict[str, Result]:
         _shorten(trainer)
         with GradientWatch(trainer) as watch:
             _run(trainer, min(_SAVE_AT, (trainer.total_steps or _STEPS) // 2))
-            trainer.is_saving = True
-            trainer.save_anew()
-            trainer.is_saving = False
+            trainer.save_outside_fit()
             return _go_on(trainer), watch.result()
 
     def resumed(trainer: Trainer) -> _Course:

@@ -103,15 +103,10 @@ class Rerun:
 
     def finish(self, record: dict[str, Any]) -> None:
         """From the run's last step, before its validation: that, the ending, and the final scores."""
-        trainer, step = self._trainer, self._trainer.progress.step
-        outcome = None
+        step, outcome = self._trainer.progress.step, None
         if self._is_whole or self._has_lines_left():
             outcome = self._run(step)
-        if (
-            not outcome
-            and self.holds()
-            and (self._is_whole or (trainer.at_limit() and self._has_lines_left()))
-        ):
+        if not outcome and self.holds() and self._has_ending():
             outcome = self._run(step + 1)
         self.record.expect_no_more(lambda line: self._is_whole or line["step"] <= step)
         if not (self._is_whole and self.holds()):
@@ -120,6 +115,10 @@ class Rerun:
             self.record.differ(step, _ended(outcome, f"has {record['status']}"))
         elif outcome.exit_code == 0:
             self._compare_scores(record)
+
+    def _has_ending(self) -> bool:
+        """Also if it was killed while it ended."""
+        return self._is_whole or (self._trainer.at_limit() and self._has_lines_left())
 
     def _has_lines_left(self) -> bool:
         return self._processes.on_main(lambda: self.record.next_step is not None)
@@ -144,9 +143,8 @@ class Rerun:
         trainer, every = self._trainer, self._rollbacks
         begun = sum(first <= trainer.progress.step for first, _ in every.rollbacks)
         trainer.recorder.rollbacks = Rollbacks(every.rollbacks[:begun], every.lr_factors[:begun])
-        trainer.is_saving = True
-        trainer.save_anew()
-        trainer.is_saving, trainer.recorder.rollbacks = False, every
+        trainer.save_outside_fit()
+        trainer.recorder.rollbacks = every
 
     def close(self) -> None:
         progress = self._trainer.progress
@@ -156,9 +154,6 @@ class Rerun:
 
 
 def _ended(outcome: Outcome | None, recorded: str) -> str:
-    rerun = (
-        "goes on"
-        if not outcome
-        else f"has {outcome.status}" + (f" ({outcome.reason})" if outcome.reason else "")
-    )
-    return f"the rerun {rerun}, where the run {recorded}"
+    rerun = f"has {outcome.status}" if outcome else "goes on"
+    reason = f" ({outcome.reason})" if outcome and outcome.reason else ""
+    return f"the rerun {rerun}{reason}, where the run {recorded}"

@@ -18,12 +18,8 @@ _ROUNDING = 1e-5  # reordered arithmetic moves a score by less
 
 def rescore(trainer: Trainer) -> dict[str, Any] | None:
     """The contents of rescored.json, if the best has moved. Load the run's state again afterwards."""
-    checkpoints, processes, metric = (
-        trainer.checkpoints,
-        trainer.parallel.processes,
-        trainer.checkpoints.metric,
-    )
-    ranked, step = processes.on_main(checkpoints.ranked), trainer.progress.step
+    checkpoints, processes = trainer.checkpoints, trainer.parallel.processes
+    metric, ranked, step = checkpoints.metric, processes.on_main(checkpoints.ranked), trainer.progress.step
     first = _score(trainer, ranked[0]) if ranked else {}
     if metric not in first:
         if trainer.best:

@@ -516,6 +516,11 @@ class Trainer:
         self.save()
         self.checkpoints.wait()
 
+    def save_outside_fit(self) -> None:
+        self.is_saving = True
+        self.save_anew()
+        self.is_saving = False
+
     def rewind_metrics(self) -> None:
         if self.is_saving and self.parallel.processes.is_main:
             self.metrics_log.rewind(self.progress.has_logged, self.progress.step)

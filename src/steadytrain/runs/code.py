@@ -30,6 +30,7 @@ class Listed:
     module: str | None  # None for a script
     home: str  # where it lay
     left_out: str | None = None  # why there is no copy
+    imported: bool = True  # or it is a part of this package that the run has not needed
 
 
 @dataclass(frozen=True)

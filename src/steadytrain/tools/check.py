@@ -53,18 +53,7 @@ def main(options: Namespace) -> int:
             ours.setLevel(level)
     findings = {name: result for name, result in results.items() if result.verdict == "found"}
     for name, result in findings.items():
-        paragraphs = (
-            textwrap.fill(
-                one,
-                100,
-                initial_indent="  ",
-                subsequent_indent="  ",
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-            for one in result[1:]
-        )
-        print(redacted("\n".join(["", f"{name}:", *paragraphs])))
+        print(redacted(f"\n{name}:\n{_paragraph(result.text)}\n{_paragraph(result.advice)}"))
     print(f"\n{len(findings) or 'No'} finding{'s' * (len(findings) != 1)}.")
     return FOUND_FAULT if findings else 0
 
@@ -86,19 +75,22 @@ def _shown(results: dict[str, Result]) -> dict[str, Result]:
     return results
 
 
+def _paragraph(text: str) -> str:
+    return textwrap.indent(textwrap.fill(text, 98, break_long_words=False, break_on_hyphens=False), "  ")
+
+
 def _compose(words: list[str]) -> Config:
     if under_torchrun():
         raise UsageError("check runs in one process. Start it without torchrun.")
     arguments = Arguments.parse(
         [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     )
-    if (
-        unknown := [flag for flag in arguments.flags[::2] if flag not in _FLAGS]
-        or arguments.flags[len(arguments.flags) // 2 * 2 :]
-    ):
+    if unknown := [flag for flag in arguments.flags[::2] if flag not in _FLAGS]:
         raise UsageError(
             f"check takes one run's overrides, --config-dir FOLDER and --config-name NAME, not '{unknown[0]}'."
         )
+    if len(arguments.flags) % 2:
+        raise UsageError(f"{arguments.flags[-1]} needs a value.")
     if refused := [key for key in ("replay", "saved_code") if arguments.value(key) not in (None, "false")]:
         raise UsageError(f"check builds a new run with today's code, so it does not take {refused[0]}.")
     overridden = tuple(map(key_of, arguments.overrides))

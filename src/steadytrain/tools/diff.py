@@ -49,16 +49,23 @@ def _introduction(letter: str, history: History) -> str:
 
 def _config(one: History, other: History) -> Iterator[str]:
     """Those in force at the end; and each run's changes, unless they were made alike."""
-    for key, change in differences(one.stretches[-1].config, other.stretches[-1].config).items():
-        yield describe({key: change})
-    ours, theirs = (
-        [(start["step"], describe(start["changes"], 100)) for start in run.starts[1:] if start["changes"]]
-        for run in (one, other)
-    )
+    ours, theirs = _changes_of(one), _changes_of(other)
+    in_the_end = differences(one.stretches[-1].config, other.stretches[-1].config)
+    for key, change in in_the_end.items():
+        if not any(text == describe({key: change}) for step, text in theirs if (step, text) not in ours):
+            yield describe({key: change})
     for letter, own, others in ("A", ours, theirs), ("B", theirs, ours):
-        yield from (
-            f"{letter} changed after step {step}: {text}" for step, text in own if (step, text) not in others
-        )
+        for step, text in own:
+            if (step, text) not in others:
+                yield f"{letter} changed after step {step}: {text}"
+
+
+def _changes_of(run: History) -> list[tuple[int, str]]:
+    return [
+        (start["step"], describe({key: change}))
+        for start in run.starts[1:]
+        for key, change in start["changes"].items()
+    ]
 
 
 def _code(one: History, other: History) -> Iterator[str]:
@@ -83,10 +90,8 @@ def _code(one: History, other: History) -> Iterator[str]:
 def _packages(one: History, other: History) -> list[str]:
     ours, theirs = (run.starts[-1]["versions"] for run in (one, other))
     if all("code" in run.starts[-1] for run in (one, other)):
-        ours, theirs = (
-            KeptCode.latest(one.folder).packages | ours,
-            KeptCode.latest(other.folder).packages | theirs,
-        )
+        ours = KeptCode.latest(one.folder).packages | ours
+        theirs = KeptCode.latest(other.folder).packages | theirs
     return version_changes(ours, theirs)
 
 
@@ -123,6 +128,5 @@ def _weights(one: History, other: History) -> list[str]:
         return ["They have kept no checkpoint of the same step."]
     first, second = (read_state(paths[max(shared)])["shared"]["model"] for paths in (ours, theirs))
     names = {*differing_tensors(first, second), *(second.keys() - first.keys())}
-    return [
-        f"{f'{len(names)} of {len(first | second)} tensors differ' if names else 'the same'} at step {max(shared)}"
-    ]
+    verdict = f"{len(names)} of {len(first | second)} tensors differ" if names else "the same"
+    return [f"{verdict} at step {max(shared)}"]
