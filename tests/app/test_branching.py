@@ -149,8 +149,12 @@ def test_the_same_command_mends_a_branch_that_was_killed(parent, rename):
 @pytest.mark.slow
 def test_a_branch_on_two_processes_equals_its_parent():
     two_processes(*RUN, "run_dir=parent")
-    two_processes("branch=parent@8", "run_dir=branch")
+    two_processes("branch=parent@8", "until=10", "run_dir=branch")
+    shutil.copytree("branch", "alone")
+    two_processes("resume=branch")
     assert_same_run("parent", "branch")
+    train("resume=alone", "trust=true")
+    assert "processes: 2 -> 2, then 1 after step 10" in command("diff", "parent", "alone").out
 
 
 @pytest.mark.slow

@@ -145,6 +145,24 @@ class Unmasked(Causal):
         return super().mix(hidden + self.attention(hidden, hidden, hidden)[0])
 
 
+class MasksOnlyInEval(Causal):
+    def mix(self, hidden):
+        attended = F.scaled_dot_product_attention(hidden, hidden, hidden, is_causal=not self.training)
+        return super().mix(hidden + attended)
+
+
+class Restless(Causal):
+    """Healthy, but each pass in training mode changes its scale."""
+
+    def __init__(self, vocab_size):
+        super().__init__(vocab_size)
+        self.register_buffer("scale", torch.ones(()))
+
+    def mix(self, hidden):
+        self.scale += 0.01 * self.training
+        return super().mix(hidden) * self.scale.item()
+
+
 class NextToken(Task):
     def step(self, model, batch):
         losses = F.cross_entropy(model(batch["input"]).mT, batch["target"], reduction="none")

@@ -77,6 +77,7 @@ def test_a_planted_bug_is_the_only_finding(name, overrides, place):
     ("model", "task", "place"),
     [
         ("PadsBothSides", None, "in model.convolution (Conv1d)"),
+        slow("MasksOnlyInEval", None, "In training mode only"),
         slow("Unmasked", None, "in model.attention (MultiheadAttention)"),
         slow("Unmasked", "NextToken", "in model.attention (MultiheadAttention)"),
     ],
@@ -95,6 +96,14 @@ def test_overlap_of_datasets_shows_through_augmentation(jitter):
     assert list(found) == ["split-overlap"]
     assert "5 of the 41 samples in valid (12.20%)" in found["split-overlap"]
     assert "valid[36] is train[30]" in found["split-overlap"]
+
+
+@pytest.mark.slow
+def test_overlap_that_an_augmentation_may_hide_is_not_called_absent():
+    others = [one for one in planted() if not one.startswith("+data.valid")]
+    told = verdicts(*others, "+data.valid._target_=checks.planted.Borrows", "+data.train.jitter=0.1")
+    verdict, text = told["split-overlap"]
+    assert verdict == "does not apply" and "with the augmentation off" in text
 
 
 @pytest.mark.slow
@@ -158,6 +167,12 @@ def test_a_healthy_model_passes_and_nothing_is_written():
 @pytest.mark.parametrize("task", [None, slow("NextToken")])
 def test_a_causal_model_passes(task):
     assert passed(*language("Causal", task)) == NAMES
+
+
+@pytest.mark.slow
+def test_a_model_that_changes_with_each_pass_is_not_said_to_leak():
+    verdict, text = verdicts(*language("Restless"))["future-leak"]
+    assert verdict == "ok" and "In training mode, the same batch and seed give another loss" in text
 
 
 def test_checks_that_do_not_apply_say_why():

@@ -35,10 +35,22 @@ def test_runs_are_listed_newest_first_with_the_settings_that_differ():
     ]
     assert runs[0]["settings"] == {"optimizer.lr": 0.3, "seed": 1}
     _, *rows = (line.split() for line in command("runs").out.splitlines())
-    assert rows[0] == ["outputs/a", "paused", "1", "optimizer.lr=0.3", "seed=1"]
+    assert rows[0] == ["outputs/a", "paused", "1", "seed=1", "optimizer.lr=0.3"]
     assert rows[2][:5] == ["outputs/b", "completed", "12", "val/loss", f"{runs[2]['best']['value']:.5g}"]
     assert [(run["path"], run["settings"]) for run in listed("outputs/b")] == [("outputs/b", {})]
     assert fingerprint("outputs") == before
+
+
+def test_the_setting_that_sets_a_run_apart_shows_among_many():
+    shared = "".join(f"part{n}:\n  _target_: ours.Part\n" for n in range(8))
+    for name, config in {
+        "a": f"{shared}decay: 0\n",
+        "b": f"{shared}decay: 0.5\n",
+        "c": f"{shared.replace('ours', 'theirs')}decay: 0\n",
+    }.items():
+        (old_run(f"outputs/{name}") / "config.yaml").write_text(config)
+    (row,) = (line for line in command("runs").out.splitlines() if line.startswith("outputs/b"))
+    assert row.endswith(" decay=0.5 and 3 more")
 
 
 def test_no_runs():
@@ -125,3 +137,5 @@ def test_a_sweeps_jobs_and_a_branch_are_listed():
     assert [run["settings"] for run in jobs] == [{"optimizer.lr": 0.2}, {"optimizer.lr": 0.1}]
     train(f"branch={jobs[1]['path']}@6", "run_dir=outputs/branch")
     assert [run["path"] for run in listed()] == ["outputs/branch", *(run["path"] for run in jobs)]
+    assert listed()[0]["settings"] == {"optimizer.lr": 0.1, "branch": f"{jobs[1]['path']}@6"}
+    assert "Name one of the jobs" in refused("verify", "outputs/sweep")

@@ -123,7 +123,7 @@ class Job(Assembly):
 
     def _claim(self) -> None:
         folder, created = self.folder, not self.folder.path.exists()
-        if folder.path.is_file() or (folder.path / ".jobs").exists():
+        if folder.path.is_file() or folder.holds_sweep():
             raise UsageError(f"run_dir: {folder.path} is a file or a sweep's folder. Choose another.")
         folder.check_links(self._trust)
         if not folder.lock.acquire():

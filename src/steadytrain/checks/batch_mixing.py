@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from steadytrain.checks.bench import Result, found, inapplicable, ok
-from steadytrain.checks.probing import Part, Pass, first_place, moves, run_pass
+from steadytrain.checks.probing import UNREPEATABLE, Part, Pass, first_place, moves, repeats, run_pass
 from steadytrain.contracts import Batch
 from steadytrain.engine import Trainer
 from steadytrain.errors import describe_error
@@ -25,6 +25,8 @@ def check_batch_mixing(trainer: Trainer, batch: Batch) -> Result:
             verdicts.append(_is_mixed(plain, run_pass(trainer, altered), part))
         except Exception as error:
             return inapplicable(f"the task fails on a batch of equal samples, with {describe_error(error)}")
+        if verdicts[-1] and not repeats(trainer, batch, plain):
+            return inapplicable(UNREPEATABLE)
         if verdicts[-1]:
             place = first_place(run_pass(trainer, batch, part), run_pass(trainer, altered, part))
             return found(

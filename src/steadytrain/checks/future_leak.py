@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from steadytrain.boundary import modes
 from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.checks.bench import Result, found, inapplicable, ok
-from steadytrain.checks.probing import Part, Pass, first_place, moves, run_pass
+from steadytrain.checks.probing import UNREPEATABLE, Part, Pass, first_place, moves, repeats, run_pass
 from steadytrain.contracts import Batch
 from steadytrain.engine import Trainer
 from steadytrain.tasks import Language, Translation
@@ -20,6 +21,17 @@ _SHORTEST = 3
 
 
 def check_future_leak(trainer: Trainer, batch: Batch) -> Result:
+    with modes.evaluating(trainer.parallel.model):
+        result = _probe(trainer, batch, "The")
+    if result.verdict != "ok":
+        return result
+    in_training = _probe(trainer, batch, "In training mode only, the")
+    if in_training.verdict == "does not apply":
+        return ok(f"in eval mode, {result.text}. In training mode, {in_training.text}")
+    return in_training
+
+
+def _probe(trainer: Trainer, batch: Batch, opening: str) -> Result:
     """Our tasks give a loss for each position. Of another, the model's own arguments are altered, and its results read."""
     task, plain = trainer.parallel.task, run_pass(trainer, batch)
     field = {Language.step: "input", Translation.step: "target"}.get(type(task).step)
@@ -45,12 +57,14 @@ def check_future_leak(trainer: Trainer, batch: Batch) -> Result:
         verdicts += [
             moves(*pair, part) for pair in zip(outputs(plain), outputs(run_altered(cut)), strict=True)
         ]
+        if True in verdicts and not repeats(trainer, batch, plain):
+            return inapplicable(UNREPEATABLE)
         if True in verdicts:
             place = first_place(run_pass(trainer, batch, part), run_altered(cut, part))
             return found(
-                f"The output up to position {cut} changes with the tokens after it. {place}",
+                f"{opening} output up to position {cut} changes with the tokens after it. {place}",
                 "Look for a missing or shifted causal mask, a convolution padded on both sides, a bidirectional "
-                "layer, and a mean or norm over time.",
+                "layer, and a mean or norm over time, as in a batch norm.",
             )
     if False not in verdicts:
         return inapplicable(

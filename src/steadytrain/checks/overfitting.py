@@ -45,8 +45,8 @@ def check_overfit(bench: Bench) -> Result:
         )
     return found(
         f"{text} Nor does it fall under plain Adam, so the fault is in the model or the task.",
-        "Look for a detach() or a wrong sign in the loss, for an output that ignores the input, and for targets that "
-        "do not belong to their inputs. debug=overfit shows the curve.",
+        "Look for a detach() or a wrong sign in the loss, for an output that ignores the input, for targets that do "
+        "not belong to their inputs, and for frozen weights that leave too little to learn. debug=overfit shows the curve.",
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from steadytrain.checks.bench import Result, found, inapplicable, ok
 from steadytrain.contracts import Data, Shard
+from steadytrain.data import Datasets
 from steadytrain.tensors import tensors_in
 
 _TRAIN_SECONDS, _HELD_OUT_SECONDS = 15.0, 3.0
@@ -77,6 +78,11 @@ def check_overlap(data: Data) -> Result:
         for split, pairs in shared.items()
         if pairs
     ]
+    if not lines and (plain := _unlike_training(data, splits)):
+        return inapplicable(
+            f"training samples are augmented at random and those in {plain[0]} are not, so a copy need not show. "
+            "Run check once with the augmentation off"
+        )
     if not lines:
         read = " or ".join(f"{one} in {split}" for split, one in readings.items())
         return ok(f"none of {read} is among {train} training {unit}")
@@ -84,6 +90,12 @@ def check_overlap(data: Data) -> Result:
         " ".join(lines),
         "Scores on those are too good. Remove duplicates before you split; or for a public corpus, report the share.",
     )
+
+
+def _unlike_training(data: Data, splits: list[str]) -> list[str]:
+    if not (isinstance(data, Datasets) and data.draws_random_numbers("train")):
+        return []
+    return [split for split in splits if not data.draws_random_numbers(split)]
 
 
 class _ByContent(pickle.Pickler):

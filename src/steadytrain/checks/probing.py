@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadytrain.boundary import modes
 from steadytrain.boundary.outputs import as_output
 from steadytrain.contracts import Batch, Output
 from steadytrain.engine import Trainer
@@ -21,6 +20,8 @@ Part = Callable[[Tensor], Tensor | None]
 
 # A kept part moves if it does by this share of what the altered part does, and by more than rounding.
 _SHARE, _ROUNDING = 1e-3, 1e-5
+
+UNREPEATABLE = "the same batch and seed give another loss each time"
 
 
 @dataclass
@@ -34,11 +35,11 @@ class Pass:
 
 @contextmanager
 def ready_to_probe(trainer: Trainer) -> Iterator[None]:
-    """In eval mode. Weights that start at zero get noise, or a gated branch would show none of its faults."""
+    """Weights that start at zero get noise, or a gated branch would show none of its faults."""
     model, task = trainer.parallel.model, trainer.parallel.task
     if isinstance(task, Translation):
         task.scores = ()  # decoding is slow, and reads no target
-    with trainer.evaluator.isolated(), modes.evaluating(model):
+    with trainer.evaluator.isolated():
         for parameter in model.parameters():
             if parameter.is_floating_point() and not parameter.any():
                 parameter.normal_(std=0.02)
@@ -86,6 +87,11 @@ def run_pass(
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def repeats(trainer: Trainer, batch: Batch, earlier: Pass) -> bool:
+    """If not, the model has a state or a generator of its own, and nothing can be learnt from what moves."""
+    return torch.equal(run_pass(trainer, batch).output.loss, earlier.output.loss)
 
 
 def _floats(values: Any) -> list[Tensor]:

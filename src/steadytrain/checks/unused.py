@@ -58,7 +58,8 @@ class GradientWatch:
         return found(
             " ".join(f"{kind}: {listed(some)}." for kind, some in kinds.items() if some),
             "Look for a layer that forward skips, for detach(), .data or no_grad, and for a list that should be a "
-            "ModuleList. Freeze what is meant to rest, with requires_grad_(False).",
+            "ModuleList. Freeze what is never to train, with requires_grad_(False). A layer that only comes into use "
+            "after these steps is no fault.",
         )
 
 

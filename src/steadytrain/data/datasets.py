@@ -14,7 +14,8 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
 from steadytrain.data.labels import class_labels, sample_weights
-from steadytrain.data.map_stream import Fetcher, MapStream, plain_samples_of
+from steadytrain.data.map_stream import Fetcher, MapStream
+from steadytrain.data.plain_samples import is_random, plain_samples_of
 from steadytrain.data.splitting import Splitting
 from steadytrain.data.streams import HELD_OUT_SEED, Order, further_splits, note_place
 from steadytrain.data.tensor_stream import TensorStream
@@ -123,15 +124,21 @@ class Datasets(Splitting, Data):
         }
 
     def plain_samples(self, split: str) -> Iterator[tuple[int, Any]] | None:
-        """Each draws the same random numbers, so that one augmentation makes the same of equal samples."""
-        dataset, rows = self._datasets["train" if split in self._rows else split], self._rows.get(split)
+        dataset, rows = self._dataset_of(split), self._rows.get(split)
         if isinstance(dataset, IterableDataset):
             return None
         indices = range(len(dataset)) if rows is None else rows.tolist()
         return plain_samples_of(dataset, indices, derive_seed(0, split))
 
+    def draws_random_numbers(self, split: str) -> bool:
+        """Of an iterable dataset that cannot be told."""
+        return not isinstance(dataset := self._dataset_of(split), IterableDataset) and is_random(dataset)
+
+    def _dataset_of(self, split: str) -> Any:
+        return self._datasets["train" if split in self._rows else split]
+
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
-        dataset, training = self._datasets["train" if split in self._rows else split], split == "train"
+        dataset, training = self._dataset_of(split), split == "train"
         size = self.batch_size if training else self.eval_batch_size or self.batch_size
         seed, drop_last = derive_seed(seed, split), training and self.drop_last
         if isinstance(dataset, IterableDataset):

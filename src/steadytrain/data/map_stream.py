@@ -8,14 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from steadytrain.contracts import Batch, Shard, State
 from steadytrain.data.streams import IndexedStream, Order, note_place, share
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
-from steadytrain.tensors import tensors_in
-
-_TRIED = 32
 
 Entry = tuple[int, Tensor]  # the pass, and a global batch's draws, as `Order` gives them
 
@@ -48,26 +45,6 @@ class Fetcher(Dataset[Batch]):
                     error, self.split, f"sample {unread[0]}" if unread else f"collating samples {indices}"
                 )
                 raise
-
-
-def plain_samples_of(dataset: Any, indices: Sequence[int], own_seed: int) -> Iterator[tuple[int, Any]]:
-    """A dataset that makes its samples up from those numbers would repeat itself, and so draws its own."""
-
-    def read(index: int, seed: int) -> Any:
-        seed_host(seed)
-        return dataset[index]
-
-    def shown(index: int, seed: int) -> str:
-        return repr([one.tolist() for one in tensors_in(default_convert(read(index, seed)))])
-
-    first = indices[:_TRIED]
-    draws = shown(first[0], 0) != shown(first[0], 1)
-    is_made_up = draws and len({shown(index, 0) for index in first}) < len(first)
-    for index in indices:
-        yield (
-            index,
-            read(index, derive_seed(own_seed, index) if is_made_up else 0) if draws else dataset[index],
-        )
 
 
 class _Cuts(Sequence[Entry]):

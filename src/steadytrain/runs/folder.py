@@ -105,6 +105,9 @@ class RunFolder:
         ):
             self.owner.check_links(trust)
 
+    def holds_sweep(self) -> bool:
+        return (self.path / ".jobs").exists()
+
     def holds_results(self) -> bool:
         return self.metrics.exists() or any(self.checkpoints.glob("*"))
 
@@ -112,6 +115,10 @@ class RunFolder:
     def existing(cls, path: Path | str, trust: bool = False) -> "RunFolder":
         folder = cls(path)
         if not folder.config.is_file():
+            if folder.holds_sweep():
+                raise UsageError(
+                    f"{folder.path} is a sweep's folder, not a run's. Name one of the jobs in it."
+                )
             raise UsageError(f"{folder.path} is not a run folder: it has no config.yaml.")
         folder.check_links(trust)
         folder.record()

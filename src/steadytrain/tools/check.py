@@ -16,6 +16,7 @@ from steadytrain.app.invocation import Invocation
 from steadytrain.app.origins import trace_origins
 from steadytrain.app.paths import make_paths_absolute
 from steadytrain.app.script import ROOT, load_script
+from steadytrain.boundary import modes
 from steadytrain.checks.batch_mixing import check_batch_mixing
 from steadytrain.checks.bench import Bench, Result
 from steadytrain.checks.future_leak import check_future_leak
@@ -62,7 +63,8 @@ def _look_at_first_batch(trainer: Trainer) -> dict[str, Result]:
     batch = next(trainer.streams["train"])
     results = {"initial-loss": check_initial_loss(trainer, batch)}
     with ready_to_probe(trainer):
-        results["batch-mixing"] = check_batch_mixing(trainer, batch)
+        with modes.evaluating(trainer.parallel.model):
+            results["batch-mixing"] = check_batch_mixing(trainer, batch)
         results["future-leak"] = check_future_leak(trainer, batch)
     return results | {"split-overlap": check_overlap(trainer.data)}
 

@@ -2,8 +2,8 @@
 
 import difflib
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from itertools import groupby
 
 from steadytrain.app.causes import told, version_changes
 from steadytrain.app.history import History
@@ -96,23 +96,28 @@ def _packages(one: History, other: History) -> list[str]:
 
 
 def _machine(one: History, other: History) -> Iterator[str]:
-    ours, theirs = one.starts[-1], other.starts[-1]
-    return _unequal(ours, theirs, [key for key in _MACHINE if key in ours and key in theirs])
+    for key in _MACHINE:
+        ours, theirs = _course_of(key, one), _course_of(key, other)
+        if ours and theirs and ours != theirs:
+            yield f"{key}: {ours} -> {theirs}"
+
+
+def _course_of(key: str, run: History) -> str:
+    """As in `2, then 1 after step 35`."""
+    known = [stretch for stretch in run.stretches if key in stretch.start]
+    turns = [next(group) for _, group in groupby(known, lambda stretch: stretch.start[key])]
+    return ", then ".join(
+        f"{one.start[key]}" + (f" after step {one.step}" if one is not turns[0] else "") for one in turns
+    )
 
 
 def _data(one: History, other: History) -> Iterator[str]:
     ours, theirs = (run.starts[0]["data_checksums"] for run in (one, other))
-    yield from _unequal(ours, theirs, sorted({*ours, *theirs}))
+    for name in sorted({*ours, *theirs}):
+        if ours.get(name) != theirs.get(name):
+            yield f"{name}: {ours.get(name)!s:.20} -> {theirs.get(name)!s:.20}"
     if ours == theirs and (not ours or any(str(value).endswith(" samples") for value in ours.values())):
         yield "the same as far as is recorded, which for a dataset without a checksum is only its length"
-
-
-def _unequal(ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: list[str]) -> Iterator[str]:
-    return (
-        f"{key}: {ours.get(key)!s:.20} -> {theirs.get(key)!s:.20}"
-        for key in keys
-        if ours.get(key) != theirs.get(key)
-    )
 
 
 def _metrics(one: History, other: History) -> list[str]:

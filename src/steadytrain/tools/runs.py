@@ -4,6 +4,7 @@ import json
 import os
 import re
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -95,6 +96,8 @@ def _read(path: str) -> _Run:
         run.settings = _settings(read_limited(folder.config, CONFIG_BYTES))
         if not run.settings:
             raise UsageError("config.yaml is empty.")
+        if branch := record.get("branch"):
+            run.settings["branch"] = f"{os.path.relpath(branch['parent'])}@{int(branch['step'])}"
         run.status = "running" if is_live else "killed" if status == "running" else status
         run.reason = None if is_live else record.get("reason")
     except (UsageError, OSError) as error:
@@ -131,25 +134,30 @@ def _keep_differing_settings(runs: list[_Run]) -> None:
 
 def _table(runs: list[_Run]) -> str:
     rows = [("run", "status", "step", "best", "settings that differ")]
-    telling = _most_telling(runs)
-    for run in runs:
+    for run, settings in zip(runs, _most_telling(runs), strict=True):
         best = f"{run.best['metric']} {run.best['value']:.5g}" if run.best else ""
-        settings = [f"{key}={_spelt(run.settings[key])}" for key in telling if key in run.settings]
-        more = [f"and {len(settings) - _SHOWN_SETTINGS} more"] if len(settings) > _SHOWN_SETTINGS else []
-        last = run.reason if run.status == "damaged" else " ".join(settings[:_SHOWN_SETTINGS] + more)
+        more = [f"and {hidden} more"] if (hidden := len(run.settings) - len(settings)) else []
+        last = run.reason if run.status == "damaged" else " ".join(settings + more)
         rows.append((run.path, run.status, "" if run.step is None else str(run.step), best, last or ""))
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _most_telling(runs: list[_Run]) -> list[str]:
-    """Classes first; then the keys with the most values, since one that only comes with a class tells nothing more."""
-    values: dict[str, set[str]] = {}
-    for run in runs:
-        for key, value in run.settings.items():
-            values.setdefault(key, set()).add(repr(value))
-    return sorted(values, key=lambda key: (not key.endswith("._target_"), -len(values[key])))
+def _most_telling(runs: list[_Run]) -> Iterator[list[str]]:
+    """For each run, the settings that the fewest others share, in the config's order."""
+    spelt = [{key: _spelt(value) for key, value in run.settings.items()} for run in runs]
+    counts = Counter(pair for settings in spelt for pair in settings.items())
+    values_of = Counter(key for key, _ in counts)
+
+    def rank(pair: tuple[str, str]) -> tuple[bool, int, bool]:
+        is_kind = pair[0] == "branch" or pair[0].endswith("._target_")
+        only_comes_with_a_kind = values_of[pair[0]] == 1 and not is_kind
+        return only_comes_with_a_kind, counts[pair], not is_kind
+
+    for settings in spelt:
+        chosen = dict(sorted(settings.items(), key=rank)[:_SHOWN_SETTINGS])
+        yield [f"{key}={value}" for key, value in settings.items() if key in chosen]
 
 
 def _spelt(value: Any) -> str:
