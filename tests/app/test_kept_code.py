@@ -303,7 +303,7 @@ def test_a_fork_resumes_with_its_kept_package_and_script():
     script, rescoring = Path("fork/src/train.py"), Path("fork/src/steadytrain/engine/rescoring.py")
     script.write_text(script.read_text().replace("return job.run(trainer)", "raise KeyError"))
     with rescoring.open("a") as file:
-        file.write("import steadytrain.engine.trainer\nsteadytrain.engine.trainer.Trainer.fit = None\n")
+        file.write("Trainer.fit = None\n")
     with Path("fork/src/steadytrain/tools/diff.py").open("a") as file:
         file.write("# The run has not imported this, so it is not named.\n")
     said = in_fork("-m", "steadytrain", "evaluate", "run")
