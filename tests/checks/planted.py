@@ -1,5 +1,7 @@
 """Models, tasks and datasets with one bug each, and their healthy counterparts."""
 
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -167,6 +169,14 @@ class NextToken(Task):
     def step(self, model, batch):
         losses = F.cross_entropy(model(batch["input"]).mT, batch["target"], reduction="none")
         return Output(losses.sum(1), batch["count"])
+
+
+class CountsRows(NextToken):
+    seen: ClassVar = set()
+
+    def step(self, model, batch):
+        self.seen.add(len(batch["input"]))
+        return super().step(model, batch)
 
 
 class Borrows(Points):

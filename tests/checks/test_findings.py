@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from checks.planted import CountsRows
 from helpers import COMMON, DATES, OWN, command, refused
+from steadytrain.checks import bench
 
 NAMES = {
     *("resume", "batch-mixing", "future-leak", "split-overlap"),
@@ -173,6 +175,14 @@ def test_a_causal_model_passes(task):
 def test_a_model_that_changes_with_each_pass_is_not_said_to_leak():
     verdict, text = verdicts(*language("Restless"))["future-leak"]
     assert verdict == "ok" and "In training mode, the same batch and seed give another loss" in text
+
+
+@pytest.mark.slow
+def test_a_large_language_model_is_checked_on_small_batches(monkeypatch):
+    monkeypatch.setattr(bench, "_MOST_WORK", 1000)
+    result = command("check", *language("Causal", "CountsRows"), "data.batch_size=8")
+    assert result.err.count("the checks take batches of 4") == 1
+    assert CountsRows.seen == {4}
 
 
 def test_checks_that_do_not_apply_say_why():

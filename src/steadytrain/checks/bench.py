@@ -1,19 +1,29 @@
 """What the checks share: fresh trainers of one config, and the form of a result."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from steadytrain.app.assembly import Trial
 from steadytrain.app.components import Config
+from steadytrain.data.text.running_text import RunningText
 from steadytrain.engine import Trainer
 from steadytrain.processes import Processes
 from steadytrain.tasks import Translation
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _NAMED = 8
+_MOST_WORK, _FEW_SAMPLES = 2e10, 4  # parameters times tokens, in a batch on a CPU
+
+
+class _TooHeavy(Exception):
+    """The run must be built again, with smaller batches."""
 
 
 class Result(NamedTuple):
@@ -51,6 +61,8 @@ class Bench:
         """One that is given the same `folder` as an earlier one resumes from what that has saved."""
 
         def begin(trainer: Trainer) -> T:
+            if self._is_heavy(trainer):
+                raise _TooHeavy
             trainer.max_epochs, trainer.max_steps = None, trainer.total_steps  # its epochs may be made short
             if isinstance(task := trainer.parallel.task, Translation):
                 task.beam, task.max_length_ratio = 1, 0.1  # or decoding would take longer than all else
@@ -61,4 +73,15 @@ class Bench:
             return purpose(trainer)
 
         config = copy.deepcopy(self.config) | replaced
-        return Trial(config, self._scratch / folder, Processes()).use(self._train, begin)
+        with suppress(_TooHeavy):
+            return Trial(config, self._scratch / folder, Processes()).use(self._train, begin)
+        log.info("A step would be long on a CPU, so the checks take batches of %d.", _FEW_SAMPLES)
+        self.config["data"] |= {"batch_size": _FEW_SAMPLES, "eval_batch_size": _FEW_SAMPLES}
+        return self.with_trainer(purpose, folder, **replaced)
+
+    def _is_heavy(self, trainer: Trainer) -> bool:
+        data = trainer.data
+        if not isinstance(data, RunningText) or trainer.parallel.device.type != "cpu":
+            return False
+        parameters = sum(one.numel() for one in trainer.parallel.model.parameters())
+        return data.batch_size > _FEW_SAMPLES and parameters * data.batch_size * data.window > _MOST_WORK
