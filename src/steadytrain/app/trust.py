@@ -1,6 +1,7 @@
 """Reads a run's config without running a stranger's code."""
 
 import inspect
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -70,6 +71,18 @@ def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:
             yield f"{'.'.join((*keys, str(name)))}={value}"
 
 
+def _may_import_from(folder: Path, parts: list[str]) -> bool:
+    inside = os.path.join(os.path.realpath(folder), "")
+    for entry in sys.path:
+        for depth in range(1, len(parts) + 1):
+            place = os.path.realpath(os.path.join(entry, *parts[:depth]))
+            if os.path.join(place, "").startswith(inside):
+                return True
+            if not os.path.isdir(place):  # so nothing lies below it
+                break
+    return False
+
+
 def _component(key: str, path: str, folder: Path) -> type | None:
     parts = path.split(".")
     if parts[0] in sys.stdlib_module_names or not all(
@@ -77,10 +90,7 @@ def _component(key: str, path: str, folder: Path) -> type | None:
     ):
         return None
     # Importing is enough to run code, so nothing may be imported from the folder itself.
-    places = (
-        Path(entry, *parts[:depth]).resolve() for entry in sys.path for depth in range(1, len(parts) + 1)
-    )
-    if any(place.is_relative_to(folder.resolve()) for place in places):
+    if _may_import_from(folder, parts):
         return None
     try:
         target = pkgutil.resolve_name(path)
