@@ -80,6 +80,7 @@ def test_live_objects_train_as_in_a_plain_loop():
         run.history("val/los")
 
 
+@pytest.mark.slow
 def test_the_configs_objects_give_the_commands_run_and_its_averages():
     train(*POINTS, "+policy=ema", "run_dir=command")
     run = steadytrain.fit(*POINTS, "+policy=ema", "run_dir=called")
@@ -93,6 +94,7 @@ def test_the_configs_objects_give_the_commands_run_and_its_averages():
         steadytrain.load("command", 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_objects", [True, False])
 def test_ctrl_c_returns_and_repeating_the_call_resumes(same_objects, monkeypatch):
     def objects():
@@ -139,6 +141,7 @@ def test_a_second_ctrl_c_raises_and_frees_the_folder():
     )
 
 
+@pytest.mark.slow
 def test_an_ended_run_only_opens_and_can_be_extended():
     fit("run_dir=straight", model=seeded(Tuned), update=Surgery())
     fit("run_dir=run", "trainer.max_epochs=1", model=seeded(Tuned), update=Surgery())
@@ -154,6 +157,7 @@ def test_an_ended_run_only_opens_and_can_be_extended():
     assert_same_run("straight", "run")
 
 
+@pytest.mark.slow
 def test_other_objects_are_not_taken_for_the_runs(caplog):
     tensors = torch.utils.data.TensorDataset(ROWS.points, ROWS.labels)
     rows, held_out = random_split(tensors, [60, 30], torch.Generator().manual_seed(0))
@@ -204,6 +208,7 @@ def test_objects_that_served_in_one_run_start_the_next_as_new():
     assert_same_run("a", "b")
 
 
+@pytest.mark.slow
 def test_after_an_error_before_the_first_checkpoint_the_call_starts_over():
     class Failing(toys.Counter):
         at = 3
@@ -280,6 +285,7 @@ def test_calls_from_two_threads_take_turns():
         assert_same_run("0", run.path)
 
 
+@pytest.mark.slow
 def test_the_time_limit_counts_from_the_call(monkeypatch):
     monkeypatch.setattr("psutil.Process.create_time", lambda process: 0.0)
     assert fit("+policy=time_limit", "policy.time_limit.minutes=60", model=Tuned()).status == "completed"
@@ -333,6 +339,7 @@ def write_the_guides_files():
     return files
 
 
+@pytest.mark.slow
 def test_the_guides_gan_is_short_and_learns_the_circle(monkeypatch):
     files = write_the_guides_files()
     assert (files["src/gan.py"] + files["conf/experiment/gan.yaml"]).count("\n") < 40

@@ -83,6 +83,7 @@ def test_what_looks_like_a_secret_and_what_is_made_from_it(monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_ones_own_run_needs_no_trust_and_a_copy_of_all_of_it_does(monkeypatch):
     train(*POINTS, "task.loss=toys.two_part_loss", "run_dir=run")
     shutil.move("run", "moved")

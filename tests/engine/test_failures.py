@@ -75,6 +75,7 @@ def test_an_error_in_validation_keeps_the_epoch():
     assert_same_run("straight", "run")
 
 
+@pytest.mark.slow
 def test_an_error_inside_a_step_saves_the_step_before(monkeypatch):
     train(*RUN, "run_dir=straight")
     for step in (4, 7, 11):

@@ -72,6 +72,7 @@ def plainly(kind, dropped=None):
     return model
 
 
+@pytest.mark.slow
 def test_they_are_stored_once_and_resume_exactly(monkeypatch):
     train(*ADAPTED, "run_dir=run")
     assert_weights("run", plainly(Adapted))
@@ -120,6 +121,7 @@ class Copies(TorchFunctionMode):
         return result
 
 
+@pytest.mark.slow
 def test_they_are_never_copied(monkeypatch):
     def copies(folder):
         model = seeded(Adapted)
@@ -135,6 +137,7 @@ def test_they_are_never_copied(monkeypatch):
     assert_same_run("apart", "inline")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [(*THAWING, *ROLLBACK), (*ADAPTED, "+policy.teacher._target_=backbones.Teacher", *ROLLBACK)],

@@ -41,6 +41,7 @@ def interrupt_at(monkeypatch, steps, *overrides, run="stopped"):
     return stops
 
 
+@pytest.mark.slow
 def test_a_stop_at_every_step_of_two_epochs(monkeypatch):
     train(*TWO_EPOCHS, "run_dir=straight")
     for step in range(1, 11):
@@ -120,6 +121,7 @@ def test_combinations_of_optimizer_scheduler_and_policy(seed, monkeypatch):
     assert_same_run("straight", "stopped")
 
 
+@pytest.mark.slow
 def test_a_stop_during_validation(monkeypatch):
     train(*POINTS, "run_dir=straight")
     monkeypatch.setenv("SIGNAL_AT_SAMPLE", "1:20")
@@ -138,6 +140,7 @@ def test_loader_workers_change_nothing(monkeypatch):
     assert_same_run("straight", "stopped")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", ["StatefulStream", "Stream"])
 def test_iterable_datasets(dataset, monkeypatch):
     overrides = (
@@ -162,6 +165,7 @@ def test_resuming_seeks(monkeypatch):
     assert read - {0} == set(range(64, 90))  # sample 0 gives the model its input size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["trainer.max_epochs=1", "trainer.max_steps=7"])
 def test_an_extended_run_equals_a_longer_one(limit):
     overrides = (
@@ -177,6 +181,7 @@ def test_an_extended_run_equals_a_longer_one(limit):
     assert_same_run("straight", "extended")
 
 
+@pytest.mark.slow
 def test_overrides_on_resume_take_effect_and_are_recorded():
     train(*POINTS, "optimizer.lr=0.2", "trainer.max_epochs=1", "run_dir=run")
     train(
@@ -212,6 +217,7 @@ def finished():
     return overrides
 
 
+@pytest.mark.slow
 def test_what_cannot_change_is_refused_by_name(finished):
     before = fingerprint("run")
     for override in (
@@ -248,6 +254,7 @@ def test_init_from_takes_the_best_weights_and_the_vocabulary(finished):
     assert not Path("no").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_neither_resets_a_policy_nor_takes_a_rate_that_it_overrides():
     train(
         *POINTS,
@@ -261,6 +268,7 @@ def test_a_resume_neither_resets_a_policy_nor_takes_a_rate_that_it_overrides():
     assert values("run", "policy/exponential") == [0.4, 0.2, 0.1]
 
 
+@pytest.mark.slow
 def test_a_resume_moves_the_start_of_averaging_only_while_it_lies_ahead():
     train(*POINTS, "optimizer=asgd", "optimizer.start_step=100", "run_dir=run")
     train("resume=run", "optimizer.start_step=14", "trainer.max_epochs=3")

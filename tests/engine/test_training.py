@@ -121,6 +121,7 @@ def test_language_losses_equal_a_plain_loop():
     assert values("run", "train/loss_step") == pytest.approx(losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_seed_decides_everything():
     for run, seed in (("a", 0), ("b", 0), ("c", 1)):
         train(*LANGUAGE, f"seed={seed}", f"run_dir={run}")

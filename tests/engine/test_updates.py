@@ -339,6 +339,7 @@ def test_a_second_pass_starts_from_the_same_hidden_state():
     assert values("twice", "update/second_step") == pytest.approx(values("once", "train/loss_step"), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poisoned", ["critic", "main"])
 def test_a_non_finite_turn_is_dropped_recorded_and_replayed(poisoned):
     base = (
@@ -373,6 +374,7 @@ def test_two_processes_roll_a_turn_back_as_one_does(mode):
     assert "bit-identical" in two_processes("replay=two/incidents/step_000000003").out
 
 
+@pytest.mark.slow
 def test_each_optimizers_loss_is_judged_by_its_own_history_and_rolled_back():
     long = (
         "data.train.size=800",
@@ -386,6 +388,7 @@ def test_each_optimizers_loss_is_judged_by_its_own_history_and_rolled_back():
     assert "bit-identical" in train("replay=run/incidents/step_000000044").out
 
 
+@pytest.mark.slow
 def test_a_closure_that_turns_non_finite_midway_leaves_no_trace():
     wild = (*LBFGS, "optimizer.line_search_fn=null", "optimizer.lr=1e308", "trainer.max_steps=2")
     train(*wild, "policy.spike.action=skip", "run_dir=run")
@@ -408,6 +411,7 @@ def test_any_optimizer_keeps_its_own_rate_and_takes_no_key_of_ours():
     assert_weights("run", model)
 
 
+@pytest.mark.slow
 def test_a_resume_changes_a_further_optimizers_rate_but_not_its_parameters_or_the_update():
     train(*GAN, "trainer.max_epochs=1", "run_dir=run")
     for change in (

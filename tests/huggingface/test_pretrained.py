@@ -82,6 +82,7 @@ def assert_exports_give_the_runs_outputs(run, kind, base=None):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "lora"),
     [

@@ -28,6 +28,7 @@ PLAIN = (*POINTS, "model.dropout=0.2", "+policy=ema", SIGNALLER)
 SHOWN = (*PLAIN, "+policy.gallery._target_=watchers.Gallery", "task._target_=watchers.Showing")
 
 
+@pytest.mark.slow
 def test_media_reach_tensorboard_change_no_number_and_resume(monkeypatch):
     train(*PLAIN, "run_dir=plain")
     train(*SHOWN, "run_dir=run")

@@ -24,6 +24,7 @@ def diary(*kinds):
     return [call for call in calls if call[0] in kinds]
 
 
+@pytest.mark.slow
 def test_a_logger_follows_resumes_and_rollbacks(monkeypatch):
     alarm = (
         "+policy.asker={_target_:toys.Asker,request:alarm,step:9}",
@@ -46,6 +47,7 @@ def test_a_logger_follows_resumes_and_rollbacks(monkeypatch):
     assert [step for _, axis, step in diary("write") if axis == "step"] == [*range(1, 10), *range(5, 13)]
 
 
+@pytest.mark.slow
 def test_a_moved_run_keeps_its_id_and_a_copy_gets_another():
     train(*POINTS, DIARY, "trainer.max_steps=1", "run_dir=run")
     shutil.move("run", "moved")

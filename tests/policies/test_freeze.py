@@ -63,6 +63,7 @@ def test_a_backbone_that_arrives_frozen_thaws_on_two_processes(mode):
     torch.testing.assert_close(state("two")["shared"]["model"], state("one")["shared"]["model"])
 
 
+@pytest.mark.slow
 def test_a_resume_may_thaw():
     train(*FROZEN, "policy.freeze.until_epoch=1", "run_dir=planned")
     train(*FROZEN, "trainer.max_epochs=1", "run_dir=later")

@@ -155,6 +155,7 @@ def test_a_policy_can_skip_an_update_and_ask_for_saves():
     assert comparable(state("run", 2)["shared"]["model"]) == comparable(state("run", 3)["shared"]["model"])
 
 
+@pytest.mark.slow
 def test_time_limit_saves_and_exits_with_75(monkeypatch):
     began = psutil.Process().create_time()  # the process is a minute old when the run starts
     monkeypatch.setattr(
@@ -172,6 +173,7 @@ def test_time_limit_saves_and_exits_with_75(monkeypatch):
     assert_same_run("straight", "run")
 
 
+@pytest.mark.slow
 def test_memory_warns_of_steady_growth_only():
     base = [one for one in POINTS if one != "policy.memory=null"]
     assert "keeps growing" not in train(*base, "trainer.max_epochs=8", "run_dir=flat").err
@@ -211,6 +213,7 @@ def test_progress_is_plain_lines_without_a_terminal():
     ]
 
 
+@pytest.mark.slow
 def test_progress_is_a_bar_on_a_terminal():
     reader, writer = pty.openpty()
     termios.tcsetwinsize(writer, (24, 120))

@@ -72,6 +72,7 @@ def test_a_poisoned_sample_is_named_replayed_and_rolled_back(poison):
     assert fingerprint("run") == before
 
 
+@pytest.mark.slow
 def test_a_replay_that_differs_says_so():
     train(*POISONED, "trainer.max_steps=40", "run_dir=run")
     config = Path("run/incidents/step_000000038/config.yaml")
@@ -79,6 +80,7 @@ def test_a_replay_that_differs_says_so():
     assert "DIFFERENT" in train(f"replay={config.parent}").out
 
 
+@pytest.mark.slow
 def test_an_incident_holds_twenty_states_and_its_evidence():
     train(
         *POISONED,
@@ -98,12 +100,14 @@ def test_an_incident_holds_twenty_states_and_its_evidence():
     assert (folder / "loss.png").exists()
 
 
+@pytest.mark.slow
 def test_the_size_cap_leaves_enough_to_replay():
     train(*POISONED, "policy.spike.max_megabytes=0.001", "trainer.max_epochs=1", "run_dir=run")
     assert [path.name for path in Path("run/incidents/step_000000038/states").iterdir()] == ["step_000000030"]
     assert "bit-identical" in train("replay=run/incidents/step_000000038").out
 
 
+@pytest.mark.slow
 def test_skip_leaves_weights_and_running_statistics_alone():
     base = [one for one in POISONED if not one.startswith("model.")]
     train(
@@ -122,12 +126,14 @@ def test_skip_leaves_weights_and_running_statistics_alone():
     assert "Non-finite data in sample 600" in train("replay=run/incidents/step_000000038").out
 
 
+@pytest.mark.slow
 def test_stop_validates_and_saves():
     train(*POISONED, "policy.spike.action=stop", "run_dir=run")
     assert (record("run")["status"], checkpoint_steps("run")) == ("stopped", [38])
     assert record("run")["metrics"]["val/loss"] < 1.1
 
 
+@pytest.mark.slow
 def test_too_many_rollbacks_end_as_diverged():
     train(
         *POISONED,
@@ -141,6 +147,7 @@ def test_too_many_rollbacks_end_as_diverged():
     assert values("run", "train/lr")[33:35] == [0.2, 0.1]
 
 
+@pytest.mark.slow
 def test_the_abandoned_stretch_leaves_the_best_record():
     # Epochs of 4 steps: the rollback at step 38 abandons the validation at step 36.
     train(
@@ -170,6 +177,7 @@ def test_the_abandoned_stretch_leaves_the_best_record():
     assert json.loads(command("evaluate", "run").out)["val/loss"] == record("run")["best"]["value"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["gradients_ready", "step_finished"])
 def test_a_users_policy_can_raise_the_alarm(hook):
     train(*POINTS, f"+policy.mine={{_target_:toys.Asker,request:alarm,step:8,hook:{hook}}}", "run_dir=run")

@@ -155,6 +155,7 @@ def test_a_watcher_scores_every_checkpoint_and_decides_the_best():
     assert checkpoint_steps("run") == checkpoint_steps("validated")
 
 
+@pytest.mark.slow
 def test_a_dead_watcher_holds_nothing_back():
     trainer = start_held()
     watcher = Process("watch", "run", "--all")
@@ -176,6 +177,7 @@ def test_the_iterator_keeps_what_it_has_not_reached():
     assert seen == [6, 12, 18, 24, 30, 36]
 
 
+@pytest.mark.slow
 def test_watch_takes_the_latest_or_a_filtered_all():
     train(*POINTS, "checkpoint.every_steps=1", "checkpoint.keep_last=99", "run_dir=run")
     for flags, steps in (((), [12]), (("--all", "--every", "4"), [4, 8])):

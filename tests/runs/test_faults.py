@@ -77,6 +77,7 @@ def test_a_signal_saves_and_prints_the_resume_command(name, straight):
     assert_same_run(straight, "run")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(straight):
     process = held()
     os.kill(process.pid, signal.SIGINT)
@@ -100,6 +101,7 @@ def test_a_second_process_is_refused_but_a_dead_one_does_not_block(straight):
     assert_same_run(straight, "run")
 
 
+@pytest.mark.slow
 def test_a_run_whose_config_is_moved_keeps_its_checkpoints(straight):
     process = held("+policy.ask={_target_:toys.Asker,request:alarm,step:8}")
     Path("run/config.yaml").rename("run/config.old")
@@ -128,6 +130,7 @@ def test_a_folder_that_vanishes_ends_the_run_with_its_state_saved(vanish, saves,
     assert_same_run(straight, "run")
 
 
+@pytest.mark.slow
 def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
     process = held()
     wait_until(lambda: record("run")["step"] == 4)
@@ -219,6 +222,7 @@ def test_stray_files_and_modification_times_are_ignored(paused, straight):
     assert "Resuming from step 9" in train("resume=run").err
 
 
+@pytest.mark.slow
 def test_a_failed_write_names_the_path_and_loses_nothing(paused, straight):
     process = Process("train", "resume=run", prepare=partial(limit_file_size, 200_000))
     process.wait(1)

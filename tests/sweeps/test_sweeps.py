@@ -86,6 +86,7 @@ def test_a_sweep_stopped_in_job_3_ends_like_one_that_was_not(name, code, whole):
     assert leaderboard("sweep") == leaderboard(whole[0])
 
 
+@pytest.mark.slow
 def test_widening_the_grid_reuses_what_is_done():
     train("-m", *BASE, "seed=1", "optimizer.lr=1e-1", "run_dir=sweep")
     (done,) = jobs("sweep")
@@ -95,6 +96,7 @@ def test_widening_the_grid_reuses_what_is_done():
     assert "sweep's folder" in refused("train", *BASE, "run_dir=sweep")
 
 
+@pytest.mark.slow
 def test_a_failed_job_costs_only_itself():
     summary = train("-m", *BASE, "optimizer.lr=-1,1e30,0.1", "run_dir=sweep", expect=1).out
     assert [row["optimizer.lr"] for row in leaderboard("sweep")] == ["0.1"]
@@ -103,6 +105,7 @@ def test_a_failed_job_costs_only_itself():
     train("-m", *BASE, "optimizer.lr=1e30,0.1", "run_dir=sweep", expect=3)
 
 
+@pytest.mark.slow
 def test_a_formula_stays_text():
     train("-m", *BASE, "task.target_key=-2+3,@SUM,-0.5x", "run_dir=sweep")
     assert sorted(row["task.target_key"] for row in leaderboard("sweep")) == ["'-0.5x", "'-2+3", "'@SUM"]

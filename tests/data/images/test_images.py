@@ -120,6 +120,7 @@ def test_only_training_is_augmented_and_anew_in_each_pass():
     assert torch.equal(*passes("valid", augment=True))
 
 
+@pytest.mark.slow
 def test_images_train_resume_and_predict(monkeypatch):
     draw_bars("bars")
     overrides = (

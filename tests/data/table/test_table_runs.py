@@ -44,6 +44,7 @@ def flowers():
     return rows
 
 
+@pytest.mark.slow
 def test_predict_agrees_with_validation_without_the_source(flowers):
     train(*FLOWERS, "run_dir=run")
     best = record("run")["best"]["step"] // 3 - 1
@@ -125,6 +126,7 @@ def test_regression_is_reported_and_predicted_in_the_targets_units(flowers):
     assert 10 < scores["val/rmse"] < 1500  # the prices deviate by 12,000
 
 
+@pytest.mark.slow
 def test_a_table_resumes_exactly_and_notices_a_change(flowers, monkeypatch):
     overrides = (*FLOWERS, SIGNALLER, "data.sampler=balanced", "model.dropout=0.2")
     train(*overrides, "run_dir=straight")

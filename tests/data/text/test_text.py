@@ -199,6 +199,7 @@ def test_pydoc_has_no_repeated_paragraph():
     assert Counter(text.splitlines()).most_common(1)[0][1] == 1
 
 
+@pytest.mark.slow
 def test_the_cache_is_shared_by_jobs_that_start_together_and_mends_itself():
     Path("text.txt").write_text(" ".join(f"w{number % 50}" for number in range(400_000)))
     overrides = (
