@@ -41,7 +41,9 @@ def test_the_pages_commands_do_what_it_says():
     assert findings == [("steadytrain verify outputs/a", 4)]
     assert statuses == [("paused", 20), ("completed", 60), ("completed", 60), ("completed", 70)]
     assert all(one == parents[1] for one in parents[1:-1])  # only its own resumes touch it
-    assert re.findall(r"outputs/\w", outputs["steadytrain runs outputs"]) == ["outputs/b", "outputs/a"]
+    branch, parent = outputs["steadytrain runs outputs"].splitlines()[1:]
+    assert (branch.split()[0], parent.split()[0]) == ("outputs/b", "outputs/a")
+    assert "branch=outputs/a@25" in branch
     last = record("outputs/a")["resumes"][-1]
     edited, kept = (
         json.loads(outputs[f"steadytrain evaluate outputs/a{flag}"].splitlines()[-1])["val/loss"]
