@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint .constraints.txt
 EXTRAS := text,export,table,images,hf,wandb,mlflow,sweeps,dev
 
-.PHONY: help setup train test test-slow lint bench tensorboard rename
+.PHONY: help setup train test test-slow test-long lint bench tensorboard rename
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
@@ -26,7 +26,10 @@ test: .venv/.ready  ## Run the tests
 	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
 
 test-slow: .venv/.ready  ## Run the slow tests; DATA=FOLDER adds those on real corpora
-	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m slow $(ARGS)
+	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m 'slow and not long' $(ARGS)
+
+test-long: .venv/.ready  ## Train two recipes for minutes, which CI has no time for; DATA as above
+	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m long $(ARGS)
 
 lint: .venv/.ready  ## Check style, types and the import rules
 	$(BIN)/ruff check .

@@ -247,6 +247,7 @@ def test_the_final_test_uses_the_best_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ntasgd_on_the_default_data_triggers_and_beats_a_unigram_model():
     train("optimizer=ntasgd", "run_dir=run")
     data = Pydoc()

@@ -93,6 +93,7 @@ def test_the_transformer_is_causal_and_knows_order():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_shrunk_awd_lstm_matches_the_authors_code_after_one_epoch(corpora):
     shrunk = (
         "model.embedding_size=200",
