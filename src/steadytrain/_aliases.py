@@ -31,6 +31,7 @@ MOVED = {
     "runs.leaderboard": "sweeps.leaderboard",
     "runs.metrics": "loggers.metrics",
     "runs.sweep": "sweeps.folder",
+    "tools.page": "report.page",
 }
 
 

@@ -18,6 +18,8 @@ SWEEP_JOBS = 10_000
 SOURCE_BYTES = 2**20  # of a file in a run's code/
 CODE_BYTES = 20 * 2**20  # of all files of one version there
 
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
 
 class LimitError(UsageError):
     """Input past one of these limits."""
@@ -62,6 +64,11 @@ def read_yaml_text(path: Path) -> str:
     return text
 
 
+def read_yaml(path: Path) -> Any:
+    """Several times as fast as OmegaConf, and the same for a file that OmegaConf wrote."""
+    return yaml.load(read_yaml_text(path), _LOADER)
+
+
 def check_yaml(text: str, source: Any) -> None:
     """From the parser's events, since building the values is what a few nested aliases would make endless."""
     if len(text) > CONFIG_BYTES:
@@ -69,7 +76,7 @@ def check_yaml(text: str, source: Any) -> None:
     values, depths = 0, [0]  # the deepest level within each open list or map
     opened: list[tuple[str | None, int]] = []
     anchors: dict[str | None, tuple[int, int]] = {}  # the size and height of each
-    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+    for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values))
             depths.append(len(opened))

@@ -1,40 +1,50 @@
-"""Line charts without a display or pyplot's global state."""
+"""Line charts as PNG bytes. Run as a script, it answers each chart on its input with one; painter.py does that."""
 
+import io
+import os
+import pickle
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
-Mark = tuple[float, str, str]  # position, label, colour
+Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # by label: the steps, and the values
 
 
-def new_figure(panels: int = 1, width: float = 6.4, height: float = 3.2) -> tuple[Any, Any]:
-    from matplotlib.figure import Figure  # slow to import, and most runs need it only at their end
+def png(panels: Mapping[str, Series], incident: int | None) -> bytes:
+    """One panel under another, by title."""
+    from matplotlib.figure import Figure  # slow to import
 
-    figure = Figure(figsize=(width, height * panels), layout="constrained")
-    return figure, figure.subplots(panels, squeeze=False)[:, 0]
+    figure = Figure(figsize=(6.4, 1.6 + 1.6 * len(panels)), layout="constrained")
+    for axes, title in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
+        _draw(axes, title, panels[title], incident)
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return file.getvalue()
 
 
-def draw(axes: Any, series: Series, x_label: str, title: str, marks: Sequence[Mark] = ()) -> None:
+def _draw(axes: Any, title: str, series: Series, incident: int | None) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    lines, labels = [], []
-    for label, (positions, values) in series.items():
-        lines += axes.plot(positions, values, linewidth=1.2, marker="." if len(values) < 40 else None)
-        labels.append(label)
-    for position, label, colour in marks:
-        line = axes.axvline(position, color=colour, linestyle="--", linewidth=0.9)
-        if label not in labels:
-            lines.append(line)
-            labels.append(label)
+    for label, (steps, values) in series.items():
+        axes.plot(steps, values, label=label, linewidth=1.2, marker="." if len(values) < 40 else None)
+    if incident is not None:
+        axes.axvline(incident, label="incident", color="tab:red", linestyle="--", linewidth=0.9)
     shown = [value for _, values in series.values() for value in values if abs(value) < float("inf")]
     if shown and min(shown) > 0 and max(shown) > 50 * min(shown):
         axes.set_yscale("log")
-    # Labels may be users' text, in which "$" must not start a formula.
-    axes.set_title(title, loc="left", fontsize=11, parse_math=False)
-    axes.set_xlabel(x_label)
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    if len(labels) > 1:
-        for text in axes.legend(lines, labels, fontsize=8, frameon=False).get_texts():
-            text.set_parse_math(False)
+    if len(axes.lines) > 1:
+        axes.legend(fontsize=8, frameon=False)
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    with suppress(EOFError):
+        while True:
+            pickle.dump(png(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.flush()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from benchmarks import sweeping
 from benchmarks.measuring import ROOT, ROUNDS, call, compare, corpus, last_epoch, medians, run, trained
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -326,6 +327,10 @@ BENCHMARKS = {
         flat,
         corpus_size,
         runs,
+        sweeping.halving,
+        sweeping.repeat,
+        sweeping.report,
+        sweeping.plots,
     )
 }
 

@@ -120,6 +120,8 @@ def standing(trainer: Trainer) -> dict[str, Any]:
     return {
         "step": progress.step,
         "epoch": progress.latest_epoch,
+        "total_steps": trainer.total_steps,
         "best": trainer.best or trainer.checkpoints.best_record(),
         "metrics": trainer.final_metrics,
+        "tested_step": trainer.tested_step,
     }

@@ -141,13 +141,17 @@ class Job(Assembly):
                 lambda: name_changes(folder, "For the code that it kept, add saved_code=true.", train)
             )
         is_mended = resuming and self._changed_code and record.get("status") == "diverged"
-        if record.get("status") in ENDED and not (self._changes or self._moves or is_mended):
-            outcome = Outcome(record["status"], record["reason"])
+        if (outcome := self._outcome_without_work(record)) and not (
+            self._changes or self._moves or is_mended
+        ):
             log.info("%s has already %s; nothing to do.", folder.path, _told(outcome))
             return outcome
         revisions = [entry["changes"] for entry in record.get("resumes", ())]
         self.revision = sum(map(bool, [*revisions, self._changes]))
         return train(self)
+
+    def _outcome_without_work(self, record: dict[str, Any]) -> Outcome | None:
+        return Outcome(record["status"], record["reason"]) if record.get("status") in ENDED else None
 
     def _settle_config(self, past: Past) -> None:
         self._origins.keep_former(self.config, past.config)

@@ -48,6 +48,8 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
         return sweeping.run_sweep_job(cfg, train, own_keys, invocation)
     try:
         overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+        if "search=halving" in overrides:
+            raise UsageError("search=halving chooses among the jobs of a sweep. Add -m.")
         origins = trace_origins(cfg, overrides, invocation)
         config = resolve(cfg)
         processes = connect(timeout_in(config))

@@ -18,16 +18,19 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from steadytrain.app.arguments import added_policies, key_of, quoted
+from steadytrain.app.arguments import added_policies
 from steadytrain.app.checking import resolve
 from steadytrain.app.console import report_error
+from steadytrain.app.grid import identity_of
 from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.origins import trace_origins
 from steadytrain.app.secrets import Secrets
-from steadytrain.engine import Outcome
+from steadytrain.app.sweepers import checked_plan, install_sweeper
+from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.hardware import DEFAULT_THREADS
+from steadytrain.engine.pause_score import best_at_pause
 from steadytrain.engine.requests import stop_signals
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.limits import SWEEP_JOBS, LimitError
@@ -35,13 +38,10 @@ from steadytrain.processes import Processes, under_torchrun
 from steadytrain.redaction import redacted
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.folder import refuse_url
-from steadytrain.sweeps.folder import SweepFolder
-from steadytrain.sweeps.leaderboard import publish_ranking
+from steadytrain.sweeps.folder import SweepFolder, has_reached
+from steadytrain.sweeps.leaderboard import Leaderboard
 
 log = logging.getLogger(__name__)
-
-# They say how the sweep is run, not what a job is.
-_NOT_IDENTITY = ("run_dir", "launcher", "search", "trust", "until", "saved_code")
 
 
 class SweepStart(Callback):
@@ -53,7 +53,8 @@ class SweepStart(Callback):
             if under_torchrun():
                 raise UsageError("A sweep cannot run under torchrun.")
             refuse_url(config.get("run_dir") or "")
-            _check_size(config.hydra)
+            if install_sweeper(config.hydra.sweeper):
+                _check_grid(config.hydra)
             sweep = SweepFolder(config.hydra.sweep.dir)
             sweep.claim(bool(config.get("trust")))
         except (UsageError, WriteError) as error:
@@ -66,10 +67,10 @@ class SweepStart(Callback):
             signal.signal(number, partial(_stop_sweep, sweep))
 
 
-def _check_size(hydra: DictConfig) -> None:
-    """Hydra's own sweeper lists every job before it starts one."""
-    if not hydra.sweeper._target_.endswith("BasicSweeper"):
-        return
+def _check_grid(hydra: DictConfig) -> None:
+    """Its jobs are all listed before one starts."""
+    if "keep" in hydra.sweeper:
+        checked_plan(hydra.sweeper.keep, hydra.sweeper.first_steps)
     configured = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
     given: Any = OmegaConf.to_container(hydra.overrides.task)
     sizes: dict[str, int] = {}
@@ -101,6 +102,27 @@ def _stop_sweep(sweep: SweepFolder, number: int, frame: object) -> None:
     sys.exit(128 + number)
 
 
+class _SweptJob(Job):
+    """Where `until` pauses it, it records its score, by which the sweep compares it with the others."""
+
+    def _outcome_without_work(self, record: dict[str, Any]) -> Outcome | None:
+        until = self.config.get("until")
+        is_there = until is not None and has_reached(self.folder, record, until)
+        return super()._outcome_without_work(record) or (Outcome("paused") if is_there else None)
+
+    def run(self, trainer: Trainer) -> Outcome:
+        trainer.at_pause = partial(self._record_score, trainer)
+        return super().run(trainer)
+
+    def _record_score(self, trainer: Trainer) -> None:
+        if (step := trainer.progress.step) != self.config.get("until"):
+            return  # a branch pauses where its parent's config changed
+        best = best_at_pause(trainer)
+        if not trainer.requests.pause:  # or a signal has cut the validation off
+            scores = self.folder.record().get("scores", {})
+            self.folder.update(scores={**scores, str(step): best and best["value"]})
+
+
 def run_sweep_job(
     cfg: DictConfig, train: Callable[[Job], Outcome], own_keys: Collection[str], invocation: Invocation
 ) -> float | None:
@@ -108,12 +130,8 @@ def run_sweep_job(
     sweep = SweepFolder(hydra.sweep.dir)
     if sweep.stop_marker.exists():
         return None
-    Secrets(cfg)  # reading the overrides resolves some of them
-    overrides = [
-        redacted(override) for override in hydra.overrides.task if key_of(override) not in _NOT_IDENTITY
-    ]
-    if cfg.get("branch"):  # which Hydra was given as a config, not as an override
-        overrides.insert(0, f"branch={quoted(cfg.branch)}")
+    Secrets(cfg)
+    overrides = identity_of(cfg, hydra.overrides.task)
     entry = {"program": invocation.program, "invocation": invocation.new_folder}
     path = sweep.enter(overrides, **entry)
     try:
@@ -124,7 +142,7 @@ def run_sweep_job(
                 f"Hydra dropped +policy={name}, as the experiment overrides the list. Write +policy@policy.{name}={name}."
             )
         origins = trace_origins(cfg, overrides, invocation)
-        job = Job(resolve(cfg), path, Processes(), invocation, origins)
+        job = _SweptJob(resolve(cfg), path, Processes(), invocation, origins)
         outcome = job.execute(train, own_keys)
     except Exception as error:
         report_error(error, invocation.full_error)
@@ -157,14 +175,19 @@ def finish_sweep(invocation: Invocation, code: int) -> int:
     """Prints the ranking, if this command was a sweep, and returns the exit code."""
     if (sweep := invocation.sweep) is None:
         return code
-    jobs = [job for job in sweep.jobs() if job.invocation == invocation.new_folder]
+    every_job = sweep.jobs()
+    jobs = [job for job in every_job if job.invocation == invocation.new_folder]
     if jobs and all(job.refused for job in jobs):
         sweep.lock.release()
         return 2
-    statuses = {"failed" if job.refused else job.status for job in jobs}
+    # Someone may be continuing a dropped job by hand.
+    own = [job for job in jobs if job.dropped_at is None or job.has_broken_off]
+    statuses = {"failed" if job.refused else job.status for job in own}
     try:
-        if sweep.jobs():
-            print(publish_ranking(sweep, DEFAULT_THREADS))
+        if every_job:
+            board = Leaderboard(every_job)
+            print(board.summary(DEFAULT_THREADS))
+            board.publish(sweep)
     except WriteError as error:
         code = code or report_error(error, invocation.full_error)
     sweep.lock.release()

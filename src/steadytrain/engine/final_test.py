@@ -31,7 +31,10 @@ def score_test_split(trainer: "Trainer") -> dict[str, float] | None:
     if evaluation is None:
         return None
     shown = ", ".join(f"{tag} {value:.5g}" for tag, value in evaluation.metrics.items())
-    log.info("Test of the weights of step %d: %s", chosen.step, shown)
+    is_best = trainer.best is not None and trainer.best["step"] == chosen.step
+    which = f", the best by {checkpoints.metric}" if is_best else ""
+    log.info("Test of the weights of step %d%s: %s", chosen.step, which, shown)
+    trainer.tested_step = chosen.step
     return evaluation.metrics
 
 

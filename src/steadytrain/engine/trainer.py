@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from time import perf_counter
@@ -166,10 +167,12 @@ class Trainer:
         for optimizer in optimizers.values():
             optimizer.scheduler.plan(self.total_steps)
         self.test_metrics: dict[str, float] = {}
+        self.tested_step: int | None = None  # whose weights those are of
         self.step_tags: set[str] = set()  # those of validations by step
         self._copier, self.is_saving = Copier(), False
         self._saved_position: tuple[Any, ...] | None = None
         self.before_saving: Callable[[], None] = lambda: None
+        self.at_pause: Callable[[], None] = lambda: None  # once `until` is reached and saved
         self.last_saved: State | None = None
         self.failed_between_steps = False  # an error has left the state that of a whole step
         if processes.count > 1:
@@ -379,7 +382,7 @@ class Trainer:
         finite = all(local_part(weight).isfinite().all() for weight in weights)
         return not self.parallel.processes.any(not finite)
 
-    def _validate(self, by_step: bool = False) -> Evaluation | None:
+    def validate_now(self, by_step: bool = False) -> Evaluation | None:
         """None if a signal cut it off; a resume then begins it again."""
         started = perf_counter()
         try:
@@ -407,7 +410,7 @@ class Trainer:
 
     def _validate_step(self) -> None:
         progress, checkpoints = self.progress, self.checkpoints
-        if (evaluation := self._validate(by_step=True)) is None:
+        if (evaluation := self.validate_now(by_step=True)) is None:
             return
         progress.step_validation_due, line = False, evaluation.metrics
         if not line:  # a resume has turned validation off
@@ -426,7 +429,7 @@ class Trainer:
 
     def _end_epoch(self) -> None:
         progress, checkpoints = self.progress, self.checkpoints
-        if (evaluation := self._validate()) is None:
+        if (evaluation := self.validate_now()) is None:
             return
         evaluation.metrics.update(self.all_optimizers.watch(evaluation.metrics))
         report_epoch(self, evaluation)
@@ -628,18 +631,19 @@ class Trainer:
         if self.at_limit():
             return self._finish()
         self.save()
-        return Outcome("paused")
+        self.at_pause()
+        return self.requests.pause or Outcome("paused")
 
     def _finish(self) -> Outcome:
         progress = self.progress
         if progress.phase == "train" and not progress.is_cut_short:
-            self._cut_epoch_short()
+            self.cut_epoch_short()
         self.save()
         return self.requests.pause or Outcome(
             "completed" if progress.stop_reason is None else "stopped", progress.stop_reason
         )
 
-    def _cut_epoch_short(self) -> None:
+    def cut_epoch_short(self) -> None:
         """Validates and reports, but teaches nothing to the optimizer, scheduler or policies.
 
         So a run that is extended from here ends like one that was never stopped.
@@ -651,7 +655,7 @@ class Trainer:
             with generators_preserved(self.parallel.device):
                 self._emit_validation_started()
                 self.requests.agree()
-                if evaluation := self._validate():
+                if evaluation := self.validate_now():
                     report_epoch(self, evaluation)
         finally:
             self.dispatch.load_state_dict(policies)
@@ -665,3 +669,6 @@ class Trainer:
             remove_unused_frozen(self.checkpoints.folder, None if self.is_saving else self.frozen.written)
         for stream in self.streams.values():
             stream.close()
+        if self.recorder.incidents:
+            with suppress(WriteError):  # a plot must not hide how the run has ended
+                self.recorder.incidents.painter.close()

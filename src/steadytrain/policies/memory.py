@@ -10,8 +10,7 @@ import psutil
 import torch
 
 from steadytrain.contracts import EpochFinished, Policy, Reply, RunFinished, RunStarted, StepFinished
-from steadytrain.files import replacing
-from steadytrain.plotting import draw, new_figure
+from steadytrain.painter import Painter
 from steadytrain.values import Count, Positive
 
 log = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ class Memory(Policy):
         self._warned: set[str] = set()
 
     def run_started(self, event: RunStarted) -> None:
-        self._run, self._process = event, psutil.Process()
+        self._run, self._process, self._painter = event, psutil.Process(), Painter()
         self._plot_due = monotonic() + self.plot_seconds
         self._checked_step = event.step
         if event.device.type == "cuda":
@@ -90,17 +89,15 @@ class Memory(Policy):
                     levels[-1] - levels[0],
                 )
 
-    def _plot(self) -> None:
+    def _plot(self, last: bool = False) -> None:
         self._plot_due = monotonic() + self.plot_seconds
         if not self._points or not self._run.is_main:
             return
         steps = [step for step, _ in self._points]
         series = {tag: (steps, [scalars[tag] for _, scalars in self._points]) for tag in self._points[0][1]}
-        figure, (axes,) = new_figure()
-        draw(axes, series, "step", "Memory (MB)")
-        with replacing(self._run.folder / "plots" / "memory.png") as temporary:
-            figure.savefig(temporary)
+        self._painter.paint(self._run.folder / "plots" / "memory.png", {"Memory (MB)": series}, last=last)
 
     def run_finished(self, event: RunFinished) -> None:
-        if event.status != "failed":
-            self._plot()
+        if hasattr(self, "_painter"):  # or another policy failed at the start
+            self._plot(last=True)
+            self._painter.close(finish=event.status != "failed")

@@ -11,7 +11,7 @@ import torch
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, replacing, to_json, write_json, write_text, writing
-from steadytrain.plotting import draw, new_figure
+from steadytrain.painter import Painter
 from steadytrain.processes import Processes
 from steadytrain.runs import storage
 from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_folders, step_name
@@ -32,7 +32,7 @@ class Incidents:
     """Writes a run's incidents. Every process calls each method; sharded states are written by all of them."""
 
     def __init__(self, folder: RunFolder, processes: Processes) -> None:
-        self._folder, self._processes = folder, processes
+        self._folder, self._processes, self.painter = folder, processes, Painter()
         # Read now: by the time of an incident, someone may have moved the file.
         self._config = folder.config.read_text(encoding="utf-8") if folder.config.exists() else ""
 
@@ -66,8 +66,9 @@ class Incidents:
                     log.warning("The incident's batch could not be saved: %s", error)
                 write_text(partial / "batch.txt", text)
                 write_json(partial / "incident.json", {"format_version": FORMAT_VERSION, **report})
-                _write_lines(partial, report["step"], lines)
+                _write_lines(partial, lines)
                 storage.publish(partial, path)
+            self._plot(report["step"], lines)
 
         self._processes.on_main(finish)
 
@@ -79,18 +80,20 @@ class Incidents:
 
     def close(self, incident: int, lines: Sequence[StepLine]) -> None:
         if self._processes.is_main:
-            _write_lines(self.path(incident), incident, lines)
+            _write_lines(self.path(incident), lines)
+            self._plot(incident, lines)
+
+    def _plot(self, incident: int, lines: Sequence[StepLine]) -> None:
+        steps = [line.step for line in lines]
+        panels = {
+            title: {title: (steps, [getattr(line, field) for line in lines])}
+            for field, title in (("loss", "loss"), ("grad_norm", "gradient norm"))
+        }
+        self.painter.paint(self.path(incident) / "loss.png", panels, incident)
 
 
-def _write_lines(path: Path, step: int, lines: Sequence[StepLine]) -> None:
+def _write_lines(path: Path, lines: Sequence[StepLine]) -> None:
     write_text(path / "steps.jsonl", "".join(to_json(line._asdict()) + "\n" for line in lines))
-    figure, panels = new_figure(2, height=2.4)
-    steps = [line.step for line in lines]
-    for axes, field, title in zip(panels, ("loss", "grad_norm"), ("loss", "gradient norm"), strict=True):
-        values = [getattr(line, field) for line in lines]
-        draw(axes, {title: (steps, values)}, "step", title, [(step, "incident", "tab:red")])
-    with replacing(path / "loss.png") as temporary:
-        figure.savefig(temporary)
 
 
 def read_incident(path: Path) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""A sweep's folder and its ranking. app/sweeping.py runs the jobs."""
+"""A sweep's folder, its ranking, and successive halving. app/sweepers.py and app/sweeping.py run the jobs."""

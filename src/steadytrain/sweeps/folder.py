@@ -5,19 +5,35 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import UsageError
 from steadytrain.files import Lock, read_json, write_json, writing
-from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format
+from steadytrain.limits import read_yaml
+from steadytrain.runs.best import Criterion
+from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_folders
 from steadytrain.runs.ownership import Ownership
 
+# Jobs that differ only in these are repeats of one setting.
+REPEAT_KEYS = ("data.split_seed", "data.fold", "seed")
 _READABLE_LENGTH = 100
 
 
 def settings_of(overrides: Sequence[str]) -> dict[str, str]:
     return dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+
+
+def has_passed(folder: RunFolder, step: int) -> bool:
+    return max(step_folders(folder.checkpoints), default=0) > step
+
+
+def has_reached(folder: RunFolder, record: dict[str, Any], step: int) -> bool:
+    """Whether a job has nothing to do up to this step."""
+    return (record.get("status") == "paused" and str(step) in record.get("scores", ())) or has_passed(
+        folder, step
+    )
 
 
 @dataclass(frozen=True)
@@ -31,14 +47,44 @@ class SweepJob:
     pid: int
     refused: bool  # by the latest command that named it
     record: dict[str, Any]  # its run.json, or why it could not start
+    dropped_at: int | None = None  # the step after which halving took it no further
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, str]:
         return settings_of(self.overrides)
 
     @property
+    def repeat(self) -> tuple[str, ...]:
+        return tuple(self.settings.get(key, "") for key in REPEAT_KEYS)
+
+    @property
     def status(self) -> str:
         return self.record.get("status", "interrupted")
+
+    @property
+    def has_finished(self) -> bool:
+        return self.status in ("completed", "stopped")
+
+    @property
+    def has_broken_off(self) -> bool:
+        return self.status in ("failed", "diverged")
+
+    @cached_property
+    def criterion(self) -> Criterion:
+        return Criterion.of(read_yaml(self.folder.config))
+
+    @property
+    def scored_steps(self) -> list[int]:
+        """Those at which it paused, and had a score."""
+        return [int(step) for step, score in self.record.get("scores", {}).items() if score is not None]
+
+    def score(self, step: int | None = None) -> float | None:
+        """Its best up to that step, or with None up to its end. One that ended sooner keeps its final score."""
+        if step in self.scored_steps:
+            return float(self.record["scores"][str(step)])
+        best = self.record.get("best")
+        is_final = self.has_finished and (step is None or self.record["step"] <= step)
+        return float(best["value"]) if best and is_final else None
 
 
 class SweepFolder:
@@ -66,50 +112,59 @@ class SweepFolder:
             self.stop_marker.unlink(missing_ok=True)
             for job in self.jobs():
                 if job.refused and not job.folder.path.exists():  # an earlier command's mistake
-                    (self._entries / f"{job.folder.path.name}.json").unlink()
+                    self._entry_of(job.folder.path).unlink()
 
-    def enter(
-        self, overrides: Sequence[str], program: str, invocation: str, error: str | None = None
-    ) -> Path:
-        """Lists a job, and returns its run folder's path."""
+    def path_of(self, overrides: Sequence[str]) -> Path:
+        """That of a job's run folder."""
         identity = ",".join(f"{key}={value}" for key, value in sorted(settings_of(overrides).items()))
         # No "=" or ",", so that the name can be typed in an override without quotes.
         readable = re.sub(r"[^A-Za-z0-9._-]+", "_", identity.replace("=", "-"))[-_READABLE_LENGTH:].strip(
             "._-"
         )
-        name = f"{readable or 'job'}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+        return self.path / f"{readable or 'job'}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+
+    def _entry_of(self, job: Path) -> Path:
+        return self._entries / f"{job.name}.json"
+
+    def enter(
+        self, overrides: Sequence[str], program: str, invocation: str, error: str | None = None
+    ) -> Path:
+        """Lists a job, and returns its run folder's path."""
+        path = self.path_of(overrides)
         entry = {
             "overrides": list(overrides),
             "program": program,
             "invocation": invocation,
             "pid": os.getpid(),
         }
-        write_json(
-            self._entries / f"{name}.json", {"format_version": FORMAT_VERSION, **entry, "error": error}
-        )
-        return self.path / name
+        write_json(self._entry_of(path), {"format_version": FORMAT_VERSION, **entry, "error": error})
+        return path
+
+    def drop(self, job: SweepJob, step: int) -> None:
+        """It stays dropped until it is entered again."""
+        entry = self._entry_of(job.folder.path)
+        write_json(entry, {**read_json(entry), "dropped_at": step})
 
     def jobs(self) -> list[SweepJob]:
-        jobs = []
-        for path in sorted(self._entries.glob("[!.]*.json")):
-            entry, folder = read_json(path), RunFolder(self.path / path.stem)
-            check_format(entry, path)
-            try:
-                # A refused command does not undo what a job had already done.
-                record = folder.record() or (
-                    {"status": "failed", "reason": entry["error"]} if entry["error"] else {}
-                )
-            except UsageError as error:
-                record = {"status": "failed", "reason": str(error)}
-            jobs.append(
-                SweepJob(
-                    folder,
-                    entry["overrides"],
-                    entry["program"],
-                    entry["invocation"],
-                    entry["pid"],
-                    bool(entry["error"]),
-                    record,
-                )
+        return [self.job(self.path / path.stem) for path in sorted(self._entries.glob("[!.]*.json"))]
+
+    def job(self, path: Path) -> SweepJob:
+        entry, folder = read_json(self._entry_of(path)), RunFolder(path)
+        check_format(entry, self._entry_of(path))
+        try:
+            # A refused command does not undo what a job had already done.
+            record = folder.record() or (
+                {"status": "failed", "reason": entry["error"]} if entry["error"] else {}
             )
-        return jobs
+        except UsageError as error:
+            record = {"status": "failed", "reason": str(error)}
+        return SweepJob(
+            folder,
+            entry["overrides"],
+            entry["program"],
+            entry["invocation"],
+            entry["pid"],
+            bool(entry["error"]),
+            record,
+            entry.get("dropped_at"),
+        )

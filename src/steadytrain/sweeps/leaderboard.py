@@ -1,119 +1,74 @@
-"""Ranks a sweep's settings by validation, as a table, leaderboard.csv, and TensorBoard's HParams page."""
+"""A sweep's answer: the table of its settings, leaderboard.csv, the winner, and how sure that is."""
 
 import io
-import math
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
-import yaml
-
-from steadytrain.files import replacing, write_text
-from steadytrain.limits import read_yaml_text
-from steadytrain.loggers import events
-from steadytrain.runs.best import Criterion
+from steadytrain.files import write_text
 from steadytrain.runs.folder import step_name
 from steadytrain.spreadsheets import write_rows
-from steadytrain.sweeps.folder import SweepFolder, SweepJob
+from steadytrain.sweeps.folder import REPEAT_KEYS, SweepFolder, SweepJob
+from steadytrain.sweeps.hparams import write_hparams
+from steadytrain.sweeps.ranking import CONFIDENCE, Difference, Row, common_criterion, ranked
 
-
-def _score(job: SweepJob) -> float | None:
-    best = job.record.get("best")
-    return float(best["value"]) if best and job.status in ("completed", "stopped") else None
-
-
-@dataclass
-class Row:
-    """One setting, over its seeds."""
-
-    settings: dict[str, str]
-    jobs: list[SweepJob]  # those with a result, best first
-    lost: int  # failed or diverged
-
-    @property
-    def scores(self) -> list[float]:
-        return [score for job in self.jobs if (score := _score(job)) is not None]
-
-    @property
-    def mean(self) -> float:
-        return sum(self.scores) / len(self.scores)
-
-    @property
-    def deviation(self) -> float | None:
-        scores = self.scores
-        return (
-            math.sqrt(sum((score - self.mean) ** 2 for score in scores) / (len(scores) - 1))
-            if len(scores) > 1
-            else None
-        )
-
-    @property
-    def checkpoint(self) -> str:
-        """Relative to the sweep's folder; empty if the best job has not kept its best."""
-        job = self.jobs[0]
-        path = job.folder.checkpoints / step_name(job.record["best"]["step"])
-        return str(path.relative_to(job.folder.path.parent)) if path.exists() else ""
+_FIGURES = ("metric", "mean", "std", "count", "lost", "checkpoint")
+_AGAINST_THE_WINNER = ("difference", "ci_low", "ci_high", "pairs")
+_STEPS = ("dropped_at", "paused_at")
+_NAMED_SETTINGS = 10
 
 
 class Leaderboard:
-    """A sweep's settings, best first, each averaged over its seeds."""
+    """A sweep's settings, best first, each averaged over its repeats."""
 
     def __init__(self, jobs: Sequence[SweepJob]) -> None:
         self.jobs = jobs
         keys = dict.fromkeys(key for job in jobs for key in job.settings)
         self.swept = [key for key in keys if len({job.settings.get(key) for job in jobs}) > 1]
-        self.columns = [key for key in self.swept if key != "seed"]
-        criteria = {job.folder.path: _criterion(job) for job in jobs if _score(job) is not None}
-        criterion = next(iter(criteria.values()), Criterion("val/loss", "min"))
+        self.columns = [key for key in self.swept if key not in REPEAT_KEYS]
+        criterion = common_criterion(jobs)
         self.metric = criterion.metric
         groups = defaultdict(list)
         for job in jobs:
-            groups[tuple(job.settings.get(key, "") for key in self.columns)].append(job)
-        self.rows = []
-        for values, members in groups.items():
-            scored = [job for job in members if criteria.get(job.folder.path) == criterion]
-            lost = sum(job.status in ("failed", "diverged") for job in members)
-            if scored:
-                scored.sort(key=lambda job: criterion.cost(_score(job) or 0.0))
-                self.rows.append(Row(dict(zip(self.columns, values, strict=True)), scored, lost))
-        # The mean of the seeds that survived would flatter an unstable setting.
-        self.rows.sort(key=lambda row: (row.lost > 0, criterion.cost(row.mean)))
-        ranked = {job.folder.path for row in self.rows for job in row.jobs}
-        self.unranked = [job for job in jobs if job.folder.path not in ranked]
+            groups[tuple(job.settings.get(key) for key in self.columns)].append(job)
+        self._settings = len(groups)
+        self.rows = ranked(Row(repeats, _standing_step(repeats), criterion) for repeats in groups.values())
+        self.differences = [row.minus(self.rows[0]) for row in self.rows[1:]]
+        scored = {job.folder.path for row in self.rows for job, _ in row.results}
+        self.unranked = [job for job in jobs if job.folder.path not in scored]
 
     def label(self, job: SweepJob) -> str:
-        return (
-            " ".join(f"{key}={job.settings[key]}" for key in self.swept if key in job.settings)
-            or job.folder.path.name
-        )
+        return _spelt(job, self.swept) or job.folder.path.name
+
+    def setting_of(self, job: SweepJob) -> str:
+        return _spelt(job, self.columns) or ("the defaults" if self.columns else "the only setting")
 
     def table(self) -> list[list[Any]]:
-        header = ["rank", *self.columns, "metric", "mean", "std", "count", "lost", "checkpoint"]
-        return [header] + [
-            [
-                rank,
-                *row.settings.values(),
-                self.metric,
-                row.mean,
-                row.deviation,
-                len(row.jobs),
-                row.lost,
-                row.checkpoint,
-            ]
-            for rank, row in enumerate(self.rows, 1)
+        table: list[list[Any]] = [["rank", *self.columns, *_FIGURES, *_AGAINST_THE_WINNER, *_STEPS]]
+        for rank, row in enumerate(self.rows, 1):
+            settings = [row.jobs[0].settings.get(key, "") for key in self.columns]
+            figures = [self.metric, row.mean, row.deviation, len(row.results), row.lost, _checkpoint(row)]
+            difference = self.differences[rank - 2] if rank > 1 else [None] * len(_AGAINST_THE_WINNER)
+            steps = [row.step, None] if _drop_step(row.jobs) is not None else [None, row.step]
+            table.append([rank, *settings, *figures, *difference, *steps])
+        return table
+
+    def short_table(self) -> list[list[Any]]:
+        """For reading: without the checkpoints, and the columns that are empty."""
+        header, *rows = table = self.table()
+        checkpoint = 1 + len(self.columns) + _FIGURES.index("checkpoint")
+        filled = [
+            at for at in range(len(header)) if at != checkpoint and any(row[at] is not None for row in rows)
         ]
+        return [[row[at] for at in filled] for row in table] if rows else []
 
     def problems(self) -> list[str]:
         lines = []
         for job in self.unranked:
-            reason = (
-                job.record.get("reason")
-                if job.status not in ("completed", "stopped")
-                else f"it has no best {self.metric}"
-            )
+            reason = f"it has no best {self.metric}" if job.has_finished else job.record.get("reason")
             lines.append(
                 f"{job.status}: {self.label(job)}" + (f": {reason.splitlines()[0]}" if reason else "")
             )
@@ -122,67 +77,114 @@ class Leaderboard:
     def winner(self, default_threads: int) -> list[str]:
         if not self.rows:
             return ["No job has a result."]
-        job, checkpoint = self.rows[0].jobs[0], self.rows[0].checkpoint
+        row = self.rows[0]
+        job, checkpoint = _example(row), _checkpoint(row)
+        title = "Winner" if row.step is None else f"Ahead at step {row.step}"
+        lines = [f"{title}: {self.setting_of(job)}, with {self.metric} {row.mean:.6g}{_mean_of(row)}"]
+        if tested := _test_scores(row):
+            lines.append(f"Its test, which had no say: {tested}{_mean_of(row)}")
+        if row.step is None:
+            lines.append(f"Checkpoint: {job.folder.path.parent / checkpoint if checkpoint else 'not kept'}")
         threads = job.record["provenance"]["threads"]
-        same_threads = (
-            []
-            if threads == default_threads or "trainer.threads" in job.settings
-            else [f"trainer.threads={threads}"]
-        )
-        return [
-            f"Winner: {self.label(job)}, with {self.metric} {_score(job):.6g}",
-            f"Checkpoint: {job.folder.path.parent / checkpoint if checkpoint else 'not kept'}",
-            f"Reproduce: {job.program} {shlex.join([*job.overrides, *same_threads])}",
+        is_implied = threads == default_threads or "trainer.threads" in job.settings
+        words = [*job.overrides, *([] if is_implied else [f"trainer.threads={threads}"])]
+        return [*lines, f"Reproduce: {job.program} {' '.join(map(_for_a_shell, words))}"]
+
+    def verdict(self) -> list[str]:
+        """One line, if there is a winner."""
+        if len(self.rows) < 2:
+            other = "No other setting has a result" if self._settings > 1 else "There is no other setting"
+            return [f"{other} to compare it with."] if self.rows else []
+        if all(one.pairs < 2 for one in self.differences):
+            return [
+                "One repeat cannot tell whether the winner is really better. Sweep seed=0,1,2 or data.fold as well."
+            ]
+        close = [
+            self._name(row, difference)
+            for row, difference in zip(self.rows[1:], self.differences, strict=True)
+            if not difference.is_clear
         ]
+        if not close:
+            early = (
+                " Those that did not finish were compared where they stopped." if self.rows[-1].step else ""
+            )
+            return [
+                f"Every other setting can be told apart from the winner, each at {CONFIDENCE:.0%}.{early}"
+            ]
+        more = [f"and {len(close) - _NAMED_SETTINGS} more"] if close[_NAMED_SETTINGS:] else []
+        names = "; ".join([*close[:_NAMED_SETTINGS], *more])
+        return [f"These cannot be told apart from the winner at {CONFIDENCE:.0%}: {names}"]
+
+    def _name(self, row: Row, difference: Difference) -> str:
+        notes = [] if row.step is None else [f"at step {row.step}"]
+        notes += ["too few shared repeats"] if difference.pairs < 2 else []
+        return self.setting_of(row.jobs[0]) + (f" ({', '.join(notes)})" if notes else "")
+
+    def summary(self, default_threads: int) -> str:
+        cells = [[show(cell) for cell in row] for row in self.short_table()]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        parts = lines, self.problems(), self.winner(default_threads), self.verdict()
+        return "\n\n".join("\n".join(part) for part in parts if part)
+
+    def publish(self, sweep: SweepFolder) -> None:
+        """Writes leaderboard.csv, and what TensorBoard's HParams page reads."""
+        text = io.StringIO()
+        write_rows(text, self.table())
+        write_text(sweep.path / "leaderboard.csv", text.getvalue())
+        write_hparams(sweep, self.jobs, self.swept, self.metric)
 
 
-def _criterion(job: SweepJob) -> Criterion:
-    return Criterion.of(yaml.safe_load(read_yaml_text(job.folder.config)))
+def _drop_step(repeats: Sequence[SweepJob]) -> int | None:
+    """A setting whose jobs have all been continued to their end is dropped no more."""
+    if all(job.has_finished or job.has_broken_off for job in repeats) and any(
+        job.has_finished for job in repeats
+    ):
+        return None
+    return max((job.dropped_at for job in repeats if job.dropped_at is not None), default=None)
+
+
+def _standing_step(repeats: Sequence[SweepJob]) -> int | None:
+    """At which a setting is ranked: where it was dropped, or its end, or its latest pause."""
+    if (dropped := _drop_step(repeats)) is not None:
+        return dropped
+    if any(job.has_finished for job in repeats):
+        return None
+    return max((step for job in repeats if not job.has_broken_off for step in job.scored_steps), default=None)
+
+
+def _example(row: Row) -> SweepJob:
+    """The best seed of the first split. The best fold would only be the easiest."""
+    return min(row.results, key=lambda one: (one[0].repeat[:-1], row.criterion.cost(one[1])))[0]
+
+
+def _checkpoint(row: Row) -> str:
+    """Relative to the sweep's folder; empty if the job has not finished, or not kept its best."""
+    if row.step is not None:
+        return ""
+    job = _example(row)
+    path = job.folder.checkpoints / step_name(job.record["best"]["step"])
+    return str(path.relative_to(job.folder.path.parent)) if path.exists() else ""
+
+
+def _test_scores(row: Row) -> str:
+    each = [job.record.get("metrics", {}) for job, _ in row.results]
+    tags = (tag for tag in each[0] if tag.startswith("test/") and all(tag in one for one in each))
+    return ", ".join(f"{tag} {fmean(float(one[tag]) for one in each):.6g}" for tag in tags)
+
+
+def _mean_of(row: Row) -> str:
+    return f" (the mean of {len(row.results)} repeats)" if len(row.results) > 1 else ""
+
+
+def _spelt(job: SweepJob, keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={job.settings[key]}" for key in keys if key in job.settings)
+
+
+def _for_a_shell(word: str) -> str:
+    """Hydra's own quotes read better within double ones."""
+    return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
 
 
 def show(cell: Any) -> str:
     return "" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)
-
-
-def _is_number(text: str) -> bool:
-    return re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
-
-
-def publish_ranking(sweep: SweepFolder, default_threads: int) -> str:
-    """Writes leaderboard.csv and the HParams events, and returns the summary to print."""
-    board = Leaderboard(sweep.jobs())
-    text = io.StringIO()
-    write_rows(text, board.table())
-    write_text(sweep.path / "leaderboard.csv", text.getvalue())
-    _write_hparams(sweep, board)
-    cells = [[show(cell) for cell in row[:-1]] for row in board.table()]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n\n".join(
-        "\n".join(part) for part in (lines, board.problems(), board.winner(default_threads)) if part
-    )
-
-
-def _write_hparams(sweep: SweepFolder, board: Leaderboard) -> None:
-    from tensorboard.plugins.hparams import summary_v2 as hparams
-
-    keys = board.swept or list(board.jobs[0].settings) or ["job"]
-    numeric = {key for key in keys if all(_is_number(job.settings.get(key, "")) for job in board.jobs)}
-    values = [
-        {key: (float if key in numeric else str)(job.settings.get(key, "")) for key in keys}
-        for job in board.jobs
-    ]
-    # The page hides the runs whose values lie outside a column's domain.
-    domains = {key: sorted({each[key] for each in values}) for key in keys}
-    columns = [hparams.HParam(key, hparams.Discrete(domain)) for key, domain in domains.items()]
-    metrics = [
-        hparams.Metric("best/value", display_name=f"best {board.metric}"),
-        hparams.Metric("train/loss"),
-    ]
-    summaries = {sweep.path: hparams.hparams_config_pb(columns, metrics)}
-    for job, settings in zip(board.jobs, values, strict=True):
-        if job.folder.tensorboard.is_dir():
-            summaries[job.folder.tensorboard] = hparams.hparams_pb(settings, trial_id=job.folder.path.name)
-    for folder, summary in summaries.items():
-        with replacing(folder / "events.out.tfevents.0.hparams") as temporary:
-            temporary.write_bytes(events.header(0.0) + events.record(wall_time=0.0, summary=summary))

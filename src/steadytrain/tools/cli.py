@@ -43,13 +43,13 @@ def _parser() -> argparse.ArgumentParser:
         "generate": "sample from a language model, or translate",
         "predict": "write a CSV row for each row of a table, or each image in a folder",
         "export": "write a checkpoint's weights as .pt or .safetensors, or a folder for from_pretrained",
-        "report": "write report.html for a run or a sweep, and print a summary",
+        "report": "write one page of charts for any runs and sweeps, and print a summary",
         "verify": "rerun a run, and compare every logged value and the weights",
         "diff": "show how two runs differ, and the first step at which their metrics part",
         "runs": "list the runs under a folder, newest first",
     }.items():
         tools[name] = commands.add_parser(name, help=summary, description=summary)
-        if name != "runs":
+        if name not in ("runs", "report"):
             tools[name].add_argument("run", type=Path, help="the run's folder")
 
     def option(names: str, *flags: str, **settings: Any) -> None:
@@ -99,6 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     option(
         "verify", "--steps", type=_count, metavar="N", help="only the last N, from the checkpoint before them"
+    )
+    option("report", "runs", type=Path, nargs="+", metavar="RUN_OR_SWEEP")
+    option(
+        "report",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="default: report.html, in the folder if only one is given",
     )
     option("diff", "other", type=Path, help="the other run's folder")
     option("runs", "folder", type=Path, nargs="?", default=Path("outputs"), help="default: outputs")

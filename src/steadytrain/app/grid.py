@@ -1,0 +1,114 @@
+"""A grid's jobs, and which of them have nothing to do, found without composing each one's config.
+
+Hydra takes 0.3 s for that. Jobs that differ only in plain values share one composition here, and the values are set in it.
+Only a job whose saved config is exactly the result is passed over. Any other is started, and decides for itself.
+"""
+
+import filecmp
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from steadytrain.app.arguments import key_of, quoted
+from steadytrain.app.checking import resolve
+from steadytrain.app.history import ENDED
+from steadytrain.app.implied import fill_in
+from steadytrain.app.invocation import Invocation
+from steadytrain.app.origins import trace_origins
+from steadytrain.app.paths import make_paths_absolute
+from steadytrain.app.saved_config import differences
+from steadytrain.app.secrets import Secrets
+from steadytrain.limits import read_yaml
+from steadytrain.redaction import redacted
+from steadytrain.runs import RunFolder
+from steadytrain.sweeps.folder import SweepFolder, has_reached
+
+# They say how the sweep is run, not what a job is.
+_NOT_IDENTITY = ("run_dir", "launcher", "search", "trust", "until", "saved_code")
+
+
+def identity_of(cfg: DictConfig, overrides: Iterable[str]) -> list[str]:
+    """Those of Hydra's list that say what a job is. Reading it resolves them, so call `Secrets(cfg)` first."""
+    identity = [redacted(override) for override in overrides if key_of(override) not in _NOT_IDENTITY]
+    # Hydra was given a branch as a config, not as an override.
+    return [f"branch={quoted(cfg.branch)}", *identity] if cfg.get("branch") else identity
+
+
+@dataclass
+class GridJob:
+    """A job before it is launched."""
+
+    overrides: list[str]  # for Hydra
+    identity: list[str] | None = None  # None if only the job can tell, as with ${hydra:job.num}
+    path: Path | None = None
+    until: int | None = None
+    is_unchanged: bool = False  # it has begun, and with the config that it would get now
+
+    def is_done(self, until: int | None) -> bool:
+        if not (self.is_unchanged and self.path):
+            return False
+        record = (folder := RunFolder(self.path)).record()
+        return record.get("status") in ENDED or (until is not None and has_reached(folder, record, until))
+
+
+def look_at(
+    grid: Sequence[list[str]], master: DictConfig, loader: ConfigLoader, invocation: Invocation
+) -> list[GridJob]:
+    """Raises Hydra's error if a job cannot be composed."""
+    parser, sweep = OverridesParser.create(config_loader=loader), SweepFolder(master.hydra.sweep.dir)
+    shared = set(grid[0]).intersection(*grid) if grid else set()
+
+    @cache
+    def if_plain(word: str) -> Override | None:
+        override = parser.parse_override(word)
+        is_plain = not (
+            word in shared
+            or "${" in word
+            or override.package
+            or override.is_delete()
+            or override.is_hydra_override()
+            or isinstance(override.value(), dict | list)
+            or loader.get_group_options(override.key_or_group)
+        )
+        return override if is_plain else None
+
+    jobs, kinds = [GridJob(overrides) for overrides in grid], defaultdict(list)
+    for job in jobs:
+        kinds[tuple(key_of(word) if if_plain(word) else word for word in job.overrides)].append(job)
+    for alike in kinds.values():
+        cfg = loader.load_sweep_config(master, alike[0].overrides)
+        with open_dict(cfg):
+            del cfg["hydra"]
+        secrets = Secrets(cfg)
+        with suppress(Exception):  # here and below: the job will meet the same error, and report it
+            trace_origins(cfg, alike[0].overrides, invocation)  # which may give the optimizer its own rate
+        for job in alike:
+            with suppress(Exception):
+                for override in filter(None, map(if_plain, job.overrides)):
+                    OmegaConf.update(cfg, override.key_or_group, override.value())
+                job.identity = identity_of(cfg, OmegaConf.create(job.overrides, parent=cfg))
+                job.path, job.until = sweep.path_of(job.identity), cfg.get("until")
+                job.is_unchanged = _has_config(RunFolder(job.path), cfg, secrets)
+    return jobs
+
+
+def _has_config(folder: RunFolder, cfg: DictConfig, secrets: Secrets) -> bool:
+    """As a job would find it, and with no edit by hand."""
+    if not folder.record():
+        return False
+    if folder.config_in_force.exists() and not filecmp.cmp(
+        folder.config, folder.config_in_force, shallow=False
+    ):
+        return False
+    config, saved = resolve(cfg), read_yaml(folder.config)
+    make_paths_absolute(config)
+    fill_in(config, saved, ())
+    return not differences(saved, secrets.hidden_in(config))

@@ -1,0 +1,130 @@
+"""The part of a page that is drawn: its controls, the table of runs, the charts, and the data for page.js."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from steadytrain.app.saved_config import describe
+from steadytrain.recorder.incidents import read_incident
+from steadytrain.report.curves import Curve, clock, fitted
+from steadytrain.report.entries import Entry
+from steadytrain.report.page import Page
+from steadytrain.runs.folder import step_folders
+from steadytrain.sweeps.folder import REPEAT_KEYS
+
+_CURVES_BYTES = 12 * 10**6  # of all runs together; Plotly takes 5 MB more
+_SECTIONS = {"Policy values": ("policy/",), "Time and memory": ("time/", "speed/", "memory/")}
+
+
+def add_charts(page: Page, entries: Sequence[Entry], curves: Iterable[Mapping[str, Curve]]) -> None:
+    """`curves` are each entry's. They are taken one run at a time, so that only thinned ones pile up."""
+    settings = {
+        setting: number for number, setting in enumerate(dict.fromkeys(one.setting for one in entries))
+    }
+    runs: list[dict[str, Any]] = [
+        {
+            "name": entry.name,
+            "setting": settings[entry.setting],
+            "settingName": entry.setting_name,
+            "settings": entry.settings,
+            "metric": entry.metric,
+            "score": entry.score if _can_be_plotted(entry) else None,
+            "scoredAt": entry.scored_at,
+            "curves": fitted(
+                {tag: one[tag] for tag in one if _is_shown(tag, one)}, _CURVES_BYTES // len(entries)
+            ),
+            "clock": clock(one),
+            "marks": [{"step": step, "kind": kind, "text": text} for step, kind, text in _marks(entry, one)],
+        }
+        for entry, one in zip(entries, curves, strict=True)
+    ]
+    keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
+    page.controls(has_repeats=len(settings) < len(entries))
+    if len(entries) > 1:
+        _add_table(page, entries, keys)
+        _add_scores(page, entries, keys)
+    _add_curves(page, list(dict.fromkeys(tag for run in runs for tag in run["curves"])), entries)
+    page.data = {"runs": runs}
+
+
+def _can_be_plotted(entry: Entry) -> bool:
+    return (
+        entry.score is not None and math.isfinite(entry.score) and entry.status not in ("failed", "diverged")
+    )
+
+
+def _is_shown(tag: str, tags: Mapping[str, Curve]) -> bool:
+    """Not those that repeat another."""
+    if tag.startswith(("memory/", "policy/")):
+        return f"{tag}_step" not in tags
+    return tag in ("time/step", "time/epoch") or not re.fullmatch(r"(time|best)/.*|[^/]*/bpc(_step)?", tag)
+
+
+def _marks(entry: Entry, curves: Mapping[str, Curve]) -> Iterator[tuple[int, str, str]]:
+    record, branch = entry.record, entry.record.get("branch")
+    for number, resume in enumerate(record.get("resumes", ())):
+        if branch and number == branch["inherited_resumes"]:
+            yield resume["step"], "branch", f"from {branch['parent']}. {describe(resume['changes'])}"
+        elif resume["step"]:
+            yield resume["step"], "resume", describe(resume["changes"])
+    for incident in map(read_incident, step_folders(entry.folder.incidents).values()):
+        yield incident["step"], "incident", f"{incident['reason']} ({incident['action']})"
+    if (averaging := curves.get("optimizer/averaging")) and averaging.values.any():
+        yield int(averaging.steps[averaging.values.argmax()]), "averaging", "the optimizer starts to average"
+
+
+def _add_table(page: Page, entries: Sequence[Entry], keys: Sequence[str]) -> None:
+    metrics = {entry.metric for entry in entries if entry.metric}
+    header = [
+        "run",
+        "status",
+        "step",
+        *([f"best {min(metrics)}"] if len(metrics) == 1 else ["best", "metric"]),
+    ]
+    rows = [
+        [entry.name, entry.status, entry.record.get("step"), entry.score, entry.metric][: len(header)]
+        + [entry.settings.get(key) for key in keys]
+        for entry in entries
+    ]
+    page.text("Runs", "h2")
+    page.table(rows, [*header, *keys], kind="runs")
+
+
+def _add_scores(page: Page, entries: Sequence[Entry], keys: Sequence[str]) -> None:
+    charts = {}
+    for metric in dict.fromkeys(entry.metric for entry in entries if _can_be_plotted(entry)):
+        scored = [entry.settings for entry in entries if entry.metric == metric and _can_be_plotted(entry)]
+        for key in keys:
+            if key not in REPEAT_KEYS and len({one[key] for one in scored if key in one}) > 1:
+                charts[f"Best {metric} against {key}"] = {"metric": metric, "key": key}
+    page.charts("Scores", charts)
+
+
+def _add_curves(page: Page, tags: Sequence[str], entries: Sequence[Entry]) -> None:
+    """Several runs get a chart for each tag. One has related tags together, as train/loss and val/loss are."""
+    metrics = {entry.metric for entry in entries}
+
+    def place(tag: str) -> tuple[bool, bool, bool]:
+        return tag not in metrics, "loss" not in tag, not tag.startswith("val")
+
+    sections: dict[str, dict[str, Any]] = {name: {} for name in ("Curves", *_SECTIONS)}
+    for tag in sorted(tags, key=place):
+        section = next((name for name, starts in _SECTIONS.items() if tag.startswith(starts)), "Curves")
+        title = tag if len(entries) > 1 else _family(tag)
+        sections[section].setdefault(title, {"tags": []})["tags"].append(tag)
+    for name, charts in sections.items():
+        page.charts(name, charts)
+
+
+def _family(tag: str) -> str:
+    if re.match("train/lr(/|$)", tag):
+        return "Learning rate"
+    if re.fullmatch("train/([^/]+/)?grad_norm", tag):
+        return "Gradient norm"
+    if tag.startswith("memory/"):
+        return "Memory (MB)"
+    if match := re.fullmatch(r"(?:train|val|val_[^/]+)/(.+?)(?:_step(/.*)?)?", tag):
+        name = match[1] + (match[2] or "")
+        return "Loss" if name == "loss" else name
+    return {"time/step": "Seconds per step", "time/epoch": "Seconds per epoch"}.get(tag, tag)

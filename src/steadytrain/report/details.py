@@ -1,0 +1,134 @@
+"""What only a single run's page has: its facts, logged images and text, times, resumes, incidents and config."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadytrain.app.saved_config import describe
+from steadytrain.limits import CONFIG_BYTES, read_limited
+from steadytrain.loggers.media import read_records
+from steadytrain.recorder.incidents import read_incident
+from steadytrain.report.curves import Curve
+from steadytrain.report.entries import status_of
+from steadytrain.report.page import Page
+from steadytrain.runs import RunFolder
+from steadytrain.runs.folder import step_folders
+from steadytrain.sweeps.leaderboard import show
+
+_MEDIA_BYTES, _MEDIA_PER_TAG = 8 * 10**6, 20
+
+
+def facts_of(folder: RunFolder, curves: Mapping[str, Curve]) -> list[tuple[str, str]]:
+    record = folder.record()
+    status, best = status_of(folder, record), record.get("best")
+    reason = "it can be resumed" if status == "killed" else record.get("reason")
+    facts = {
+        "Status": status + (f" ({reason})" if reason else ""),
+        "Reached": f"step {record.get('step', 0)}, epoch {record.get('epoch', 0)}",
+        "Best": best and f"{best['metric']} {float(best['value']):.5g} at step {best['step']}",
+        **_scores_by_weights(folder, record, curves),
+        "Incidents": str(len(step_folders(folder.incidents))),
+        "Branch of": (branch := record.get("branch")) and f"{branch['parent']} at step {branch['step']}",
+        "Command": record.get("provenance", {}).get("command"),
+        "Commit": record.get("provenance", {}).get("git_commit"),
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+def _scores_by_weights(
+    folder: RunFolder, record: dict[str, Any], curves: Mapping[str, Curve]
+) -> dict[str, str]:
+    """A line for the best weights, and one for the last that were validated. Test scores go with those that were tested."""
+    validated = {tag: one for tag, one in curves.items() if tag.startswith(("val/", "val_"))}
+    best = (record.get("best") or {}).get("step")
+    last = max((int(one.steps[-1]) for one in validated.values()), default=record.get("step"))
+    # An older run does not say; the test took the best checkpoint if one was kept.
+    tested = record.get(
+        "tested_step", best if best in step_folders(folder.checkpoints) else record.get("step")
+    )
+    test = {tag: value for tag, value in record.get("metrics", {}).items() if tag.startswith("test/")}
+    lines = {}
+    for step in dict.fromkeys((best, tested, last)):
+        scores = {
+            tag: one.values[one.steps == step][-1] for tag, one in validated.items() if step in one.steps
+        }
+        roles = " and ".join(name for name, at in (("best", best), ("last", last)) if at == step) or "tested"
+        lines[f"{roles.capitalize()} weights, of step {step}"] = ", ".join(
+            f"{tag} {float(value):.5g}" for tag, value in (scores | (test if step == tested else {})).items()
+        )
+    return lines
+
+
+def add_details(page: Page, folder: RunFolder, curves: Mapping[str, Curve]) -> None:
+    _add_time(page, curves)
+    _add_media(page, folder)
+    if resumes := folder.record().get("resumes"):
+        page.text("Resumes", "h2")
+        page.table(
+            [(one["step"], one["time"], describe(one["changes"], 100) or "none") for one in resumes],
+            ("Step", "Time", "Changes"),
+        )
+    page.text("Incidents", "h2")
+    for path in (incidents := step_folders(folder.incidents)).values():
+        _add_incident(page, path, read_incident(path))
+    if not incidents:
+        page.text("None.")
+    page.text("Config", "h2")
+    page.details("config.yaml", read_limited(folder.config, CONFIG_BYTES))
+
+
+def _add_time(page: Page, curves: Mapping[str, Curve]) -> None:
+    if "time/epoch" not in curves:
+        return
+    total = {tag[5:]: one.values.sum() for tag, one in curves.items() if tag.startswith("time/")}
+    spent = {
+        "Forward, backward and update": total["total_train_step"],
+        "Waiting for batches": total["total_batch_iter"],
+        "Logging and policies": total["train"] - total["total_train_step"] - total["total_batch_iter"],
+        "Validation": total["validation"],
+        "Waiting for checkpoints": total["checkpoint"],
+    }
+    rows = [(name, f"{seconds:,.2f}", f"{seconds / total['epoch']:.1%}") for name, seconds in spent.items()]
+    page.table(rows, ("Where the time went", "Seconds", "Share"))
+
+
+def _add_media(page: Page, folder: RunFolder) -> None:
+    """Evenly spread over the run, and the latest first if there is no room for all of those."""
+
+    def logged() -> Any:
+        for record in read_records(folder.media):
+            yield from (
+                (tag, record["step"], one) for tag, one in record["values"].items() if "edges" not in one
+            )
+
+    counts, seen, chosen = Counter(tag for tag, _, _ in logged()), Counter[str](), defaultdict(list)
+    wanted = {tag: set(np.linspace(1, count, _MEDIA_PER_TAG).round()) for tag, count in counts.items()}
+    for tag, step, value in logged():
+        seen[tag] += 1
+        if seen[tag] in wanted[tag]:
+            chosen[tag].append((step, value))
+    if chosen:
+        page.text("Images and text", "h2")
+    for tag, frames in chosen.items():
+        while frames[1:] and len(str(frames)) > _MEDIA_BYTES / len(chosen):
+            del frames[0]
+        page.frames(tag + (f" ({len(frames)} of {counts[tag]})" if len(frames) < counts[tag] else ""), frames)
+
+
+def _add_incident(page: Page, path: Path, report: dict[str, Any]) -> None:
+    page.text(f"Step {report['step']}: {report['reason']}", "h3")
+    highest = ", ".join(f"{one['sample']} ({show(one['loss'])})" for one in report["highest_losses"])
+    page.table(
+        [
+            ("Action", report["action"]),
+            ("Samples with the highest loss", highest),
+            ("Diagnose with", f"replay={path}"),
+        ]
+    )
+    with suppress(OSError):
+        page.details("The batch", (path / "batch.txt").read_text(encoding="utf-8"))
+        page.image((path / "loss.png").read_bytes(), "The loss around the incident")

@@ -1,0 +1,313 @@
+// Draws the charts that page.py has laid out, from the data of charts.py, and makes the controls work.
+"use strict";
+
+const { runs } = JSON.parse(document.getElementById("data").textContent);
+const controls = document.getElementById("controls")?.elements;
+const COLOURS = ["#1f77b4", "#e8710a", "#2ca02c", "#9467bd", "#17a2b8", "#8c564b", "#d957a8", "#a3a520", "#34495e", "#b22222"];
+const MARKS = {
+  resume: { symbol: "line-ns-open", color: "#5b6474" },
+  branch: { symbol: "diamond-open", color: "#000000" },
+  averaging: { symbol: "triangle-up-open", color: "#1b7f3b" },
+  incident: { symbol: "circle-open", color: "#e00000" },
+  "not finite": { symbol: "x-thin-open", color: "#e00000" },
+};
+const FEW = 10; // up to so many lines have a legend, and their raw values behind the smoothed ones
+
+// Plotly reads tags such as <a> in a label.
+const asText = (text) => String(text).replace(/[&<>]/g, (one) => `&#${one.charCodeAt(0)};`);
+const shortened = (text, most) => asText(text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const colourOf = (index) => COLOURS[index % COLOURS.length];
+const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+const asNumber = (text) => (text.trim() === "" ? NaN : Number(text));
+const shownRuns = () => runs.filter((run) => !run.off);
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) (groups.get(keyOf(item)) ?? groups.set(keyOf(item), []).get(keyOf(item))).push(item);
+  return [...groups.values()];
+}
+
+// Curves. Each is {x, y}, with x rising.
+
+function indexAt({ x }, at) {
+  let [low, high] = [0, x.length - 1];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (x[middle] < at) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+function valueAt(curve, at) {
+  const { x, y } = curve, after = indexAt(curve, at), before = after - 1;
+  if (before < 0 || x[after] <= at) return y[after];
+  return y[before] + ((y[after] - y[before]) * (at - x[before])) / (x[after] - x[before]);
+}
+
+// A mean whose weights fall off on both sides, so that it does not lag. `reach` is in steps.
+function smoothed(curve, reach) {
+  if (!reach) return curve;
+  const { x, y } = curve.means ?? curve;
+  const [sums, weights] = [[...y], y.map(() => 1)];
+  for (const way of [1, -1]) {
+    let [sum, weight] = [0, 0];
+    for (let at = way > 0 ? 1 : x.length - 2; at >= 0 && at < x.length; at += way) {
+      const fading = Math.exp(-Math.abs(x[at] - x[at - way]) / reach);
+      sums[at] += sum = (sum + y[at - way]) * fading;
+      weights[at] += weight = (weight + 1) * fading;
+    }
+  }
+  return { x, y: sums.map((sum, at) => sum / weights[at]) };
+}
+
+// At the steps of the longest, over the repeats that have come so far. A spike between two steps counts for the next.
+function overRepeats(curves) {
+  const longest = curves.reduce((one, other) => (other.x.at(-1) > one.x.at(-1) ? other : one));
+  const columns = longest.x.map((at) =>
+    curves.filter(({ x }) => x[0] <= at && at <= x.at(-1)).map((curve) => valueAt(curve, at)));
+  const [low, high] = [Math.min, Math.max].map((pick) => columns.map((values) => pick(...values)));
+  for (const { x, y } of curves) {
+    y.forEach((value, index) => {
+      const at = indexAt(longest, x[index]);
+      [low[at], high[at]] = [Math.min(low[at], value), Math.max(high[at], value)];
+    });
+  }
+  return { x: longest.x, y: columns.map(mean), low, high, counts: columns.map((values) => values.length) };
+}
+
+// From a step to its place on the chosen x axis; null if a run has not logged what that needs.
+function placer(repeats) {
+  const axis = controls.axis.value;
+  if (axis === "step") return (step) => step;
+  const maps = repeats.map((run) => (axis === "time" ? run.clock : run.curves["train/lr"])).filter((one) => one?.x.length);
+  const covering = (step) => maps.filter(({ x }) => step <= x.at(-1));
+  return maps.length ? (step) => mean((covering(step).length ? covering(step) : maps).map((one) => valueAt(one, step))) : null;
+}
+
+// A chart of curves
+
+function linesOf(tags) {
+  const reach = (controls.smoothing.value ** 3 / 10) * Math.max(0, ...shownRuns().map((run) => run.curves[tags[0]]?.x.at(-1) ?? 0));
+  return tags.flatMap((tag, index) => {
+    const logged = shownRuns().filter((run) => run.curves[tag]);
+    return grouped(logged, (run) => (controls.bands.checked ? run.setting : run)).flatMap((repeats) => {
+      const [first] = repeats, place = placer(repeats);
+      const raw = repeats.map((run) => run.curves[tag]).filter(({ x }) => x.length);
+      const drawn = raw.map((curve) => smoothed(curve, reach));
+      const line = { tag, repeats, place, raw: reach && raw.length === 1 ? raw[0] : null, x: [], y: [] };
+      Object.assign(line, drawn.length > 1 ? overRepeats(drawn) : drawn[0]);
+      line.colour = runs.length > 1 ? first.setting : index;
+      line.legend = runs.length > 1 ? first.settingName : tag;
+      line.name = runs.length > 1 && repeats.length === 1 ? first.name : line.legend;
+      return place ? [line] : [];
+    });
+  });
+}
+
+// Plotly is slow with hundreds of traces, so the lines of one colour are one trace, with gaps between them.
+function joined(lines, pointsOf) {
+  const trace = { x: [], y: [], text: [], type: "scatter", mode: "lines", showlegend: false };
+  for (const line of lines) {
+    const { x, y, counts } = pointsOf(line), name = shortened(line.name, 120);
+    x.forEach((step, at) => {
+      trace.x.push(line.place(step));
+      trace.y.push(y[at]);
+      trace.text.push(counts ? `${name}<br>step ${step}, mean of ${counts[at]}` : `${name}<br>step ${step}`);
+    });
+    for (const column of [trace.x, trace.y, trace.text]) column.push(null);
+  }
+  return trace;
+}
+
+function lineTraces(lines) {
+  const hasLegend = new Set(lines.map((line) => line.colour)).size <= FEW;
+  const outline = ({ x, low, high }) => ({ x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()] });
+  const [behind, front] = [[], []];
+  for (const alike of grouped(lines, (line) => (hasLegend ? line.colour : colourOf(line.colour)))) {
+    const color = colourOf(alike[0].colour), faint = { hoverinfo: "skip", line: { color, width: 1 }, opacity: 0.2 };
+    const [banded, smooth] = [alike.filter((line) => line.low), alike.filter((line) => line.raw)];
+    if (banded.length) behind.push({ ...joined(banded, outline), ...faint, fill: "toself", fillcolor: color });
+    if (smooth.length && lines.length <= FEW) behind.push({ ...joined(smooth, (line) => line.raw), ...faint });
+    const isSparse = alike.every(({ x }) => x.length < 40);
+    front.push({
+      ...joined(alike, (line) => line),
+      name: shortened(alike[0].legend, 60),
+      showlegend: hasLegend,
+      mode: isSparse ? "lines+markers" : "lines",
+      line: { color, width: isSparse ? 1.5 : 1 },
+      marker: { size: 4 },
+      hovertemplate: "%{text}<br><b>%{y:.6~g}</b><extra></extra>",
+    });
+  }
+  const points = (trace) => trace.x.length / (runs.length > 1 ? Infinity : 1);
+  return [...behind, ...front.reverse().sort((one, other) => points(other) - points(one))];
+}
+
+// Each stands on its run's line; in a chart of several tags, on that with the most points.
+function markTraces(lines) {
+  const marks = [];
+  for (const own of grouped(lines.flatMap((line) => line.repeats.map((run) => ({ run, line }))), ({ run }) => run)) {
+    const { run, line } = own.reduce((one, other) => (other.line.x.length > one.line.x.length ? other : one));
+    const broken = own.flatMap(({ line: { tag } }) =>
+      (run.curves[tag].broken ?? []).map((step) => ({ step, kind: "not finite", text: tag })));
+    for (const { step, kind, text } of [...run.marks, ...broken]) {
+      const told = `${shortened(run.name, 120)}<br><b>${kind}</b> at step ${step}<br>${shortened(text, 120)}`;
+      marks.push({ kind, told, x: line.place(step), y: line.x.length ? valueAt(line, step) : 1 });
+    }
+  }
+  return grouped(marks, (mark) => mark.kind).map((alike) => ({
+    type: "scatter",
+    mode: "markers",
+    name: alike[0].kind,
+    x: alike.map((mark) => mark.x),
+    y: alike.map((mark) => mark.y),
+    text: alike.map((mark) => mark.told),
+    marker: { ...MARKS[alike[0].kind], size: 11, line: { width: 1.5 } },
+    hovertemplate: "%{text}<extra></extra>",
+    cliponaxis: false,
+  }));
+}
+
+function curveChart({ tags }) {
+  const lines = linesOf(tags), axis = controls.axis.value;
+  const xaxis = {
+    title: { text: axis === "time" ? "seconds of training and validation" : axis },
+    type: axis === "learning rate" ? "log" : "linear",
+    uirevision: axis,
+  };
+  return { traces: [...lineTraces(lines), ...markTraces(lines)], xaxis, values: lines.flatMap((line) => line.y) };
+}
+
+// A chart of scores. Those of different steps do not compare, so each step has its own colour.
+
+function scoreChart({ metric, key }) {
+  const scored = runs.filter((run) => run.metric === metric && run.score !== null && key in run.settings);
+  const numbers = scored.map((run) => asNumber(run.settings[key])), isNumeric = numbers.every(Number.isFinite);
+  const steps = [...new Set(scored.map((run) => run.scoredAt))].sort((one, other) => (other ?? Infinity) - (one ?? Infinity));
+  const traces = steps.map((step, index) => {
+    const there = scored.filter((run) => !run.off && run.scoredAt === step);
+    const points = grouped(there, (run) => (controls.bands.checked ? run.setting : run));
+    const scores = points.map((repeats) => repeats.map((run) => run.score)), y = scores.map(mean);
+    const reach = (pick) => scores.map((each, at) => Math.abs(pick(...each) - y[at]));
+    return {
+      type: "scatter",
+      mode: "markers",
+      name: step === null ? "at the end" : `up to step ${step}`,
+      showlegend: steps.some((one) => one !== null),
+      x: points.map(([run]) => (isNumeric ? Number : asText)(run.settings[key])),
+      y,
+      error_y: { array: reach(Math.max), arrayminus: reach(Math.min), thickness: 1, width: 0, color: colourOf(index) },
+      text: points.map(([run, ...more]) =>
+        more.length ? `${shortened(run.settingName, 120)}<br>mean of ${more.length + 1}` : shortened(run.name, 120)),
+      marker: { size: 8, color: colourOf(index), opacity: 0.8 },
+      hovertemplate: "%{text}<br><b>%{y:.6~g}</b><extra></extra>",
+    };
+  });
+  const xaxis = { title: { text: asText(key) }, type: isNumeric ? (spansWidely(numbers, 10) ? "log" : "linear") : "category" };
+  if (isNumeric && new Set(numbers).size <= FEW) xaxis.tickvals = [...new Set(numbers)];
+  return { traces, xaxis, values: traces.flatMap((trace) => trace.y) };
+}
+
+// Drawing. Only the charts in sight are drawn, one at a time, so that the page answers in between.
+
+function spansWidely(values, ratio) {
+  const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((one, other) => pick(one, other), values[0]));
+  return low > 0 && high >= ratio * low;
+}
+
+function draw(chart) {
+  const wanted = JSON.parse(chart.dataset.chart);
+  const { traces, xaxis, values } = (wanted.tags ? curveChart : scoreChart)(wanted);
+  const scale = controls.scale.value === "auto" ? (spansWidely(values, 50) ? "log" : "linear") : controls.scale.value;
+  const style = { gridcolor: "#eceef2", zeroline: false, exponentformat: "e", automargin: true };
+  const layout = {
+    xaxis: { ...style, ...xaxis, ...(xaxis.type === "linear" && { exponentformat: "SI" }) },
+    yaxis: { ...style, type: scale, uirevision: `${scale} ${xaxis.uirevision}` },
+    margin: { l: 55, r: 15, t: 25, b: 40 },
+    font: { family: "system-ui, sans-serif", size: 12, color: "#1d2330" },
+    showlegend: true,
+    legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", font: { size: 11 } },
+    hovermode: "closest",
+    hoverlabel: { align: "left", bgcolor: "white", font: { color: "#1d2330" } },
+    annotations: traces.some(({ x }) => x.length) ? [] : [{ text: "Nothing to show", showarrow: false, xref: "paper", yref: "paper" }],
+    uirevision: true,
+  };
+  const buttons = [["toImage", "zoom2d", "pan2d", "autoScale2d"]];
+  return Plotly.react(chart, traces, layout, { responsive: true, displaylogo: false, showTips: false, modeBarButtons: buttons });
+}
+
+const charts = [...document.querySelectorAll(".chart")], inSight = new Set();
+let isDrawing = false;
+
+async function drawWhatIsDue() {
+  if (isDrawing) return;
+  isDrawing = true;
+  try {
+    for (let chart; (chart = charts.find((one) => inSight.has(one) && one.ariaBusy === "true")); ) {
+      chart.ariaBusy = "false";
+      await draw(chart);
+      await new Promise((resolve) => setTimeout(resolve));
+    }
+  } finally {
+    isDrawing = false;
+  }
+}
+
+function redraw() {
+  for (const chart of charts) chart.ariaBusy = "true";
+  setTimeout(drawWhatIsDue);
+}
+
+const watcher = new IntersectionObserver((changes) => {
+  for (const { target, isIntersecting } of changes) inSight[isIntersecting ? "add" : "delete"](target);
+  drawWhatIsDue();
+});
+charts.forEach((chart) => watcher.observe(chart));
+document.getElementById("controls")?.addEventListener("input", redraw);
+redraw();
+
+// Tables and sliders
+
+function addSwitches(table) {
+  const add = (cell, name) => {
+    const box = Object.assign(document.createElement("input"), { type: "checkbox", checked: true, ariaLabel: name });
+    box.addEventListener("click", (event) => event.stopPropagation()); // or the header would sort
+    cell.prepend(box);
+    return box;
+  };
+  const all = add(table.tHead.rows[0].cells[0], "all runs");
+  const boxes = runs.map((run, index) => add(table.tBodies[0].rows[index].cells[0], run.name));
+  boxes.forEach((box, index) => (box.style.accentColor = colourOf(runs[index].setting)));
+  table.addEventListener("change", ({ target }) => {
+    if (target === all) boxes.forEach((box) => (box.checked = all.checked));
+    runs.forEach((run, index) => (run.off = !boxes[index].checked));
+    all.checked = shownRuns().length === runs.length;
+    redraw();
+  });
+}
+
+// Numbers come before text, and empty cells last.
+function sortBy(header) {
+  const body = header.closest("table").tBodies[0], way = header.ariaSort === "ascending" ? -1 : 1;
+  for (const other of header.parentNode.cells) other.ariaSort = null;
+  header.ariaSort = way > 0 ? "ascending" : "descending";
+  const rows = [...body.rows].map((row) => {
+    const text = row.cells[header.cellIndex].textContent, number = asNumber(text.replace(/,(?=\d{3})|%$/g, ""));
+    return { row, text, number, kind: text ? +Number.isNaN(number) : 2 };
+  });
+  rows.sort((one, other) =>
+    one.kind - other.kind || way * (one.kind ? one.text.localeCompare(other.text, "en", { numeric: true }) : one.number - other.number));
+  body.append(...rows.map(({ row }) => row));
+}
+
+document.querySelectorAll(".runs table").forEach(addSwitches);
+for (const header of document.querySelectorAll("th")) {
+  header.tabIndex = 0;
+  header.addEventListener("click", () => sortBy(header));
+  header.addEventListener("keydown", ({ key, target }) => key === "Enter" && target === header && sortBy(header));
+}
+for (const slider of document.querySelectorAll(".frames input")) {
+  const frames = slider.closest("figure").querySelectorAll(":scope > div");
+  slider.addEventListener("input", () => frames.forEach((frame, index) => (frame.hidden = index !== slider.valueAsNumber)));
+}

@@ -1,0 +1,107 @@
+"""A self-contained HTML page. All text is escaped here, so users' text stays text."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from steadytrain.files import write_text
+from steadytrain.sweeps.leaderboard import show
+
+_CONTROLS = """<form id="controls" autocomplete="off">
+<label>x axis <select name="axis"><option>step</option><option>time</option><option>learning rate</option></select></label>
+<label>y scale <select name="scale"><option>auto</option><option>linear</option><option>log</option></select></label>
+<label>smoothing <input name="smoothing" type="range" min="0" max="1" step="0.05" value="0"></label>
+<label{hidden}><input name="bands" type="checkbox" checked> repeats as mean and range</label>
+<span>Drag to zoom; double-click to zoom out.</span>
+</form><noscript>The charts need JavaScript.</noscript>"""
+
+
+class Page:
+    """A page, built part by part. page.js finds its parts by their ids and classes."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._parts = title, list[str]()
+        self.data: dict[str, Any] = {"runs": []}  # for page.js
+        self.text(title, "h1")
+
+    def text(self, text: str, tag: str = "p") -> None:
+        self._parts.append(f"<{tag}>{escape(text)}</{tag}>")
+
+    def table(self, rows: Iterable[Sequence[Any]], header: Sequence[str] = (), kind: str = "plain") -> None:
+        """One with a header can be sorted. That of the kind "runs" has a row for each run of `data`, in order."""
+
+        def row(cells: Sequence[Any], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(show(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+        head = f"<thead>{row(header, 'th')}</thead>" if header else ""
+        body = "\n".join(row(cells, "td") for cells in rows)
+        self._parts.append(f'<div class="table {kind}"><table>{head}<tbody>{body}</tbody></table></div>')
+
+    def details(self, summary: str, text: str) -> None:
+        self._parts.append(
+            f"<details><summary>{escape(summary)}</summary><pre>{escape(text)}</pre></details>"
+        )
+
+    def image(self, png: bytes, description: str) -> None:
+        self._parts.append(_image(base64.b64encode(png).decode(), description))
+
+    def frames(self, title: str, frames: Sequence[tuple[int, Mapping[str, str]]]) -> None:
+        """Images or texts by step, as media.jsonl has them. A slider chooses one."""
+        last = len(frames) - 1
+        slider = f'<input type="range" aria-label="step" max="{last}" value="{last}" autocomplete="off">'
+        self._parts.append(
+            f'<figure class="frames"><figcaption>{escape(title)} {slider if last else ""}</figcaption>'
+        )
+        for index, (step, one) in enumerate(frames):
+            shown = (
+                _image(str(one["png"]), title) if "png" in one else f"<pre>{escape(str(one['text']))}</pre>"
+            )
+            self._parts.append(
+                f"<div{'' if index == last else ' hidden'}><p>step {int(step)}</p>{shown}</div>"
+            )
+        self._parts.append("</figure>")
+
+    def controls(self, has_repeats: bool) -> None:
+        self._parts.append(_CONTROLS.format(hidden="" if has_repeats else " hidden"))
+
+    def charts(self, heading: str, charts: Mapping[str, Any]) -> None:
+        """By title, what page.js is to draw."""
+        if charts:
+            self.text(heading, "h2")
+            figures = (
+                f'<figure><figcaption>{escape(title)}</figcaption><div class="chart" data-chart="{escape(json.dumps(chart))}"></div></figure>'
+                for title, chart in charts.items()
+            )
+            self._parts += ['<div class="charts">', *figures, "</div>"]
+
+    def save(self, path: Path) -> None:
+        from plotly.offline import get_plotlyjs
+
+        own = files(__package__)
+        scripts = get_plotlyjs(), own.joinpath("page.js").read_text(encoding="utf-8")
+        digests = (base64.b64encode(hashlib.sha256(one.encode()).digest()).decode() for one in scripts)
+        # The browser runs these two scripts and no other, and fetches nothing.
+        allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+        policy = f"default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src {allowed}"
+        data = json.dumps(self.data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
+        parts = [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            f"<title>{escape(self._title)}</title>",
+            f"<style>{own.joinpath('page.css').read_text(encoding='utf-8')}</style>",
+            *self._parts,
+            f'<script id="data" type="application/json">{data}</script>',
+            *(f"<script>{script}</script>" for script in scripts),
+            "</html>\n",
+        ]
+        write_text(path, "\n".join(parts))
+
+
+def _image(encoded: str, description: str) -> str:
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{escape(encoded)}">'

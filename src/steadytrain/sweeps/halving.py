@@ -1,0 +1,87 @@
+"""Successive halving: all settings run to a step, the best go on to a later one, and so on until the last finishes.
+
+It keeps no state. Its choices follow from the scores that the jobs have recorded, so the same command makes them again.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+
+from steadytrain.errors import UsageError
+from steadytrain.sweeps.folder import SweepFolder, SweepJob, has_passed
+from steadytrain.sweeps.ranking import Row, common_criterion, ranked
+
+log = logging.getLogger(__name__)
+
+Setting = Sequence[Path]  # the folders of its repeats
+
+
+def survivors(settings: int, keep: Fraction) -> list[int]:
+    """How many are left after each round but the last."""
+    left = []
+    while settings > 1:
+        left.append(settings := max(1, min(settings - 1, round(settings * keep))))
+    return left
+
+
+def pauses(first: Fraction, keep: Fraction, rounds: int) -> list[int]:
+    """The steps at which those rounds end."""
+    return [math.ceil(first / keep**index) for index in range(rounds)]
+
+
+@dataclass
+class Halving:
+    """Runs the rounds."""
+
+    sweep: SweepFolder
+    # Brings jobs to a step, or with None to their end. It raises if one is neither there nor lost.
+    advance: Callable[[Sequence[Path], int | None], object]
+
+    def run(self, settings: Sequence[Setting], steps: Sequence[int], places: Sequence[int]) -> None:
+        """After each of the `steps`, as many go on as there are `places`."""
+        going, reserve = list(settings), list[Setting]()
+        for step, count in zip(steps, places, strict=True):
+            ahead, ranking = self._round(going, reserve, step)
+            going = [*ahead, *map(_folders, ranking[:count])]
+            reserve[:0] = map(_folders, ranking[count:])
+            for job in (job for row in ranking[count:] for job in row.jobs):
+                self.sweep.drop(job, step)
+        self._round(going, reserve, None)
+
+    def _round(
+        self, going: list[Setting], reserve: list[Setting], step: int | None
+    ) -> tuple[list[Setting], list[Row]]:
+        """Returns the settings that cannot be compared here, since they are further already; and the others' ranking."""
+        while going:
+            goal = "the end" if step is None else f"step {step}"
+            log.info(
+                "Halving: %d %s to %s.", len(going), "settings go" if going[1:] else "setting goes", goal
+            )
+            self.advance(list(chain(*going)), step)
+            repeats = [[self.sweep.job(path) for path in setting] for setting in going]
+            criterion = common_criterion(chain(*repeats))
+            rows = [Row(jobs, step, criterion) for jobs in repeats]
+            ahead = [row for row in rows if any(_is_ahead(job, step) for job in row.jobs)]
+            ranking = ranked(row for row in rows if not any(row is other for other in ahead))
+            if ahead or ranking:
+                return list(map(_folders, ahead)), ranking
+            if not any(job.has_broken_off for job in chain(*repeats)):
+                raise UsageError(
+                    f"No job has a value of checkpoint.metric at {goal}, so halving cannot choose. "
+                    "It must be a metric that the run itself logs, not a watcher."
+                )
+            going = [reserve.pop(0)] if reserve else []  # the best of the dropped takes their place
+        return [], []
+
+
+def _folders(row: Row) -> Setting:
+    return [job.folder.path for job in row.jobs]
+
+
+def _is_ahead(job: SweepJob, step: int | None) -> bool:
+    """Whether it has gone past the step without a pause, as under another plan."""
+    return step is not None and str(step) not in job.record.get("scores", ()) and has_passed(job.folder, step)

@@ -1,0 +1,88 @@
+"""Uses a report's page in Chromium, with the network off."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+
+_ALL_IN_SIGHT_DRAWN = """() => !isDrawing && [...document.querySelectorAll(".chart")].every((chart) => {
+    const { top, bottom } = chart.getBoundingClientRect();
+    return bottom <= 0 || top >= innerHeight || chart.ariaBusy === "false";
+})"""
+_PLACE = """(chart, [x, y]) => {
+    const { xaxis, yaxis } = chart._fullLayout, { left, top } = chart.getBoundingClientRect();
+    return [left + xaxis._offset + xaxis.d2p(x), top + yaxis._offset + yaxis.d2p(y)];
+}"""
+
+
+class OpenPage:
+    """Each action returns once the charts in sight have been drawn."""
+
+    def __init__(self, browser):
+        self.browser = browser
+
+    def settle(self):
+        while not self.browser.evaluate(_ALL_IN_SIGHT_DRAWN):
+            self.browser.wait_for_timeout(10)
+        self.browser.evaluate("() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+
+    def show(self, title):
+        caption = self.browser.get_by_text(title, exact=True).and_(self.browser.locator("figcaption"))
+        chart = caption.locator("..").locator(".chart")
+        chart.evaluate("(chart) => chart.scrollIntoView({ block: 'center' })")
+        self.settle()
+        return chart
+
+    def choose(self, control, value):
+        field = self.browser.locator(f"#controls [name={control}]")
+        act = {"bands": field.set_checked, "smoothing": field.fill}.get(control, field.select_option)
+        act(value)
+        self.settle()
+
+    def traces(self, title):
+        return self.show(title).evaluate("(chart) => chart.data")
+
+    def axis(self, title, name):
+        return self.show(title).evaluate(
+            f"({{ _fullLayout: {{ {name}axis: {{ type, range }} }} }}) => ({{ type, range }})"
+        )
+
+    def hover(self, title, x, y):
+        chart = self.show(title)
+        self.browser.mouse.move(*chart.evaluate(_PLACE, [x, y]), steps=2)
+        self.browser.wait_for_timeout(200)  # Plotly answers the mouse only so often
+        return chart.locator(".hovertext").text_content()
+
+    def zoom(self, title):
+        """To the middle half."""
+        area, mouse = self.show(title).locator(".nsewdrag").bounding_box(), self.browser.mouse
+        mouse.move(area["x"] + area["width"] / 4, area["y"] + area["height"] / 4)
+        mouse.down()
+        mouse.move(area["x"] + area["width"] * 3 / 4, area["y"] + area["height"] * 3 / 4, steps=2)
+        mouse.up()
+        self.settle()
+
+    def column(self, table, number):
+        return self.browser.locator(f".{table} td:nth-child({number + 1})").all_text_contents()
+
+
+@contextmanager
+def open_page(path):
+    """It fails if the page asks for anything, or has an error."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        chromium, faults = playwright.chromium.launch(executable_path=CHROMIUM), []
+        browser = chromium.new_page(offline=True, viewport={"width": 1280, "height": 900})
+        address = Path(path).absolute().as_uri()
+        browser.on("pageerror", lambda error: faults.append(error.stack))
+        browser.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        browser.on(
+            "request", lambda one: one.url.startswith((address, "blob:", "data:")) or faults.append(one.url)
+        )
+        browser.goto(address)
+        yield OpenPage(browser)
+        chromium.close()
+    assert faults == []
