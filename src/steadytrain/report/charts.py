@@ -87,7 +87,7 @@ def _add_table(page: Page, entries: Sequence[Entry], keys: Sequence[str]) -> Non
         + [entry.settings.get(key) for key in keys]
         for entry in entries
     ]
-    page.text("Runs", "h2")
+    page.text(f"{len(entries)} runs", "h2")
     page.table(rows, [*header, *keys], kind="runs")
 
 

@@ -51,12 +51,12 @@ def _scores_by_weights(
         "tested_step", best if best in step_folders(folder.checkpoints) else record.get("step")
     )
     test = {tag: value for tag, value in record.get("metrics", {}).items() if tag.startswith("test/")}
-    lines = {}
+    lines, named = {}, {"best": best, "last" if last == record.get("step") else "last validated": last}
     for step in dict.fromkeys((best, tested, last)):
         scores = {
             tag: one.values[one.steps == step][-1] for tag, one in validated.items() if step in one.steps
         }
-        roles = " and ".join(name for name, at in (("best", best), ("last", last)) if at == step) or "tested"
+        roles = " and ".join(name for name, at in named.items() if at == step) or "tested"
         lines[f"{roles.capitalize()} weights, of step {step}"] = ", ".join(
             f"{tag} {float(value):.5g}" for tag, value in (scores | (test if step == tested else {})).items()
         )

@@ -2,15 +2,16 @@
 "use strict";
 
 const { runs } = JSON.parse(document.getElementById("data").textContent);
-const controls = document.getElementById("controls")?.elements;
+const controls = document.getElementById("controls").elements;
 const COLOURS = ["#1f77b4", "#e8710a", "#2ca02c", "#9467bd", "#17a2b8", "#8c564b", "#d957a8", "#a3a520", "#34495e", "#b22222"];
 const MARKS = {
-  resume: { symbol: "line-ns-open", color: "#5b6474" },
-  branch: { symbol: "diamond-open", color: "#000000" },
-  averaging: { symbol: "triangle-up-open", color: "#1b7f3b" },
-  incident: { symbol: "circle-open", color: "#e00000" },
-  "not finite": { symbol: "x-thin-open", color: "#e00000" },
+  resume: { symbol: "triangle-down", color: "#8a93a3", height: 0.99 },
+  branch: { symbol: "diamond", color: "#000000", height: 0.99 },
+  averaging: { symbol: "square", color: "#1b7f3b", height: 0.99 },
+  incident: { symbol: "circle", color: "#e00000", height: 0.95 },
+  "not finite": { symbol: "x", color: "#e00000", height: 0.91 },
 };
+const STEP_SYMBOLS = ["circle-open", "square-open", "triangle-up-open", "diamond-open", "cross-open", "star-open"];
 const FEW = 10; // up to so many lines have a legend, and their raw values behind the smoothed ones
 
 // Plotly reads tags such as <a> in a label.
@@ -98,8 +99,7 @@ function linesOf(tags) {
       const line = { tag, repeats, place, raw: reach && raw.length === 1 ? raw[0] : null, x: [], y: [] };
       Object.assign(line, drawn.length > 1 ? overRepeats(drawn) : drawn[0]);
       line.colour = runs.length > 1 ? first.setting : index;
-      line.legend = runs.length > 1 ? first.settingName : tag;
-      line.name = runs.length > 1 && repeats.length === 1 ? first.name : line.legend;
+      line.name = runs.length === 1 ? tag : repeats.length === 1 ? first.name : first.settingName;
       return place ? [line] : [];
     });
   });
@@ -121,7 +121,7 @@ function joined(lines, pointsOf) {
 }
 
 function lineTraces(lines) {
-  const hasLegend = new Set(lines.map((line) => line.colour)).size <= FEW;
+  const hasLegend = runs.length === 1; // several runs have one for all charts
   const outline = ({ x, low, high }) => ({ x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()] });
   const [behind, front] = [[], []];
   for (const alike of grouped(lines, (line) => (hasLegend ? line.colour : colourOf(line.colour)))) {
@@ -132,7 +132,8 @@ function lineTraces(lines) {
     const isSparse = alike.every(({ x }) => x.length < 40);
     front.push({
       ...joined(alike, (line) => line),
-      name: shortened(alike[0].legend, 60),
+      name: shortened(alike[0].name, 60),
+      legendrank: alike[0].colour + 1,
       showlegend: hasLegend,
       mode: isSparse ? "lines+markers" : "lines",
       line: { color, width: isSparse ? 1.5 : 1 },
@@ -140,46 +141,56 @@ function lineTraces(lines) {
       hovertemplate: "%{text}<br><b>%{y:.6~g}</b><extra></extra>",
     });
   }
-  const points = (trace) => trace.x.length / (runs.length > 1 ? Infinity : 1);
-  return [...behind, ...front.reverse().sort((one, other) => points(other) - points(one))];
+  // On top: the first run, or of one run's tags that with the fewest points.
+  return [...behind, ...(hasLegend ? front.sort((one, other) => other.x.length - one.x.length) : front.reverse())];
 }
 
-// Each stands on its run's line; in a chart of several tags, on that with the most points.
-function markTraces(lines) {
-  const marks = [];
-  for (const own of grouped(lines.flatMap((line) => line.repeats.map((run) => ({ run, line }))), ({ run }) => run)) {
-    const { run, line } = own.reduce((one, other) => (other.line.x.length > one.line.x.length ? other : one));
-    const broken = own.flatMap(({ line: { tag } }) =>
-      (run.curves[tag].broken ?? []).map((step) => ({ step, kind: "not finite", text: tag })));
-    for (const { step, kind, text } of [...run.marks, ...broken]) {
-      const told = `${shortened(run.name, 120)}<br><b>${kind}</b> at step ${step}<br>${shortened(text, 120)}`;
-      marks.push({ kind, told, x: line.place(step), y: line.x.length ? valueAt(line, step) : 1 });
-    }
-  }
+// Those of one kind and place are one mark.
+function marksOf(lines) {
+  const marks = lines.flatMap(({ tag, repeats, place }) =>
+    repeats.flatMap((run) => {
+      const broken = (run.curves[tag].broken ?? []).map((step) => ({ step, kind: "not finite", text: tag }));
+      return [...run.marks, ...broken].map(({ step, kind, text }) => {
+        const told = `<b>${kind}</b> at step ${step}: ${shortened(run.name, 80)}${text && "<br>"}${shortened(text, 120)}`;
+        return { kind, told, x: place(step) };
+      });
+    }));
+  return grouped(marks, ({ kind, x }) => `${kind} ${x}`).map((alike) => {
+    const told = [...new Set(alike.map((mark) => mark.told))];
+    return { ...alike[0], told: [...told.slice(0, 5), ...(told[5] ? [`and ${told.length - 5} more`] : [])].join("<br>") };
+  });
+}
+
+// They stand along the chart's upper edge.
+function markTraces(marks) {
   return grouped(marks, (mark) => mark.kind).map((alike) => ({
     type: "scatter",
     mode: "markers",
+    yaxis: "y2",
     name: alike[0].kind,
     x: alike.map((mark) => mark.x),
-    y: alike.map((mark) => mark.y),
+    y: alike.map(() => MARKS[alike[0].kind].height),
     text: alike.map((mark) => mark.told),
-    marker: { ...MARKS[alike[0].kind], size: 11, line: { width: 1.5 } },
+    marker: { symbol: MARKS[alike[0].kind].symbol, color: MARKS[alike[0].kind].color, size: 9 },
     hovertemplate: "%{text}<extra></extra>",
     cliponaxis: false,
   }));
 }
 
 function curveChart({ tags }) {
-  const lines = linesOf(tags), axis = controls.axis.value;
+  const lines = linesOf(tags), marks = marksOf(lines), axis = controls.axis.value;
   const xaxis = {
     title: { text: axis === "time" ? "seconds of training and validation" : axis },
     type: axis === "learning rate" ? "log" : "linear",
     uirevision: axis,
   };
-  return { traces: [...lineTraces(lines), ...markTraces(lines)], xaxis, values: lines.flatMap((line) => line.y) };
+  const rules = (marks.length <= 3 * FEW ? marks : []).map(({ kind, x }) => ({
+    type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: MARKS[kind].color, width: 1, dash: "dot" },
+  }));
+  return { traces: [...lineTraces(lines), ...markTraces(marks)], xaxis, rules, values: lines.flatMap((line) => line.y) };
 }
 
-// A chart of scores. Those of different steps do not compare, so each step has its own colour.
+// A chart of scores. Those of different steps do not compare, so each step has its own symbol.
 
 function scoreChart({ metric, key }) {
   const scored = runs.filter((run) => run.metric === metric && run.score !== null && key in run.settings);
@@ -197,10 +208,14 @@ function scoreChart({ metric, key }) {
       showlegend: steps.some((one) => one !== null),
       x: points.map(([run]) => (isNumeric ? Number : asText)(run.settings[key])),
       y,
-      error_y: { array: reach(Math.max), arrayminus: reach(Math.min), thickness: 1, width: 0, color: colourOf(index) },
+      error_y: { array: reach(Math.max), arrayminus: reach(Math.min), thickness: 1, width: 0, color: "#8a93a3" },
       text: points.map(([run, ...more]) =>
         more.length ? `${shortened(run.settingName, 120)}<br>mean of ${more.length + 1}` : shortened(run.name, 120)),
-      marker: { size: 8, color: colourOf(index), opacity: 0.8 },
+      marker: {
+        size: 9,
+        color: points.map(([run]) => colourOf(run.setting)),
+        symbol: step === null ? "circle" : STEP_SYMBOLS[index % STEP_SYMBOLS.length],
+      },
       hovertemplate: "%{text}<br><b>%{y:.6~g}</b><extra></extra>",
     };
   });
@@ -218,12 +233,14 @@ function spansWidely(values, ratio) {
 
 function draw(chart) {
   const wanted = JSON.parse(chart.dataset.chart);
-  const { traces, xaxis, values } = (wanted.tags ? curveChart : scoreChart)(wanted);
+  const { traces, xaxis, rules, values } = (wanted.tags ? curveChart : scoreChart)(wanted);
   const scale = controls.scale.value === "auto" ? (spansWidely(values, 50) ? "log" : "linear") : controls.scale.value;
-  const style = { gridcolor: "#eceef2", zeroline: false, exponentformat: "e", automargin: true };
+  const style = { gridcolor: "#eceef2", zeroline: false, tickformat: ",.6~g", minorloglabels: "complete", automargin: true };
   const layout = {
-    xaxis: { ...style, ...xaxis, ...(xaxis.type === "linear" && { exponentformat: "SI" }) },
+    xaxis: { ...style, ...xaxis, ...(xaxis.type === "linear" && { tickformat: ",.12~g" }) },
     yaxis: { ...style, type: scale, uirevision: `${scale} ${xaxis.uirevision}` },
+    yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
+    shapes: rules ?? [],
     margin: { l: 55, r: 15, t: 25, b: 40 },
     font: { family: "system-ui, sans-serif", size: 12, color: "#1d2330" },
     showlegend: true,
@@ -264,7 +281,7 @@ const watcher = new IntersectionObserver((changes) => {
   drawWhatIsDue();
 });
 charts.forEach((chart) => watcher.observe(chart));
-document.getElementById("controls")?.addEventListener("input", redraw);
+document.getElementById("controls").addEventListener("input", redraw);
 redraw();
 
 // Tables and sliders
@@ -287,6 +304,14 @@ function addSwitches(table) {
   });
 }
 
+function addLegend() {
+  const settings = grouped(runs, (run) => run.setting), legend = document.getElementById("legend");
+  for (const [{ setting, settingName }] of runs.length > 1 && settings.length <= FEW ? settings : []) {
+    const entry = legend.appendChild(Object.assign(document.createElement("span"), { textContent: settingName }));
+    entry.style.borderColor = colourOf(setting);
+  }
+}
+
 // Numbers come before text, and empty cells last.
 function sortBy(header) {
   const body = header.closest("table").tBodies[0], way = header.ariaSort === "ascending" ? -1 : 1;
@@ -301,6 +326,7 @@ function sortBy(header) {
   body.append(...rows.map(({ row }) => row));
 }
 
+addLegend();
 document.querySelectorAll(".runs table").forEach(addSwitches);
 for (const header of document.querySelectorAll("th")) {
   header.tabIndex = 0;

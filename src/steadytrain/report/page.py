@@ -18,6 +18,7 @@ _CONTROLS = """<form id="controls" autocomplete="off">
 <label>smoothing <input name="smoothing" type="range" min="0" max="1" step="0.05" value="0"></label>
 <label{hidden}><input name="bands" type="checkbox" checked> repeats as mean and range</label>
 <span>Drag to zoom; double-click to zoom out.</span>
+<div id="legend"></div>
 </form><noscript>The charts need JavaScript.</noscript>"""
 
 

@@ -32,7 +32,7 @@ class Leaderboard:
         criterion = common_criterion(jobs)
         self.metric = criterion.metric
         groups = defaultdict(list)
-        for job in jobs:
+        for job in sorted(jobs, key=lambda job: job.repeat):
             groups[tuple(job.settings.get(key) for key in self.columns)].append(job)
         self._settings = len(groups)
         self.rows = ranked(Row(repeats, _standing_step(repeats), criterion) for repeats in groups.values())
