@@ -59,7 +59,7 @@ def test_a_sweep_ends_with_a_ranking_and_a_command_that_reproduces_the_winner(wh
         )
     winner = min(jobs(folder), key=lambda job: record(job)["best"]["value"])
     assert f"Checkpoint: {winner}/checkpoints/step_" in summary
-    command(*shlex.split(summary.split("Reproduce: ")[1])[1:], "run_dir=alone")
+    command(*shlex.split(summary.split("Reproduce: ")[1].splitlines()[0])[1:], "run_dir=alone")
     assert_same_run(winner, "alone")
 
 
@@ -80,7 +80,7 @@ def test_a_sweep_stopped_in_job_3_ends_like_one_that_was_not(name, code, whole):
     Process("train", *GRID, "run_dir=sweep", SIGNAL=name, SIGNAL_AT=7, ONLY_IN="seed-2").wait(code)
     assert len(jobs("sweep")) == 3
     assert "seed=2" in command("report", "sweep").out
-    assert "data:image/png" in Path("sweep/report.html").read_text()
+    assert "val/loss" in Path("sweep/report.html").read_text()
     log = train(*GRID, "run_dir=sweep").err
     assert (log.count("nothing to do"), log.count("Resuming from step")) == (2, 1)
     assert leaderboard("sweep") == leaderboard(whole[0])

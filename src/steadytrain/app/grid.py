@@ -65,6 +65,7 @@ def look_at(
     """Raises Hydra's error if a job cannot be composed."""
     parser, sweep = OverridesParser.create(config_loader=loader), SweepFolder(master.hydra.sweep.dir)
     shared = set(grid[0]).intersection(*grid) if grid else set()
+    options_of = cache(loader.get_group_options)
 
     @cache
     def if_plain(word: str) -> Override | None:
@@ -76,7 +77,7 @@ def look_at(
             or override.is_delete()
             or override.is_hydra_override()
             or isinstance(override.value(), dict | list)
-            or loader.get_group_options(override.key_or_group)
+            or options_of(override.key_or_group)
         )
         return override if is_plain else None
 

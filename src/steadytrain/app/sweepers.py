@@ -24,8 +24,8 @@ from steadytrain.app.history import split_point
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import name_changes
 from steadytrain.errors import UsageError
+from steadytrain.files import sha256
 from steadytrain.runs import RunFolder
-from steadytrain.runs.code import KeptCode
 from steadytrain.sweeps import halving
 from steadytrain.sweeps.folder import REPEAT_KEYS, SweepFolder, SweepJob, has_reached, settings_of
 
@@ -58,7 +58,7 @@ class Grid(Sweeper):
 
     def __init__(self, max_batch_size: int | None, params: Mapping[str, str] | None = None) -> None:
         self._batch_size, self._params = max_batch_size, params or {}
-        self._launched, self._named_code = 0, set[str]()
+        self._launched, self._named_code = 0, set[frozenset[str]]()
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._config, self._loader = config, hydra_context.config_loader
@@ -95,11 +95,9 @@ class Grid(Sweeper):
     def _pass_over(self, job: GridJob) -> None:
         assert job.identity is not None
         path = self._folder.enter(job.identity, self._invocation.program, self._invocation.new_folder)
-        signature = ""
-        with suppress(UsageError):
-            signature = KeptCode.latest(RunFolder(path)).signature
-        if signature not in self._named_code:
-            self._named_code.add(signature)
+        code = frozenset(map(sha256, RunFolder(path).code.glob("*.json")))
+        if code not in self._named_code:  # once for all jobs that kept the same
+            self._named_code.add(code)
             name_changes(RunFolder(path))
         log.info("%s has come far enough; nothing to do.", path)
 

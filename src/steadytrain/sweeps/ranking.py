@@ -34,11 +34,10 @@ def paired_difference(scores: Mapping[Any, float], others: Mapping[Any, float]) 
     mean, pairs = fmean(differences), len(differences)
     if pairs == 1:
         return Difference(mean, pairs=pairs)
-    from scipy import stats  # slow to import
+    from scipy.special import stdtrit  # the quantiles of scipy.stats.t, which takes a second to import
 
-    low, high = stats.t.interval(CONFIDENCE, pairs - 1)
-    error = stdev(differences) / math.sqrt(pairs)
-    return Difference(mean, mean + float(low) * error, mean + float(high) * error, pairs)
+    margin = float(stdtrit(pairs - 1, (1 + CONFIDENCE) / 2)) * stdev(differences) / math.sqrt(pairs)
+    return Difference(mean, mean - margin, mean + margin, pairs)
 
 
 @dataclass(frozen=True)
