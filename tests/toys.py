@@ -183,6 +183,17 @@ class Counter(Policy):
         self.steps = state["steps"]
 
 
+class StepTrace(Policy):
+    """Notes each step that any process takes in the run's folder."""
+
+    def run_started(self, event):
+        self.path = event.folder / "steps.txt"
+
+    def step_finished(self, event):
+        with self.path.open("a") as file:
+            print(event.step, file=file)
+
+
 class Leak(Policy):
     def __init__(self):
         self.kept = []
@@ -231,3 +242,10 @@ def draw_bars(root, count=16, splits=("",)):
             )
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(path)
+
+
+def picky_mlp(input_size, output_size, hidden_size, **others):
+    """It cannot be built with the size that FAIL_WITH_SIZE names."""
+    if os.environ.get("FAIL_WITH_SIZE") == str(hidden_size):
+        raise MemoryError("no room")
+    return nn.Sequential(nn.Linear(4, hidden_size), nn.ReLU(), nn.Linear(hidden_size, output_size))

@@ -105,7 +105,7 @@ def report():
 
 
 def plots():
-    """The longest step of an MLP in 20 s, with a memory plot every 5 s and with none"""
+    """The longest of 20,000 steps of an MLP, with a memory plot every 5 s and with none"""
     words = ("data=spirals", "trainer.steps_per_epoch=20000", "trainer.max_epochs=1", "trainer.log_every=1")
     longest = {}
     for name, seconds in ("no plot", 1000), ("plots", 5):

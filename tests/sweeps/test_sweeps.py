@@ -1,21 +1,18 @@
-import csv
 import os
 import shlex
 import signal
 import sqlite3
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from scipy import stats
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.plugins.hparams import metadata
 
 from helpers import (
     POINTS,
     SIGNALLER,
-    TRAIN,
     Process,
     assert_same_run,
     command,
@@ -25,18 +22,10 @@ from helpers import (
     train,
     wait_until,
 )
+from swept import jobs, leaderboard, start
 
 BASE = (*POINTS, "model.dropout=0.1", "checkpoint.every_steps=2", SIGNALLER)
 GRID = ("-m", *BASE, "optimizer.lr=0.01,0.3", "seed=0,1,2")
-
-
-def jobs(sweep):
-    return sorted(path.parent for path in Path(sweep).glob("*/run.json"))
-
-
-def leaderboard(sweep):
-    with Path(sweep, "leaderboard.csv").open() as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +50,21 @@ def test_a_sweep_ends_with_a_ranking_and_a_command_that_reproduces_the_winner(wh
     assert f"Checkpoint: {winner}/checkpoints/step_" in summary
     command(*shlex.split(summary.split("Reproduce: ")[1].splitlines()[0])[1:], "run_dir=alone")
     assert_same_run(winner, "alone")
+
+
+def test_a_difference_is_paired_over_the_seeds(whole):
+    folder, summary = whole
+    slow, fast = (
+        [record(job)["best"]["value"] for job in jobs(folder, f"optimizer.lr={lr}")] for lr in (0.01, 0.3)
+    )
+    winner, other = leaderboard(folder)
+    assert list(other)[:8] == ["rank", "optimizer.lr", "metric", "mean", "std", "count", "lost", "checkpoint"]
+    assert (winner["difference"], other["pairs"]) == ("", "3")
+    assert [float(other[column]) for column in ("difference", "ci_low", "ci_high")] == pytest.approx(
+        [statistics.mean(slow) - statistics.mean(fast), *stats.ttest_rel(slow, fast).confidence_interval()]
+    )
+    assert "Winner: optimizer.lr=0.3, with" in summary
+    assert summary.splitlines()[-1].startswith("Every other setting can be told apart")
 
 
 def test_hparams_has_the_swept_keys(whole):
@@ -109,13 +113,6 @@ def test_a_failed_job_costs_only_itself():
 def test_a_formula_stays_text():
     train("-m", *BASE, "task.target_key=-2+3,@SUM,-0.5x", "run_dir=sweep")
     assert sorted(row["task.target_key"] for row in leaderboard("sweep")) == ["'-0.5x", "'-2+3", "'@SUM"]
-
-
-def start(*overrides, **environment):
-    environment = {**os.environ, **environment}
-    return subprocess.Popen(
-        [sys.executable, TRAIN, *overrides, "run_dir=sweep"], env=environment, start_new_session=True
-    )
 
 
 @pytest.mark.slow

@@ -112,10 +112,10 @@ def test_the_report_is_self_contained_and_text_stays_text(moved):
             texts.append(data)
 
     Reader().feed((moved / "report.html").read_text())
-    assert not {"script", "link"} & {tag for tag, _ in tags}
-    images = {attributes["alt"]: attributes["src"] for tag, attributes in tags if tag == "img"}
-    assert {"Loss", "Learning rate", "policy/exponential", "The loss around the incident"} <= set(images)
-    assert all(source.startswith("data:image/png") for source in images.values())
+    assert [tag for tag, _ in tags if tag in ("script", "link")] == ["script"] * 3  # data, Plotly, page.js
+    sources = {attributes.get("alt"): attributes["src"] for _, attributes in tags if "src" in attributes}
+    assert sources["The loss around the incident"].startswith("data:image/png") and len(sources) == 1
+    assert {"Loss", "Learning rate", "policy/exponential"} <= set(texts)
     assert any(MARKUP in text for text in texts)
 
 

@@ -103,6 +103,7 @@ class Trial(Assembly):
     def use(self, train: Callable[[Any], Any], purpose: Callable[[Trainer], Any]) -> Any:
         """Has src/train.py build the trainer, and returns what `purpose` makes of it."""
         self._purpose = purpose
+        self.folder.path.mkdir(parents=True, exist_ok=True)  # a policy may write there
         return train(self)
 
     def run(self, trainer: Trainer) -> Any:

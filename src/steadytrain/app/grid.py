@@ -19,7 +19,6 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from steadytrain.app.arguments import key_of, quoted
 from steadytrain.app.checking import resolve
-from steadytrain.app.history import ENDED
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.origins import trace_origins
@@ -29,6 +28,7 @@ from steadytrain.app.secrets import Secrets
 from steadytrain.limits import read_yaml
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder
+from steadytrain.runs.folder import ENDED
 from steadytrain.sweeps.folder import SweepFolder, has_reached
 
 # They say how the sweep is run, not what a job is.

@@ -14,9 +14,7 @@ from steadytrain.app.weights import choose_checkpoint
 from steadytrain.errors import UsageError
 from steadytrain.loggers.metrics import read_metrics
 from steadytrain.runs import RunFolder
-from steadytrain.runs.folder import starts_in, step_folders
-
-ENDED = ("completed", "stopped", "diverged")
+from steadytrain.runs.folder import ENDED, starts_in, step_folders
 
 
 @dataclass(frozen=True)

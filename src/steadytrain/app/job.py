@@ -17,7 +17,6 @@ from steadytrain.app.chronicle import Chronicle, standing
 from steadytrain.app.components import Config
 from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.continuing import Changes, Past, compare, read_past
-from steadytrain.app.history import ENDED
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import name_changes
@@ -37,7 +36,7 @@ from steadytrain.limits import LimitError
 from steadytrain.processes import Processes
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder
-from steadytrain.runs.folder import FolderLost, refuse_url, step_folders
+from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
 
 log = logging.getLogger(__name__)
 

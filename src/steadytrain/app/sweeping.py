@@ -148,6 +148,8 @@ def run_sweep_job(
         report_error(error, invocation.full_error)
         sweep.enter(overrides, error=redacted(str(error)), **entry)
         return sweep_criterion(cfg).worst
+    if outcome.status == "failed":
+        sweep.note_failure(path, outcome.reason)
     if outcome.status == "interrupted":
         _leave(
             outcome, job, in_parallel="joblib" in hydra.launcher._target_ and os.getpid() != invocation.pid

@@ -46,20 +46,21 @@ function valueAt(curve, at) {
   return y[before] + ((y[after] - y[before]) * (at - x[before])) / (x[after] - x[before]);
 }
 
-// A mean whose weights fall off on both sides, so that it does not lag. `reach` is in steps.
+// A mean over `reach` steps to each side, with weights that fall to zero. A moving average with a long tail would lag,
+// and would spread one loss of 1e20 over the whole curve.
 function smoothed(curve, reach) {
   if (!reach) return curve;
-  const { x, y } = curve.means ?? curve;
-  const [sums, weights] = [[...y], y.map(() => 1)];
-  for (const way of [1, -1]) {
-    let [sum, weight] = [0, 0];
-    for (let at = way > 0 ? 1 : x.length - 2; at >= 0 && at < x.length; at += way) {
-      const fading = Math.exp(-Math.abs(x[at] - x[at - way]) / reach);
-      sums[at] += sum = (sum + y[at - way]) * fading;
-      weights[at] += weight = (weight + 1) * fading;
+  const points = curve.means ?? curve, { x, y } = points;
+  const around = (middle) => {
+    let [sum, weights] = [0, 0];
+    for (let at = indexAt(points, middle - reach); x[at] < middle + reach; at++) {
+      const weight = reach - Math.abs(x[at] - middle);
+      sum += weight * y[at];
+      weights += weight;
     }
-  }
-  return { x, y: sums.map((sum, at) => sum / weights[at]) };
+    return sum / weights;
+  };
+  return { x, y: x.map(around) };
 }
 
 // At the steps of the longest, over the repeats that have come so far. A spike between two steps counts for the next.
@@ -89,7 +90,7 @@ function placer(repeats) {
 // A chart of curves
 
 function linesOf(tags) {
-  const reach = (controls.smoothing.value ** 3 / 10) * Math.max(0, ...shownRuns().map((run) => run.curves[tags[0]]?.x.at(-1) ?? 0));
+  const reach = (controls.smoothing.value ** 2 / 10) * Math.max(0, ...shownRuns().map((run) => run.curves[tags[0]]?.x.at(-1) ?? 0));
   return tags.flatMap((tag, index) => {
     const logged = shownRuns().filter((run) => run.curves[tag]);
     return grouped(logged, (run) => (controls.bands.checked ? run.setting : run)).flatMap((repeats) => {

@@ -13,7 +13,7 @@ from steadytrain.errors import UsageError
 from steadytrain.files import Lock, read_json, write_json, writing
 from steadytrain.limits import read_yaml
 from steadytrain.runs.best import Criterion
-from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_folders
+from steadytrain.runs.folder import ENDED, FORMAT_VERSION, RunFolder, check_format, step_folders
 from steadytrain.runs.ownership import Ownership
 
 # Jobs that differ only in these are repeats of one setting.
@@ -140,10 +140,16 @@ class SweepFolder:
         write_json(self._entry_of(path), {"format_version": FORMAT_VERSION, **entry, "error": error})
         return path
 
-    def drop(self, job: SweepJob, step: int) -> None:
-        """It stays dropped until it is entered again."""
-        entry = self._entry_of(job.folder.path)
-        write_json(entry, {**read_json(entry), "dropped_at": step})
+    def drop(self, path: Path, step: int) -> None:
+        self._note(path, dropped_at=step)
+
+    def note_failure(self, path: Path, reason: str | None) -> None:
+        """A job that fails while it starts leaves its folder as it was."""
+        self._note(path, failure=reason)
+
+    def _note(self, path: Path, **fields: Any) -> None:
+        """They hold until the job is entered again."""
+        write_json(self._entry_of(path), read_json(self._entry_of(path)) | fields)
 
     def jobs(self) -> list[SweepJob]:
         return [self.job(self.path / path.stem) for path in sorted(self._entries.glob("[!.]*.json"))]
@@ -158,6 +164,8 @@ class SweepFolder:
             )
         except UsageError as error:
             record = {"status": "failed", "reason": str(error)}
+        if entry.get("failure") and record.get("status") not in ENDED:
+            record |= {"status": "failed", "reason": entry["failure"]}
         return SweepJob(
             folder,
             entry["overrides"],

@@ -49,7 +49,7 @@ class Halving:
             going = [*ahead, *map(_folders, ranking[:count])]
             reserve[:0] = map(_folders, ranking[count:])
             for job in (job for row in ranking[count:] for job in row.jobs):
-                self.sweep.drop(job, step)
+                self.sweep.drop(job.folder.path, step)
         self._round(going, reserve, None)
 
     def _round(

@@ -174,7 +174,9 @@ def _test_scores(row: Row) -> str:
 
 
 def _mean_of(row: Row) -> str:
-    return f" (the mean of {len(row.results)} repeats)" if len(row.results) > 1 else ""
+    notes = [f"the mean of {len(row.results)} repeats"] if row.results[1:] else []
+    notes += [f"{row.lost} lost"] if row.lost else []
+    return f" ({'; '.join(notes)})" if notes else ""
 
 
 def _spelt(job: SweepJob, keys: Sequence[str]) -> str:

@@ -1,0 +1,105 @@
+"""What a page holds. test_browser.py uses it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import POINTS, ROOT, command, lines, record, refused, train, values
+from steadytrain.report.curves import Curve, clock, fitted, thinned
+
+
+def runs_on(page):
+    return json.loads(re.search('type="application/json">(.*?)</script>', Path(page).read_text())[1])["runs"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_thinning_keeps_spikes_ends_and_means(seed):
+    random = np.random.default_rng(seed)
+    steps = np.arange(1, random.integers(50_000, 100_000))
+    noise = random.random(len(steps))
+    spikes = {
+        int(at): float(random.choice([-50, 50])) for at in np.arange(20) * 2400 + random.integers(1, 1000, 20)
+    }
+    noise[np.array(list(spikes)) - 1], noise[49_000] = list(spikes.values()), np.nan
+    thin = thinned(Curve(steps, noise), 100)
+    kept = dict(zip(thin["x"], thin["y"], strict=True))
+    assert spikes.items() <= kept.items() and len(kept) <= 202 and thin["broken"] == [49_001]
+    assert (thin["x"][0], thin["x"][-1]) == (1, steps[-1]) and thin["x"] == sorted(kept)
+    assert list(kept.values()) == pytest.approx(noise[np.array(thin["x"]) - 1], rel=1e-5)
+    assert np.mean(thin["means"]["y"]) == pytest.approx(np.nanmean(noise), rel=1e-2)
+
+
+def test_long_curves_share_the_room_that_short_ones_leave():
+    random = np.random.default_rng(0)
+    curves = {
+        f"tag{size}": Curve(np.arange(size), -1e-5 * random.random(size)) for size in (100, 99_999, 100_000)
+    }
+    thin = fitted(curves, 60_000)
+    assert 50_000 < len(json.dumps(thin, separators=(",", ":"))) < 70_000
+    assert len(thin["tag100"]["x"]) == 100
+
+
+def test_time_is_the_epochs_and_then_the_logged_steps():
+    epochs, steps = (
+        Curve(np.array([10, 20]), np.array([1.0, 2.0])),
+        Curve(np.array([15, 25, 30]), np.full(3, 0.5)),
+    )
+    assert clock({"time/epoch": epochs, "time/step": steps}) == {
+        "x": [0, 10, 20, 25, 30],
+        "y": [0, 1, 3, 5.5, 8],
+    }
+    assert clock({}) is None
+
+
+def test_each_figure_is_said_to_be_of_the_best_or_the_last_weights():
+    ruin = ("+policy=schedule", "policy.schedule.epoch2value_multiplier={1:200}")
+    log = train(*POINTS, *ruin, "+data.test={_target_:toys.Points,size:9,seed:2}", "run_dir=run").err
+    (best, last), test = values("run", "val/loss"), record("run")["metrics"]["test/loss"]
+    assert best < last and f"Test of the weights of step 6, the best by val/loss: test/loss {test:.5g}" in log
+    older = record("run")
+    del older["tested_step"]
+    for _ in range(2):
+        said = dict(line.partition(": ")[::2] for line in command("report", "run").out.splitlines())
+        assert re.fullmatch(
+            f"val/loss {best:.5g}, .*, test/loss {test:.5g}, .*", said["Best weights, of step 6"]
+        )
+        assert re.fullmatch(f"val/loss {last:.5g}(, val/[^,]*)*", said["Last weights, of step 12"])
+        Path("run/run.json").write_text(json.dumps(older))
+    (run,) = runs_on("run/report.html")
+    assert run["curves"]["train/loss_step"]["y"] == pytest.approx(values("run", "train/loss_step"), rel=1e-5)
+    assert run["curves"]["val/loss"]["x"] == [line["step"] for line in lines("run", "epoch")]
+
+
+@pytest.mark.slow
+def test_runs_sweeps_and_a_released_folder_share_a_page():
+    train("-m", *POINTS, "optimizer.lr=0.1,0.2,-1", "run_dir=sweep", expect=1)
+    for name, seed in ("a/run", 0), ("b/run", 1), ("again", 1):
+        train(*POINTS, f"seed={seed}", f"run_dir={name}")
+    train("branch=a/run@4", "optimizer.lr=0.3", "run_dir=branch")
+    shutil.copytree(ROOT / "tests/fixtures/format_1/run", "old")
+    Path("sweep/leaderboard.csv").unlink()
+    said = command(
+        "report", "a/run", "b/run", "again", "branch", "old", "sweep", "./again/", "--output", "x/page.html"
+    )
+    runs = runs_on("x/page.html")
+    assert [run["name"] for run in runs] == [
+        *(str(Path(name).absolute()) for name in ("a/run", "b/run")),
+        *("again", "branch", "old", "sweep optimizer.lr=0.2", "sweep optimizer.lr=0.1"),
+    ]
+    assert [run["setting"] for run in runs] == [0, 0, 1, 2, 3, 4, 5]
+    assert [(mark["step"], mark["kind"]) for mark in runs[3]["marks"]] == [(4, "branch")]
+    assert (5, "incident") in [(mark["step"], mark["kind"]) for mark in runs[4]["marks"]]
+    assert runs[3]["settings"].items() >= {"branch": "run@4", "optimizer.lr": "0.3"}.items()
+    assert "failed: optimizer.lr=-1" in said.out and not Path("sweep/leaderboard.csv").exists()
+
+
+def test_a_mistake_loses_no_file():
+    shutil.copytree(ROOT / "tests/fixtures/format_1/run", "old")
+    for output in "old", "old/config.yaml":
+        assert "is not a page" in refused("report", "old", "--output", output)
+    assert "missing is not a run folder" in refused("report", "old", "missing")
+    assert not list(Path().rglob("*.html"))

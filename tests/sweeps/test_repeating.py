@@ -1,0 +1,60 @@
+"""A repeated sweep passes over its finished jobs unseen, but misses no change."""
+
+from pathlib import Path
+
+import pytest
+
+from helpers import POINTS, Process, train
+from swept import jobs, leaderboard
+
+MINE = "# @package _global_\nseed: ${oc.decode:${oc.env:MY_SEED}}\nmodel:\n  dropout: ${optimizer.lr}\n"
+SWEEP = ("-m", *POINTS, "trainer.max_steps=1", "experiment=mine", "run_dir=sweep")
+
+
+def sweep(*more, expect=0):
+    return train(*SWEEP, "optimizer.lr=0.1,0.2", *more, "--config-dir", "mine", expect=expect).err
+
+
+@pytest.fixture(autouse=True)
+def _experiment(monkeypatch):
+    monkeypatch.setenv("MY_SEED", "1")
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/mine.yaml").write_text(MINE)
+
+
+def test_no_job_is_launched_until_a_config_file_changes():
+    sweep()
+    before, said = leaderboard("sweep"), sweep()
+    assert "Launching" not in said and said.count("nothing to do") == 2 and leaderboard("sweep") == before
+    Path("mine/experiment/mine.yaml").write_text(MINE + "  layers: 1\n")
+    assert sweep(expect=2).count("another config: model.layers: 2 -> 1") == 2
+
+
+@pytest.mark.slow
+def test_a_variable_and_an_edit_in_one_job_are_noticed(monkeypatch):
+    sweep()
+    monkeypatch.setenv("MY_SEED", "2")
+    assert sweep(expect=2).count("seed: 1 -> 2") == 2
+    monkeypatch.setenv("MY_SEED", "1")
+    config = jobs("sweep")[1] / "config.yaml"
+    config.write_text(config.read_text().replace("log_every: 1", "log_every: 2"))
+    said = sweep(expect=1)
+    assert "Launching 1 jobs" in said and "has been edited" in said
+
+
+@pytest.mark.slow
+def test_groups_references_and_hydras_own_settings_are_passed_over_too():
+    more = ("optimizer=sgd,adamw", "model.hidden_size=${data.batch_size}")
+    Path("mine/experiment/mine.yaml").write_text(MINE + "hydra: {sweeper: {params: {seed: '0,1'}}}\n")
+    assert sweep(*more, "hydra.sweeper.max_batch_size=5").count("Launching") == 2
+    assert "Launching" not in sweep(*more) and len(jobs("sweep")) == 8
+
+
+@pytest.mark.slow
+def test_changed_code_is_named_once():
+    words = ("train", *SWEEP, "optimizer.lr=0.1,0.2", "model._target_=swept_net.Net", "--config-dir", "mine")
+    for body in "pass", "changed = True":
+        Path("swept_net.py").write_text(f"from steadytrain.models import MLP\nclass Net(MLP): {body}\n")
+        (process := Process(*words)).wait(0)
+    assert "Launching" not in process.output
+    assert process.output.count("since this run was trained: swept_net.py") == 1
