@@ -202,12 +202,12 @@ def test_scoring_leaves_a_language_models_state_and_averages_alone():
         "-m",
         "search=halving",
         *base,
-        "optimizer.lr=1e-6,0.01",
+        "optimizer.lr=0.001,0.003",
         "hydra.sweeper.first_steps=3",
         "run_dir=sweep",
     )
-    train(*base, "optimizer.lr=0.01", "run_dir=alone")
-    (winner,) = jobs("sweep", "optimizer.lr=0.01")
+    train(*base, rate := f"optimizer.lr={choices('sweep')[0][0]}", "run_dir=alone")
+    (winner,) = jobs("sweep", rate)
     assert_same_run("alone", winner)
     command("verify", winner)
 

@@ -132,7 +132,7 @@ class Halving(Grid):
             if places and not first:
                 first = max(1, self._length(start) - start) * self._keep ** len(places)
             steps = [start + step for step in halving.pauses(first, self._keep, len(places))]
-            halving.Halving(self._folder, self._advance).run(list(settings.values()), steps, places)
+            halving.Rounds(self._folder, self._advance).run(list(settings.values()), steps, places)
 
     def _length(self, start: int) -> int:
         """The steps of the longest run. Only a job that has been built knows them, so some start and pause at once."""

@@ -34,8 +34,8 @@ def pauses(first: Fraction, keep: Fraction, rounds: int) -> list[int]:
 
 
 @dataclass
-class Halving:
-    """Runs the rounds."""
+class Rounds:
+    """Decides who goes on, and marks the others as dropped."""
 
     sweep: SweepFolder
     # Brings jobs to a step, or with None to their end. It raises if one is neither there nor lost.
