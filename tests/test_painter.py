@@ -15,14 +15,16 @@ def test_plots_appear_while_the_training_process_has_not_even_imported_matplotli
     plotting = [one for one in POINTS if one != "policy.memory=null"]
     words = (*plotting, "policy.memory.plot_seconds=1e-9", ALARM, SIGNALLER, "run_dir=run")
     process = Process("train", *words, HOLD_AT=5)
-    for plot in "plots/memory.png", "incidents/step_000000002/loss.png":
-        wait_until(Path("run", plot).exists)
-        assert Path("run", plot).read_bytes().startswith(b"\x89PNG")
-    trainer = psutil.Process(process.pid)
-    if hasattr(trainer, "memory_maps"):  # not on macOS
-        assert not any("matplotlib" in one.path for one in trainer.memory_maps())
-    helpers = trainer.children()
-    process.kill()
+    try:
+        for plot in "plots/memory.png", "incidents/step_000000002/loss.png":
+            wait_until(Path("run", plot).exists)
+            assert Path("run", plot).read_bytes().startswith(b"\x89PNG")
+        trainer = psutil.Process(process.pid)
+        if hasattr(trainer, "memory_maps"):  # not on macOS
+            assert not any("matplotlib" in one.path for one in trainer.memory_maps())
+        helpers = trainer.children()
+    finally:
+        process.kill()
     assert len(helpers) == 2
     wait_until(lambda: not any(one.is_running() and one.status() != "zombie" for one in helpers))
 

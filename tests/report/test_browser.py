@@ -127,8 +127,13 @@ def test_a_diverged_run_which_is_the_docs_range_test():
         page.choose("axis", "learning rate")
         page.choose("smoothing", "0.5")
         rates, losses = named(page.traces("Loss"), "train/loss_step")
-        assert rates == pytest.approx(values(run, "train/lr")[: len(rates)], 1e-5)
+        *logged, dropped = values(run, "train/lr")
+        assert dropped == 0 and rates == pytest.approx([*logged, logged[-1]], 1e-5)
         assert 0.03 < rates[losses.index(min(losses))] < 3
-        page.choose("scale", "linear")
+        page.choose("scale", "without outliers")
+        low, high = page.axis("Loss", "y")["range"]
+        assert 0 < low < min(losses) < losses[0] < high < 5
         page.zoom("Loss")
-        assert page.axis("Loss", "x")["type"] == "log"
+        assert low < page.axis("Loss", "y")["range"][0] and page.axis("Loss", "x")["type"] == "log"
+        page.choose("scale", "linear")
+        assert page.axis("Loss", "y")["range"][1] > max(losses)

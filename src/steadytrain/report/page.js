@@ -78,11 +78,17 @@ function overRepeats(curves) {
   return { x: longest.x, y: columns.map(mean), low, high, counts: columns.map((values) => values.length) };
 }
 
+// A step whose update was dropped logs a rate of 0.
+function ratesOf(run) {
+  const { x, y } = run.curves["train/lr"] ?? { x: [], y: [] };
+  return { x: x.filter((_, at) => y[at] > 0), y: y.filter((rate) => rate > 0) };
+}
+
 // From a step to its place on the chosen x axis; null if a run has not logged what that needs.
 function placer(repeats) {
   const axis = controls.axis.value;
   if (axis === "step") return (step) => step;
-  const maps = repeats.map((run) => (axis === "time" ? run.clock : run.curves["train/lr"])).filter((one) => one?.x.length);
+  const maps = repeats.map((run) => (axis === "time" ? run.clock : ratesOf(run))).filter((one) => one?.x.length);
   const covering = (step) => maps.filter(({ x }) => step <= x.at(-1));
   return maps.length ? (step) => mean((covering(step).length ? covering(step) : maps).map((one) => valueAt(one, step))) : null;
 }
@@ -232,14 +238,31 @@ function spansWidely(values, ratio) {
   return low > 0 && high >= ratio * low;
 }
 
+// Tukey's outer fences, within the values' own range.
+function withoutOutliers(values) {
+  const sorted = Float64Array.from(values).sort(), at = (share) => sorted[Math.round(share * (sorted.length - 1))];
+  const reach = 3 * (at(0.75) - at(0.25)), low = Math.max(at(0), at(0.25) - reach), high = Math.min(at(1), at(0.75) + reach);
+  return reach > 0 ? { range: [low - (high - low) / 20, high + (high - low) / 20] } : { autorange: true };
+}
+
+function yAxis(values) {
+  const choice = controls.scale.value, isLog = choice === "log" || (choice === "auto" && spansWidely(values, 50));
+  return { type: isLog ? "log" : "linear", ...(choice === "without outliers" && withoutOutliers(values)) };
+}
+
+function styled(axis, values) {
+  // With more ticks over a decade or two, Plotly labels every digit, and the labels overlap.
+  const nticks = axis.type === "log" ? (spansWidely(values, 1000) ? 6 : 3) : 0;
+  return { gridcolor: "#eceef2", zeroline: false, tickformat: ",.6~g", minorloglabels: "complete", automargin: true, nticks, ...axis };
+}
+
 function draw(chart) {
   const wanted = JSON.parse(chart.dataset.chart);
   const { traces, xaxis, rules, values } = (wanted.tags ? curveChart : scoreChart)(wanted);
-  const scale = controls.scale.value === "auto" ? (spansWidely(values, 50) ? "log" : "linear") : controls.scale.value;
-  const style = { gridcolor: "#eceef2", zeroline: false, tickformat: ",.6~g", minorloglabels: "complete", automargin: true };
+  const yaxis = yAxis(values), places = traces.flatMap(({ x }) => x).filter((place) => place !== null);
   const layout = {
-    xaxis: { ...style, ...xaxis, ...(xaxis.type === "linear" && { tickformat: ",.12~g" }) },
-    yaxis: { ...style, type: scale, uirevision: `${scale} ${xaxis.uirevision}` },
+    xaxis: styled({ ...xaxis, ...(xaxis.type === "linear" && { tickformat: ",.12~g" }) }, places),
+    yaxis: styled({ ...yaxis, uirevision: `${controls.scale.value} ${yaxis.type} ${xaxis.uirevision}` }, values),
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
     shapes: rules ?? [],
     margin: { l: 55, r: 15, t: 25, b: 40 },

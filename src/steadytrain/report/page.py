@@ -14,7 +14,7 @@ from steadytrain.sweeps.leaderboard import show
 
 _CONTROLS = """<form id="controls" autocomplete="off">
 <label>x axis <select name="axis"><option>step</option><option>time</option><option>learning rate</option></select></label>
-<label>y scale <select name="scale"><option>auto</option><option>linear</option><option>log</option></select></label>
+<label>y scale <select name="scale"><option>auto</option><option>linear</option><option>log</option><option>without outliers</option></select></label>
 <label>smoothing <input name="smoothing" type="range" min="0" max="1" step="0.05" value="0"></label>
 <label{hidden}><input name="bands" type="checkbox" checked> repeats as mean and range</label>
 <span>Drag to zoom; double-click to zoom out.</span>
