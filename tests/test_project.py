@@ -97,7 +97,7 @@ def test_the_installed_package_trains_resumes_and_evaluates(source):
     )
     shutil.rmtree(checkout)
     shell("steadytrain train optimizer=ntasgd trainer.max_steps=3 run_dir=default")
-    assert record("default")["status"] == "completed"
+    assert "Status: completed" in shell("steadytrain report default")
     Path("my_project.py").write_text(HOUSES)
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/mine.yaml").write_text(MINE)

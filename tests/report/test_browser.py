@@ -90,6 +90,7 @@ def test_a_sweep():
         scores = page.traces("Best val/loss against optimizer.lr")
         assert [one["name"] for one in scores] == ["at the end", "up to step 6", "up to step 3"]
         assert named(scores, "at the end") == [[0.3], [pytest.approx(mean(map(min, each)))]]
+        assert lines_of(page, "Best val/loss at the sweep's pauses")[0]["x"][0] == 3
         page.choose("bands", False)
         assert len(named(page.traces("Best val/loss against optimizer.lr"), "at the end")[0]) == 2
         assert not any(one.get("fill") for one in page.traces("val/loss"))
@@ -133,6 +134,7 @@ def test_a_diverged_run_which_is_the_docs_range_test():
         page.choose("scale", "without outliers")
         low, high = page.axis("Loss", "y")["range"]
         assert 0 < low < min(losses) < losses[0] < high < 5
+        assert f"step 150, rate {logged[149]:.3g}" in page.hover("Loss", logged[149], losses[149])
         page.zoom("Loss")
         assert low < page.axis("Loss", "y")["range"][0] and page.axis("Loss", "x")["type"] == "log"
         page.choose("scale", "linear")

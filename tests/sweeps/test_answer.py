@@ -9,7 +9,6 @@ import pytest
 
 from helpers import COMMON, POINTS, record, train
 from steadytrain.runs import RunFolder
-from steadytrain.runs.best import Criterion
 from steadytrain.sweeps.folder import SweepJob
 from steadytrain.sweeps.leaderboard import Leaderboard
 from steadytrain.sweeps.ranking import paired_difference
@@ -26,7 +25,7 @@ def finished(setting, seed, score):
     job = SweepJob(
         RunFolder(f"{setting}_{seed}"), [f"x={setting}", f"seed={seed}"], "train", "", 0, False, ended
     )
-    vars(job)["criterion"] = Criterion("val/loss", "min")
+    vars(job)["config"] = {"x": setting, "seed": seed, "checkpoint": {"metric": "val/loss", "mode": "min"}}
     return job
 
 
@@ -73,8 +72,18 @@ def test_the_last_line_names_the_settings_that_are_as_good():
     }
     board = Leaderboard([finished(name, *one) for name, each in scores.items() for one in enumerate(each)])
     assert board.summary(1).splitlines()[-1] == (
-        "These cannot be told apart from the winner at 95%: x=same; x=close; x=once (too few shared repeats)"
+        "Without more repeats, these cannot be told apart from the winner at 95%: x=same; x=close; x=once (too few shared repeats)"
     )
+
+
+@pytest.mark.slow
+def test_the_default_seed_counts_once_when_seeds_are_added():
+    grid = ("-m", *POINTS, "optimizer.lr=0.01,0.3")
+    train(*grid, "run_dir=reused")
+    for name in "reused", "fresh":
+        assert "Caution" not in train(*grid, "seed=0,1", f"run_dir={name}").out
+    reused, fresh = ([row | {"checkpoint": ""} for row in leaderboard(name)] for name in ("reused", "fresh"))
+    assert reused == fresh and fresh[1]["pairs"] == "2"
 
 
 def test_the_winners_test_is_shown_apart_and_has_no_say():

@@ -165,8 +165,28 @@ def test_a_job_that_fails_as_it_starts_again_costs_only_itself(monkeypatch):
     train(*sweep, "until=10")
     monkeypatch.setenv("FAIL_WITH_SIZE", "32")
     summary = train(*sweep, expect=1).out
+    monkeypatch.delenv("FAIL_WITH_SIZE")
+    assert "Winner: model.hidden_size=32," in train(*sweep).out
     assert (
         "failed: model.hidden_size=32: MemoryError" in summary and "Winner: model.hidden_size=2," in summary
+    )
+
+
+@pytest.mark.slow
+def test_a_finished_setting_takes_no_place_and_a_poor_one_no_rank():
+    grid = ("scheduler=constant", "optimizer.lr=0.3,0.001", "trainer.max_epochs=1,5")
+    train(*HALVING, *grid, "hydra.sweeper.first_steps=6", "run_dir=sweep")
+    rows = [
+        (row["optimizer.lr"], row["trainer.max_epochs"], row["dropped_at"]) for row in leaderboard("sweep")
+    ]
+    assert rows[:2] == [("0.3", "5", ""), ("0.3", "1", "")]
+    assert sorted(rows[2:]) == [("0.001", "1", "6"), ("0.001", "5", "6")]
+
+
+@pytest.mark.slow
+def test_two_criteria_are_refused():
+    assert "the same checkpoint.metric" in refused(
+        "train", *HALVING, "checkpoint.metric=val/loss,val/accuracy"
     )
 
 
@@ -260,6 +280,7 @@ def test_it_needs_no_plugin_of_hydras(monkeypatch):
         (("-m", "hydra.sweeper.keep=3"), "keep must be a share between 0 and 1"),
         (("-m", "hydra.sweeper.keep=half"), "keep must be a share between 0 and 1"),
         (("-m", "hydra.sweeper.first_steps=0.1"), "first_steps must be a whole number"),
+        (("-m", "optimizer.lr=interval(0.1,1)"), "use search=optuna"),
         (("-m", "seed=range(10001)"), "10,001 jobs"),
         ((), "Add -m"),
     ],

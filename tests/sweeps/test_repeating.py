@@ -31,6 +31,15 @@ def test_no_job_is_launched_until_a_config_file_changes():
 
 
 @pytest.mark.slow
+def test_jobs_from_before_and_after_an_edit_are_not_ranked_together_in_silence():
+    words, flags = (*SWEEP, "optimizer=sgd,adamw"), ("--config-dir", "mine")
+    assert "Caution" not in train(*words, "optimizer.lr=0.1", *flags).out
+    Path("mine/experiment/mine.yaml").write_text(MINE + "  layers: 1\n")
+    summary = train(*words, "optimizer.lr=0.2", *flags).out
+    assert "configs differ in model.dropout; model.layers." in summary  # the first follows the rate
+
+
+@pytest.mark.slow
 def test_a_variable_and_an_edit_in_one_job_are_noticed(monkeypatch):
     sweep()
     monkeypatch.setenv("MY_SEED", "2")

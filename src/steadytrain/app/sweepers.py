@@ -154,6 +154,8 @@ class Halving(Grid):
 
     def _advance(self, paths: Sequence[Path], step: int | None) -> list[SweepJob]:
         is_cut_off = self._until is not None and (step is None or self._until < step)
+        if is_cut_off:
+            log.info("Halving: until=%d pauses them before that.", self._until)
         self._launch([self._jobs[path] for path in paths], self._until if is_cut_off else step)
         if is_cut_off or self._folder.stop_marker.exists():
             raise _Unfinished

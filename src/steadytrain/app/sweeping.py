@@ -77,6 +77,10 @@ def _check_grid(hydra: DictConfig) -> None:
     for override in OverridesParser.create().parse_overrides([*configured, *given]):
         values: Any = override.value()
         size = 1
+        if override.is_interval_sweep():
+            raise UsageError(
+                f"{override.input_line}: a grid needs a list of values. For an interval, use search=optuna."
+            )
         if override.is_range_sweep():
             size = math.ceil((values.stop - values.start) / values.step)
         elif override.is_choice_sweep():
@@ -182,8 +186,8 @@ def finish_sweep(invocation: Invocation, code: int) -> int:
     if jobs and all(job.refused for job in jobs):
         sweep.lock.release()
         return 2
-    # Someone may be continuing a dropped job by hand.
-    own = [job for job in jobs if job.dropped_at is None or job.has_broken_off]
+    # What has become of a job since it was dropped is no part of this sweep.
+    own = [job for job in jobs if job.dropped_at is None or job.is_lost(job.dropped_at)]
     statuses = {"failed" if job.refused else job.status for job in own}
     try:
         if every_job:

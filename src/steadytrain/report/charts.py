@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from steadytrain.app.saved_config import describe
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.report.curves import Curve, clock, fitted
@@ -31,9 +33,7 @@ def add_charts(page: Page, entries: Sequence[Entry], curves: Iterable[Mapping[st
             "metric": entry.metric,
             "score": entry.score if _can_be_plotted(entry) else None,
             "scoredAt": entry.scored_at,
-            "curves": fitted(
-                {tag: one[tag] for tag in one if _is_shown(tag, one)}, _CURVES_BYTES // len(entries)
-            ),
+            "curves": fitted(_shown_curves(entry, one), _CURVES_BYTES // len(entries)),
             "clock": clock(one),
             "marks": [{"step": step, "kind": kind, "text": text} for step, kind, text in _marks(entry, one)],
         }
@@ -52,6 +52,14 @@ def _can_be_plotted(entry: Entry) -> bool:
     return (
         entry.score is not None and math.isfinite(entry.score) and entry.status not in ("failed", "diverged")
     )
+
+
+def _shown_curves(entry: Entry, curves: Mapping[str, Curve]) -> dict[str, Curve]:
+    shown = {tag: curve for tag, curve in curves.items() if _is_shown(tag, curves)}
+    scores = entry.record.get("scores", {})
+    if pauses := sorted((int(step), float(score)) for step, score in scores.items() if score is not None):
+        shown[f"Best {entry.metric or 'score'} at the sweep's pauses"] = Curve(*np.array(pauses).T)
+    return shown
 
 
 def _is_shown(tag: str, tags: Mapping[str, Curve]) -> bool:
@@ -105,8 +113,8 @@ def _add_curves(page: Page, tags: Sequence[str], entries: Sequence[Entry]) -> No
     """Several runs get a chart for each tag. One has related tags together, as train/loss and val/loss are."""
     metrics = {entry.metric for entry in entries}
 
-    def place(tag: str) -> tuple[bool, bool, bool]:
-        return tag not in metrics, "loss" not in tag, not tag.startswith("val")
+    def place(tag: str) -> tuple[bool, ...]:
+        return tag not in metrics, not tag.startswith("Best "), "loss" not in tag, not tag.startswith("val")
 
     sections: dict[str, dict[str, Any]] = {name: {} for name in ("Curves", *_SECTIONS)}
     for tag in sorted(tags, key=place):

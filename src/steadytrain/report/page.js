@@ -12,6 +12,7 @@ const MARKS = {
   "not finite": { symbol: "x", color: "#e00000", height: 0.91 },
 };
 const STEP_SYMBOLS = ["circle-open", "square-open", "triangle-up-open", "diamond-open", "cross-open", "star-open"];
+const PLACES = { step: "", time: ", after %{x:,.4~g} s", "learning rate": ", rate %{x:.3~g}" };
 const FEW = 10; // up to so many lines have a legend, and their raw values behind the smoothed ones
 
 // Plotly reads tags such as <a> in a label.
@@ -145,7 +146,7 @@ function lineTraces(lines) {
       mode: isSparse ? "lines+markers" : "lines",
       line: { color, width: isSparse ? 1.5 : 1 },
       marker: { size: 4 },
-      hovertemplate: "%{text}<br><b>%{y:.6~g}</b><extra></extra>",
+      hovertemplate: `%{text}${PLACES[controls.axis.value]}<br><b>%{y:.6~g}</b><extra></extra>`,
     });
   }
   // On top: the first run, or of one run's tags that with the fewest points.
@@ -238,16 +239,16 @@ function spansWidely(values, ratio) {
   return low > 0 && high >= ratio * low;
 }
 
-// Tukey's outer fences, within the values' own range.
-function withoutOutliers(values) {
-  const sorted = Float64Array.from(values).sort(), at = (share) => sorted[Math.round(share * (sorted.length - 1))];
+// Tukey's outer fences, within the values' own range. `at` gives their quantiles.
+function withoutOutliers(at) {
   const reach = 3 * (at(0.75) - at(0.25)), low = Math.max(at(0), at(0.25) - reach), high = Math.min(at(1), at(0.75) + reach);
   return reach > 0 ? { range: [low - (high - low) / 20, high + (high - low) / 20] } : { autorange: true };
 }
 
 function yAxis(values) {
-  const choice = controls.scale.value, isLog = choice === "log" || (choice === "auto" && spansWidely(values, 50));
-  return { type: isLog ? "log" : "linear", ...(choice === "without outliers" && withoutOutliers(values)) };
+  const sorted = Float64Array.from(values).sort(), at = (share) => sorted[Math.round(share * (sorted.length - 1))];
+  const choice = controls.scale.value, isLog = choice === "log" || (choice === "auto" && at(0) > 0 && at(1) > 20 * at(0.5));
+  return { type: isLog ? "log" : "linear", ...(choice === "without outliers" && withoutOutliers(at)) };
 }
 
 function styled(axis, values) {
@@ -275,7 +276,9 @@ function draw(chart) {
     uirevision: true,
   };
   const buttons = [["toImage", "zoom2d", "pan2d", "autoScale2d"]];
-  return Plotly.react(chart, traces, layout, { responsive: true, displaylogo: false, showTips: false, modeBarButtons: buttons });
+  const config = { responsive: true, displaylogo: false, showTips: false, modeBarButtons: buttons };
+  const filename = chart.previousElementSibling.textContent.replace(/[^\w.]+/g, "_");
+  return Plotly.react(chart, traces, layout, { ...config, toImageButtonOptions: { filename } });
 }
 
 const charts = [...document.querySelectorAll(".chart")], inSight = new Set();

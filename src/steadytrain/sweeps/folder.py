@@ -15,6 +15,7 @@ from steadytrain.limits import read_yaml
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.folder import ENDED, FORMAT_VERSION, RunFolder, check_format, step_folders
 from steadytrain.runs.ownership import Ownership
+from steadytrain.values import leaves
 
 # Jobs that differ only in these are repeats of one setting.
 REPEAT_KEYS = ("data.split_seed", "data.fold", "seed")
@@ -53,9 +54,16 @@ class SweepJob:
     def settings(self) -> dict[str, str]:
         return settings_of(self.overrides)
 
-    @property
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Of a job that has begun."""
+        return read_yaml(self.folder.config)
+
+    @cached_property
     def repeat(self) -> tuple[str, ...]:
-        return tuple(self.settings.get(key, "") for key in REPEAT_KEYS)
+        """From its config, since `seed=0` is the same repeat as no override. A null split_seed is 0."""
+        values = dict(leaves(self.config))
+        return tuple(str(values.get(key) or 0) for key in REPEAT_KEYS)
 
     @property
     def status(self) -> str:
@@ -69,9 +77,9 @@ class SweepJob:
     def has_broken_off(self) -> bool:
         return self.status in ("failed", "diverged")
 
-    @cached_property
+    @property
     def criterion(self) -> Criterion:
-        return Criterion.of(read_yaml(self.folder.config))
+        return Criterion.of(self.config)
 
     @property
     def scored_steps(self) -> list[int]:
@@ -83,8 +91,14 @@ class SweepJob:
         if step in self.scored_steps:
             return float(self.record["scores"][str(step)])
         best = self.record.get("best")
-        is_final = self.has_finished and (step is None or self.record["step"] <= step)
-        return float(best["value"]) if best and is_final else None
+        return float(best["value"]) if best and self.had_finished_by(step) else None
+
+    def had_finished_by(self, step: int | None) -> bool:
+        return self.has_finished and (step is None or self.record["step"] <= step)
+
+    def is_lost(self, step: int | None) -> bool:
+        """Whether it had failed or diverged by that step."""
+        return self.has_broken_off and self.score(step) is None
 
 
 class SweepFolder:

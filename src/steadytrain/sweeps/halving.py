@@ -44,8 +44,15 @@ class Rounds:
     def run(self, settings: Sequence[Setting], steps: Sequence[int], places: Sequence[int]) -> None:
         """After each of the `steps`, as many go on as there are `places`."""
         going, reserve = list(settings), list[Setting]()
-        for step, count in zip(steps, places, strict=True):
+        for step, free in zip(steps, places, strict=True):
             ahead, ranking = self._round(going, reserve, step)
+            # A setting that has finished costs nothing more, so it takes no place.
+            taking = [
+                index
+                for index, row in enumerate(ranking)
+                if not all(job.had_finished_by(step) for job in row.jobs)
+            ]
+            count = taking[free - 1] + 1 if taking[free:] else len(ranking)
             going = [*ahead, *map(_folders, ranking[:count])]
             reserve[:0] = map(_folders, ranking[count:])
             for job in (job for row in ranking[count:] for job in row.jobs):
@@ -64,6 +71,8 @@ class Rounds:
             self.advance(list(chain(*going)), step)
             repeats = [[self.sweep.job(path) for path in setting] for setting in going]
             criterion = common_criterion(chain(*repeats))
+            if any(job.score(step) is not None and job.criterion != criterion for job in chain(*repeats)):
+                raise UsageError("Halving needs the same checkpoint.metric and mode in all its jobs.")
             rows = [Row(jobs, step, criterion) for jobs in repeats]
             ahead = [row for row in rows if any(_is_ahead(job, step) for job in row.jobs)]
             ranking = ranked(row for row in rows if not any(row is other for other in ahead))
@@ -72,9 +81,10 @@ class Rounds:
             if not any(job.has_broken_off for job in chain(*repeats)):
                 raise UsageError(
                     f"No job has a value of checkpoint.metric at {goal}, so halving cannot choose. "
-                    "It must be a metric that the run itself logs, not a watcher."
+                    "With trainer.validate=false, name a metric of training."
                 )
-            going = [reserve.pop(0)] if reserve else []  # the best of the dropped takes their place
+            if going := [reserve.pop(0)] if reserve else []:
+                log.info("Halving: none of these has a result, so the best of the dropped takes their place.")
         return [], []
 
 

@@ -9,16 +9,17 @@ from statistics import fmean
 from typing import Any
 
 from steadytrain.files import write_text
-from steadytrain.runs.folder import step_name
+from steadytrain.runs.folder import INVOCATION_KEYS, step_name
 from steadytrain.spreadsheets import write_rows
 from steadytrain.sweeps.folder import REPEAT_KEYS, SweepFolder, SweepJob
 from steadytrain.sweeps.hparams import write_hparams
 from steadytrain.sweeps.ranking import CONFIDENCE, Difference, Row, common_criterion, ranked
+from steadytrain.values import leaves
 
 _FIGURES = ("metric", "mean", "std", "count", "lost", "checkpoint")
 _AGAINST_THE_WINNER = ("difference", "ci_low", "ci_high", "pairs")
 _STEPS = ("dropped_at", "paused_at")
-_NAMED_SETTINGS = 10
+_NAMED = 10
 
 
 class Leaderboard:
@@ -32,12 +33,17 @@ class Leaderboard:
         criterion = common_criterion(jobs)
         self.metric = criterion.metric
         groups = defaultdict(list)
-        for job in sorted(jobs, key=lambda job: job.repeat):
+        for job in jobs:
             groups[tuple(job.settings.get(key) for key in self.columns)].append(job)
         self._settings = len(groups)
         self.rows = ranked(Row(repeats, _standing_step(repeats), criterion) for repeats in groups.values())
         self.differences = [row.minus(self.rows[0]) for row in self.rows[1:]]
-        scored = {job.folder.path for row in self.rows for job, _ in row.results}
+        scored = {
+            job.folder.path
+            for row in self.rows
+            for job in row.jobs
+            if job.score(row.step) is not None and job.criterion == criterion
+        }
         self.unranked = [job for job in jobs if job.folder.path not in scored]
 
     def label(self, job: SweepJob) -> str:
@@ -65,6 +71,32 @@ class Leaderboard:
         ]
         return [[row[at] for at in filled] for row in table] if rows else []
 
+    def cautions(self) -> list[str]:
+        """What one must know to read the table."""
+        lines = []
+        if any(row.step is not None for row in self.rows[1:]):
+            lines.append(
+                "A row with a step has its scores, and its difference from the first row, at that step."
+            )
+        if keys := self._unswept_differences():
+            lines.append(f"Caution: beside the swept keys, the ranked jobs' configs differ in {_some(keys)}.")
+        return lines
+
+    def _unswept_differences(self) -> list[str]:
+        """As after an edit in conf/. A swept group sets many keys, so only jobs with the same groups are compared."""
+        kinds = defaultdict(list)
+        for job, _ in (result for row in self.rows for result in row.results):
+            config = {key: repr(value) for key, value in leaves(job.config)}
+            kinds[tuple(job.settings.get(key) for key in self.swept if key not in config)].append(config)
+        differing = {
+            key
+            for first, *others in kinds.values()
+            for config in others
+            for key in first.keys() & config.keys()  # an older run lacks some
+            if first[key] != config[key]
+        }
+        return sorted(differing - {*self.swept, *INVOCATION_KEYS})
+
     def problems(self) -> list[str]:
         lines = []
         for job in self.unranked:
@@ -91,13 +123,14 @@ class Leaderboard:
         return [*lines, f"Reproduce: {job.program} {' '.join(map(_for_a_shell, words))}"]
 
     def verdict(self) -> list[str]:
-        """One line, if there is a winner."""
+        """One line, if any setting has a result."""
         if len(self.rows) < 2:
             other = "No other setting has a result" if self._settings > 1 else "There is no other setting"
             return [f"{other} to compare it with."] if self.rows else []
+        first = "the winner" if self.rows[0].step is None else "the one ahead"
         if all(one.pairs < 2 for one in self.differences):
             return [
-                "One repeat cannot tell whether the winner is really better. Sweep seed=0,1,2 or data.fold as well."
+                f"One repeat cannot tell whether {first} is really better. Sweep seed=0,1,2 or data.fold as well."
             ]
         close = [
             self._name(row, difference)
@@ -105,15 +138,10 @@ class Leaderboard:
             if not difference.is_clear
         ]
         if not close:
-            early = (
-                " Those that did not finish were compared where they stopped." if self.rows[-1].step else ""
-            )
-            return [
-                f"Every other setting can be told apart from the winner, each at {CONFIDENCE:.0%}.{early}"
-            ]
-        more = [f"and {len(close) - _NAMED_SETTINGS} more"] if close[_NAMED_SETTINGS:] else []
-        names = "; ".join([*close[:_NAMED_SETTINGS], *more])
-        return [f"These cannot be told apart from the winner at {CONFIDENCE:.0%}: {names}"]
+            return [f"Every other setting can be told apart from {first}, each at {CONFIDENCE:.0%}."]
+        return [
+            f"Without more repeats, these cannot be told apart from {first} at {CONFIDENCE:.0%}: {_some(close)}"
+        ]
 
     def _name(self, row: Row, difference: Difference) -> str:
         notes = [] if row.step is None else [f"at step {row.step}"]
@@ -124,7 +152,7 @@ class Leaderboard:
         cells = [[show(cell) for cell in row] for row in self.short_table()]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        parts = lines, self.problems(), self.winner(default_threads), self.verdict()
+        parts = lines, self.cautions(), self.problems(), self.winner(default_threads), self.verdict()
         return "\n\n".join("\n".join(part) for part in parts if part)
 
     def publish(self, sweep: SweepFolder) -> None:
@@ -136,12 +164,10 @@ class Leaderboard:
 
 
 def _drop_step(repeats: Sequence[SweepJob]) -> int | None:
-    """A setting whose jobs have all been continued to their end is dropped no more."""
-    if all(job.has_finished or job.has_broken_off for job in repeats) and any(
-        job.has_finished for job in repeats
-    ):
-        return None
-    return max((job.dropped_at for job in repeats if job.dropped_at is not None), default=None)
+    """A setting whose jobs have since been continued to their end is dropped no more."""
+    step = max((job.dropped_at for job in repeats if job.dropped_at is not None), default=None)
+    was_continued = any(job.has_finished and not job.had_finished_by(step) for job in repeats)
+    return None if was_continued and all(job.has_finished or job.has_broken_off for job in repeats) else step
 
 
 def _standing_step(repeats: Sequence[SweepJob]) -> int | None:
@@ -177,6 +203,10 @@ def _mean_of(row: Row) -> str:
     notes = [f"the mean of {len(row.results)} repeats"] if row.results[1:] else []
     notes += [f"{row.lost} lost"] if row.lost else []
     return f" ({'; '.join(notes)})" if notes else ""
+
+
+def _some(names: Sequence[str]) -> str:
+    return "; ".join([*names[:_NAMED], *([f"and {len(names) - _NAMED} more"] if names[_NAMED:] else [])])
 
 
 def _spelt(job: SweepJob, keys: Sequence[str]) -> str:

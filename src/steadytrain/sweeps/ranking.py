@@ -50,9 +50,13 @@ class Row:
 
     @cached_property
     def results(self) -> list[tuple[SweepJob, float]]:
-        """Of the jobs that have one."""
-        found = ((job, job.score(self.step)) for job in self.jobs)
-        return [(job, score) for job, score in found if score is not None and job.criterion == self.criterion]
+        """Of the jobs that have one, in the order of their repeats. The same repeat under two names counts once."""
+        found = {
+            job.repeat: (job, score)
+            for job in self.jobs
+            if (score := job.score(self.step)) is not None and job.criterion == self.criterion
+        }
+        return [found[repeat] for repeat in sorted(found)]
 
     @property
     def scores(self) -> dict[tuple[str, ...], float]:
@@ -70,8 +74,7 @@ class Row:
 
     @property
     def lost(self) -> int:
-        """How many had failed or diverged by then."""
-        return sum(job.has_broken_off and job.score(self.step) is None for job in self.jobs)
+        return sum(job.is_lost(self.step) for job in self.jobs)
 
     def minus(self, other: "Row") -> Difference:
         """Both are taken at this row's step."""

@@ -25,7 +25,7 @@ def main(options: Namespace) -> None:
     if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
         raise UsageError(f"--output {output} exists, and is not a page. Name a file that ends in .html.")
     sweeps = [sweep for sweep in map(SweepFolder, paths) if sweep.exists()]
-    runs = [RunFolder.existing(path, options.trust) for path in paths if not SweepFolder(path).exists()]
+    runs = [_run_at(path, options.trust) for path in paths if not SweepFolder(path).exists()]
     more = f" and {len(paths) - _TITLED_FOLDERS} more" if paths[_TITLED_FOLDERS:] else ""
     page = Page(", ".join(path.name for path in paths[:_TITLED_FOLDERS]) + more)
     if len(paths) == 1 and runs:
@@ -37,6 +37,12 @@ def main(options: Namespace) -> None:
             boards[paths[0]].publish(sweeps[0])
     page.save(output)
     print(*map(printable, summary.split("\n")), f"\nReport: {output.absolute()}", sep="\n")
+
+
+def _run_at(path: Path, trust: bool) -> RunFolder:
+    if not RunFolder(path).config.exists() and any(path.glob("*/run.json")):
+        raise UsageError(f"{path} is not a run, but holds some. Name them, as in {path / '*'}.")
+    return RunFolder.existing(path, trust)
 
 
 def _leaderboard(sweep: SweepFolder, trust: bool) -> Leaderboard:
@@ -62,6 +68,8 @@ def _fill_for_many(page: Page, runs: list[RunFolder], sweeps: dict[Path, Leaderb
         page.text("Ranking" if is_alone else f"Ranking of {name}", "h2")
         if table := board.short_table():
             page.table(table[1:], table[0], kind="ranking")
+        for caution in board.cautions():
+            page.text(caution)
         parts = board.winner(DEFAULT_THREADS), board.verdict()
         page.text("\n\n".join("\n".join(part) for part in parts if part), "pre")
         if problems := board.problems():
