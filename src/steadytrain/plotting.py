@@ -43,7 +43,7 @@ def _draw(axes: Any, title: str, series: Series, incident: int | None) -> None:
 
 
 if __name__ == "__main__":
-    os.nice(10)
+    os.nice(19)  # a plot may come late; training is not to wait for a core
     with suppress(EOFError):
         while True:
             pickle.dump(png(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

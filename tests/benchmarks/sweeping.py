@@ -8,9 +8,10 @@ import shutil
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import ROOT, ROUNDS, compare, corpus, run, trained
+from benchmarks.measuring import ROOT, ROUNDS, compare, corpus, medians, run, trained
 
 TRAIN = ROOT / "src" / "train.py"
 
@@ -107,9 +108,15 @@ def report():
 def plots():
     """The longest of 20,000 steps of an MLP, with a memory plot every 5 s and with none"""
     words = ("data=spirals", "trainer.steps_per_epoch=20000", "trainer.max_epochs=1", "trainer.log_every=1")
-    longest = {}
-    for name, seconds in ("no plot", 1000), ("plots", 5):
-        with trained(*words, f"policy.memory.plot_seconds={seconds}") as (_, folder, _):
+
+    def longest(*more):
+        with trained(*words, *more) as (_, folder, _):
             lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()[100:])
-            longest[name] = 1000 * max(line.get("time/step", 0) for line in lines)
-    compare(longest, "no plot", "ms")
+            return 1000 * max(line.get("time/step", 0) for line in lines)
+
+    for label, threads in ("one thread", 1), ("all cores", "null"):
+        contestants = {
+            name: partial(longest, f"trainer.threads={threads}", f"policy.memory.plot_seconds={seconds}")
+            for name, seconds in (("no plot", 1000), (f"plots, {label}", 5))
+        }
+        compare(medians(contestants), "no plot", "ms")
