@@ -26,7 +26,7 @@ test: .venv/.ready  ## Run the tests
 	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
 
 test-slow: .venv/.ready  ## Run the slow tests; DATA=FOLDER adds those on real corpora
-	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m 'slow and not long' $(ARGS)
+	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 --dist worksteal -m 'slow and not long' $(ARGS)
 
 test-long: .venv/.ready  ## Train two recipes for minutes, which CI has no time for; DATA as above
 	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m long $(ARGS)

@@ -17,6 +17,7 @@ from helpers import (
     OWN,
     POINTS,
     TRAIN,
+    Process,
     assert_same_run,
     assert_weights,
     checkpoint_steps,
@@ -176,11 +177,10 @@ def test_time_limit_saves_and_exits_with_75(monkeypatch):
 @pytest.mark.slow
 def test_memory_warns_of_steady_growth_only():
     base = [one for one in POINTS if one != "policy.memory=null"]
-    assert "keeps growing" not in train(*base, "trainer.max_epochs=8", "run_dir=flat").err
-    assert (
-        "keeps growing"
-        in train(*base, "trainer.max_epochs=8", "+policy.leak._target_=toys.Leak", "run_dir=leak").err
-    )
+    for name, more in ("flat", ()), ("leak", ("+policy.leak._target_=toys.Leak",)):
+        # Not in this process, where a leak could fill the memory that earlier tests have freed.
+        (process := Process("train", *base, "trainer.max_epochs=8", *more, f"run_dir={name}")).wait(0)
+        assert ("keeps growing" in process.output) == (name == "leak")
     assert len(values("leak", "memory/rss_mb_step")) == 48
 
 
