@@ -7,6 +7,8 @@ import sys
 
 import psutil
 
+from steadytrain import torch_private
+
 
 def die_at_rename(count, after=""):
     """SIGKILL at the count-th rename, counted from the first whose path contains `after`."""
@@ -41,3 +43,8 @@ def without_a_network():
             raise SystemExit("The run has asked for the network.")
 
     sys.addaudithook(hook)
+
+
+def hide_private_methods():
+    """Those of torch that are looked for at each use."""
+    torch_private._find = lambda owner, path: None

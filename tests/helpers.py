@@ -157,12 +157,15 @@ class Process:
         self._process.join()
 
 
-def two_processes(*overrides, expect=0, **environment):
+def two_processes(*overrides, expect=0, prepare=None, **environment):
     """What `torchrun` gives, in a third of the time: the workers are forked, and this process holds their store."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
     group |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": "lo", **environment}
-    workers = [Process("train", *overrides, RANK=rank, LOCAL_RANK=rank, **group) for rank in range(2)]
+    workers = [
+        Process("train", *overrides, prepare=prepare, RANK=rank, LOCAL_RANK=rank, **group)
+        for rank in range(2)
+    ]
     try:
         code = max(worker.wait() != 0 for worker in workers)
     finally:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from steadytrain.contracts import Shard
 from steadytrain.errors import UsageError, WriteError, describe_error
+from steadytrain.torch_private import collectives_entered
 
 T = TypeVar("T")
 
@@ -30,21 +31,22 @@ class Processes:
         self.count = dist.get_world_size() if group else 1
         self.is_main = self.rank == 0
         self.shard = Shard(self.rank, self.count)
+        self._entered = 0
 
     def another(self) -> "Processes":
         """The same processes on a channel of their own, for another thread."""
         return Processes(dist.new_group(backend="gloo", timeout=self._timeout)) if self.group else self
 
     def collectives_entered(self) -> list[int]:
-        """These, and those of DDP and FSDP."""
-        groups: list[Any] = [self.group, dist.group.WORLD]
-        return [group._get_sequence_number_for_group() for group in groups]
+        """These; and those of DDP and FSDP, if torch tells."""
+        return [self._entered, collectives_entered(dist.group.WORLD) or 0]
 
     def sum(self, values: list[float]) -> list[float]:
         if self.count == 1:
             return values
         # Added in rank order, so that every process gets the same bits.
         parts = [torch.empty(len(values), dtype=torch.float64) for _ in range(self.count)]
+        self._entered += 1
         dist.all_gather(parts, torch.tensor(values, dtype=torch.float64), group=self.group)
         return torch.stack(parts).sum(0).tolist()
 
@@ -56,6 +58,7 @@ class Processes:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
+        self._entered += 1
         dist.all_gather_object(values, value, group=self.group)
         return values
 

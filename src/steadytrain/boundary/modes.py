@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from steadytrain.torch_private import BATCH_NORMS
 
 
 def in_eval(model: nn.Module) -> set[nn.Module]:
@@ -59,7 +60,7 @@ def batch_norms(model: nn.Module) -> list[Any]:
     return [
         module
         for module in model.modules()
-        if isinstance(module, _BatchNorm) and module.training and module.track_running_stats
+        if isinstance(module, BATCH_NORMS) and module.training and module.track_running_stats
     ]
 
 

@@ -12,12 +12,13 @@ from steadytrain.boundary.packing import copied
 from steadytrain.boundary.stored import Stored
 from steadytrain.contracts import State
 from steadytrain.tensors import is_sharded, placed_like
+from steadytrain.torch_private import buffers_of, is_persistent
 
 
 def buffer_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """The whole name, module and own name of each buffer, even of one that is None for now."""
     for prefix, module in model.named_modules():
-        for name, _ in module._buffers.items():  # a scripted module's has no other way to iterate
+        for name, _ in buffers_of(module).items():  # a scripted module's has no other way to iterate
             yield f"{prefix}.{name}".lstrip("."), module, name
 
 
@@ -28,7 +29,7 @@ def load_weights(model: nn.Module, weights: State) -> None:
         present = model.state_dict(keep_vars=True)
         placed.update((key, one.for_loading_into(present.get(key))) for key, one in stored.items())
     for key, module, name in buffer_slots(model):
-        if key in placed and _shape(module._buffers[name]) != _shape(placed[key]):
+        if key in placed and _shape(buffers_of(module)[name]) != _shape(placed[key]):
             _replace(model, module, name, placed[key])
     for key, current in model.state_dict(keep_vars=True).items():
         if key in placed and key.endswith("_extra_state"):
@@ -43,10 +44,10 @@ def _shape(tensor: Tensor | None) -> tuple[int, ...] | None:
 
 
 def _replace(model: nn.Module, module: nn.Module, name: str, value: Tensor | None) -> None:
-    present = module._buffers[name]
+    present = buffers_of(module)[name]
     if present is None or not is_lazy(present):
         beside = next(model.parameters(), value) if present is None else present
-        module._buffers[name] = (
+        buffers_of(module)[name] = (
             None if value is None or beside is None else value.to(beside.device, copy=True)
         )
 
@@ -60,18 +61,16 @@ class Buffers:
 
     def state_dict(self) -> State:
         return {
-            key: module._buffers[name]
+            key: buffers_of(module)[name]
             for key, module, name in buffer_slots(self._model)
-            if self._persistent_too
-            or name in module._non_persistent_buffers_set
-            or module._buffers[name] is None
+            if self._persistent_too or not is_persistent(module, name) or buffers_of(module)[name] is None
         }
 
     def load_state_dict(self, state: State) -> None:
         for key, module, name in buffer_slots(self._model):
             if key not in state:
                 continue
-            saved, present = state[key], module._buffers[name]
+            saved, present = state[key], buffers_of(module)[name]
             if isinstance(saved, Stored):
                 saved = saved.for_loading_into(present)
             if present is not None and _shape(saved) == _shape(present) and present.is_contiguous():

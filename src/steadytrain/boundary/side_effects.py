@@ -15,6 +15,7 @@ from steadytrain.boundary.modules import buffer_slots, has_extra_state
 from steadytrain.boundary.packing import copied
 from steadytrain.contracts import Task
 from steadytrain.tensors import local_part
+from steadytrain.torch_private import buffers_of
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -84,9 +85,10 @@ class AsFound:
             if has_extra_state(owner)
         ]
         values = [value for _, attributes in self._attributes for value in attributes.values()]
-        for owner in owners.values():
-            if isinstance(owner, nn.Module):
-                values += [owner._buffers, *owner._buffers.values(), *owner._parameters.values()]
+        modules = [owner for owner in owners.values() if isinstance(owner, nn.Module)]
+        self._buffers = [(buffers, dict(buffers.items())) for buffers in map(buffers_of, modules)]
+        for module in modules:
+            values += [*module.buffers(recurse=False), *module.parameters(recurse=False)]
         self._contents = [(one, copy.copy(one)) for one in values if type(one) in (list, dict, set, deque)]
         self._generators = [(one, state) for one in values if (state := generator_state(one)) is not None]
         self._tensors = {
@@ -112,6 +114,11 @@ class AsFound:
         for container, contents in self._contents:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(contents)
+        for buffers, before in self._buffers:
+            for name in set(buffers.keys()) - before.keys():
+                del buffers[name]
+            for name, buffer in before.items():
+                buffers[name] = buffer
         for owner, attributes in self._attributes:
             for name in attributes_of(owner).keys() - attributes.keys():
                 del vars(owner)[name]
@@ -137,7 +144,7 @@ class RunningState:
 
     def __init__(self, model: nn.Module, parameters: list[Tensor], files: Files) -> None:
         self._slots: list[tuple[Any, str]] = [
-            (module._buffers, name) for _, module, name in buffer_slots(model)
+            (buffers_of(module), name) for _, module, name in buffer_slots(model)
         ]
         self._parameters, self._files = parameters, files
 

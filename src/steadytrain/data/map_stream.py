@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from steadytrain.contracts import Batch, Shard, State
 from steadytrain.data.streams import IndexedStream, Order, note_place, share
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.torch_private import stop_workers
 
 Entry = tuple[int, Tensor]  # the pass, and a global batch's draws, as `Order` gives them
 
@@ -104,7 +105,7 @@ class MapStream(IndexedStream):
 
     def close(self) -> None:
         if self._loaded is not None:
-            self._loaded._shutdown_workers()
+            stop_workers(self._loaded)
             self._loaded = None
 
 

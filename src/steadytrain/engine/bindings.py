@@ -106,7 +106,8 @@ def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, flo
     reached, name = root, ""
     for name in path.split("."):
         if not hasattr(value, name):
-            known = {**getattr(value, "__dict__", {}), **getattr(value, "_modules", {})}
+            children = value.named_children() if isinstance(value, nn.Module) else ()
+            known = {**getattr(value, "__dict__", {}), **dict(children)}
             names = [key for key, item in known.items() if is_number(item) or isinstance(item, nn.Module)]
             choices = [f"{reached}.{key}" for key in names if not key.startswith("_")]
             raise UsageError(f"there is no such attribute. {suggest(f'{reached}.{name}', choices)}")

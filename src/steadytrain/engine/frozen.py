@@ -15,6 +15,7 @@ from steadytrain.runs import RunFolder
 from steadytrain.runs.snapshots import identity
 from steadytrain.runs.storage import map_weights
 from steadytrain.tensors import is_sharded, whole
+from steadytrain.torch_private import write_count
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class FrozenTensors:
         for tensor in self._agreed(steady, [not self._is_in_folder(tensor) for tensor in steady]):
             self._entries[tensor].stored = self._write(tensor, frozen[tensor])
         for tensor in (*known, *new):
-            self._entries[tensor].version = None if tensor in changed else tensor._version
+            self._entries[tensor].version = None if tensor in changed else write_count(tensor)
         return {tensor: self._entries[tensor].stored for tensor in (*steady, *new)}
 
     def mend(self) -> None:
@@ -105,7 +106,9 @@ class FrozenTensors:
     def holds(self, tensor: Tensor) -> bool:
         """Whether its file has its values, as far as can be told without reading it."""
         entry = self._entries.get(tensor)
-        return entry is not None and entry.version == tensor._version and not tensor.requires_grad
+        if entry is None or entry.version is None:
+            return False
+        return entry.version == write_count(tensor) and not tensor.requires_grad
 
     def put_back(self, tensor: Tensor) -> None:
         entry = self._entries[tensor]

@@ -16,6 +16,7 @@ from steadytrain.contracts import Loss, Output, Task
 from steadytrain.engine import shard_guards
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
+from steadytrain.torch_private import discard_wrapper
 from steadytrain.values import Positive
 
 
@@ -102,9 +103,11 @@ class Parallel:
         self._drop_wrappers(list(self._wrappers))
 
     def _drop_wrappers(self, keys: list[frozenset[int]]) -> None:
-        for wrapper in map(self._wrappers.pop, keys):
-            wrapper._remove_autograd_hooks()
-            self._compiled.pop(wrapper, None)
+        for key in keys:
+            self._compiled.pop(self._wrappers[key], None)
+            if self.module is self._wrappers[key]:
+                self.module = None  # until `forward` chooses another
+            discard_wrapper(self._wrappers, key)
 
     def adapt_to(self, objective: Tensor) -> None:
         """Shown a graph at start-up, before its backward pass. DDP cannot follow one that runs another inside it."""

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
-from torch.autograd.graph import _engine_run_backward
 
 from steadytrain.boundary.media import take_media
 from steadytrain.boundary.modes import allowing_one_sample
@@ -27,6 +25,7 @@ from steadytrain.engine.sums import OBJECTIVE, add_up
 from steadytrain.errors import UsageError
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
 from steadytrain.tensors import cloned, local_part, to_device
+from steadytrain.torch_private import backward, mul_each_
 
 Judge = Callable[[StepResult], Verdict]
 _Chosen = Mapping[str, ScheduledOptimizer]
@@ -71,10 +70,6 @@ class Step:
         self.is_plain, self._judge_sees_gradients = type(update) is Update, judge_sees_gradients
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
         self._autocast, self._on_host = autocast(precision, parallel.device), parallel.on_host
-        # torch's wrapper only serves the threads of other devices.
-        self._run_backward = (
-            Variable._execution_engine.run_backward if self._on_host else _engine_run_backward
-        )
         self._running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
         self._checked_names: set[str] = set()
         self._is_rehearsal = False
@@ -267,13 +262,11 @@ class Step:
         self.task.reset()
 
     def _backward(self, objective: Tensor, weight: float) -> None:
-        """`objective.backward(weights)`, without its checks, which import sympy: half as slow as torch itself."""
         if not objective.requires_grad:
             raise UsageError(
                 "A loss depends on no parameter that it is to train. Are they frozen, or is something detached?"
             )
-        weights = _filled(objective.shape, weight, objective.dtype, self._parallel.device)
-        self._run_backward((objective,), (weights,), False, False, (), True, True)
+        backward(objective, _filled(objective.shape, weight, objective.dtype, self._parallel.device))
 
     def _grads_of(self, chosen: _Chosen) -> list[list[Tensor]]:
         """This process's part of each one's."""
@@ -368,7 +361,7 @@ def _divide_and_clip(turn: Turn, clip_norm: float | None) -> None:
     if clip_norm is not None and turn.norm > clip_norm:
         factor *= clip_norm / (turn.norm + 1e-6)
     if factor != 1 and turn.grads:
-        torch._foreach_mul_(turn.grads, factor)
+        mul_each_(turn.grads, factor)
 
 
 @functools.lru_cache(maxsize=8)

@@ -12,6 +12,7 @@ from steadytrain.contracts import Batch, Output
 from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
+from steadytrain.torch_private import norm_of_each
 
 # Keys among the sums. The slash keeps them apart from a task's metrics.
 OBJECTIVE = "objective/"
@@ -89,4 +90,4 @@ def _device_norm(grads: list[Tensor]) -> Any:
 
 
 def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
+    return norm_of_each([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])

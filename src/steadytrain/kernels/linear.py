@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steadytrain.torch_private import onednn_linear
+
 # Below this many multiplications the call's own cost outweighs the gain.
 _WORTHWHILE = 2**22
 _ROW_MULTIPLE = 32
@@ -41,7 +43,7 @@ def _prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, outside autograd."""
     if _prefers_onednn(inputs, weight):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return onednn_linear(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadytrain.kernels.linear import Linear, linear, product, spare_rows, weight_gradient
+from steadytrain.torch_private import may_be_hooked
 
 # Logits held at once: in float32, under the 32 MB above which malloc takes fresh pages.
 _CHUNK_LOGITS = 7_500_000
@@ -40,10 +41,7 @@ def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, smoothing: float
 
 
 def _is_hooked(head: nn.Module) -> bool:
-    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-    return "forward" in vars(head) or any(
-        getattr(head, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}") for kind in kinds
-    )
+    return "forward" in vars(head) or may_be_hooked(head)
 
 
 def output_loss(

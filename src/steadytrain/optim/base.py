@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from steadytrain.torch_private import may_have_step_hooks, set_grad_enabled
 
 
 class EagerOptimizer(Optimizer):
@@ -25,19 +26,18 @@ class EagerOptimizer(Optimizer):
     def _plain_step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         recording = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)  # `no_grad` would add five calls
+        set_grad_enabled(False)  # `no_grad` would add five calls
         try:
             self._update()
         finally:
-            torch._C._set_grad_enabled(recording)
+            set_grad_enabled(recording)
         return loss
 
     _hooked_step = Optimizer.profile_hook_step(_plain_step)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """torch's wrapper for hooks costs more than a small model's update, so it runs only if there are any."""
-        hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        if may_have_step_hooks(self):
             return self._hooked_step(closure)
         return self._plain_step(closure)
 

@@ -11,6 +11,7 @@ from steadytrain.contracts import State
 from steadytrain.kernels import has_fast_bfloat16
 from steadytrain.optim.base import EagerOptimizer
 from steadytrain.tensors import placed_like, whole
+from steadytrain.torch_private import adamw_step, lerp_each, lerp_each_, mul_each_
 from steadytrain.values import Count, Fraction, NonNegative, Positive
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -62,13 +63,11 @@ class Muon(EagerOptimizer):
     def _muon(self, weights: list[Any], group: State) -> None:
         grads = [weight.grad for weight in weights]
         buffers = self._buffers(weights, "momentum_buffer", torch.zeros_like)
-        torch._foreach_lerp_(buffers, grads, 1 - group["momentum"])
+        lerp_each_(buffers, grads, 1 - group["momentum"])
         if group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            mul_each_(weights, 1 - group["lr"] * group["weight_decay"])
         by_shape = defaultdict(list)
-        for weight, ahead in zip(
-            weights, torch._foreach_lerp(grads, buffers, group["momentum"]), strict=True
-        ):
+        for weight, ahead in zip(weights, lerp_each(grads, buffers, group["momentum"]), strict=True):
             matrix = whole(ahead).flatten(1)
             by_shape[matrix.shape].append((weight, matrix))
         for shape, members in by_shape.items():
@@ -79,21 +78,16 @@ class Muon(EagerOptimizer):
 
     def _adamw(self, weights: list[Any], group: State) -> None:
         steps = self._buffers(weights, "updates", lambda weight: torch.zeros((), device=weight.device))
-        torch._foreach_add_(steps, 1)
-        torch._fused_adamw_(
+        adamw_step(
             weights,
-            [weight.grad for weight in weights],
             self._buffers(weights, "exp_avg", torch.zeros_like),
             self._buffers(weights, "exp_avg_sq", torch.zeros_like),
-            [],
             steps,
             lr=group["lr"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             weight_decay=group["weight_decay"],
             eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
         )
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer, lr_scheduler
 from steadytrain.contracts import Scalars, Scheduler, State
 from steadytrain.errors import UsageError
 from steadytrain.improvement import Improvement, Ranks
+from steadytrain.torch_private import members_of
 from steadytrain.values import Count, Fraction, Mode, Natural, NonNegative, Positive
 
 
@@ -189,7 +190,7 @@ def _built(build: Any, optimizer: Optimizer) -> Any:
 def _usual_interval(scheduler: Any) -> _Interval:
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         return "metric"
-    members = map(_usual_interval, getattr(scheduler, "_schedulers", ()))
+    members = map(_usual_interval, members_of(scheduler))
     by_step = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) or "step" in members
     return "step" if by_step else "epoch"
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from steadytrain.contracts import Scalars, State
 from steadytrain.errors import UsageError
 from steadytrain.optim.base import EagerOptimizer
+from steadytrain.torch_private import add_each, add_each_, lerp_each_, mul_each_
 from steadytrain.values import Count, Fraction, Natural, NonNegative, Positive
 
 log = logging.getLogger(__name__)
@@ -45,25 +46,21 @@ class SGD(EagerOptimizer):
                 steps = self._with_momentum(weights, steps, group)
             elif group["weight_decay"]:
                 # Not a product with 1 - lr * decay, which float32 rounds to 1 for a small decay.
-                torch._foreach_add_(weights, weights, alpha=-group["lr"] * group["weight_decay"])
-            torch._foreach_add_(weights, list(steps), alpha=-group["lr"])
+                add_each_(weights, weights, alpha=-group["lr"] * group["weight_decay"])
+            add_each_(weights, list(steps), alpha=-group["lr"])
 
     def _with_momentum(
         self, weights: list[Tensor], grads: Sequence[Tensor], group: State
     ) -> Sequence[Tensor]:
         if group["weight_decay"]:
-            grads = torch._foreach_add(list(grads), weights, alpha=group["weight_decay"])
+            grads = add_each(list(grads), weights, alpha=group["weight_decay"])
         for weight in weights:
             if "momentum_buffer" not in self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
-        torch._foreach_mul_(buffers, group["momentum"])
-        torch._foreach_add_(buffers, list(grads))
-        return (
-            torch._foreach_add(list(grads), buffers, alpha=group["momentum"])
-            if group["nesterov"]
-            else buffers
-        )
+        mul_each_(buffers, group["momentum"])
+        add_each_(buffers, list(grads))
+        return add_each(list(grads), buffers, alpha=group["momentum"]) if group["nesterov"] else buffers
 
 
 class ASGD(SGD):
@@ -99,7 +96,7 @@ class ASGD(SGD):
             self._begin_averages()
         self._averaged += 1
         if averages := self.averages():
-            torch._foreach_lerp_(list(averages.values()), list(averages), 1 / self._averaged)
+            lerp_each_(list(averages.values()), list(averages), 1 / self._averaged)
 
     def _begin_averages(self) -> None:
         for group in self.param_groups:

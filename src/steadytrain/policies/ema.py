@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from steadytrain.contracts import GradientsReady, Policy, State, StepFinished
 from steadytrain.contracts.policies import ignores_gradients
 from steadytrain.tensors import placed_like
+from steadytrain.torch_private import lerp_each_
 from steadytrain.values import Fraction
 
 
@@ -38,9 +39,7 @@ class EMA(Policy):
             return
         # Without warm-up, a short run's average would be mostly its first iterate.
         decay = min(self._decay, self._updates / (self._updates + 9)) if self._warmup else self._decay
-        torch._foreach_lerp_(
-            list(self._averages.values()), [self._weights[name] for name in self._averages], 1 - decay
-        )
+        lerp_each_(list(self._averages.values()), [self._weights[name] for name in self._averages], 1 - decay)
 
     def averages(self) -> dict[Tensor, Tensor]:
         return {self._weights[name]: average for name, average in self._averages.items()}

@@ -1,0 +1,186 @@
+"""All that we use of torch's private parts. Where a torch lacks one, a slower public way takes its place."""
+
+import gc
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from functools import partial
+from inspect import getmodule
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.adamw import adamw
+from torch.optim.optimizer import Optimizer
+
+
+def _find(owner: Any, path: str) -> Any:
+    """None if it is absent."""
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
+
+
+# Arithmetic on lists of tensors
+
+
+def _one_by_one(method: Callable[..., Tensor], tensors: Any, other: Any, *rest: Any, **options: Any) -> Any:
+    others = other if isinstance(other, Sequence) else [other] * len(tensors)
+    return [method(one, each, *rest, **options) for one, each in zip(tensors, others, strict=True)]
+
+
+def _for_each(name: str) -> Any:
+    return _find(torch, f"_foreach_{name}") or partial(_one_by_one, getattr(Tensor, name))
+
+
+add_each, add_each_, mul_each_ = map(_for_each, ("add", "add_", "mul_"))
+lerp_each, lerp_each_ = map(_for_each, ("lerp", "lerp_"))
+norm_of_each = _find(torch, "_foreach_norm") or (lambda tensors: list(map(torch.linalg.vector_norm, tensors)))
+
+_fused_adamw = _find(torch, "_fused_adamw_")
+
+
+def adamw_step(
+    weights: list[Any], means: list[Tensor], squares: list[Tensor], steps: list[Tensor], **settings: Any
+) -> None:
+    """torch's public form imports its compiler."""
+    lists: Any = weights, [weight.grad for weight in weights], means, squares, [], steps
+    settings |= {"amsgrad": False, "maximize": False}
+    if _fused_adamw:
+        add_each_(steps, 1)
+        _fused_adamw(*lists, **settings)
+    else:
+        settings["fused"] = True
+        adamw(*lists, **settings)
+
+
+_onednn_linear = _find(torch.ops, "mkldnn._linear_pointwise")
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _onednn_linear:
+        return _onednn_linear(inputs, weight, bias, "none", [], "")
+    return nn.functional.linear(inputs, weight, bias)
+
+
+# Autograd
+
+set_grad_enabled = _find(torch, "_C._set_grad_enabled") or torch.set_grad_enabled
+_run_on_host = _find(torch.autograd, "Variable._execution_engine.run_backward")
+_run_anywhere = _find(torch.autograd, "graph._engine_run_backward")  # which also serves a device's threads
+
+
+def backward(objective: Tensor, weights: Tensor) -> None:
+    """`objective.backward(weights)`, without its checks, which import sympy: half as slow as torch itself."""
+    if run := _run_on_host if weights.is_cpu else _run_anywhere:
+        run((objective,), (weights,), False, False, (), True, True)
+    else:
+        objective.backward(weights)
+
+
+_counts_writes = _find(Tensor, "_version") is not None
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """It grows with each change in place. None if torch does not tell."""
+    return tensor._version if _counts_writes else None
+
+
+# Modules
+
+BATCH_NORMS = _find(nn.modules.batchnorm, "_BatchNorm") or (
+    nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+)
+_SAMPLE = nn.Module()
+_shows_buffers = None not in (_find(_SAMPLE, "_buffers"), _find(_SAMPLE, "_non_persistent_buffers_set"))
+
+
+class _NamedBuffers(MutableMapping[str, Tensor | None]):
+    """A module's own buffers, through its public methods. They do not list one that is None."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        return getattr(self._module, name)
+
+    def __setitem__(self, name: str, value: Tensor | None) -> None:
+        setattr(self._module, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self[name] = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict(self._module.named_buffers(recurse=False, remove_duplicate=False)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def buffers_of(module: nn.Module) -> MutableMapping[str, Tensor | None]:
+    """Its own, by name. Writing to this replaces them."""
+    return module._buffers if _shows_buffers else _NamedBuffers(module)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return (
+        buffer not in module._non_persistent_buffers_set if _shows_buffers else buffer in module.state_dict()
+    )
+
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_global_module_hooks = [_find(nn.modules.module, f"_global{kind}") for kind in _MODULE_HOOKS]
+
+
+def may_be_hooked(module: nn.Module) -> bool:
+    """True if torch does not tell."""
+    if None in _global_module_hooks:
+        return True
+    return any(_global_module_hooks) or any(getattr(module, kind, True) for kind in _MODULE_HOOKS)
+
+
+# Optimizers and schedulers
+
+_global_step_hooks = [
+    _find(getmodule(Optimizer), f"_global_optimizer_{when}_hooks") for when in ("pre", "post")
+]
+
+
+def may_have_step_hooks(optimizer: Optimizer) -> bool:
+    """True if torch does not tell."""
+    return bool(
+        None in _global_step_hooks
+        or any(_global_step_hooks)
+        or getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+    )
+
+
+def members_of(scheduler: Any) -> Sequence[Any]:
+    """Those of a `SequentialLR` or a `ChainedScheduler`."""
+    if (members := _find(scheduler, "_schedulers")) is not None:
+        return members
+    lists = (value for value in vars(scheduler).values() if isinstance(value, list | tuple))
+    return [one for each in lists for one in each if isinstance(one, torch.optim.lr_scheduler.LRScheduler)]
+
+
+# Processes
+
+
+def collectives_entered(group: Any) -> int | None:
+    count = _find(group, "_get_sequence_number_for_group")
+    return count() if count else None
+
+
+def discard_wrapper(wrappers: dict[Any, DistributedDataParallel], key: Any) -> None:
+    """Takes it out, and its hooks off the parameters. Publicly they go only with its last reference."""
+    if _find(wrappers[key], "_remove_autograd_hooks"):
+        wrappers.pop(key)._remove_autograd_hooks()
+    else:
+        del wrappers[key]
+        gc.collect()
+
+
+def stop_workers(batches: Any) -> None:
+    """Those of a `DataLoader`'s iterator. Publicly they stop only with its last reference."""
+    if stop := _find(batches, "_shutdown_workers"):
+        stop()
