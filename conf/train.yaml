@@ -41,7 +41,8 @@ trainer:
   precision: fp32        # fp32, bf16, fp16; auto is bf16 where the hardware has it
   compile: false
   threads: null          # default: torch's choice
-  deterministic: false   # deterministic GPU kernels, which exact resume needs there
+  deterministic: false   # deterministic GPU kernels, which exact resume needs there; warn allows the others
+  tf32: null             # true, false; default: torch's, on for convolutions and recurrent layers only
   validate: true
   validate_every: null      # also every so many steps, as val/loss_step and so on
   validation_batches: null  # a limit on those validations; without validate_every, on the epoch's

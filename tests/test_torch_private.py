@@ -51,7 +51,7 @@ def private_names_in(path):
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
-    of_others = {"_target_", "_replace", "_asdict", "_exit", "_getframe", "_quote", "_OFFSET"}
+    of_others = {"_target_", "_replace", "_make", "_asdict", "_exit", "_getframe", "_quote", "_OFFSET"}
     of_others |= {"_from_config", "_model_mapping"}  # transformers'
     found = {
         (path.name, name)

@@ -82,7 +82,9 @@ class Run:
             checkpoint = choose_checkpoint(self._folder, self._checkpoint or (None if self.best else "last"))
             saved = SavedRun(self.path, self._device, trust=self._trust, objects=self._objects)
             state = saved.load(checkpoint)
-        shared = {key: state["shared"].get(key, {}) for key in ("buffers", "flags")}
+        shared = {
+            key: state["shared"][key] for key in state["shared"].keys() & {"buffers", "flags", "on_device"}
+        }
         shared["model"] = scored_weights(state["shared"])
         return _Loaded(saved, {**state, "shared": shared}, read_manifest(checkpoint.path)["attributes"])
 

@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -141,6 +141,13 @@ def _name_of_attempt(store: Any, rank: int, count: int) -> str:
             store.set(f"answer/{store.get(f'asking/{other}').decode()}", token)
         time.sleep(0.01)
     return token
+
+
+def is_first_to_say(message: str) -> bool:
+    """Not only the main process: it may not meet the error, or torchrun may end it before it does."""
+    with suppress(RuntimeError):  # the store may have gone with another process
+        return not _connected or _connected[0].store.add(f"said/{message}", 1) == 1
+    return True
 
 
 def disconnect() -> None:

@@ -1,39 +1,53 @@
 """Helpers for nested containers of tensors, and for tensors that FSDP has sharded."""
 
 import copy
+import dataclasses
+import functools
 import sys
-from collections import UserDict
+from collections import UserDict, UserList
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _PLAIN = frozenset({float, int, bool, str, type(None), torch.Size})
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A copy of nested dicts, lists and tuples, with `function` applied to each tensor."""
+def map_tensors(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """A copy of nested containers and dataclasses, with `function` applied to each tensor, and to any other leaf."""
     if type(tree) in _PLAIN:  # sooner told than that it is no tensor
         return tree
-    if isinstance(tree, Tensor):
+    if isinstance(tree, Tensor) or (is_leaf and is_leaf(tree)):
         return function(tree)
     if isinstance(tree, dict):
         # A shallow copy keeps the version metadata of a module's state_dict.
         mapped = copy.copy(tree)
         for key, value in tree.items():
-            mapped[key] = map_tensors(function, value)
+            mapped[key] = map_tensors(function, value, is_leaf)
         return mapped
     if isinstance(tree, list):
-        return [map_tensors(function, value) for value in tree]
+        return [map_tensors(function, value, is_leaf) for value in tree]
     if isinstance(tree, tuple):
-        values = [map_tensors(function, value) for value in tree]
-        return type(tree)(*values) if hasattr(tree, "_fields") else tuple(values)
-    if isinstance(tree, UserDict):  # as transformers' BatchEncoding is
-        wrapper = copy.copy(tree)
-        wrapper.data = map_tensors(function, tree.data)
-        return wrapper
-    return tree
+        values = [map_tensors(function, value, is_leaf) for value in tree]
+        return tree._make(values) if hasattr(tree, "_make") else tuple(values)
+    if not (names := _attributes_with_data(tree)):
+        return tree
+    holder = copy.copy(tree)
+    for name in names:  # past the guard of a frozen dataclass
+        object.__setattr__(holder, name, map_tensors(function, getattr(tree, name), is_leaf))
+    return holder
+
+
+def _attributes_with_data(holder: Any) -> list[str]:
+    if isinstance(holder, UserDict | UserList):  # as transformers' BatchEncoding is
+        return ["data"]
+    if dataclasses.is_dataclass(type(holder)) and not isinstance(holder, nn.Module):
+        return [field.name for field in dataclasses.fields(holder) if hasattr(holder, field.name)]
+    return list(vars(holder)) if isinstance(holder, SimpleNamespace) else []
 
 
 def cloned(tree: Any) -> Any:
@@ -47,12 +61,35 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
-    def move(tensor: Tensor) -> Tensor:
-        if device.type == "cuda" and tensor.device.type == "cpu":
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+    """An object with a `to` of its own, such as a `PackedSequence` or a graph, moves itself."""
 
-    return map_tensors(move, tree)
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            own = copy.copy(leaf)  # many move in place, and a dataset may hand out the same object again
+            return own if (moved := own.to(device)) is None else moved
+        if leaf.dtype == torch.float64 and not _has_float64(device):
+            leaf = leaf.float()
+        if device.type == "cuda" and leaf.is_cpu and leaf.layout == torch.strided:
+            # Pinning keeps the strides, which an expanded tensor could not be written through.
+            pinned = (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()
+            return pinned.to(device, non_blocking=True)
+        return leaf.to(device)
+
+    return map_tensors(move, tree, _moves_itself)
+
+
+def _moves_itself(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, dict | UserDict)
+
+
+@functools.cache
+def _has_float64(device: torch.device) -> bool:
+    """MPS has none, while NumPy and Python's floats make it the default of many datasets."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -100,11 +101,26 @@ def test_an_incident_holds_twenty_states_and_its_evidence():
     assert (folder / "loss.png").exists()
 
 
+def test_a_state_over_the_size_cap_is_never_copied_and_the_replay_starts_earlier(monkeypatch):
+    monkeypatch.delattr("steadytrain.recorder.ring.snapshot")
+    saving = ("checkpoint.every_steps=20", "trainer.max_epochs=1", "checkpoint.keep_last=3")
+    said = train(*POISONED, *saving, "policy.spike.max_megabytes=0.001", "run_dir=run").err
+    assert said.count("over policy.spike.max_megabytes=0.001. The recorder keeps none") == 1
+    assert not Path("run/incidents/step_000000038/states").exists()
+    for start in 20, 0:
+        diagnosis = train("replay=run/incidents/step_000000038").out
+        assert f"Replayed from step {start}:" in diagnosis
+        assert "bit-identical" in diagnosis
+        shutil.rmtree("run/checkpoints/step_000000020", ignore_errors=True)
+
+
 @pytest.mark.slow
-def test_the_size_cap_leaves_enough_to_replay():
-    train(*POISONED, "policy.spike.max_megabytes=0.001", "trainer.max_epochs=1", "run_dir=run")
-    assert [path.name for path in Path("run/incidents/step_000000038/states").iterdir()] == ["step_000000030"]
-    assert "bit-identical" in train("replay=run/incidents/step_000000038").out
+def test_a_rollback_keeps_what_it_needs_whatever_the_size_cap():
+    run = (*POISONED, "policy.spike.action=rollback", "trainer.max_epochs=1")
+    train(*run, "run_dir=roomy")
+    assert "cannot do without" in train(*run, "policy.spike.max_megabytes=0.001", "run_dir=tight").err
+    assert values("tight", "train/loss_step") == values("roomy", "train/loss_step")
+    assert values("tight", "train/skipped_step")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What src/train.py is handed while it builds a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from steadytrain.app.pretrained import offered_source
 from steadytrain.contracts import Data
 from steadytrain.engine import Trainer
 from steadytrain.engine.bindings import apply_attributes
+from steadytrain.engine.hardware import naming_nondeterminism, using_tf32
 from steadytrain.engine.requests import Signals
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
@@ -72,6 +74,12 @@ class Assembly:
         if not self.has_state and (origin := find_origin(self.config)):
             self.initial_weights = load_initial(model, origin, self.config.get("init_skip"))
 
+    @contextmanager
+    def _computing(self, trainer: Trainer) -> Iterator[None]:
+        """For all that is done with a trainer."""
+        with using_tf32(trainer.tf32), naming_nondeterminism():
+            yield
+
     def _check_built(self, trainer: Trainer) -> None:
         """A fork's src/train.py may be older than its config."""
         unbuilt = ["update", "optimizers", "param_groups"] if trainer.update is None else []
@@ -109,7 +117,8 @@ class Trial(Assembly):
     def run(self, trainer: Trainer) -> Any:
         try:
             self._check_built(trainer)
-            return self._purpose(trainer)
+            with self._computing(trainer):
+                return self._purpose(trainer)
         finally:
             self._release(trainer)
 

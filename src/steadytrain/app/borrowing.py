@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from steadytrain.app.console import console_handler
+from steadytrain.engine.hardware import determinism, set_determinism
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved
 from steadytrain.redaction import redacted
@@ -24,11 +25,7 @@ def borrowed_process() -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(
-            _set_deterministic,
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        undo.callback(set_determinism, determinism())
         if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
             undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
         if torch.cuda.is_initialized():
@@ -62,8 +59,3 @@ def _borrow_logging(undo: ExitStack) -> None:
         undo.callback(handler.removeFilter, is_shown)
     undo.callback(package.setLevel, package.level)
     package.setLevel(min(level, logging.INFO))
-
-
-def _set_deterministic(enabled: bool, warn_only: bool) -> None:
-    if enabled or torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

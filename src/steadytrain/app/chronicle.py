@@ -59,9 +59,13 @@ class Chronicle:
             self._save_data(trainer)
         fields: dict[str, Any]
         if starts:
-            if differing := [
-                key for key in ("versions", "device", "threads") if starts[-1][key] != here[key]
-            ]:
+            deciding = (
+                "versions",
+                "device",
+                "threads",
+                *(("gpu", "tf32") if here["device"] != "cpu" else ()),
+            )
+            if differing := [key for key in deciding if starts[-1].get(key, here[key]) != here[key]]:
                 log.warning(
                     "Not the same %s as before, so this resume may not be bit-exact.", " and ".join(differing)
                 )

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -123,13 +123,13 @@ def wants_full_error() -> bool:
     return os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
-def report_error(error: BaseException, full: bool) -> int:
+def report_error(error: BaseException, full: bool, is_news: Callable[[str], bool] = bool) -> int:
     """Prints it, and returns the exit code. Only errors in code get a traceback, unless `full`."""
     plain = isinstance(error, UsageError | WriteError)
     if not plain or full:
         print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
-    elif os.environ.get("RANK", "0") == "0" or isinstance(error, WriteError):
-        print(redacted(f"Error: {describe_error(error)}"), file=sys.stderr)
+    elif is_news(told := redacted(f"Error: {describe_error(error)}")):
+        print(told, file=sys.stderr)
     return 2 if isinstance(error, UsageError) else 1
 
 

@@ -26,14 +26,14 @@ from steadytrain.app.saved_code import code_in_use
 from steadytrain.app.saved_config import describe
 from steadytrain.app.trust import check_trusted, first_untrusted
 from steadytrain.engine import Outcome, Trainer
-from steadytrain.engine.replay import replay
+from steadytrain.engine.replay import replay, starting_state
 from steadytrain.engine.requests import InterruptedAtStart
 from steadytrain.engine.rescoring import rescore
 from steadytrain.engine.watchdog import Watchdog
 from steadytrain.errors import UsageError, WriteError, describe_error
 from steadytrain.files import write_json
 from steadytrain.limits import LimitError
-from steadytrain.processes import Processes
+from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
@@ -100,8 +100,9 @@ class Job(Assembly):
         name_changes(self.folder, train=train)
         with tempfile.TemporaryDirectory() as scratch:
             trial = Trial(self.config, Path(scratch), self.processes)
-            trial.past, trial.has_state = self.folder, True
-            diagnosis = trial.use(train, lambda trainer: replay(trainer, Path(self.config["replay"])))
+            incident = Path(self.config["replay"]).expanduser()
+            trial.past, trial.has_state = self.folder, starting_state(incident) is not None
+            diagnosis = trial.use(train, lambda trainer: replay(trainer, incident))
         self.processes.on_main(lambda: print(diagnosis))
         return Outcome("completed")
 
@@ -176,17 +177,8 @@ class Job(Assembly):
         self._watchdog.step = lambda: trainer.progress.step + (not trainer.progress.validation_due)
         try:
             self._check_built(trainer)
-            trainer.prepare()
-            if (until := self.config.get("until")) is not None and until < trainer.progress.step:
-                raise UsageError(
-                    f"until={until}, but the run is at step {trainer.progress.step} already. "
-                    f"To go back, start a new run with branch={shlex.quote(f'{self.folder.path}@{until}')}."
-                )
-            withdrawn = self._check_best(trainer) if self._changed_code and self.has_state else None
-            self.signals.deferring = True
-            self.processes.on_main(lambda: self._begin(trainer, withdrawn))
-            self._begun, trainer.before_saving = True, self._chronicle.code.add_late_imports
-            outcome = self._fit(trainer, until)
+            with self._computing(trainer):
+                outcome = self._prepare_and_fit(trainer)
         except FolderLost:
             outcome = self._rescue(trainer)
         finally:
@@ -195,6 +187,19 @@ class Job(Assembly):
             self._release(trainer)
         self.processes.on_main(lambda: self._finish(trainer, outcome))
         return outcome
+
+    def _prepare_and_fit(self, trainer: Trainer) -> Outcome:
+        trainer.prepare()
+        if (until := self.config.get("until")) is not None and until < trainer.progress.step:
+            raise UsageError(
+                f"until={until}, but the run is at step {trainer.progress.step} already. "
+                f"To go back, start a new run with branch={shlex.quote(f'{self.folder.path}@{until}')}."
+            )
+        withdrawn = self._check_best(trainer) if self._changed_code and self.has_state else None
+        self.signals.deferring = True
+        self.processes.on_main(lambda: self._begin(trainer, withdrawn))
+        self._begun, trainer.before_saving = True, self._chronicle.code.add_late_imports
+        return self._fit(trainer, until)
 
     def _fit(self, trainer: Trainer, until: int | None) -> Outcome:
         change = self._next_change
@@ -273,7 +278,7 @@ class Job(Assembly):
     def _fail(self, error: Exception) -> Outcome:
         outcome = Outcome("failed", redacted(describe_error(error)))
         if self.owns_process:
-            report_error(error, self.invocation.full_error)
+            report_error(error, self.invocation.full_error, is_first_to_say)
         if self.processes.is_main and (self._begun or (self._created and not self._branched)):
             with suppress(WriteError, LimitError):
                 if not (self._begun and self.folder.config.exists()):

@@ -34,7 +34,7 @@ from steadytrain.app.saved_code import code_in_use, switch_to
 from steadytrain.app.script import COMMAND, load_script
 from steadytrain.engine import Outcome
 from steadytrain.errors import UsageError
-from steadytrain.processes import connect, disconnect, torchrun_agent, under_torchrun
+from steadytrain.processes import connect, disconnect, is_first_to_say, torchrun_agent, under_torchrun
 from steadytrain.runs.code import KeptCode
 
 
@@ -57,7 +57,7 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
         job = Job(config, Path(str(path)), processes, invocation, origins)
         outcome = job.execute(train, own_keys)
     except UsageError as error:
-        sys.exit(report_error(error, invocation.full_error))
+        sys.exit(report_error(error, invocation.full_error, is_first_to_say))
     if outcome.exit_code:
         sys.exit(outcome.exit_code)
     return sweeping.objective(job, outcome)

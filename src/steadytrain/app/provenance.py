@@ -11,6 +11,7 @@ import numpy
 import torch
 
 import steadytrain
+from steadytrain.engine.hardware import tf32_in_force
 
 
 def now() -> str:
@@ -35,6 +36,10 @@ def _git(*arguments: str) -> str | None:
     return done.stdout.strip()
 
 
+def _gpu(device: torch.device) -> str:
+    return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+
+
 def provenance(command: str | None, processes: int, device: torch.device) -> dict[str, Any]:
     commit = _git("rev-parse", "HEAD")
     return {
@@ -47,6 +52,8 @@ def provenance(command: str | None, processes: int, device: torch.device) -> dic
             **{module.__name__: str(module.__version__) for module in (steadytrain, torch, hydra, numpy)},
         },
         "device": device.type,
+        "gpu": _gpu(device) if device.type == "cuda" else None,
+        "tf32": tf32_in_force(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "processes": processes,

@@ -18,7 +18,7 @@ from steadytrain.boundary.packing import copied
 from steadytrain.boundary.scalars import check_output, read_sums
 from steadytrain.contracts import Batch, Media, Output
 from steadytrain.engine.custom_metrics import CustomMetric
-from steadytrain.engine.hardware import Precision, autocast
+from steadytrain.engine.hardware import Precision
 from steadytrain.engine.parallel import Parallel
 from steadytrain.engine.sums import add_batch, named_sums
 from steadytrain.engine.tags import gives_way, mean_scalars, prefix_of
@@ -56,7 +56,7 @@ class Evaluator:
 
     def __init__(self, parallel: Parallel, precision: Precision, metrics: Mapping[str, Any] | None) -> None:
         self.parallel, self._task, self._device = parallel, parallel.task, parallel.device
-        self._autocast = autocast(precision, self._device)
+        self._autocast = parallel.autocast(precision)
         self._checked_names: set[str] = set()
         self._metrics = [
             CustomMetric(name, spec) for name, spec in (metrics or {}).items() if spec is not None

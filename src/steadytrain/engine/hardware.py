@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import logging
 import os
+import platform
 import sys
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -11,28 +14,47 @@ import torch
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.kernels import has_fast_bfloat16
+from steadytrain.processes import under_torchrun
+
+log = logging.getLogger(__name__)
 
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
+Determinism = bool | Literal["warn"]
 
 DEFAULT_THREADS = torch.get_num_threads()
 
 
 def choose_device(name: str, key: str = "trainer.device") -> torch.device:
+    everywhere, here = (int(os.environ.get(one, "1")) for one in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    is_alone = everywhere == 1 or not under_torchrun()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    kind, _, number = name.partition(":")
-    if name in ("cpu", "mps"):
-        if name == "mps" and not torch.backends.mps.is_available():
-            raise UsageError(f"{key}=mps, but this torch sees no Apple GPU. Use {key}=cpu.")
-        return torch.device(name)
+        if name == "mps" and not is_alone:
+            log.warning("Several processes cannot share an Apple GPU, so they train on the CPU.")
+            name = "cpu"
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise UsageError(f"{key}=mps, but this torch sees no Apple GPU. Use {key}=cpu.")
+    if name == "mps" and not is_alone:
+        raise UsageError(f"MPS has no collectives, so it takes one process. Drop torchrun, or use {key}=cpu.")
+    return torch.device(name) if name in ("cpu", "mps") else _cuda_device(name, key, here)
+
+
+def _cuda_device(name: str, key: str, processes_here: int) -> torch.device:
+    (kind, _, number), gpus = name.partition(":"), torch.cuda.device_count()
     if kind != "cuda" or (number and not number.isdigit()):
         raise UsageError(f"{key} must be auto, cpu, cuda, cuda:N or mps, not '{name}'.")
-    if number and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+    if number and processes_here > 1:
         raise UsageError(f"{key}={name} would put every process on one GPU. Under torchrun, use {key}=cuda.")
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
+    if 0 < gpus < processes_here:
         raise UsageError(
-            f"{key}={name}, but this torch sees {torch.cuda.device_count()} CUDA devices. Use {key}=cpu."
+            f"torchrun has started {processes_here} processes on {platform.node()}, and each needs a GPU of its own, "
+            f"but torch sees {gpus}. Use --nproc-per-node {gpus}, or {key}=cpu."
+        )
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    if index >= gpus:
+        other_build = "" if torch.backends.cuda.is_built() else " It was built without CUDA; see make setup."
+        raise UsageError(
+            f"{key}={name}, but this torch sees {gpus} CUDA devices.{other_build} Use {key}=cpu."
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
@@ -53,7 +75,7 @@ def autocast(precision: Precision, device: torch.device) -> Any:
     return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
 
 
-def configure_torch(threads: int | None, deterministic: bool, owns_process: bool = True) -> None:
+def configure_torch(threads: int | None, deterministic: Determinism, owns_process: bool = True) -> None:
     """Sets all that it covers, since a sweep's jobs share a process; in a caller's, only what can be put back."""
     if owns_process:
         # Tiny probabilities slow the output layer by half. Worker threads inherit this only if they start later.
@@ -63,8 +85,54 @@ def configure_torch(threads: int | None, deterministic: bool, owns_process: bool
         torch.set_num_threads(threads or DEFAULT_THREADS)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
-        torch.use_deterministic_algorithms(deterministic)
+    set_determinism(deterministic)
+
+
+def determinism() -> Determinism:
+    is_on = torch.are_deterministic_algorithms_enabled()
+    return "warn" if is_on and torch.is_deterministic_algorithms_warn_only_enabled() else is_on
+
+
+def set_determinism(wanted: Determinism) -> None:
+    if wanted != determinism():  # the call imports the compiler
+        torch.use_deterministic_algorithms(bool(wanted), warn_only=wanted == "warn")
+
+
+@contextlib.contextmanager
+def naming_nondeterminism() -> Iterator[None]:
+    """torch's own message advises a call that the run would undo."""
+    try:
+        yield
+    except RuntimeError as error:
+        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found:
+            raise
+        raise UsageError(
+            f"trainer.deterministic=true, but torch has no deterministic form of {operation}. Replace that operation "
+            "(docs/devices.md has ways), or use trainer.deterministic=warn, with which a resume is not bit-exact."
+        ) from error
+
+
+def tf32_in_force() -> dict[str, bool]:
+    """Whether a GPU may round the inputs of each kind of float32 product to 10 bits."""
+    backends: Any = torch.backends
+    kinds = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn}
+    return {name: kind.fp32_precision == "tf32" for name, kind in kinds.items()}
+
+
+@contextlib.contextmanager
+def using_tf32(allowed: bool | None) -> Iterator[None]:
+    """None leaves it to torch, and to the user's code."""
+    if allowed is None:
+        yield
+        return
+    # These older switches also set the newer ones. The other way round, code that reads them would raise.
+    matmul, cudnn, before = torch.backends.cuda.matmul, torch.backends.cudnn, tf32_in_force()
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before["matmul"], before["conv"]
 
 
 def _keep_freed_memory() -> None:

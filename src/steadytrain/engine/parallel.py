@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from steadytrain.boundary.outputs import as_output
 from steadytrain.contracts import Loss, Output, Task
-from steadytrain.engine import shard_guards
+from steadytrain.engine import recurrent, shard_guards
+from steadytrain.engine.hardware import Precision, autocast, resolve_precision
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.torch_private import discard_wrapper
@@ -66,6 +67,12 @@ class Parallel:
         self._compiled: dict[Any, Any] = {}
         self._is_ddp = isinstance(self.module, DistributedDataParallel)
         self._wrappers = {self._trainable(): self.module} if self._is_ddp else {}
+
+    def autocast(self, precision: Precision) -> Any:
+        """A context for the model's forward passes, which can be entered again and again."""
+        if not self.on_host and resolve_precision(precision, self.device) == "bf16":
+            recurrent.exempt_from_bfloat16(self.model)
+        return autocast(precision, self.device)
 
     def forward(self) -> Any:
         """What to call on a batch, for its objective and its `Output`."""
@@ -171,6 +178,9 @@ class FullySharded(Parallel):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        if self.device.type == "mps":
+            raise UsageError("parallel=fsdp needs collectives, which MPS lacks. Use trainer.device=cpu.")
+        recurrent.keep_weights_in_place(module)
         mesh = init_device_mesh(self.device.type, (self.processes.count,))
         self._blocks: list[Any] = [fully_shard(block, mesh=mesh) for block in _blocks(module)]
         root = fully_shard(module, mesh=mesh, reshard_after_forward=False)

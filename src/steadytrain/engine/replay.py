@@ -1,5 +1,6 @@
 """Reruns the steps up to an incident, and has it diagnosed."""
 
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -13,22 +14,33 @@ from steadytrain.errors import UsageError
 from steadytrain.recorder import diagnosis
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.recorder.verdicts import Verdict
-from steadytrain.runs.folder import step_folders
+from steadytrain.runs.folder import RunFolder, step_folders
 from steadytrain.runs.snapshots import snapshot
 from steadytrain.runs.storage import read_state
+
+log = logging.getLogger(__name__)
+
+
+def starting_state(incident: Path) -> Path | None:
+    """One of its own, or else a checkpoint of its run. None stands for the run's beginning."""
+    step = read_incident(incident)["step"]
+    for folder in incident / "states", RunFolder(incident.resolve().parents[1]).checkpoints:
+        if states := {at: path for at, path in step_folders(folder).items() if at < step}:
+            # Two steps back if possible, to have an ordinary step to compare with.
+            return states[max((at for at in states if at < step - 1), default=step - 1)]
+    return None
 
 
 def replay(trainer: Trainer, incident: Path) -> str:
     """The trainer's folder must be a scratch one, since policies may write to it."""
     report, parallel = read_incident(incident), trainer.parallel
     step, turn = report["step"], report.get("turn", 0)
-    states = {at: path for at, path in step_folders(incident / "states").items() if at < step}
-    if not states:
-        raise UsageError(f"{incident} holds no state from before step {step}.")
-    # Two steps back if possible, to have an ordinary step to compare with.
-    start = max((at for at in states if at < step - 1), default=step - 1)
     torch.set_num_threads(report["threads"])
-    trainer.load(read_state(states[start], lazily=True))
+    if state := starting_state(incident):
+        trainer.load(read_state(state, lazily=True))
+    start, trainer.progress.stop_reason = trainer.progress.step, None  # a resume went on from a stop
+    if state is None or state.parent.parent != incident:
+        log.info("The incident holds no state, so steps %d to %d are run again.", start + 1, step)
     vars(trainer.recorder.rollbacks).update(report["ledger"])
     trainer.check()
     trainer.start_policies()

@@ -1,5 +1,6 @@
 """Everything that changes during training, by name. Resume, rollback and replay all load it."""
 
+import copy
 import logging
 from array import array
 from collections.abc import Callable, Mapping
@@ -14,12 +15,15 @@ from steadytrain.boundary import modes
 from steadytrain.boundary.media import from_plain, to_plain
 from steadytrain.boundary.modules import Buffers, Flags, load_weights
 from steadytrain.boundary.packing import copied, pack
+from steadytrain.boundary.placement import paths_on_device, put_on_device
 from steadytrain.contracts import MAIN, State, Stateful, StepResult, Task
 from steadytrain.engine.optimizers import Optimizers
 from steadytrain.improvement import is_step_tag
 from steadytrain.processes import Processes
 
 log = logging.getLogger(__name__)
+
+_HOST = torch.device("cpu")
 
 
 @dataclass
@@ -158,6 +162,7 @@ class Registry:
     averages: Callable[[], Mapping[Tensor, Tensor]]
     shared: Mapping[str, Stateful]  # the same in every process
     per_rank: Mapping[str, Stateful]
+    device: torch.device
 
     def __post_init__(self) -> None:
         self._beside_weights: dict[str, Stateful] = {
@@ -177,37 +182,69 @@ class Registry:
             **{name: part.state_dict() for name, part in {**self._beside_weights, **self.shared}.items()},
         }
         rank = {name: part.state_dict() for name, part in self.per_rank.items()}
-        return {"shared": _packed(shared), "rank": _packed(rank)}
+        return {"shared": _packed(shared, self.device), "rank": _packed(rank, self.device)}
 
     def load_state_dict(self, state: State) -> None:
         """Leaves `state` untouched, and shares nothing with it. A part that it lacks stays as it is."""
         shared = state["shared"]
-        _deal_out(shared, self._beside_weights)  # first, since a change of mode may move weights
-        load_weights(self.model, shared["model"])
+        _deal_out(shared, self._beside_weights, _HOST)  # first, since a change of mode may move weights
+        load_weights(self.model, _with_extra_state_placed(shared["model"], shared, self.model, self.device))
         self.optimizers.load_state_dict({key: copied(shared.get(key)) for key in Optimizers.STATE_KEYS})
-        _deal_out(shared, self.shared)
-        _deal_out(state["rank"], self.per_rank)
+        _deal_out(shared, self.shared, self.device)
+        _deal_out(state["rank"], self.per_rank, self.device)
 
 
-def _deal_out(saved: State, parts: Mapping[str, Stateful]) -> None:
+def _packed(parts: State, device: torch.device) -> State:
+    packed = {name: pack(part, f"The state of {name}") for name, part in parts.items()}
+    if device.type == "cpu":
+        return packed
+    # torch itself places weights and an optimizer's state.
+    ours = packed.keys() - {"model", "averages", "buffers", *Optimizers.STATE_KEYS}
+    unplaced = {name: packed[name] for name in sorted(ours)} | {
+        "model": _extra_state(packed.get("model", {}))
+    }
+    return packed | {
+        "on_device": {name: paths for name, part in unplaced.items() if (paths := paths_on_device(part))}
+    }
+
+
+def _deal_out(saved: State, parts: Mapping[str, Stateful], device: torch.device) -> None:
     for name, part in parts.items():
         if name in saved:
-            part.load_state_dict(copied(saved[name]))
+            part.load_state_dict(copied(_placed(saved[name], name, saved, part.state_dict, device)))
 
 
-def _packed(parts: State) -> State:
-    return {name: pack(part, f"The state of {name}") for name, part in parts.items()}
+def _placed(state: Any, name: str, saved: State, present: Callable[[], Any], device: torch.device) -> Any:
+    """A state from a CPU does not say what belongs on the device, so it follows the part's present one."""
+    if device.type == "cpu":
+        return state
+    if "on_device" in saved:
+        return put_on_device(state, saved["on_device"].get(name, ()), device)
+    return put_on_device(state, paths_on_device(pack(present(), f"The state of {name}")), device)
+
+
+def _extra_state(weights: State) -> State:
+    return {key: value for key, value in weights.items() if key.endswith("_extra_state")}
+
+
+def _with_extra_state_placed(weights: State, shared: State, model: nn.Module, device: torch.device) -> State:
+    if not (extra := _extra_state(weights)):
+        return weights
+    placed = copy.copy(weights)  # with its version metadata
+    placed.update(_placed(extra, "model", shared, model.state_dict, device))
+    return placed
 
 
 def load_for_scoring(
     model: nn.Module, task: Task | None, saved: State, weights: State, rank: int = 0
 ) -> None:
     """Puts in all that a validation saw of a state from disk."""
-    with modes.as_saved(model, saved["shared"].get("flags", {}).get("in_eval")):
-        Buffers(model).load_state_dict(saved["shared"].get("buffers", {}))
-        load_weights(model, weights)
+    shared, device = saved["shared"], next((one.device for one in model.parameters()), _HOST)
+    with modes.as_saved(model, shared.get("flags", {}).get("in_eval")):
+        Buffers(model).load_state_dict(shared.get("buffers", {}))
+        load_weights(model, _with_extra_state_placed(weights, shared, model, device))
     if task:
-        task.load_state_dict(copied(saved["ranks"][rank % len(saved["ranks"])]["task"]))
+        _deal_out(saved["ranks"][rank % len(saved["ranks"])], {"task": task}, device)
 
 
 def own_part(saved: State, processes: Processes) -> State:

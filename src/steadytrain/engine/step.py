@@ -18,9 +18,10 @@ from steadytrain.boundary.scalars import check_output, host_sum
 from steadytrain.boundary.side_effects import RunningState
 from steadytrain.contracts import MAIN, Batch, Loss, Media, Output, State, StepResult, Update
 from steadytrain.engine.frozen import FrozenTensors
-from steadytrain.engine.hardware import LossScaler, Precision, autocast
+from steadytrain.engine.hardware import LossScaler, Precision
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
+from steadytrain.engine.recurrent import recurrent_layers, reseed_dropout
 from steadytrain.engine.sums import OBJECTIVE, add_up
 from steadytrain.errors import UsageError
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
@@ -69,7 +70,8 @@ class Step:
         # If neither the update nor the judge looks at the gradients, that saves two passes over them.
         self.is_plain, self._judge_sees_gradients = type(update) is Update, judge_sees_gradients
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
-        self._autocast, self._on_host = autocast(precision, parallel.device), parallel.on_host
+        self._autocast, self._on_host = parallel.autocast(precision), parallel.on_host
+        self._recurrent = [] if parallel.on_host else recurrent_layers(self.model)
         self._running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
         self._checked_names: set[str] = set()
         self._is_rehearsal = False
@@ -218,6 +220,8 @@ class Step:
         self.media = {}
         self._carried: dict[Loss | None, State] = {}  # the task's state before each loss first ran
         self._running_state_before = self._running_state.copy()
+        if self._recurrent:
+            reseed_dropout(self._recurrent, self._parallel.device)
 
     def _call_update(self) -> None:
         if self._find_anomalies:

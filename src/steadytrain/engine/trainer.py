@@ -47,7 +47,7 @@ from steadytrain.engine.evaluation import Evaluation, Evaluator
 from steadytrain.engine.final_test import score_test_split
 from steadytrain.engine.first_check import check_first_step
 from steadytrain.engine.frozen import FrozenTensors
-from steadytrain.engine.hardware import Precision, synchronize
+from steadytrain.engine.hardware import Determinism, Precision, synchronize
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
 from steadytrain.engine.requests import Outcome, Policies, Requests, Signals
@@ -103,7 +103,8 @@ class Trainer:
     test: bool = True
     device: str = "auto"
     threads: Count | None = None
-    deterministic: bool = False
+    deterministic: Determinism = False
+    tf32: bool | None = None
     validate_every: Count | None = None
     validation_batches: Count | None = None
     debug: debugging.Debug | None = None
@@ -158,7 +159,7 @@ class Trainer:
             per_rank["extra_state"] = ExtraState(model)
         if self.parallel.shards_gradients:  # DDP gives every process the first one's buffers; FSDP does not
             per_rank["buffers"] = Buffers(model, persistent_too=True)
-        self.registry = Registry(model, optimizers, self.averages, shared, per_rank)
+        self.registry = Registry(model, optimizers, self.averages, shared, per_rank, self.parallel.device)
         self.unsaved = UnsavedAttributes(model, task, self.bindings.undriven)
 
         self.total_steps = startup.count_steps(

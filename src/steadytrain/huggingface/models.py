@@ -91,7 +91,13 @@ def _configured(
 
 def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
     model, report = source.load(
-        kind, "weights", config=config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
+        kind,
+        "weights",
+        config=config,
+        dtype=dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        use_kernels=False,  # on a GPU it would fetch the Hub's, which a resumed model would then lack
     )
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     modules = source.facts["new_modules"] = sorted({name.rpartition(".")[0] for name in new})

@@ -98,7 +98,7 @@ def describe_samples(
 
 def largest_gradients(model: nn.Module, among: Collection[Tensor], total: float) -> list[str]:
     norms = {
-        name: whole(weight.grad).double().norm().item()
+        name: whole(weight.grad).cpu().double().norm().item()
         for name, weight in model.named_parameters()
         if weight in among and weight.grad is not None
     }

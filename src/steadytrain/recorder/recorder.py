@@ -57,11 +57,11 @@ class Recorder:
             return
         state = self.ring.copy(state_dict())
         if self._incident is not None and self.incidents:
-            if self._incident <= step < self._incident + self._room:
+            if state and self._incident <= step < self._incident + self._room:
                 self.incidents.add_state(self._incident, step, state)
             if step >= self._incident + self.settings.after - 1:
                 self.close_incident()
-        if for_ring:
+        if for_ring and state:
             self.ring.add(step, state)
 
     # Verdicts

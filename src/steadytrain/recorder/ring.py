@@ -1,8 +1,15 @@
 """Recent states in host memory. Runs are exact, so a few are enough to reach any step."""
 
+import logging
+
 from steadytrain.contracts import Recording, State
 from steadytrain.processes import Processes
-from steadytrain.runs.snapshots import Copier
+from steadytrain.runs.snapshots import bytes_to_copy, snapshot
+
+log = logging.getLogger(__name__)
+
+_NONE_KEPT = "The recorder keeps none, so a replay will start from the last checkpoint before its incident."
+_KEPT_ANYWAY = "action=rollback cannot do without, so the recorder keeps the one or two that it needs."
 
 
 class Ring:
@@ -11,7 +18,7 @@ class Ring:
     def __init__(self, settings: Recording, processes: Processes) -> None:
         self._settings, self._processes = settings, processes
         self.states: dict[int, State] = {}
-        self._state_bytes = 1
+        self._state_bytes, self._has_warned = 1, False
 
     @property
     def bytes(self) -> int:
@@ -22,12 +29,23 @@ class Ring:
         """How many states fit into `max_megabytes`."""
         return int(self._settings.max_megabytes * 2**20 / self._state_bytes)
 
-    def copy(self, state: State) -> State:
-        copier = Copier()
-        state = copier.copy(state)
+    def copy(self, state: State) -> State | None:
+        """None if it is too large, unless a rollback needs it."""
         # Shards differ in size, and all processes must keep the same steps.
-        self._state_bytes = max(1, *self._processes.gather(copier.bytes))
-        return state
+        self._state_bytes = max(1, *self._processes.gather(bytes_to_copy(state)))
+        is_needed = self._settings.action == "rollback"
+        if not (self.budget or self._has_warned):
+            self._has_warned = True
+            log.warning(
+                "A state takes %.3g MB, which is over policy.spike.max_megabytes=%g. %s",
+                self._state_bytes / 2**20,
+                self._settings.max_megabytes,
+                _KEPT_ANYWAY if is_needed else _NONE_KEPT,
+            )
+        if self.budget or is_needed:
+            return snapshot(state)
+        self.states.clear()  # from before the optimizer had a state
+        return None
 
     def add(self, step: int, copy: State) -> None:
         self.states[step] = copy

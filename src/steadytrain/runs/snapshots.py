@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steadytrain.tensors import is_sharded, local_part, map_tensors
+from steadytrain.tensors import is_sharded, local_part, map_tensors, tensors_in
 
 
 class Copier:
@@ -30,9 +30,10 @@ class Copier:
 
         return map_tensors(copy_once, state)
 
-    @property
-    def bytes(self) -> int:
-        return sum(local_part(buffer).nbytes for buffer in self._buffers)
+
+def bytes_to_copy(state: Any) -> int:
+    dense = (one for one in tensors_in(state) if one.layout == torch.strided)
+    return sum({identity(one): local_part(one).nbytes for one in dense}.values())
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:

@@ -31,17 +31,15 @@ def main(options: Namespace) -> None:
             f"--{min(needless).replace('_', '-')} does not apply to a {type(run.task).__name__.lower()} run."
         )
     run.load(choose_checkpoint(run.folder, options.checkpoint), options.weights)
-    if isinstance(run.task, Translation):
-        vars(run.task).update(_given(options, _SEARCHING))
-        for line in run.task.translate(run.model, list(lines([_read(options)]))):
-            print(line)
-    else:
-        prompt = "" if options.prompt is None and options.input is None else _read(options)
-        print(
-            _continue(
-                run, prompt if (options.prompt or "").endswith("\n") else prompt.removesuffix("\n"), options
-            )
-        )
+    with run.rounding():
+        if isinstance(run.task, Translation):
+            vars(run.task).update(_given(options, _SEARCHING))
+            for line in run.task.translate(run.model, list(lines([_read(options)]))):
+                print(line)
+        else:
+            prompt = "" if options.prompt is None and options.input is None else _read(options)
+            prompt = prompt if (options.prompt or "").endswith("\n") else prompt.removesuffix("\n")
+            print(_continue(run, prompt, options))
 
 
 def _given(options: Namespace, names: tuple[str, ...]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from steadytrain.app.weights import choose_checkpoint
 from steadytrain.boundary.outputs import logits_of
 from steadytrain.data.locating import existing
 from steadytrain.data.predicting import Predictable
-from steadytrain.engine.hardware import autocast
 from steadytrain.errors import UsageError
 from steadytrain.files import replacing
 from steadytrain.spreadsheets import write_rows
@@ -67,9 +66,8 @@ def _opened(path: Path | None) -> Iterator[TextIO]:
 
 @torch.no_grad()
 def _outputs(run: SavedRun, inputs: Any) -> Tensor:
-    device = next(run.model.parameters()).device
-    inputs = to_device(inputs, device)
-    with autocast(run.config["trainer"]["precision"], device):
+    inputs = to_device(inputs, next(run.model.parameters()).device)
+    with run.rounding(), run.autocast():
         return logits_of(run.model(**inputs) if isinstance(inputs, dict) else run.model(inputs))
 
 

@@ -1,6 +1,7 @@
 """Rebuilds a run's data, task and model from its folder."""
 
 import logging
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from steadytrain.contracts import Output, Shard, State, Task
 from steadytrain.engine import Parallel
 from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.evaluation import Evaluator
-from steadytrain.engine.hardware import choose_device, configure_torch
+from steadytrain.engine.hardware import choose_device, configure_torch, using_tf32
 from steadytrain.engine.state import load_for_scoring
 from steadytrain.errors import UsageError, suggest
 from steadytrain.processes import Processes
@@ -156,13 +157,21 @@ class SavedRun:
                 f"The data has changed since {self.folder.path} was trained, so its scores would not compare."
             )
 
+    def rounding(self) -> AbstractContextManager[None]:
+        """The run's `trainer.tf32`."""
+        return using_tf32(self.config["trainer"].get("tf32"))
+
+    def autocast(self) -> Any:
+        return self._parallel.autocast(self.config["trainer"]["precision"])
+
     def evaluate(self, split: str, arrays_of_step: int | None = None) -> dict[str, float]:
         """Scores the loaded weights, and saves their arrays if a step number is given for the file."""
         configure_torch(*self._settings)
         evaluator = Evaluator(self._parallel, self.config["trainer"]["precision"], self.config["metrics"])
         stream = self.data.stream(split, self.config["seed"], Shard())
         try:
-            evaluation = evaluator.run(split, stream.one_pass(), keep_arrays=arrays_of_step is not None)
+            with self.rounding():
+                evaluation = evaluator.run(split, stream.one_pass(), keep_arrays=arrays_of_step is not None)
         finally:
             stream.close()
         assert evaluation is not None
