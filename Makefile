@@ -1,18 +1,25 @@
 PYTHON ?= python3
-# Another build: make setup TORCH="torch==2.13.0 --index-url ADDRESS"
-TORCH ?= torch==2.13.0
+# Another build: make setup TORCH="torch==2.13.0 --index-url ADDRESS". .venv remembers the choice.
+INSTALLED_TORCH := $(shell cat .venv/.torch 2>/dev/null)
+TORCH ?= $(or $(INSTALLED_TORCH),torch==2.13.0)
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint .constraints.txt
 EXTRAS := text,export,table,images,hf,wandb,mlflow,sweeps,dev
 
-.PHONY: help setup train test test-slow test-long lint bench tensorboard rename
+.PHONY: help setup train test test-slow test-long test-gpu lint bench tensorboard rename
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
 
 .venv/.ready: pyproject.toml .constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+ifneq ($(origin TORCH),file)
+# pip would take another build of the same version to be good enough.
+	$(BIN)/pip install --quiet --force-reinstall --no-deps $(TORCH)
+endif
 	$(BIN)/pip install --quiet $(TORCH)
+	printf '%s\n' '$(subst ','\'',$(TORCH))' > .venv/.torch
 	$(INSTALL) --editable '.[$(EXTRAS)]'
 	touch $@
 
@@ -23,13 +30,16 @@ train: .venv/.ready  ## Train; ARGS="optimizer=ntasgd" passes overrides
 	$(BIN)/python src/train.py $(ARGS)
 
 test: .venv/.ready  ## Run the tests
-	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n 2 -m 'not slow and not gpu' $(ARGS)
 
 test-slow: .venv/.ready  ## Run the slow tests; DATA=FOLDER adds those on real corpora
 	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 --dist worksteal -m 'slow and not long' $(ARGS)
 
 test-long: .venv/.ready  ## Train two recipes for minutes, which CI has no time for; DATA as above
 	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m long $(ARGS)
+
+test-gpu: .venv/.ready  ## Check a GPU, and print a table for a bug report; DEVICE=mps or cpu checks those
+	$(BIN)/pytest -m gpu --device $(DEVICE) --tb=short $(ARGS)
 
 lint: .venv/.ready  ## Check style, types and the import rules
 	$(BIN)/ruff check .

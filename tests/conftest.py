@@ -6,9 +6,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from pathlib import Path
 
 import pytest
-import torch
 
 pytest.register_assert_rewrite("helpers")
+pytest_plugins = ["gpu_table"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,8 +33,3 @@ def corpora():
     if not os.environ.get("STEADYTRAIN_DATA"):
         pytest.skip("needs the real corpora: make test-slow DATA=FOLDER")
     return Path(os.environ["STEADYTRAIN_DATA"])
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")

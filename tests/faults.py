@@ -1,8 +1,13 @@
 """Faults that a child process brings on itself."""
 
+import errno
+import fcntl
+import multiprocessing
 import os
+import platform
 import resource
 import signal
+import stat
 import sys
 
 import psutil
@@ -29,8 +34,9 @@ def limit_file_size(size):
 
 
 def cap_memory():
-    most = psutil.Process().memory_info().vms + 2**29
-    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    if sys.platform == "linux":  # macOS has no such limit
+        most = psutil.Process().memory_info().vms + 2**29
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
 
 
 def ignore_hangups():
@@ -43,6 +49,26 @@ def without_a_network():
             raise SystemExit("The run has asked for the network.")
 
     sys.addaudithook(hook)
+
+
+def spawn_workers():
+    """As on macOS."""
+    multiprocessing.set_start_method("spawn", force=True)
+
+
+def plain_file_system(machine="here"):
+    """One without flock, which cannot sync a folder, as seen from a machine of this name."""
+    fsync = os.fsync
+
+    def sync_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        fsync(descriptor)
+
+    def no_lock(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    os.fsync, fcntl.flock, platform.node = sync_files_only, no_lock, lambda: machine
 
 
 def hide_private_methods():

@@ -8,11 +8,13 @@ import os
 import re
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections import deque
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial, wraps
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ import torch
 from hydra._internal.hydra import Hydra
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from steadytrain.engine.requests import stop_signals
 from steadytrain.runs.storage import read_state
 from steadytrain.tools import cli
 from toys import Points
@@ -28,6 +31,12 @@ from toys import Points
 # Hydra composes each config a second time only to look for `hydra.mode`, which no test sets.
 # That is a third of a small run. Tests that start src/train.py itself still pay it.
 Hydra.get_mode = lambda *arguments, **keywords: None
+
+# No variable hides an Apple GPU, so it goes with the one that hides CUDA's.
+_has_mps = torch.backends.mps.is_available
+torch.backends.mps.is_available = wraps(_has_mps)(
+    lambda: os.environ.get("CUDA_VISIBLE_DEVICES") != "" and _has_mps()
+)
 
 ROOT = Path(__file__).parents[1]
 TRAIN = ROOT / "src" / "train.py"
@@ -68,6 +77,8 @@ DATES = (
 )
 # A policy that sends real signals when the environment says so, and so is the same config in every run.
 SIGNALLER = "+policy.signaller._target_=toys.Signaller"
+SIGNALLED = 128 + signal.SIGUSR1  # its exit code, which differs between systems
+ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
 
 
 class Result(NamedTuple):
@@ -80,7 +91,7 @@ def command(*words, expect=0):
     """`steadytrain WORDS`, in this process."""
     out, err, code = io.StringIO(), io.StringIO(), 0
     argv, environment = sys.argv, dict(os.environ)
-    handlers = {number: signal.getsignal(number) for number in (1, 2, 10, 12, 15)}
+    handlers = {number: signal.getsignal(number) for number in {*stop_signals(), signal.SIGHUP}}
     sys.argv = ["steadytrain", *map(str, words)]
     try:
         with redirect_stdout(out), redirect_stderr(err):
@@ -117,7 +128,7 @@ def _child(words, environment, folder, log, prepare):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     if prepare:
         prepare()
     sys.argv = ["steadytrain", *words]
@@ -157,14 +168,14 @@ class Process:
         self._process.join()
 
 
-def two_processes(*overrides, expect=0, prepare=None, **environment):
+def in_processes(count, *overrides, expect=0, prepare=None, **environment):
     """What `torchrun` gives, in a third of the time: the workers are forked, and this process holds their store."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
-    group |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": "lo", **environment}
+    group |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, **ON_LOOPBACK, **environment}
     workers = [
         Process("train", *overrides, prepare=prepare, RANK=rank, LOCAL_RANK=rank, **group)
-        for rank in range(2)
+        for rank in range(count)
     ]
     try:
         code = max(worker.wait() != 0 for worker in workers)
@@ -176,12 +187,15 @@ def two_processes(*overrides, expect=0, prepare=None, **environment):
     return Result(code, output, output)
 
 
+two_processes = partial(in_processes, 2)
+
+
 def torchrun(*overrides, processes=2, expect=0, script=TRAIN, **environment):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = {
         **os.environ,
-        "GLOO_SOCKET_IFNAME": "lo",
+        **ON_LOOPBACK,
         **{key: str(value) for key, value in environment.items()},
     }
     done = subprocess.run(
@@ -287,7 +301,7 @@ def stop_and_resume(monkeypatch, step, *overrides, like):
     """With SIGNALLER among the overrides. The run must end as the one in the folder `like`."""
     with monkeypatch.context() as patch:
         patch.setenv("SIGNAL_AT", str(step))
-        train(*overrides, "run_dir=stopped", expect=138)
+        train(*overrides, "run_dir=stopped", expect=SIGNALLED)
     train(*overrides, "run_dir=stopped")
     assert_same_run(like, "stopped")
 

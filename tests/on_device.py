@@ -1,6 +1,7 @@
 """Code as a user would write it for a GPU."""
 
 import os
+import warnings
 from collections import UserDict
 from dataclasses import dataclass
 
@@ -9,8 +10,27 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
+from helpers import OWN
 from steadytrain.contracts import Alarm, Output, Policy, Task, Update
+from steadytrain.engine import Parallel
 from steadytrain.errors import UsageError
+
+ROLLING_BACK = (
+    "+policy.alarm._target_=on_device.AlarmAtStep5",
+    "policy.spike.action=rollback",
+    "policy.spike.every=2",
+    "policy.spike.lookback=1",
+)
+SHORT = ("trainer.steps_per_epoch=4", "trainer.max_epochs=2")
+OWN_CODE = (
+    *OWN,
+    *SHORT,
+    "data.collate=on_device.collate",
+    "model._target_=on_device.Recurrent",
+    "task=custom",
+    "task._target_=on_device.Centred",
+)
+STATEFUL = ("+policy.sum._target_=on_device.WeightSum", "update._target_=on_device.Smoothed")
 
 
 class Graph:
@@ -126,6 +146,37 @@ class Cumulative(nn.Linear):
 
     def forward(self, points):
         return super().forward(points).cumsum(1)
+
+
+class Pooling(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 36)
+
+    def forward(self, points):
+        return F.adaptive_avg_pool2d(super().forward(points).view(-1, 1, 6, 6), (1, 3)).flatten(1)
+
+
+class AlwaysDDP(Parallel):
+    """A single process would otherwise go without."""
+
+    def _wrap(self, module):
+        return nn.parallel.DistributedDataParallel(
+            module, find_unused_parameters=True, gradient_as_bucket_view=True
+        )
+
+
+class CudaWaits(Policy):
+    """Logs how often torch has warned in a step that the host waits. It leaves warnings changed."""
+
+    def step_started(self, event):
+        self.waits = []
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *rest: self.waits.append("synchronizing CUDA" in str(message))
+        torch.cuda.set_sync_debug_mode("warn")
+
+    def step_finished(self, event):
+        torch.cuda.set_sync_debug_mode("default")
+        return {"time/waits": sum(self.waits)}
 
 
 def unwelcome():

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -155,3 +156,34 @@ def test_a_renamed_fork_follows_the_guide_and_passes_lint_and_tests():
     shell(
         "make lint && make test ARGS='-k \"format_1 or mistake or a_seed or signal_saves or download\"'", fork
     )
+
+
+def wheel_of_torch(build):
+    Path(build).mkdir()
+    with zipfile.ZipFile(f"{build}/torch-2.13.0+{build}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("torch.py", f"print({build!r})")
+        files = {
+            "METADATA": f"Metadata-Version: 2.1\nName: torch\nVersion: 2.13.0+{build}\n",
+            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            "RECORD": "",
+        }
+        for name, text in files.items():
+            wheel.writestr(f"torch-2.13.0+{build}.dist-info/{name}", text)
+    return f"TORCH=\"'torch>=2.13' --isolated --no-index --find-links {build}\""
+
+
+@pytest.mark.slow
+def test_make_setup_swaps_the_build_of_torch_and_keeps_the_choice():
+    for name in "Makefile", "pyproject.toml", ".constraints.txt":
+        shutil.copy(ROOT / name, name)
+
+    def build_after(choice):
+        shell(f"make setup INSTALL=true PYTHON={sys.executable} {choice}")
+        return shell("python -c 'import torch'").strip()
+
+    assert [*map(build_after, (wheel_of_torch("cpu"), wheel_of_torch("cu130"), ""))] == [
+        "cpu",
+        "cu130",
+        "cu130",
+    ]
+    assert "--find-links cu130" in shell("make --dry-run setup")

@@ -114,7 +114,8 @@ class SlopeTask(Task):
 
 
 class Signaller(Policy):
-    """SIGNAL_AT lists steps after which this process sends itself SIGNAL; HOLD_AT waits for the file `go`;
+    """SIGNAL_AT lists steps after which this process sends itself SIGNAL; HOLD_AT waits for the file `go`,
+    or for HOLD_UNTIL_SIGNAL;
     FAIL_AT raises in the middle of a step.
     """
 
@@ -124,15 +125,23 @@ class Signaller(Policy):
         if os.environ.get("ONLY_IN", "") not in str(self.folder):
             return
         if str(event.step) == os.environ.get("HOLD_AT"):
-            Path(f"holding-{os.getpid()}").touch()
-            while not Path("go").exists():
-                time.sleep(0.005)
+            self.hold(os.environ.get("HOLD_UNTIL_SIGNAL"))
         if str(event.step) in os.environ.get("SIGNAL_AT", "").split(","):
             if once := os.environ.get("ONLY_ONCE"):
                 if Path(once).exists():
                     return
                 Path(once).touch()
             os.kill(os.getpid(), getattr(signal, os.environ.get("SIGNAL", "SIGUSR1")))
+
+    def hold(self, name):
+        if name:  # which is then passed on to the run's own handler
+            number = getattr(signal, name)
+            handler = signal.signal(number, lambda *caught: (handler(*caught), Path("go").touch()))
+        Path(f"holding-{os.getpid()}").touch()
+        while not Path("go").exists():
+            time.sleep(0.005)
+        if name:
+            Path("go").unlink()
 
     def run_started(self, event):
         self.folder = event.folder
@@ -249,3 +258,10 @@ def picky_mlp(input_size, output_size, hidden_size, **others):
     if os.environ.get("FAIL_WITH_SIZE") == str(hidden_size):
         raise MemoryError("no room")
     return nn.Sequential(nn.Linear(4, hidden_size), nn.ReLU(), nn.Linear(hidden_size, output_size))
+
+
+class Notes(Policy):
+    """Writes to the working folder, as code does that counts on hydra.job.chdir."""
+
+    def epoch_started(self, event):
+        Path("notes.txt").touch()

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from steadytrain._aliases import AliasFinder
+from steadytrain.app.resolvers import register_resolvers as _register_resolvers
 
 if TYPE_CHECKING:
     from steadytrain.api import Run, fit, load
@@ -13,6 +14,7 @@ __all__ = ["Run", "fit", "load"]
 __version__ = "0.1.0"
 
 sys.meta_path.append(AliasFinder())
+_register_resolvers()  # for `hydra.compose` in a notebook
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,13 +19,15 @@ from steadytrain.app.borrowing import borrowed_process
 from steadytrain.app.building import build
 from steadytrain.app.checking import interpolated_keys, resolve
 from steadytrain.app.components import Config, timeout_in
-from steadytrain.app.composing import compose_config, register_resolvers
+from steadytrain.app.composing import compose_config
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.lazy import lazy_names, materialise
 from steadytrain.app.origins import trace_origins
+from steadytrain.app.resolvers import register_resolvers
 from steadytrain.app.saved_config import read_config
 from steadytrain.app.script import ROOT, load_script
+from steadytrain.app.slurm import refuse_copies
 from steadytrain.app.weights import choose_checkpoint
 from steadytrain.boundary import modes
 from steadytrain.boundary.modules import Buffers
@@ -155,6 +158,7 @@ def fit(
         policies=policies,
     )
     arguments = _arguments(overrides, objects, config_dir)
+    refuse_copies(arguments, shlex.join(sys.argv))
     invocation = Invocation(
         "steadytrain.fit",
         shlex.join(["steadytrain.fit", *overrides]),

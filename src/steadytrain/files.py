@@ -1,8 +1,11 @@
 """Durable writes, checksums and locks."""
 
+import errno
 import fcntl
+import functools
 import hashlib
 import json
+import logging
 import math
 import os
 import threading
@@ -13,7 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import WriteError
+from steadytrain.leases import LAPSE_SECONDS, Lease
 from steadytrain.limits import JSON_BYTES, parse_json, read_limited
+
+log = logging.getLogger(__name__)
+
+# How file systems say that they cannot do a thing at all. 524 is Linux's own ENOTSUPP, which NFS lets out.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524}
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 @contextmanager
@@ -29,6 +43,13 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED or not path.is_dir():
+            raise
+        _warn_once(
+            "This file system cannot sync a folder, so a power cut may lose the newest checkpoint. "
+            "A resume would then use the one before."
+        )
     finally:
         os.close(descriptor)
 
@@ -86,46 +107,70 @@ _held: set["Lock"] = set()
 
 
 class Lock:
-    """An exclusive lock that the kernel releases when its process dies."""
+    """An exclusive lock that the kernel releases when its process dies; or where it has none, a `Lease`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
+        self._lease: Lease | None = None
 
     def acquire(self, patience: float = 0.5) -> bool:
         """The default patience outlasts another process's `is_held`."""
         with writing(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + patience
-        while not _try_lock(descriptor, fcntl.LOCK_EX):
-            if time.monotonic() >= deadline:
-                os.close(descriptor)
-                return False
-            time.sleep(0.02)
+            deadline = time.monotonic() + patience
+            while not self._take(descriptor):
+                if time.monotonic() >= deadline:
+                    os.close(descriptor)
+                    return False
+                time.sleep(0.02)
         self._descriptor = descriptor
         _held.add(self)
         return True
 
+    def _take(self, descriptor: int) -> bool:
+        if (is_locked := _try_lock(descriptor, fcntl.LOCK_EX)) is not None:
+            return is_locked
+        _warn_once(
+            "This file system has no flock, so lease files keep other processes out. One that is left by a process "
+            f"killed on another machine lapses after {LAPSE_SECONDS:g} seconds."
+        )
+        lease = Lease(self._path)
+        if is_taken := lease.take():
+            self._lease = lease
+        return is_taken
+
     def release(self) -> None:
+        if self._lease:
+            self._lease.release()
         if self._descriptor is not None:
             os.close(self._descriptor)
-            self._descriptor = None
-            _held.discard(self)
+        self._descriptor = self._lease = None
+        _held.discard(self)
 
     def is_held(self) -> bool:
         try:
             with self._path.open("rb") as file:
-                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+                is_free = _try_lock(file.fileno(), fcntl.LOCK_SH)
+            return Lease(self._path).is_held() if is_free is None else not is_free
         except FileNotFoundError:
             return False
 
+    def is_lost(self) -> bool:
+        return self._lease is not None and self._lease.is_lost()
 
-def _try_lock(descriptor: int, kind: int) -> bool:
+
+def _try_lock(descriptor: int, kind: int) -> bool | None:
+    """None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return None
     return True
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from helpers import (
     POINTS,
+    SIGNALLED,
     SIGNALLER,
     assert_same_run,
     fingerprint,
@@ -38,10 +39,10 @@ def test_data_that_has_only_moved_resumes_by_either_command(monkeypatch):
         Path(folder, "70.txt").write_text(text)
     train(*run, "+data.train.root=first", "run_dir=straight")
     monkeypatch.setenv("SIGNAL_AT", "4,8")
-    train(*run, "+data.train.root=first", "run_dir=run", expect=138)
+    train(*run, "+data.train.root=first", "run_dir=run", expect=SIGNALLED)
     assert "data.train.root: first -> other" in refused("train", "resume=run", "data.train.root=other")
     shutil.copytree("first", "copy")
-    train("resume=run", "data.train.root=copy", expect=138)
+    train("resume=run", "data.train.root=copy", expect=SIGNALLED)
     shutil.move("copy", "moved")
     Path("copy").mkdir()
     train(*run, "+data.train.root=moved", "run_dir=run")

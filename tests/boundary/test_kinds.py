@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import ordinary
 from helpers import (
     OWN,
+    SIGNALLED,
     SIGNALLER,
     Process,
     assert_same_run,
@@ -136,6 +137,6 @@ def test_any_combination_equals_a_plain_loop_and_its_own_resume(seed, monkeypatc
     steps, how = len(values("straight", "train/lr")), draw.choice(["SIGNAL_AT", "FAIL_AT"])
     with monkeypatch.context() as patch:
         patch.setenv(how, str(draw.randint(2, steps - 1)))
-        train(*run, "run_dir=stopped", expect=138 if how == "SIGNAL_AT" else 1)
+        train(*run, "run_dir=stopped", expect=SIGNALLED if how == "SIGNAL_AT" else 1)
     train(*run, "run_dir=stopped")
     assert_same_run("straight", "stopped")

@@ -24,18 +24,12 @@ from helpers import (
     two_processes,
     values,
 )
+from on_device import OWN_CODE, ROLLING_BACK, SHORT, STATEFUL
 from steadytrain.engine.hardware import choose_device
 from steadytrain.errors import UsageError
 from toys import draw_bars
 
 ON_DEVICE = ("trainer.device=cuda", "+policy.waits._target_=pretend.Waits", SIGNALLER)
-ROLLING_BACK = (
-    "+policy.alarm._target_=on_device.AlarmAtStep5",
-    "policy.spike.action=rollback",
-    "policy.spike.every=2",
-    "policy.spike.lookback=1",
-)
-SHORT = ("trainer.steps_per_epoch=4", "trainer.max_epochs=2")
 TABLE = ("data=table", "data.path=table.csv", "data.batch_size=8", "model.dropout=0.1", *COMMON)
 # Each kind of task, with the tool that predicts for it.
 TASKS = {
@@ -61,14 +55,6 @@ TASKS = {
         ("generate", "run", "--prompt", "3 May 2001", "--beam", "2", "--length-penalty", "3"),
     ),
 }
-OWN_CODE = (
-    *OWN,
-    *SHORT,
-    "data.collate=on_device.collate",
-    "model._target_=on_device.Recurrent",
-    "task=custom",
-    "task._target_=on_device.Centred",
-)
 
 
 def on_device(*words, expect=0, **environment):
@@ -105,8 +91,7 @@ def test_each_task_trains_rolls_back_resumes_and_predicts_with_one_wait_a_step(k
 
 @pytest.mark.slow
 def test_a_users_batches_and_tensors_are_where_they_belong_and_cudnns_dropout_resumes():
-    stateful = ("+policy.sum._target_=on_device.WeightSum", "update._target_=on_device.Smoothed")
-    stop_and_resume_on_device(*OWN_CODE, "+model.dropout=0.5", *stateful, *ROLLING_BACK)
+    stop_and_resume_on_device(*OWN_CODE, "+model.dropout=0.5", *STATEFUL, *ROLLING_BACK)
     assert "bit-identical" in on_device("train", "replay=run/incidents/step_000000005")
     assert f'"val/loss": {record("run")["best"]["value"]}' in on_device("evaluate", "run")
 

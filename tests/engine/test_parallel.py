@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from helpers import (
     DATES,
     LANGUAGE,
+    ON_LOOPBACK,
     POINTS,
     SIGNALLER,
     TRAIN,
@@ -157,7 +157,7 @@ def test_two_agents_survive_a_killed_worker():
     ]
     environment = {
         **os.environ,
-        "GLOO_SOCKET_IFNAME": "lo",
+        **ON_LOOPBACK,
         "SIGNAL": "SIGKILL",
         "SIGNAL_AT": "9",
         "ONLY_RANK": "1",
@@ -190,35 +190,6 @@ def test_a_strangers_shard_index_runs_none_of_their_code():
     with pytest.raises(pickle.UnpicklingError):
         load_shards({}, Path())
     assert not Path("owned").exists()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize(
-    "base", [LANGUAGE, (*DATES, "trainer.max_epochs=3")], ids=["language", "translation"]
-)
-def test_cuda_resumes_exactly(base, precision, monkeypatch):
-    overrides = (
-        *base,
-        "trainer.device=cuda",
-        "trainer.deterministic=true",
-        f"trainer.precision={precision}",
-        SIGNALLER,
-    )
-    train(*overrides, "run_dir=straight")
-    monkeypatch.setenv("SIGNAL_AT", "7")
-    train(*overrides, "run_dir=stopped", expect=138)
-    train("resume=stopped")
-    assert_same_run("straight", "stopped")
-
-
-@pytest.mark.gpu
-def test_cuda_follows_the_cpu_and_logs_its_memory():
-    base = [one for one in EXACT["samples"] if one != "policy.memory=null"]
-    train(*base, "run_dir=cpu")
-    train(*base, "trainer.device=cuda", "run_dir=cuda")
-    assert_close_runs("cuda", "cpu")
-    assert 0 < values("cuda", "memory/cuda_peak_allocated_mb")[-1] <= torch.cuda.max_memory_reserved() / 2**20
 
 
 @pytest.mark.slow

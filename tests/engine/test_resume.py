@@ -9,6 +9,7 @@ from helpers import (
     DATES,
     LANGUAGE,
     POINTS,
+    SIGNALLED,
     SIGNALLER,
     assert_same_run,
     command,
@@ -34,7 +35,7 @@ def interrupt_at(monkeypatch, steps, *overrides, run="stopped"):
     """Signals the run after each of the steps, and repeats its command until it ends."""
     monkeypatch.setenv("SIGNAL_AT", ",".join(map(str, steps)))
     stops = 0
-    while train(*overrides, f"run_dir={run}", expect=None).code == 138:
+    while train(*overrides, f"run_dir={run}", expect=None).code == SIGNALLED:
         stops += 1
         assert stops <= len(steps)
     monkeypatch.delenv("SIGNAL_AT")
@@ -46,7 +47,7 @@ def test_a_stop_at_every_step_of_two_epochs(monkeypatch):
     train(*TWO_EPOCHS, "run_dir=straight")
     for step in range(1, 11):
         monkeypatch.setenv("SIGNAL_AT", str(step))
-        train(*TWO_EPOCHS, f"run_dir=at{step}", expect=138)
+        train(*TWO_EPOCHS, f"run_dir=at{step}", expect=SIGNALLED)
         assert (record(f"at{step}")["status"], record(f"at{step}")["step"]) == ("interrupted", step)
         train(f"resume=at{step}")
         assert_same_run("straight", f"at{step}")
@@ -125,7 +126,7 @@ def test_combinations_of_optimizer_scheduler_and_policy(seed, monkeypatch):
 def test_a_stop_during_validation(monkeypatch):
     train(*POINTS, "run_dir=straight")
     monkeypatch.setenv("SIGNAL_AT_SAMPLE", "1:20")
-    train(*POINTS, "run_dir=stopped", expect=138)
+    train(*POINTS, "run_dir=stopped", expect=SIGNALLED)
     assert (record("stopped")["step"], lines("stopped", "epoch")) == (6, [])
     monkeypatch.delenv("SIGNAL_AT_SAMPLE")
     train("resume=stopped")

@@ -11,6 +11,7 @@ import toys
 from helpers import (
     COMMON,
     DATES,
+    SIGNALLED,
     SIGNALLER,
     assert_same_run,
     checkpoint_steps,
@@ -149,9 +150,9 @@ def test_a_stop_before_or_during_a_validation_changes_nothing(monkeypatch):
     train(*RANKED, "run_dir=straight")
     monkeypatch.setenv("SIGNAL_AT", "4,5,12")
     for _ in range(3):
-        train(*RANKED, "run_dir=stopped", expect=138)
+        train(*RANKED, "run_dir=stopped", expect=SIGNALLED)
     monkeypatch.setenv("SIGNAL_AT_SAMPLE", "2:20")  # in the second set's second batch
-    train(*RANKED, "run_dir=stopped", expect=138)
+    train(*RANKED, "run_dir=stopped", expect=SIGNALLED)
     assert record("stopped")["step"] == 12
     monkeypatch.delenv("SIGNAL_AT_SAMPLE")
     train(*RANKED, "run_dir=stopped")
@@ -161,7 +162,7 @@ def test_a_stop_before_or_during_a_validation_changes_nothing(monkeypatch):
 
 def test_a_validation_that_was_logged_but_not_saved_is_logged_once(monkeypatch):
     monkeypatch.setenv("SIGNAL_AT", "8")
-    train(*RANKED, "run_dir=run", expect=138)
+    train(*RANKED, "run_dir=run", expect=SIGNALLED)
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"axis": "step", "step": 8, "epoch": 1, "val/loss_step": 9.0}\n')
     train(*RANKED, "run_dir=run")

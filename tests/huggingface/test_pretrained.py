@@ -13,6 +13,7 @@ import steadytrain
 from faults import without_a_network
 from helpers import (
     COMMON,
+    SIGNALLED,
     SIGNALLER,
     Process,
     assert_same_run,
@@ -101,7 +102,7 @@ def test_it_trains_resumes_without_its_source_and_exports(kind, lora, monkeypatc
     assert "Changed in training" not in train(*overrides, "run_dir=straight").err
     with monkeypatch.context() as patch:
         patch.setenv("SIGNAL_AT", "3")
-        train(*overrides, "run_dir=stopped", expect=138)
+        train(*overrides, "run_dir=stopped", expect=SIGNALLED)
     shutil.move(kind, "elsewhere")
     train("resume=stopped")
     assert_same_run("straight", "stopped")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import POINTS, SIGNALLER, Process, assert_same_run, record, refused, train, values
+from helpers import POINTS, SIGNALLED, SIGNALLER, Process, assert_same_run, record, refused, train, values
 from steadytrain.loggers import trackers
 
 DIARY = "+logger.diary._target_=watchers.Diary"
@@ -32,7 +32,7 @@ def test_a_logger_follows_resumes_and_rollbacks(monkeypatch):
         "policy.spike.every=4",
     )
     monkeypatch.setenv("SIGNAL_AT", "3")
-    train(*RANDOM, *alarm, DIARY, "run_dir=run", expect=138)
+    train(*RANDOM, *alarm, DIARY, "run_dir=run", expect=SIGNALLED)
     monkeypatch.delenv("SIGNAL_AT")
     train("resume=run")
     run_id = record("run")["id"]
@@ -75,7 +75,7 @@ def test_a_failing_logger_ends_no_run_and_changes_no_number(monkeypatch):
 def kill_and_resume(logger):
     overrides = (*GALLERY, f"logger={logger}", "run_dir=outputs/run")
     Process("train", *overrides, SIGNAL_AT=10, SIGNAL="SIGKILL").wait(-9)
-    Process("train", *overrides, SIGNAL_AT=11).wait(138)
+    Process("train", *overrides, SIGNAL_AT=11).wait(SIGNALLED)
     last = Process("train", "resume=outputs/run", "trainer.max_epochs=3")
     last.wait(0)
     assert "has failed" not in last.output

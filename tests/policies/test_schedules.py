@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from helpers import POINTS, ROOT, SIGNALLER, assert_same_run, refused, state, train, values
+from helpers import POINTS, ROOT, SIGNALLED, SIGNALLER, assert_same_run, refused, state, train, values
 from steadytrain import policies
 from steadytrain.contracts import EpochFinished
 
@@ -63,7 +63,7 @@ def test_the_reference_values(case):
 )
 def test_the_driven_value_sets_the_size_of_the_update_also_after_a_resume(overrides, sizes, monkeypatch):
     monkeypatch.setenv("SIGNAL_AT", "5")
-    train(*SLOPE, *overrides.split(), "run_dir=run", expect=138)
+    train(*SLOPE, *overrides.split(), "run_dir=run", expect=SIGNALLED)
     train("resume=run", "trust=true")
     assert [before - after for before, after in pairwise(values("run", "train/loss_step"))] == pytest.approx(
         sizes, rel=1e-4
@@ -78,7 +78,7 @@ def test_a_dropout_rate_and_a_loss_weight_are_driven_also_after_a_resume(monkeyp
         "policy.switch.epoch_to_value={2:0.5,3:0.1}",
     )
     gain = ("+policy@policy.gain=switch", "policy.gain.target=task.gain", "policy.gain.epoch_to_value={2:3}")
-    train(*SLOPE, *dropout, *gain, "run_dir=run", expect=138)
+    train(*SLOPE, *dropout, *gain, "run_dir=run", expect=SIGNALLED)
     train("resume=run")
     assert values("run", "train/loss_step/dropped") == pytest.approx(
         [0, 0, 0, 0, 0.5, 0.5, 0.1, 0.1], abs=0.02

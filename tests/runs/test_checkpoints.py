@@ -9,6 +9,7 @@ import torch
 
 from helpers import (
     POINTS,
+    SIGNALLED,
     SIGNALLER,
     Process,
     checkpoint_steps,
@@ -70,7 +71,7 @@ def test_a_save_reads_no_more_for_many_kept_checkpoints_and_the_end_prunes(monke
     train(*POINTS, *often, SIGNALLER, "trainer.max_epochs=8", "run_dir=run")
     del reads[:]
     monkeypatch.setenv("SIGNAL_AT", "72")
-    train("resume=run", "trainer.max_epochs=13", expect=138)
+    train("resume=run", "trainer.max_epochs=13", expect=SIGNALLED)
     assert len(reads) < 6 * 72  # at the start and the end, and not at each of 24 saves
     assert [one["step"] for one in record("run")["checkpoints"]] == checkpoint_steps("run")
     assert checkpoint_steps("run")[-60:] == list(range(13, 73))

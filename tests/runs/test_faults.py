@@ -18,6 +18,7 @@ from helpers import (
     LANGUAGE,
     POINTS,
     ROOT,
+    SIGNALLED,
     SIGNALLER,
     TRAIN,
     Process,
@@ -48,7 +49,7 @@ def straight(tmp_path_factory):
 def paused(monkeypatch):
     """Stopped after step 9, with checkpoints of steps 6, 8 and 9."""
     monkeypatch.setenv("SIGNAL_AT", "9")
-    train(*RUN, "run_dir=run", expect=138)
+    train(*RUN, "run_dir=run", expect=SIGNALLED)
     monkeypatch.delenv("SIGNAL_AT")
 
 

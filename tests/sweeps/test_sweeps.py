@@ -5,6 +5,7 @@ import sqlite3
 import statistics
 from pathlib import Path
 
+import joblib
 import pytest
 from scipy import stats
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
@@ -133,7 +134,7 @@ def test_joblib_shares_out_the_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert start("-m", *BASE, "seed=0,1", "launcher=joblib").wait(300) == 0
     assert {record(job)["provenance"]["threads"] for job in jobs("sweep")} == {
-        max(1, len(os.sched_getaffinity(0)) // 2)
+        max(1, joblib.cpu_count() // 2)
     }
 
 

@@ -1,5 +1,6 @@
 """The command line, before Hydra reads it."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 
 from steadytrain.app.components import COMPONENTS, Config, entries
+from steadytrain.app.headers import check_headers
 from steadytrain.app.history import BranchPoint, find_point
 from steadytrain.app.saved_code import check_usable
 from steadytrain.app.trust import check_trusted, read_trusted
@@ -46,6 +48,19 @@ def _apart(override: str) -> list[str]:
     return [f"+policy@policy.{name}={name}" for name in names] or [override]
 
 
+def _with_run_dir(overrides: list[str]) -> list[str]:
+    """In the place of Hydra's key for it, by which Hydra would make the folder before a job had checked it."""
+    kept = [one for one in overrides if key_of(one) != "hydra.run.dir"]
+    chosen = [one.partition("=")[2] for one in overrides if one not in kept]
+    if (
+        not chosen or os.path.normpath(chosen[-1].strip("'\"")) == "."
+    ):  # the habit that turns Hydra's folder off
+        return kept
+    if "run_dir" in map(key_of, kept):
+        raise UsageError("hydra.run.dir is another name for run_dir. Give only one of them.")
+    return [*kept, f"run_dir={chosen[-1]}"]
+
+
 def quoted(value: str) -> str:
     return "'" + value.replace("'", "\\'") + "'"
 
@@ -64,7 +79,7 @@ class Arguments:
             if max(accumulate((one in "[{(") - (one in "]})") for one in override)) > DEPTH:
                 raise too_deep(f"The override of {key_of(override)[:80]}")
         arguments = cls([word for word in words if word not in overrides], overrides)
-        arguments.overrides = [arguments._quote(override) for override in overrides]
+        arguments.overrides = [arguments._quote(override) for override in _with_run_dir(overrides)]
         policies = [override for override in overrides if key_of(override) == "policy"]
         if len({override.startswith("+") for override in policies}) > 1:
             raise UsageError(
@@ -110,12 +125,17 @@ class Arguments:
         return (self.value(key) or "").lower() == "true"
 
     def check_files(self, conf: Path) -> None:
-        """Holds the config files that the command names to the limits, before Hydra reads them."""
-        names = [self.flag("--config-name") or "train"]
+        """Holds the config files that the command names to the limits, before Hydra reads them, and their headers."""
+        names, placed_by_header = [self.flag("--config-name") or "train"], []
         for override in self.overrides:
             group, choices = key_of(override).partition("@")[0], override.partition("=")[2]
-            names += [f"{group}/{choice}" for choice in re.findall(r"[\w./-]+", choices)[:100]]
+            chosen = [f"{group}/{choice}" for choice in re.findall(r"[\w./-]+", choices)[:100]]
+            names += chosen
+            placed_by_header += (
+                [] if "@" in key_of(override) else [one.removesuffix(".yaml") for one in chosen]
+            )
         for folder in filter(None, (str(conf), self.flag("--config-dir"), self.flag("-cd"))):
+            check_headers(Path(folder), placed_by_header)
             for name in names:
                 with suppress(OSError, ValueError, yaml.YAMLError):  # Hydra reports these
                     read_yaml_text(Path(folder, f"{name.removesuffix('.yaml')}.yaml"))

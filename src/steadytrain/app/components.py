@@ -16,7 +16,6 @@ with collector_paused():  # a command imports torch here first
 Config = dict[str, Any]
 
 PLAIN = {"_target_": "steadytrain.contracts.Update"}  # the update of a config that names none
-PRETRAINED = "steadytrain.huggingface.pretrained_model"  # the `_target_` of model=hf
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
-"""Composing conf/ with Hydra: our resolvers, and its errors in plain words."""
+"""Composing conf/ with Hydra, and its errors in plain words."""
 
 import logging
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,60 +13,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app.arguments import Arguments, key_of
-from steadytrain.app.components import PRETRAINED
-from steadytrain.app.implied import sweep_criterion
-from steadytrain.app.invocation import Invocation
 from steadytrain.errors import UsageError, suggest
 from steadytrain.values import leaves
 
 log = logging.getLogger(__name__)
 
 _NOT_A_NAME = "Config group override must be a string"  # a plain ValueError of Hydra's
-_SHIPPED = ("AWDLSTM", "CNN", "LSTM", "MLP", "Seq2Seq", "Transformer")
-# `${if_lora:A,B}` is A if the condition holds of the config, and otherwise B.
-_CONDITIONS: dict[str, Callable[[Any], bool]] = {
-    "if_pretrained": lambda cfg: cfg.model.get("_target_") == PRETRAINED,
-    "if_lora": lambda cfg: cfg.model.get("lora") is not None,
-    "if_regression": lambda cfg: str(cfg.task.get("_target_")).endswith("Regression"),
-}
-
-
-def register_resolvers(invocation: Invocation) -> None:
-    def sweep_dir(run_dir: Any) -> str:
-        return os.path.abspath(os.path.expanduser(run_dir or invocation.new_folder))
-
-    OmegaConf.register_new_resolver("if_model", _if_model, replace=True)
-    for name, holds in _CONDITIONS.items():
-        OmegaConf.register_new_resolver(name, _choice_by(holds), replace=True)
-    OmegaConf.register_new_resolver("best_mode", _best_mode, replace=True)
-    OmegaConf.register_new_resolver("sweep_dir", sweep_dir, replace=True)
-    OmegaConf.register_new_resolver("invocation", lambda: invocation, replace=True)
-
-
-def _choice_by(holds: Callable[[Any], bool]) -> Callable[..., Any]:
-    return lambda then, otherwise, *, _root_: then if holds(_root_) else otherwise
-
-
-def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
-    """`${if_model:[LSTM,mine.Net],20,0.1}` is 20 for these models. The name of one of ours means that one alone."""
-    target = str(_root_.model.get("_target_"))
-    return (
-        then
-        if target in names or (target.rpartition(".")[2] in names and not namesake(target))
-        else otherwise
-    )
-
-
-def namesake(target: str) -> str | None:
-    """The model of ours whose name this other class shares."""
-    package, _, name = target.rpartition(".")
-    is_ours = f"{package}.".startswith("steadytrain.models.")
-    return f"steadytrain.models.{name}" if name in _SHIPPED and not is_ours else None
-
-
-def _best_mode(*, _root_: Any) -> str:
-    """That of `checkpoint.metric`, for a sweeper."""
-    return sweep_criterion(_root_).mode
 
 
 def own_rate(overrides: Sequence[str], arguments: Arguments, conf: Path) -> list[str]:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import chdir, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -199,7 +199,8 @@ class Job(Assembly):
         self.signals.deferring = True
         self.processes.on_main(lambda: self._begin(trainer, withdrawn))
         self._begun, trainer.before_saving = True, self._chronicle.code.add_late_imports
-        return self._fit(trainer, until)
+        with chdir(self.folder.path) if self.invocation.trains_in_folder else nullcontext():
+            return self._fit(trainer, until)
 
     def _fit(self, trainer: Trainer, until: int | None) -> Outcome:
         change = self._next_change

@@ -5,11 +5,12 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -19,7 +20,7 @@ from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.checking import interpolated_keys, resolve
 from steadytrain.app.collector import present_objects_frozen
 from steadytrain.app.components import timeout_in
-from steadytrain.app.composing import explain, is_config_error, own_rate, register_resolvers
+from steadytrain.app.composing import explain, is_config_error, own_rate
 from steadytrain.app.console import (
     import_from_working_folder,
     log_to_console,
@@ -30,8 +31,10 @@ from steadytrain.app.console import (
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.origins import trace_origins
+from steadytrain.app.resolvers import register_resolvers
 from steadytrain.app.saved_code import code_in_use, switch_to
 from steadytrain.app.script import COMMAND, load_script
+from steadytrain.app.slurm import refuse_copies
 from steadytrain.engine import Outcome
 from steadytrain.errors import UsageError
 from steadytrain.processes import connect, disconnect, is_first_to_say, torchrun_agent, under_torchrun
@@ -40,27 +43,38 @@ from steadytrain.runs.code import KeptCode
 
 def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
     """Returns the best value of `checkpoint.metric`, which a sweeper optimises."""
-    import_from_working_folder()
-    invocation = OmegaConf.select(cast(DictConfig, HydraConfig.get()), "invocation") or Invocation()
+    hydra = HydraConfig.get()
+    invocation = OmegaConf.select(cast(DictConfig, hydra), "invocation") or Invocation()
+    invocation.trains_in_folder = bool(hydra.job.chdir)
     own_keys = {*interpolated_keys(cfg), *invocation.saved_keys}
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
+    os.chdir(hydra.runtime.cwd)  # where the config's paths start, and which `hydra.job.chdir` has left
+    import_from_working_folder()
+    if hydra.mode == RunMode.MULTIRUN:
         log_to_console()
         return sweeping.run_sweep_job(cfg, train, own_keys, invocation)
     try:
-        overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
-        if "search=halving" in overrides:
-            raise UsageError("search=halving chooses among the jobs of a sweep. Add -m.")
-        origins = trace_origins(cfg, overrides, invocation)
-        config = resolve(cfg)
-        processes = connect(timeout_in(config))
-        path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
-        job = Job(config, Path(str(path)), processes, invocation, origins)
+        job = _single_job(cfg, hydra, invocation)
         outcome = job.execute(train, own_keys)
     except UsageError as error:
         sys.exit(report_error(error, invocation.full_error, is_first_to_say))
     if outcome.exit_code:
         sys.exit(outcome.exit_code)
     return sweeping.objective(job, outcome)
+
+
+def _single_job(cfg: DictConfig, hydra: HydraConf, invocation: Invocation) -> Job:
+    overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+    if "search=halving" in overrides:
+        raise UsageError("search=halving chooses among the jobs of a sweep. Add -m.")
+    origins = trace_origins(cfg, overrides, invocation)
+    config = resolve(cfg)
+    processes, default = connect(timeout_in(config)), invocation.new_folder
+    if os.path.abspath(hydra.run.dir) != hydra.runtime.cwd:  # a config file has set it
+        default = hydra.run.dir
+        with suppress(OSError):  # Hydra has made it; if it is empty, that is for the job to do
+            os.rmdir(default)
+    path = processes.on_main(lambda: config.get("run_dir") or default)
+    return Job(config, Path(str(path)), processes, invocation, origins)
 
 
 @outliving_readers()
@@ -102,11 +116,15 @@ def _launch_again(kept: KeptCode) -> NoReturn:
 def _hand_to_hydra(arguments: Arguments, invocation: Invocation, conf: Path) -> None:
     """Fills in the invocation, and rewrites the command line for Hydra, which reads only that."""
     program = _program()
+    only_shows = any(flag.partition("=")[0] in ("--cfg", "-c") for flag in arguments.flags)
     arguments.check_files(conf)
     if arguments.is_sweep and under_torchrun():
         raise UsageError(
             "-m cannot run under torchrun. Start each job with its own torchrun, or sweep with launcher=slurm."
         )
+    if not only_shows:
+        script = "-m steadytrain train" if sys.argv[0] == COMMAND else shlex.quote(sys.argv[0])
+        refuse_copies(arguments, f"{script} {shlex.join(sys.argv[1:])}")
     invocation.program = shlex.join(
         [*program, *(flag for flag in arguments.flags if flag not in ("-m", "--multirun"))]
     )
@@ -114,7 +132,6 @@ def _hand_to_hydra(arguments: Arguments, invocation: Invocation, conf: Path) -> 
     invocation.overridden, invocation.flags = tuple(map(key_of, arguments.overrides)), tuple(arguments.flags)
     invocation.saved_keys = tuple(arguments.start_from_saved_config() or ())
     register_resolvers(invocation)
-    only_shows = any(flag.partition("=")[0] in ("--cfg", "-c") for flag in arguments.flags)
     sys.argv[1:] = [
         *arguments.overrides,
         *(

@@ -13,8 +13,9 @@ from omegaconf import DictConfig, OmegaConf
 from steadytrain.app.arguments import Arguments
 from steadytrain.app.checking import resolve
 from steadytrain.app.components import Config
-from steadytrain.app.composing import namesake, own_rate
+from steadytrain.app.composing import own_rate
 from steadytrain.app.invocation import Invocation
+from steadytrain.app.resolvers import namesake
 from steadytrain.app.secrets import Secrets
 from steadytrain.values import leaves
 

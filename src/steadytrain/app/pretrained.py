@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from steadytrain.app.components import PRETRAINED, Config
+from steadytrain.app.components import Config
 from steadytrain.app.implied import built_by
+from steadytrain.app.resolvers import PRETRAINED
 
 
 def offered_source(config: Config, saved: Path | None) -> dict[str, Any]:

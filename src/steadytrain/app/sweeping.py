@@ -55,6 +55,8 @@ class SweepStart(Callback):
             refuse_url(config.get("run_dir") or "")
             if install_sweeper(config.hydra.sweeper):
                 _check_grid(config.hydra)
+            if OmegaConf.is_interpolation(config.hydra.sweep, "subdir") or config.hydra.sweep.subdir != ".":
+                log.warning("hydra.sweep.subdir has no effect: a job's folder is named by its overrides.")
             sweep = SweepFolder(config.hydra.sweep.dir)
             sweep.claim(bool(config.get("trust")))
         except (UsageError, WriteError) as error:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from steadytrain.app.components import COMPONENTS, PRETRAINED, Config
+from steadytrain.app.components import COMPONENTS, Config
+from steadytrain.app.resolvers import PRETRAINED
 from steadytrain.app.saved_config import read_config
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder

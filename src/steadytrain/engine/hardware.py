@@ -68,11 +68,8 @@ def resolve_precision(precision: Precision, device: torch.device) -> Precision:
     return "bf16" if device.type == "cpu" and has_fast_bfloat16() else "fp32"
 
 
-def autocast(precision: Precision, device: torch.device) -> Any:
-    precision = resolve_precision(precision, device)
-    if precision == "fp32":
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | None:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(resolve_precision(precision, device))
 
 
 def configure_torch(threads: int | None, deterministic: Determinism, owns_process: bool = True) -> None:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from steadytrain.boundary.outputs import as_output
 from steadytrain.contracts import Loss, Output, Task
 from steadytrain.engine import recurrent, shard_guards
-from steadytrain.engine.hardware import Precision, autocast, resolve_precision
+from steadytrain.engine.hardware import Precision, autocast_dtype
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.torch_private import discard_wrapper
@@ -70,9 +70,10 @@ class Parallel:
 
     def autocast(self, precision: Precision) -> Any:
         """A context for the model's forward passes, which can be entered again and again."""
-        if not self.on_host and resolve_precision(precision, self.device) == "bf16":
-            recurrent.exempt_from_bfloat16(self.model)
-        return autocast(precision, self.device)
+        if (dtype := autocast_dtype(precision, self.device)) is None:
+            return nullcontext()
+        recurrent.exempt_from_autocast(self.model, dtype, self.device)
+        return torch.autocast(self.device.type, dtype)
 
     def forward(self) -> Any:
         """What to call on a batch, for its objective and its `Output`."""

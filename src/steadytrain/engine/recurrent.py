@@ -1,8 +1,8 @@
-"""Works around three things that cuDNN does to torch's recurrent layers, each of which would spoil a run in silence."""
+"""Works around what cuDNN does to torch's recurrent layers, which would spoil a run in silence."""
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,19 +22,36 @@ def keep_weights_in_place(model: nn.Module) -> None:
         warnings.filterwarnings("ignore", message="RNN module weights are not part of single contiguous")
 
 
-def exempt_from_bfloat16(model: nn.Module) -> None:
-    """Autocast would run them in float16, and under bfloat16 nothing scales the loss."""
+def exempt_from_autocast(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    """Where that would go wrong. Under bfloat16, cuDNN would compute in float16, and nothing scales the loss."""
     for layer in recurrent_layers(model):
-        if getattr(layer.forward, "func", None) is not _forward_without_bfloat16:
-            vars(layer)["forward"] = partial(_forward_without_bfloat16, layer, layer.forward)
+        if device.type == "cpu":
+            is_exempt = isinstance(layer, nn.LSTM) and not _has_cpu_lstm(dtype)
+        else:
+            is_exempt = dtype == torch.bfloat16
+        if is_exempt and getattr(layer.forward, "args", ())[:1] != (
+            dtype,
+        ):  # a caller's model may come again
+            vars(layer)["forward"] = partial(_forward_without, dtype, layer, layer.forward)
 
 
-def _forward_without_bfloat16(
-    layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+@cache
+def _has_cpu_lstm(dtype: torch.dtype) -> bool:
+    """oneDNN raises on a processor that lacks the type."""
+    try:
+        with torch.random.fork_rng([]), torch.enable_grad(), torch.autocast("cpu", dtype):
+            nn.LSTM(2, 2)(torch.zeros(1, 1, 2))
+    except RuntimeError:
+        return False
+    return True
+
+
+def _forward_without(
+    dtype: torch.dtype, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     weight = next(layer.parameters())
     device = weight.device.type
-    if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16):
+    if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype):
         return forward(*args, **kwargs)
 
     def like_weights(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import struct
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -92,6 +92,34 @@ def wall_times(path: Path) -> Iterator[float]:
         position += 16 + length
 
 
+def _name(nanoseconds: int | str) -> str:
+    return f"events.out.tfevents.{nanoseconds}.scalars"
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Those that hold anything, oldest first."""
+    return sorted(path for path in folder.glob(_name("[0-9]" * 19)) if path.stat().st_size)
+
+
+def start_anew(folder: Path, records: Iterable[bytes]) -> Path:
+    """Replaces a folder's curves, in such a way that a TensorBoard which is reading them follows.
+
+    Its loaders go on to a file with a later name. The Rust one then drops a tag's points as their steps come again, and
+    the Python one drops all at a second START. That one also stops for good if its file is deleted, so those are emptied.
+    """
+    stale, now = _files_in(folder), time.time()
+    number = max([time.time_ns(), *(int(path.name.split(".")[3]) + 1 for path in stale)])  # clocks differ
+    path = folder / _name(number)
+    with replacing(path) as temporary:
+        with temporary.open("wb") as file:
+            file.write(header(now) + 2 * record(wall_time=now, session_log={"status": "START"}))
+            file.writelines(records)
+        for old in stale:  # before the new one shows, or the loader would report the change as a fault
+            old.with_name(".emptied").touch()
+            old.with_name(".emptied").replace(old)
+    return path
+
+
 class EventFile:
     """A run's values in TensorBoard, each indexed by its own axis."""
 
@@ -101,18 +129,15 @@ class EventFile:
         earlier: Iterable[tuple[str, int, int, Scalars]],
         earlier_media: Iterable[tuple[float, Line]] = (),
     ) -> None:
-        """The file is written anew, because TensorBoard's readers disagree on how to purge one."""
-        stale, now = sorted(folder.tensorboard.glob("events.out.tfevents.*.scalars")), time.time()
-        times = chain(wall_times(stale[-1]) if stale else (), repeat(now))
-        path = folder.tensorboard / f"events.out.tfevents.{time.time_ns()}.scalars"
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            file.write(header(now))
-            for axis, step, epoch, scalars in earlier:
-                file.write(scalars_record(next(times), step if axis == "step" else epoch, scalars))
-            file.writelines(media_record(*timed) for timed in earlier_media)
+        """All is written anew, since a purge from some step on could not tell steps from epochs."""
+        stale = _files_in(folder.tensorboard)
+        times = chain(wall_times(stale[-1]) if stale else (), repeat(time.time()))
+        scalars = (
+            scalars_record(next(times), step if axis == "step" else epoch, values)
+            for axis, step, epoch, values in earlier
+        )
+        path = start_anew(folder.tensorboard, chain(scalars, starmap(media_record, earlier_media)))
         with writing(path):
-            for old in stale:
-                old.unlink()
             self._file: BinaryIO = path.open("ab")
 
     def write(self, axis: str, step: int, epoch: int, scalars: Scalars) -> None:

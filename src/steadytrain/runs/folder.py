@@ -91,9 +91,8 @@ class RunFolder:
 
     def is_lost(self) -> bool:
         try:
-            return self._pinned is not None and not os.path.samestat(
-                self._pinned, (self.path / ".lock").stat()
-            )
+            is_same = self._pinned is None or os.path.samestat(self._pinned, (self.path / ".lock").stat())
+            return not is_same or self.lock.is_lost()
         except (FileNotFoundError, NotADirectoryError):
             return True
 

@@ -30,4 +30,5 @@ def write_hparams(sweep: SweepFolder, jobs: Sequence[SweepJob], swept: Sequence[
             summaries[job.folder.tensorboard] = hparams.hparams_pb(settings, trial_id=job.folder.path.name)
     for folder, summary in summaries.items():
         with replacing(folder / "events.out.tfevents.0.hparams") as temporary:
-            temporary.write_bytes(events.header(0.0) + events.record(wall_time=0.0, summary=summary))
+            # Before step 0, from which a run's own file purges.
+            temporary.write_bytes(events.header(0.0) + events.record(wall_time=0.0, step=-1, summary=summary))

@@ -10,11 +10,12 @@ from steadytrain.app import live
 from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.checking import check_config, interpolated_keys, resolve
 from steadytrain.app.components import Config
-from steadytrain.app.composing import compose_config, register_resolvers
+from steadytrain.app.composing import compose_config
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.origins import trace_origins
 from steadytrain.app.paths import make_paths_absolute
+from steadytrain.app.resolvers import register_resolvers
 from steadytrain.app.script import ROOT, load_script
 from steadytrain.boundary import modes
 from steadytrain.checks.batch_mixing import check_batch_mixing

@@ -66,13 +66,7 @@ class _Curve:
         self._rebuild()
 
     def _rebuild(self) -> None:
-        stale, self._last = list(self._events.glob("events.out.tfevents.*")), -1
-        self._path = self._events / f"events.out.tfevents.{time.time_ns()}.scalars"
-        with writing(self._path):
-            self._events.mkdir(parents=True, exist_ok=True)
-            self._path.write_bytes(events.header(time.time()))
-            for path in stale:
-                path.unlink()
+        self._path, self._last = events.start_anew(self._events, ()), -1
         for path in sorted(self._scores.glob("step_*.json")):
             self.add(read_json(path))
 

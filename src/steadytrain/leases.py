@@ -1,0 +1,105 @@
+"""Stands in for a lock on a file system without `flock`, as Lustre and NFS may be mounted."""
+
+import json
+import os
+import platform
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_RENEWAL_SECONDS = 5.0
+LAPSE_SECONDS = 60.0  # more than machines' clocks, and their views of a file, are likely to differ
+
+
+class Lease:
+    """A numbered file beside `path` that names its holder, who keeps touching it. Only the highest number counts.
+
+    A lease is taken over by creating the next number, which only one process can do.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._prefix = path, f"{path.name}.lease-"
+        self._released = threading.Event()
+
+    def _file(self, number: int) -> Path:
+        return self._path.with_name(f"{self._prefix}{number}")
+
+    def _numbers(self) -> list[int]:
+        names = (name for name in os.listdir(self._path.parent) if name.startswith(self._prefix))
+        return sorted(int(end) for name in names if (end := name.removeprefix(self._prefix)).isdecimal())
+
+    def is_held(self) -> bool:
+        return any(map(self._is_live, self._numbers()[-1:]))
+
+    def _is_live(self, number: int) -> bool:
+        try:
+            with self._file(number).open("rb") as file:  # opening makes NFS look at it anew
+                text, touched = file.read(1024), os.fstat(file.fileno()).st_mtime
+        except FileNotFoundError:  # a later one has replaced it
+            return True
+        with suppress(ValueError, TypeError, OverflowError):  # or it is still being written
+            machine, pid, began = json.loads(text)
+            if machine is None:  # released
+                return False
+            if machine == _machine():
+                start = _start_of(pid)
+                return start is not None and abs(start - began) < 2  # the clock may have been set since
+        return time.time() - touched < LAPSE_SECONDS
+
+    def take(self) -> bool:
+        earlier = self._numbers()
+        if any(map(self._is_live, earlier[-1:])):
+            return False
+        number = max(earlier, default=0) + 1
+        try:
+            self._descriptor = os.open(self._file(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:
+            return False
+        if self._numbers()[-1] != number:  # others have come and gone since the first look
+            os.close(self._descriptor)
+            return False
+        self._number, self._pid = number, os.getpid()
+        os.write(self._descriptor, json.dumps([_machine(), self._pid, _start_of(self._pid)]).encode())
+        os.fsync(self._descriptor)
+        for old in earlier:
+            self._file(old).unlink(missing_ok=True)
+        self._renewal = threading.Thread(target=self._renew, name="lease", daemon=True)
+        self._renewal.start()
+        return True
+
+    def _renew(self) -> None:
+        while not self._released.wait(_RENEWAL_SECONDS):
+            with suppress(OSError):
+                os.utime(self._descriptor)
+
+    def is_lost(self) -> bool:
+        """Another machine has taken it over, while this process stood still."""
+        with suppress(OSError):
+            return self._numbers()[-1:] != [self._number]
+        return False
+
+    def release(self) -> None:
+        """The file stays, so that its number is not given out again."""
+        if self._pid == os.getpid():  # and not a forked worker's
+            self._released.set()
+            self._renewal.join()
+            with suppress(OSError):
+                os.pwrite(self._descriptor, b"[null, 0, 0]".ljust(1024), 0)
+        os.close(self._descriptor)
+
+
+def _machine() -> str:
+    """Containers may share a host's name but not its processes, of which the first tells them apart."""
+    return f"{platform.node()} {_start_of(1)}"
+
+
+def _start_of(pid: int) -> float | None:
+    """None if it is dead. The time tells a process from a later one with its number."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return round(process.create_time() - psutil.boot_time(), 2)
+    return None
