@@ -66,7 +66,11 @@ def read_yaml_text(path: Path) -> str:
 
 def read_yaml(path: Path) -> Any:
     """Several times as fast as OmegaConf, and the same for a file that OmegaConf wrote."""
-    return yaml.load(read_yaml_text(path), _LOADER)
+    return parse_yaml(read_yaml_text(path))
+
+
+def parse_yaml(checked: str) -> Any:
+    return yaml.load(checked, _LOADER)
 
 
 def check_yaml(text: str, source: Any) -> None:

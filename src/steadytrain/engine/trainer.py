@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from time import perf_counter
@@ -63,7 +62,7 @@ from steadytrain.recorder.recorder import Evidence, Recorder
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
 from steadytrain.runs.best import Best, is_withdrawn
 from steadytrain.runs.checkpoints import Checkpoints
-from steadytrain.runs.folder import FolderLost
+from steadytrain.runs.folder import FINISHED, FolderLost
 from steadytrain.runs.snapshots import Copier
 from steadytrain.runs.storage import remove_unused_frozen
 from steadytrain.tensors import local_part
@@ -596,7 +595,7 @@ class Trainer:
             if outcome.status != "diverged":  # whose state is not worth saving
                 self.checkpoints.check_folder()
                 self.frozen.mend()
-            tested = score_test_split(self) if outcome.status in ("completed", "stopped") else {}
+            tested = score_test_split(self) if outcome.status in FINISHED else {}
             if tested is None:
                 self.requests.agree()
                 outcome = self.requests.pause or outcome
@@ -671,5 +670,7 @@ class Trainer:
         for stream in self.streams.values():
             stream.close()
         if self.recorder.incidents:
-            with suppress(WriteError):  # a plot must not hide how the run has ended
+            try:
                 self.recorder.incidents.painter.close()
+            except WriteError as error:  # a plot must not hide how the run has ended
+                log.warning("An incident has no plot. %s", error)

@@ -11,7 +11,7 @@ import yaml
 from steadytrain.errors import UsageError
 from steadytrain.limits import read_yaml
 from steadytrain.runs import RunFolder
-from steadytrain.runs.folder import INVOCATION_KEYS
+from steadytrain.runs.folder import FINISHED, INVOCATION_KEYS
 from steadytrain.sweeps.folder import REPEAT_KEYS, SweepJob
 from steadytrain.sweeps.leaderboard import Leaderboard
 from steadytrain.values import leaves
@@ -63,7 +63,7 @@ def _of_run(folder: RunFolder, name: str) -> Entry:
     record = folder.record()
     status, best = status_of(folder, record), record.get("best") or {}
     score = float(best["value"]) if best else None
-    step = None if status in ("completed", "stopped") else record.get("step")
+    step = None if status in FINISHED else record.get("step")
     return Entry(folder, record, name, status, best.get("metric"), score, step)
 
 
@@ -101,6 +101,8 @@ def _settings(entry: Entry) -> dict[str, str]:
         for key, value in leaves(config)
         if key not in INVOCATION_KEYS
     }
+    if settings.get("data.split_seed") == "null":
+        settings["data.split_seed"] = "0"  # which it stands for, so the two are one repeat
     branch = entry.record.get("branch")
     return settings | (
         {"branch": f"{RunFolder(branch['parent']).path.name}@{branch['step']}"} if branch else {}

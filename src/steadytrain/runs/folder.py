@@ -11,7 +11,8 @@ from steadytrain.files import Lock, read_json, write_json
 from steadytrain.runs.ownership import Ownership
 
 FORMAT_VERSION = 2
-ENDED = ("completed", "stopped", "diverged")  # the statuses from which the same command does not go on
+FINISHED = ("completed", "stopped")
+ENDED = (*FINISHED, "diverged")  # the statuses from which the same command does not go on
 # In a config, they say what to do with a run, and are no part of it.
 INVOCATION_KEYS = ("run_dir", "resume", "branch", "until", "saved_code", "replay", "trust")
 

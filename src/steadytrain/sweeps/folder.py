@@ -13,7 +13,7 @@ from steadytrain.errors import UsageError
 from steadytrain.files import Lock, read_json, write_json, writing
 from steadytrain.limits import read_yaml
 from steadytrain.runs.best import Criterion
-from steadytrain.runs.folder import ENDED, FORMAT_VERSION, RunFolder, check_format, step_folders
+from steadytrain.runs.folder import ENDED, FINISHED, FORMAT_VERSION, RunFolder, check_format, step_folders
 from steadytrain.runs.ownership import Ownership
 from steadytrain.values import leaves
 
@@ -71,7 +71,7 @@ class SweepJob:
 
     @property
     def has_finished(self) -> bool:
-        return self.status in ("completed", "stopped")
+        return self.status in FINISHED
 
     @property
     def has_broken_off(self) -> bool:

@@ -15,7 +15,7 @@ import yaml
 
 from steadytrain.errors import UsageError
 from steadytrain.files import to_json
-from steadytrain.limits import CONFIG_BYTES, check_yaml, read_limited
+from steadytrain.limits import CONFIG_BYTES, check_yaml, parse_yaml, read_limited
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import INVOCATION_KEYS
 from steadytrain.tools.terminal import printable
@@ -119,7 +119,7 @@ def _settings(text: str) -> dict[str, Any]:
 @cache
 def _parsed(text: str) -> dict[str, Any]:
     check_yaml(text, "config.yaml")
-    config = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+    config = parse_yaml(text) or {}
     plain = json.loads(json.dumps(dict(config), default=str))
     return {key: value for key, value in leaves(plain) if key not in INVOCATION_KEYS}
 

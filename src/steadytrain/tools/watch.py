@@ -11,6 +11,7 @@ from steadytrain.files import read_json, to_json, write_json, writing
 from steadytrain.loggers import events
 from steadytrain.runs import Checkpoints, RunFolder, new_checkpoints
 from steadytrain.runs.catalog import score_path
+from steadytrain.runs.folder import FINISHED
 from steadytrain.runs.storage import DamagedError
 from steadytrain.runs.watching import POLL_SECONDS
 from steadytrain.tools.saved_run import SavedRun
@@ -82,7 +83,7 @@ class _Curve:
 
 def _tidy(folder: RunFolder) -> None:
     """A run that has ended can no longer prune what it kept for this watcher, or learn which was best."""
-    if folder.record().get("status") in ("completed", "stopped") and folder.lock.acquire(patience=0):
+    if folder.record().get("status") in FINISHED and folder.lock.acquire(patience=0):
         try:
             settings = read_config(folder.config)["checkpoint"]
             checkpoints = Checkpoints(
