@@ -98,6 +98,8 @@ def test_a_package_line_that_hydra_would_ignore_is_named(above, encoding, told):
     with pytest.raises(UsageError, match="Make it the very start"):
         steadytrain.fit("experiment=mine", config_dir="mine")
     assert told in train(*POINTS, "trainer.max_steps=1", "--config-dir", "mine").err
+    os.renames("mine/experiment/mine.yaml", "mine/experiment/vision/mine.yaml")
+    assert told in refused("train", "experiment=vision/mine", "--config-dir", "mine")
 
 
 def test_blank_lines_above_it_and_comments_below_are_fine():

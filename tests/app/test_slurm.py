@@ -1,9 +1,11 @@
 """src/train.sbatch with stand-ins for `srun` and `scontrol`, and tasks that srun starts without torchrun."""
 
 import os
+import pty
 import signal
 import socket
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -110,12 +112,25 @@ def test_tasks_without_torchrun_are_refused_with_the_right_command(monkeypatch):
     [
         {"SLURM_NTASKS": 8, "SLURM_PROCID": 0},
         {**IN_STEP, "SLURM_STEP_NUM_TASKS": 1, "SLURM_PROCID": 0},
-        {**IN_STEP, "SLURM_PROCID": 0, "SLURM_PTY_PORT": 1},
         {**IN_STEP, "SLURM_PROCID": 3},
     ],
-    ids=["the batch script itself", "a step of one task", "a shell", "a folder for each task"],
+    ids=["the batch script itself", "a step of one task", "a folder for each task"],
 )
 def test_a_process_that_is_alone_with_its_run_is_not(variables, monkeypatch):
     in_task(monkeypatch, **variables)
     train(*POINTS, "trainer.max_steps=1", "run_dir=seed3")
     assert record("seed3")["status"] == "completed"
+
+
+def test_nor_is_a_command_that_is_typed_in_a_tasks_terminal(monkeypatch):
+    ours, its = pty.openpty()
+    with subprocess.Popen([sys.executable, "-c", "import os; os.login_tty(0); input()"], stdin=its) as shell:
+        try:
+            wait_until(psutil.Process(shell.pid).terminal)
+            in_task(monkeypatch, **IN_STEP, SLURM_PROCID=0, SLURM_TASK_PID=shell.pid)
+            train(*POINTS, "trainer.max_steps=1", "run_dir=run")
+        finally:
+            shell.kill()
+            os.close(ours)
+            os.close(its)
+    assert "srun has started" in refused("train", *POINTS)

@@ -52,10 +52,8 @@ def _with_run_dir(overrides: list[str]) -> list[str]:
     """In the place of Hydra's key for it, by which Hydra would make the folder before a job had checked it."""
     kept = [one for one in overrides if key_of(one) != "hydra.run.dir"]
     chosen = [one.partition("=")[2] for one in overrides if one not in kept]
-    if (
-        not chosen or os.path.normpath(chosen[-1].strip("'\"")) == "."
-    ):  # the habit that turns Hydra's folder off
-        return kept
+    if not chosen or os.path.normpath(chosen[-1].strip("'\"")) == ".":
+        return kept  # "." is how people turn Hydra's folder off
     if "run_dir" in map(key_of, kept):
         raise UsageError("hydra.run.dir is another name for run_dir. Give only one of them.")
     return [*kept, f"run_dir={chosen[-1]}"]
@@ -131,9 +129,8 @@ class Arguments:
             group, choices = key_of(override).partition("@")[0], override.partition("=")[2]
             chosen = [f"{group}/{choice}" for choice in re.findall(r"[\w./-]+", choices)[:100]]
             names += chosen
-            placed_by_header += (
-                [] if "@" in key_of(override) else [one.removesuffix(".yaml") for one in chosen]
-            )
+            if "@" not in key_of(override):
+                placed_by_header += chosen
         for folder in filter(None, (str(conf), self.flag("--config-dir"), self.flag("-cd"))):
             check_headers(Path(folder), placed_by_header)
             for name in names:

@@ -59,11 +59,8 @@ class Chronicle:
             self._save_data(trainer)
         fields: dict[str, Any]
         if starts:
-            deciding = (
-                "versions",
-                "device",
-                "threads",
-                *(("gpu", "tf32") if here["device"] != "cpu" else ()),
+            deciding = ["versions", "device", "threads"] + (
+                [] if here["device"] == "cpu" else ["gpu", "tf32"]
             )
             if differing := [key for key in deciding if starts[-1].get(key, here[key]) != here[key]]:
                 log.warning(
