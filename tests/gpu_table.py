@@ -26,9 +26,8 @@ def pytest_configure(config):
     if not config.option.device:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests expect a CPU's numbers
         return
-    os.environ.setdefault(
-        "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
-    )  # it is read once, and runs share this process
+    # It is read once, and runs share this process.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     try:
         choose_device(config.option.device, "DEVICE")
     except UsageError as error:

@@ -29,9 +29,8 @@ def exempt_from_autocast(model: nn.Module, dtype: torch.dtype, device: torch.dev
             is_exempt = isinstance(layer, nn.LSTM) and not _has_cpu_lstm(dtype)
         else:
             is_exempt = dtype == torch.bfloat16
-        if is_exempt and getattr(layer.forward, "args", ())[:1] != (
-            dtype,
-        ):  # a caller's model may come again
+        was_exempted = dtype in getattr(layer.forward, "args", ())  # a caller's model may come again
+        if is_exempt and not was_exempted:
             vars(layer)["forward"] = partial(_forward_without, dtype, layer, layer.forward)
 
 

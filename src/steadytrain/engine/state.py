@@ -200,12 +200,10 @@ def _packed(parts: State, device: torch.device) -> State:
         return packed
     # torch itself places weights and an optimizer's state.
     ours = packed.keys() - {"model", "averages", "buffers", *Optimizers.STATE_KEYS}
-    unplaced = {name: packed[name] for name in sorted(ours)} | {
-        "model": _extra_state(packed.get("model", {}))
-    }
-    return packed | {
-        "on_device": {name: paths for name, part in unplaced.items() if (paths := paths_on_device(part))}
-    }
+    unplaced = {name: packed[name] for name in sorted(ours)}
+    unplaced["model"] = _extra_state(packed.get("model", {}))
+    on_device = {name: paths for name, part in unplaced.items() if (paths := paths_on_device(part))}
+    return packed | {"on_device": on_device}
 
 
 def _deal_out(saved: State, parts: Mapping[str, Stateful], device: torch.device) -> None:
