@@ -205,11 +205,11 @@ def torchrun(*overrides, processes=2, expect=0, script=TRAIN, **environment):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
-def wait_until(condition):
+def wait_until(condition, pause=0.005):
     deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, "waited too long"
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def record(run):

@@ -53,7 +53,7 @@ def serving(rust):
 def wait_for_the_record(points):
     for tag in TAGS:
         logged = [(one[one["axis"]], pytest.approx(one[tag], rel=1e-6)) for one in lines("run") if tag in one]
-        wait_until(lambda tag=tag, logged=logged: points(tag) == logged)
+        wait_until(lambda tag=tag, logged=logged: points(tag) == logged, pause=0.25)
 
 
 @contextmanager
