@@ -330,6 +330,11 @@ def assert_weights(run, model, **tolerances):
     torch.testing.assert_close(state(run)["shared"]["model"], model.state_dict(), **tolerances)
 
 
+def file_named_in(block):
+    """A guide's block names its file in a comment, which only `# @package` comes before."""
+    return Path(re.match(r"(?:# @package .*\n)?# (\S+)\n", block)[1])
+
+
 def doc_blocks(page):
     """(language, text) of each block of code."""
     return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)

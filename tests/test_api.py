@@ -26,6 +26,7 @@ from helpers import (
     command,
     comparable,
     doc_blocks,
+    file_named_in,
     fingerprint,
     plain_batches,
     record,
@@ -328,11 +329,11 @@ def test_importing_the_package_does_not_import_torch():
 
 def write_the_guides_files():
     """Returns each file's text."""
-    files = dict(
-        text.removeprefix("# ").split("\n", 1)
+    files = {
+        str(file_named_in(text)): text
         for language, text in doc_blocks("guide.md")
         if language in ("python", "yaml")
-    )
+    }
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
@@ -342,7 +343,8 @@ def write_the_guides_files():
 @pytest.mark.slow
 def test_the_guides_gan_is_short_and_learns_the_circle(monkeypatch):
     files = write_the_guides_files()
-    assert (files["src/gan.py"] + files["conf/experiment/gan.yaml"]).count("\n") < 40
+    gan = files["src/gan.py"], files["conf/experiment/gan.yaml"]
+    assert sum(text.count("\n") - 1 for text in gan) < 40  # without the lines that name the files
     monkeypatch.syspath_prepend("src")
     points = steadytrain.fit("experiment=gan", "policy.memory=null", config_dir="conf").model.generator(
         torch.randn(2000, 8)

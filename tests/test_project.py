@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, assert_same_run, record
+from helpers import ROOT, assert_same_run, file_named_in, record
 from toys import draw_bars
 
 HOUSES = """
@@ -148,8 +148,7 @@ def test_a_renamed_fork_follows_the_guide_and_passes_lint_and_tests():
         if language == "sh":
             shell(block, fork)
         elif language != "text":
-            path, _, content = block.removeprefix("# ").partition("\n")
-            (fork / path).write_text(content)
+            (fork / file_named_in(block)).write_text(block)
     assert shell("git diff --name-only", fork) == ""
     for run in ("bars", "hinge"):
         assert record(fork / "outputs" / run)["reason"] == "good enough"
