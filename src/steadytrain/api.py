@@ -166,6 +166,7 @@ def fit(
         overridden=tuple(map(key_of, arguments.overrides)),
         flags=tuple(arguments.flags),
         conf=ROOT / "conf",
+        trains_in_folder=arguments.is_on("hydra.job.chdir") if arguments.value("hydra.job.chdir") else None,
     )
     with borrowed_process():
         arguments.check_files(ROOT / "conf")

@@ -62,6 +62,18 @@ def test_with_chdir_each_job_of_a_sweep_trains_in_its_own_folder(how):
     assert not Path("sweep/sweep").exists()
 
 
+def test_a_resume_keeps_chdir_until_it_is_turned_off():
+    notes = Path("run/notes.txt")
+    steadytrain.fit(*POINTS, *NOTING, "trainer.max_epochs=1", "run_dir=run")
+    notes.unlink()
+    train("resume=run", "trainer.max_epochs=2")
+    notes.unlink()
+    assert os.listdir() == ["run"]
+    train("resume=run", "trainer.max_epochs=3", "hydra.job.chdir=false")
+    train("resume=run", "trainer.max_epochs=4")
+    assert list(Path().rglob("notes.txt")) == [Path("notes.txt")]
+
+
 def test_a_sweep_says_that_it_names_its_jobs_itself():
     words = (
         "-m",

@@ -10,6 +10,7 @@ from steadytrain.app import live
 from steadytrain.app.assembly import Assembly
 from steadytrain.app.components import Config
 from steadytrain.app.continuing import Changes, Past
+from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import CodeKeeper
 from steadytrain.app.provenance import provenance
 from steadytrain.app.saved_config import write_config
@@ -43,6 +44,12 @@ class Chronicle:
         """Trusting a stranger's run once does not make it one's own."""
         return not (self._job.config.get("trust") and self.past.record)
 
+    def trains_in_folder(self, invocation: Invocation) -> bool:
+        """As it last did, unless the command says. Hydra's own settings are not in the saved config."""
+        if invocation.trains_in_folder is not None:
+            return invocation.trains_in_folder
+        return any(start.get("chdir") for start in starts_in(self.past.record)[-1:])
+
     def write_config(self) -> None:
         saved = self.config | _FOR_ONE_COMMAND
         write_config(saved, self._folder.config, self._folder.config_in_force)
@@ -50,11 +57,12 @@ class Chronicle:
             self._folder.owner.claim(code_settings(saved))
 
     def begin(
-        self, trainer: Trainer, command: str | None, changes: Changes, moves: Changes, withdrawn: Any
+        self, trainer: Trainer, invocation: Invocation, changes: Changes, moves: Changes, withdrawn: Any
     ) -> None:
         """`withdrawn` is the best that the new code has not reproduced."""
         job, folder, starts = self._job, self._folder, starts_in(self.past.record)
-        here = provenance(command, job.processes.count, trainer.parallel.device)
+        here = provenance(invocation.command, job.processes.count, trainer.parallel.device)
+        here["chdir"] = self.trains_in_folder(invocation)
         if not job.has_state or not folder.data.exists():
             self._save_data(trainer)
         fields: dict[str, Any]

@@ -199,7 +199,7 @@ class Job(Assembly):
         self.signals.deferring = True
         self.processes.on_main(lambda: self._begin(trainer, withdrawn))
         self._begun, trainer.before_saving = True, self._chronicle.code.add_late_imports
-        with chdir(self.folder.path) if self.invocation.trains_in_folder else nullcontext():
+        with chdir(self.folder.path) if self._chronicle.trains_in_folder(self.invocation) else nullcontext():
             return self._fit(trainer, until)
 
     def _fit(self, trainer: Trainer, until: int | None) -> Outcome:
@@ -219,7 +219,7 @@ class Job(Assembly):
         return best if rescored else None
 
     def _begin(self, trainer: Trainer, withdrawn: Any) -> None:
-        self._chronicle.begin(trainer, self.invocation.command, self._changes, self._moves, withdrawn)
+        self._chronicle.begin(trainer, self.invocation, self._changes, self._moves, withdrawn)
         self._log.begin(self.folder.log)
         log.info("Run folder: %s", self.folder.path)
         log.info("%s", _introduction(trainer))

@@ -45,7 +45,7 @@ def run_job(cfg: DictConfig, train: Callable[[Job], Outcome]) -> float | None:
     """Returns the best value of `checkpoint.metric`, which a sweeper optimises."""
     hydra = HydraConfig.get()
     invocation = OmegaConf.select(cast(DictConfig, hydra), "invocation") or Invocation()
-    invocation.trains_in_folder = bool(hydra.job.chdir)
+    invocation.trains_in_folder = hydra.job.chdir
     own_keys = {*interpolated_keys(cfg), *invocation.saved_keys}
     os.chdir(hydra.runtime.cwd)  # where the config's paths start, and which `hydra.job.chdir` has left
     import_from_working_folder()
