@@ -10,12 +10,14 @@ set -u
 
 run_dir=
 for word in "$@"; do
-    case $word in run_dir=* | resume=*) run_dir=${word#*=} ;; esac
+    case $word in run_dir=* | hydra.run.dir=* | resume=*) run_dir=${word#*=} ;; esac
 done
-if [ -z "$run_dir" ]; then
-    echo "Give run_dir=FOLDER, so that a requeued job finds its run." >&2
-    exit 2
-fi
+case $run_dir in
+    "" | . | null | *\${* | [\'\"]*)
+        echo "Give run_dir=FOLDER, without \${...} or Hydra's quotes, so that a requeued job finds its run." >&2
+        exit 2
+        ;;
+esac
 run_dir=${run_dir/#\~/$HOME}
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 before=$(cat "$run_dir/run.json" 2>/dev/null)

@@ -67,7 +67,7 @@ def test_the_job_saves_at_slurms_signals_is_requeued_and_ends_with_0(submit):
         assert job.wait(120) == 0
         assert (record("a run")["reason"], record("a run")["step"]) == (number.name, step)
         next(Path().glob("holding-*")).unlink()
-    assert submit(*RUN, "run_dir=a run").wait(120) == 0
+    assert submit(*RUN, "hydra.run.dir=a run").wait(120) == 0
     assert requests() == ["requeue 7"] * 2
     train(*RUN, "run_dir=straight")
     assert_same_run("straight", "a run")
@@ -89,7 +89,8 @@ def test_its_exit_code_follows_the_record_that_this_job_has_written(submit, monk
     assert (job_that_leaves("out_of_time"), requests()) == (0, ["requeue 7"])
     assert (job_that_leaves("out_of_time"), requests()) == (1, ["requeue 7"])  # it failed to start
     assert 30 < int(Path("patience.txt").read_text()) < 300
-    assert submit("seed=1").wait(60) == 2
+    for unclear in "seed=1", "run_dir=seed${seed}", "run_dir='run'", "hydra.run.dir=.":
+        assert submit(unclear).wait(60) == 2
 
 
 def in_task(monkeypatch, **variables):
@@ -104,6 +105,9 @@ def test_tasks_without_torchrun_are_refused_with_the_right_command(monkeypatch):
     assert "--nproc-per-node 4 -m steadytrain train data=spirals run_dir=outputs/big\n" in said
     with pytest.raises(UsageError, match="srun has started 8 tasks"):
         steadytrain.fit(*POINTS)
+    said = refused("train", "-m", "seed=0,1")
+    assert "launcher=slurm" in said
+    assert "torchrun" not in said
     assert os.listdir() == []
 
 

@@ -18,6 +18,11 @@ def refuse_copies(arguments: Arguments, command: str) -> None:
     tasks, folder = _tasks_in_step(), arguments.value("run_dir") or arguments.value("resume") or ""
     if tasks == 1 or under_torchrun() or _is_named_for_task(folder) or _is_typed_in_a_shell():
         return
+    if arguments.is_sweep:
+        raise UsageError(
+            f"srun has started {tasks} tasks, and each would run its own copy of this sweep. "
+            "Give srun --ntasks 1, or spread the jobs with launcher=slurm and no srun."
+        )
     nodes = int(os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES") or 1)
     meeting = "--standalone" if nodes == 1 else f"--nnodes {nodes} {_ACROSS_NODES}"
     raise UsageError(
