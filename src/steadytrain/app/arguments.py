@@ -164,7 +164,7 @@ class Arguments:
             path = folder.config
             if Path(self.value("run_dir") or folder.path).resolve() != folder.path.resolve():
                 raise UsageError(
-                    "resume continues a run in its own folder. Drop run_dir, or copy the folder first."
+                    "resume continues a run in its own folder. Name no other, or copy the folder first."
                 )
         else:
             return None
