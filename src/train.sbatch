@@ -10,7 +10,10 @@ set -u
 
 run_dir=
 for word in "$@"; do
-    case $word in run_dir=* | hydra.run.dir=* | resume=*) run_dir=${word#*=} ;; esac
+    case $word in
+        hydra.run.dir=.) ;;  # which only turns Hydra's own folder off
+        run_dir=* | hydra.run.dir=* | resume=*) run_dir=${word#*=} ;;
+    esac
 done
 case $run_dir in
     "" | . | null | *\${* | [\'\"]*)

@@ -77,7 +77,7 @@ def test_its_exit_code_follows_the_record_that_this_job_has_written(submit, monk
     def job_that_leaves(run):
         Path("run").mkdir(exist_ok=True)
         srun = f'echo "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT" > patience.txt; cp {run}/run.json run/; exit 1'
-        return submit("run_dir=run", stand_ins=STAND_INS | {"srun": srun}).wait(60)
+        return submit("run_dir=run", "hydra.run.dir=.", stand_ins=STAND_INS | {"srun": srun}).wait(60)
 
     train(*RUN, "run_dir=completed")
     train(*RUN, "+data.train.poison=5", "+data.train.poison_by=nan", "run_dir=diverged", expect=3)
