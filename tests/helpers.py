@@ -335,6 +335,6 @@ def file_named_in(block):
     return Path(re.match(r"(?:# @package .*\n)?# (\S+)\n", block)[1])
 
 
-def doc_blocks(page):
+def doc_blocks(page, project=ROOT):
     """(language, text) of each block of code."""
-    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    return re.findall(r"```(\w+)\n(.*?)```", (project / "docs" / page).read_text(), re.S)

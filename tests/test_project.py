@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, assert_same_run, file_named_in, record
+from helpers import ROOT, assert_same_run, doc_blocks, file_named_in, record
 from toys import draw_bars
 
 HOUSES = """
@@ -143,8 +143,7 @@ def test_a_renamed_fork_follows_the_guide_and_passes_lint_and_tests():
     make_environment(fork)
     shell("make rename NAME=another_rather_long_name", fork)
     assert shell(f"git add -A && git grep -il {old} || true", fork) == ""
-    guide = (fork / "docs" / "guide.md").read_text()
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", guide, re.S):
+    for language, block in doc_blocks("guide.md", fork):
         if language == "sh":
             shell(block, fork)
         elif language != "text":

@@ -176,8 +176,10 @@ def _mismatch(value: Any, annotation: Any) -> str | None:
         )
         return _mismatch(value, arguments[0]) or next(broken, None)
     if origin is Literal:
+        if value in arguments:
+            return None
         choices = ", ".join(map(str, arguments))
-        return None if value in arguments else f"one of {choices}" if arguments[1:] else choices
+        return f"one of {choices}" if len(arguments) > 1 else choices
     if origin in (typing.Union, types.UnionType):
         options = [
             _mismatch(value, option) for option in arguments if getattr(option, "__name__", "") != "Tensor"
