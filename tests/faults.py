@@ -9,10 +9,13 @@ import resource
 import signal
 import stat
 import sys
+import time
+from pathlib import Path
 
 import psutil
 
 from steadytrain import torch_private
+from steadytrain.runs import storage
 
 
 def die_at_rename(count, after=""):
@@ -74,3 +77,17 @@ def plain_file_system(machine="here"):
 def hide_private_methods():
     """Those of torch that are looked for at each use."""
     torch_private._find = lambda owner, path: None
+
+
+def stalling_in_a_save():
+    """Its checkpoint is written, and the folder is yet to be tidied."""
+    plain_file_system("first")
+    write_state = storage.write_state
+
+    def write_and_stall(*arguments):
+        write_state(*arguments)
+        Path("written").touch()
+        while not Path("go").exists():
+            time.sleep(0.01)
+
+    storage.write_state = write_and_stall

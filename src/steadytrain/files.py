@@ -10,7 +10,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, last_check: Callable[[], None] = lambda: None) -> Iterator[Path]:
     """Yields a temporary path, which takes the place of `path` once it is whole and on disk."""
     temporary = path.with_name(f".partial-{os.getpid()}-{threading.get_native_id()}{path.suffix}")
     with writing(path):
@@ -63,14 +63,15 @@ def replacing(path: Path) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             yield temporary
             sync(temporary)
+            last_check()
             temporary.replace(path)
         finally:
             if temporary.exists():
                 temporary.unlink()
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
+def write_text(path: Path, text: str, last_check: Callable[[], None] = lambda: None) -> None:
+    with replacing(path, last_check) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
@@ -90,8 +91,8 @@ def _spell_out(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, to_json(value, indent=2) + "\n")
+def write_json(path: Path, value: Any, last_check: Callable[[], None] = lambda: None) -> None:
+    write_text(path, to_json(value, indent=2) + "\n", last_check)
 
 
 def read_json(path: Path, most: int = JSON_BYTES) -> Any:
@@ -159,6 +160,11 @@ class Lock:
 
     def is_lost(self) -> bool:
         return self._lease is not None and self._lease.is_lost()
+
+    def check(self) -> None:
+        """For just before a change: a lease may have been taken over while this process stood still."""
+        if self.is_lost():
+            raise WriteError(f"Another process has taken over {self._path.parent}.")
 
 
 def _try_lock(descriptor: int, kind: int) -> bool | None:

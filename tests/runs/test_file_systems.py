@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from faults import plain_file_system
+from faults import plain_file_system, stalling_in_a_save
 from helpers import POINTS, SIGNALLER, Process, assert_same_run, record, train, wait_until
 from steadytrain.leases import LAPSE_SECONDS
 
@@ -25,9 +25,10 @@ def finished(process, code):
 
 
 @pytest.fixture
-def holder():
-    process = on("first", *RUN, HOLD_AT=9)
-    wait_until(Path(f"holding-{process.pid}").exists)
+def holder(request):
+    stalls = getattr(request, "param", False)
+    process = Process(*RUN, prepare=stalling_in_a_save, HOLD_AT=9) if stalls else on("first", *RUN, HOLD_AT=9)
+    wait_until(lambda: Path(f"holding-{process.pid}").exists() and (not stalls or Path("written").exists()))
     yield process
     process.kill()
 
@@ -49,6 +50,7 @@ def test_a_run_warns_once_keeps_others_out_and_resumes_after_a_kill(holder):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("holder", [False, True], ids=["in a step", "in a save"], indirect=True)
 def test_another_machine_takes_over_a_lapsed_lease_and_its_holder_leaves_the_folder_alone(holder):
     os.kill(holder.pid, signal.SIGSTOP)
     assert "running" in finished(on("second", "runs", "."), 0)

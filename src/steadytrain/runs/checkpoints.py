@@ -150,6 +150,7 @@ class Checkpoints(Ranks):
         with writing(self.folder.checkpoints):
             for later, path in reversed(step_folders(self.folder.checkpoints).items()):
                 if later > step:
+                    self.folder.lock.check()  # after the listing, which may show a new owner's
                     storage.remove(path)
 
     def prune(self, rollback_steps: Sequence[int] = ()) -> None:

@@ -140,4 +140,5 @@ class RunFolder:
 
     def update(self, **fields: Any) -> None:
         with self._updating:
-            write_json(self._record, {**self.record(), **fields, "format_version": FORMAT_VERSION})
+            record = {**self.record(), **fields, "format_version": FORMAT_VERSION}
+            write_json(self._record, record, self.lock.check)
