@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from steadytrain.contracts import State
+from steadytrain.host_generators import HOST_GENERATORS
 
 
 def derive_seed(*address: int | str) -> int:
@@ -17,9 +18,8 @@ def derive_seed(*address: int | str) -> int:
 
 
 def seed_host(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+    for generator in HOST_GENERATORS.values():
+        generator.seed(seed)
 
 
 def seed_everything(seed: int) -> None:
@@ -57,9 +57,16 @@ class Generators:
 
 @contextmanager
 def generators_preserved(device: torch.device | None = None) -> Iterator[None]:
-    generators = Generators(device)
-    state = generators.state_dict()
+    saved = [(generator, generator.save()) for generator in HOST_GENERATORS.values()]
+    on_device = (
+        None
+        if device is None or device.type == "cpu"
+        else torch.get_device_module(device).get_rng_state(device)
+    )
     try:
         yield
     finally:
-        generators.load_state_dict(state)
+        for generator, state in saved:
+            generator.restore(state)
+        if on_device is not None:
+            torch.get_device_module(device).set_rng_state(on_device, device)

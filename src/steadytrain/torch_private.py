@@ -36,7 +36,7 @@ add_each, add_each_, mul_each_ = map(_for_each, ("add", "add_", "mul_"))
 lerp_each, lerp_each_ = map(_for_each, ("lerp", "lerp_"))
 norm_of_each = _find(torch, "_foreach_norm") or (lambda tensors: list(map(torch.linalg.vector_norm, tensors)))
 
-_fused_adamw = _find(torch, "_fused_adamw_")
+fused_adam, fused_adamw = _find(torch, "_fused_adam_"), _find(torch, "_fused_adamw_")
 
 
 def adamw_step(
@@ -45,9 +45,9 @@ def adamw_step(
     """torch's public form imports its compiler."""
     lists: Any = weights, [weight.grad for weight in weights], means, squares, [], steps
     settings |= {"amsgrad": False, "maximize": False}
-    if _fused_adamw:
+    if fused_adamw:
         add_each_(steps, 1)
-        _fused_adamw(*lists, **settings)
+        fused_adamw(*lists, **settings)
     else:
         settings["fused"] = True
         adamw(*lists, **settings)
@@ -153,6 +153,11 @@ def may_have_step_hooks(optimizer: Optimizer) -> bool:
         or getattr(optimizer, "_optimizer_step_pre_hooks", True)
         or getattr(optimizer, "_optimizer_step_post_hooks", True)
     )
+
+
+def is_profiling() -> bool:
+    """True if torch does not tell."""
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
 
 
 def members_of(scheduler: Any) -> Sequence[Any]:

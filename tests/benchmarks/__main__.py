@@ -21,8 +21,7 @@ MLP = (
     "+data.train._target_=benchmarks.loops.Samples",
     "data.batch_size=16",
     "model.layers=1",
-    "optimizer=sgd",
-    "optimizer.lr=0.01",
+    "model.output_size=10",
     "trainer.clip_norm=null",
 )
 ZAREMBA_STEPS = 2324  # an epoch of PTB in batches of 20 x 20
@@ -34,10 +33,10 @@ def result_of(function, *arguments, **environment):
     return lambda: call(f"benchmarks.{function}", *arguments, **environment)[1]
 
 
-def loop():
-    """Cost of the loop: MLP 32-64-10, batch 16, SGD, one thread"""
-    peers = ("bare", "ignite", "accelerate", "lightning")
+def _loop(noise, peers=("bare", "ignite", "accelerate", "lightning")):
     turns = (
+        f"+data.train.noise=[{noise}]",
+        f"+policy.yardstick.noise=[{noise}]",
         f"+policy.yardstick.names=[{','.join(peers)}]",
         "trainer.steps_per_epoch=1000",
         f"trainer.max_epochs={7 * ROUNDS + 1}",
@@ -46,6 +45,17 @@ def loop():
         results = {name: statistics.median(line[f"time/{name}_step_us"] for line in epochs) for name in peers}
         results["ours"] = statistics.median(1e6 / 1000 * line["time/epoch"] for line in epochs)
     compare(results, "bare", "µs/step")
+
+
+def loop():
+    """Cost of the loop: MLP 32-64-10, batch 16, an ordinary Dataset, torch's fused AdamW, one thread"""
+    _loop("")
+
+
+def noisy_loop():
+    """The same, where each sample draws from torch's generator; and then from Python's and NumPy's too"""
+    _loop("torch")
+    _loop("torch,numpy,python", peers=("bare",))
 
 
 def lstm():
@@ -312,6 +322,7 @@ BENCHMARKS = {
     one.__name__: one
     for one in (
         loop,
+        noisy_loop,
         lstm,
         seq2seq,
         shakespeare,

@@ -1,27 +1,41 @@
-"""One small MLP under five training loops. Each returns microseconds per step, after a warm-up epoch."""
+"""One small MLP under four training loops. Each returns microseconds per step, after a warm-up epoch."""
 
 import logging
+import random
 import time
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, Dataset
+
+_NOISE = {"torch": lambda: torch.randn(32), "numpy": np.random.normal, "python": random.gauss}
 
 
-class Samples(TensorDataset):
-    def __init__(self, steps=4000):
-        random = torch.Generator().manual_seed(0)
-        super().__init__(
-            torch.randn(16 * steps, 32, generator=random), torch.randint(10, (16 * steps,), generator=random)
-        )
+class Samples(Dataset):
+    """As a user would write it. `noise` names the generators from which each sample draws."""
+
+    def __init__(self, steps=4000, noise=()):
+        generator = torch.Generator().manual_seed(0)
+        self.inputs = torch.randn(16 * steps, 32, generator=generator)
+        self.targets = torch.randint(10, (16 * steps,), generator=generator)
+        self.noise = noise
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        inputs = self.inputs[index]
+        for source in self.noise:
+            inputs = inputs + _NOISE[source]()
+        return inputs, self.targets[index]
 
 
-def _parts(steps):
-    """The batches are cut beforehand, so the baselines pay for no loader."""
+def _parts(steps, noise):
     model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
-    batches = list(zip(*(tensor.split(16) for tensor in Samples(steps).tensors), strict=True))
-    return model, torch.optim.SGD(model.parameters(), lr=0.01), batches
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.99), fused=True)
+    return model, optimizer, DataLoader(Samples(steps, noise), batch_size=16, shuffle=True)
 
 
 def _second_epoch(epoch, steps):
@@ -41,30 +55,30 @@ def _loop(model, optimizer, batches, backward):
     return _second_epoch(epoch, len(batches))
 
 
-def bare(steps):
-    return _loop(*_parts(steps), torch.Tensor.backward)
+def bare(steps, noise=()):
+    return _loop(*_parts(steps, noise), torch.Tensor.backward)
 
 
-def accelerate(steps):
+def accelerate(steps, noise=()):
     from accelerate import Accelerator
 
-    accelerator, (model, optimizer, batches) = Accelerator(cpu=True), _parts(steps)
-    return _loop(*accelerator.prepare(model, optimizer), batches, accelerator.backward)
+    accelerator = Accelerator(cpu=True)
+    return _loop(*accelerator.prepare(*_parts(steps, noise)), accelerator.backward)
 
 
-def ignite(steps):
+def ignite(steps, noise=()):
     from ignite.engine import create_supervised_trainer
 
-    model, optimizer, batches = _parts(steps)
+    model, optimizer, batches = _parts(steps, noise)
     trainer = create_supervised_trainer(model, optimizer, F.cross_entropy)
     return _second_epoch(lambda: trainer.run(batches, max_epochs=1), steps)
 
 
-def lightning(steps):
+def lightning(steps, noise=()):
     import lightning as L
 
     logging.disable(logging.WARNING)
-    model, optimizer, batches = _parts(steps)
+    model, optimizer, batches = _parts(steps, noise)
     starts = []
 
     class Module(L.LightningModule):
@@ -85,7 +99,5 @@ def lightning(steps):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    L.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(
-        module, torch.utils.data.DataLoader(batches, batch_size=None)
-    )
+    L.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(module, batches)
     return (time.perf_counter() - starts[1]) / steps * 1e6

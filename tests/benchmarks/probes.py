@@ -59,8 +59,8 @@ def recorder_share():
 class Yardstick(Policy):
     """Times other loops after each epoch, in another process: a shared machine changes speed within seconds."""
 
-    def __init__(self, names=("bare",)):
-        self._names = names
+    def __init__(self, names=("bare",), noise=()):
+        self._names, self._noise = names, noise
 
     def run_started(self, event):
         if hasattr(os, "sched_setaffinity"):  # both on one core: virtual ones slow down separately
@@ -70,7 +70,8 @@ class Yardstick(Policy):
 
     def epoch_finished(self, event):
         return {
-            f"time/{name}_step_us": self._pool.apply(getattr(loops, name), (400,)) for name in self._names
+            f"time/{name}_step_us": self._pool.apply(getattr(loops, name), (400, self._noise))
+            for name in self._names
         }
 
     def run_finished(self, event):

@@ -3,19 +3,21 @@
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from steadytrain.contracts import Batch, Shard, State
+from steadytrain.data.sample_seeds import SampleSeeds, Seed
 from steadytrain.data.streams import IndexedStream, Order, note_place, share
-from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.randomness import derive_seed
 from steadytrain.torch_private import stop_workers
 
-Entry = tuple[int, Tensor]  # the pass, and a global batch's draws, as `Order` gives them
+Entry = tuple[int, list[int]]  # the pass, and a global batch's draws, as `Order` gives them
 
 
 @dataclass
@@ -28,37 +30,43 @@ class Fetcher(Dataset[Batch]):
     shard: Shard
     split: str = "train"
 
+    def __post_init__(self) -> None:
+        self._seeds = SampleSeeds()
+
     def __getitem__(self, entry: Entry) -> Batch:
         pass_index, everyone = entry
-        mine, filler = share(everyone, self.shard)
-        draws, size = mine.tolist(), len(self.dataset)
+        draws, filler = share(everyone, self.shard)
+        size = len(self.dataset)
         indices = [draw % size for draw in draws]
-        samples = []
-        with generators_preserved():
-            try:
-                for draw, index in zip(draws, indices, strict=True):
-                    seed_host(derive_seed(self.seed, pass_index, draw))
-                    samples.append(self.dataset[index])
-                return Batch((self.collate or default_collate)(samples), indices, filler=filler)
-            except Exception as error:
-                unread = indices[len(samples) :]
-                note_place(
-                    error, self.split, f"sample {unread[0]}" if unread else f"collating samples {indices}"
-                )
-                raise
+        return Batch(
+            self._seeds.read(partial(self._read, pass_index, draws, indices)), indices, filler=filler
+        )
+
+    def _read(self, pass_index: int, draws: list[int], indices: list[int], seed: Seed | None) -> Any:
+        dataset, samples = self.dataset, []
+        try:
+            for draw, index in zip(draws, indices, strict=True):
+                if seed:
+                    seed(derive_seed(self.seed, pass_index, draw))
+                samples.append(dataset[index])
+            return (self.collate or default_collate)(samples)
+        except Exception as error:
+            unread = indices[len(samples) :]
+            note_place(error, self.split, f"sample {unread[0]}" if unread else f"collating samples {indices}")
+            raise
 
 
 class _Cuts(Sequence[Entry]):
     """A pass's batches, cut from its order only when they are asked for."""
 
-    def __init__(self, pass_index: int, order: Tensor, size: int, length: int) -> None:
+    def __init__(self, pass_index: int, order: np.ndarray, size: int, length: int) -> None:
         self._pass, self._order, self._size, self._length = pass_index, order, size, length
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        return self._pass, self._order[index * self._size : (index + 1) * self._size]
+        return self._pass, self._order[index * self._size : (index + 1) * self._size].tolist()
 
 
 class MapStream(IndexedStream):
@@ -74,7 +82,7 @@ class MapStream(IndexedStream):
         return self._length
 
     def plan(self, pass_index: int) -> Sequence[Entry]:
-        return _Cuts(pass_index, torch.from_numpy(self._order.draws(pass_index)), self._size, self._length)
+        return _Cuts(pass_index, self._order.draws(pass_index), self._size, self._length)
 
     def make(self, entry: Entry) -> Batch:
         if not self._workers:
@@ -96,8 +104,7 @@ class MapStream(IndexedStream):
         for pass_index in count(first_pass):
             entries = self.plan(pass_index)
             for index in range(first_index if pass_index == first_pass else 0, self._length):
-                # A view would send the whole order to the worker.
-                yield pass_index, entries[index][1].clone()
+                yield entries[index]
 
     def load_state_dict(self, state: State) -> None:
         self.close()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from steadytrain.contracts import MAIN, Scalars, Scheduler, State, Watcher
+from steadytrain.engine.fused_adam import FusedAdam
 from steadytrain.engine.groups import NOTES
 from steadytrain.errors import UsageError, suggest
 from steadytrain.tensors import is_sharded, placed_like
@@ -26,6 +27,7 @@ class ScheduledOptimizer:
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
+        self._fused_adam = FusedAdam.of(optimizer)
         # As configured: schedulers have not yet written to the groups.
         self._configured = [
             {
@@ -45,6 +47,10 @@ class ScheduledOptimizer:
         self._driven: list[str] = []
         self._driven_lr: float | None = None
         self.lr_before_resume: float | None = None  # set if a resume has changed the rate
+
+    def step(self, *closure: Any) -> None:
+        if closure or not (self._fused_adam and self._fused_adam.step()):
+            self.optimizer.step(*closure)
 
     def scale_rates(self, scale: float) -> list[Any] | None:
         """Puts the rates of one update in force, and returns the scheduler's for `restore_rates`."""

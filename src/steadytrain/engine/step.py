@@ -188,7 +188,7 @@ class Step:
         """Returns the rates that it used."""
         scheduled = optimizer.scale_rates(self._lr_scale)
         if not self._is_rehearsal:
-            optimizer.optimizer.step(*closure)
+            optimizer.step(*closure)
         rates = optimizer.rates()
         if scheduled:
             optimizer.restore_rates(scheduled)

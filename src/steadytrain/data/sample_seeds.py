@@ -1,0 +1,93 @@
+"""Gives each sample the random numbers of its own seed, at next to no cost to a dataset that draws none."""
+
+import random
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from steadytrain.host_generators import HOST_GENERATORS
+
+Result = TypeVar("Result")
+Seed = Callable[[int], None]
+
+# The ways to use a generator and leave it as it was: saving its state, `fork_rng` and `torch.initial_seed`.
+_WAYS_IN: dict[str, tuple[Any, str]] = {
+    "python": (random, "getstate"),
+    "numpy": (np.random, "get_state"),
+    "torch": (torch.random, "default_generator"),
+}
+
+
+class SampleSeeds:
+    """Seeds only the generators that a dataset has been seen to use. If it uses another, the batch is read again."""
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+        self._marks: dict[str, Any] = {}  # of the others, as the dataset was given them
+        self._is_first = True
+
+    def read(self, batch: Callable[[Seed | None], Result]) -> Result:
+        """`batch` calls what it is given, if anything, before each sample. The generators end as they began."""
+        if self._is_first:  # so a dataset that draws for most samples never has one read twice
+            self._is_first = False
+            return self._watch(batch, self._seed_all)
+        while True:
+            seeded = len(self._used)
+            try:
+                result = self._watch(batch, self._seed_used if seeded else None)
+            except Exception:
+                if len(self._used) == seeded:  # or else the wrong numbers may have caused it
+                    raise
+            else:
+                if len(self._used) == seeded:
+                    return result
+
+    def _watch(self, batch: Callable[[Seed | None], Result], seed: Seed | None) -> Result:
+        saved, originals, self._marks = {}, [], {}
+        for name, generator in HOST_GENERATORS.items():
+            saved[name] = generator.save()
+            if name not in self._used:
+                self._marks[name] = saved[name].mark
+                owner, attribute = _WAYS_IN[name]
+                originals.append((owner, attribute, original := getattr(owner, attribute)))
+                setattr(owner, attribute, _Watched(original, name, self._used))
+        try:
+            return batch(seed)
+        finally:
+            for owner, attribute, original in originals:
+                setattr(owner, attribute, original)
+            self._note_moves()
+            for name in HOST_GENERATORS if seed == self._seed_all else self._used:
+                HOST_GENERATORS[name].restore(saved[name])
+
+    def _note_moves(self) -> None:
+        for name, mark in self._marks.items():
+            if HOST_GENERATORS[name].mark() != mark:
+                self._used.add(name)
+
+    def _seed_used(self, seed: int) -> None:
+        for name in self._used:
+            HOST_GENERATORS[name].seed(seed)
+
+    def _seed_all(self, seed: int) -> None:
+        self._note_moves()
+        for name, generator in HOST_GENERATORS.items():
+            generator.seed(seed)
+            self._marks[name] = generator.mark()
+
+
+class _Watched:
+    """Stands in for one of `_WAYS_IN` while a batch is read."""
+
+    def __init__(self, original: Any, name: str, used: set[str]) -> None:
+        self._original, self._name, self._used = original, name, used
+
+    def __getattr__(self, attribute: str) -> Any:
+        self._used.add(self._name)
+        return getattr(self._original, attribute)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self._used.add(self._name)
+        return self._original(*arguments, **options)
