@@ -27,6 +27,8 @@ def _ranged(kind: type, holds: Callable[[Any], bool], description: str) -> Calla
 
 _count = _ranged(int, lambda value: value >= 1, "at least 1")
 _non_negative = _ranged(float, lambda value: value >= 0, "at least 0")
+_finite = _ranged(float, lambda value: 0 <= value < 1e9, "at least 0 and below 1e9")
+_fraction = _ranged(float, lambda value: 0 <= value < 1, "at least 0 and below 1")
 _share = _ranged(float, lambda value: 0 < value <= 1, "above 0 and at most 1")
 
 
@@ -65,6 +67,14 @@ def _parser() -> argparse.ArgumentParser:
         help="scored: as validated, with averages if there are any",
     )
     option("evaluate", "--split", metavar="valid|test|valid_NAME", default="valid")
+    option(
+        "evaluate", "--pointer", action="store_true", help="also score a language model with a cache pointer"
+    )
+    option("evaluate", "--pointer-window", type=_count, metavar="TOKENS", help="default: 2000")
+    option("evaluate", "--pointer-theta", type=_finite, metavar="X", help="default: the best on validation")
+    option(
+        "evaluate", "--pointer-lambda", type=_fraction, metavar="X", help="default: the best on validation"
+    )
     option("watch", "--split", choices=("valid", "test"), default="valid")
     option("evaluate watch", "--save-arrays", action="store_true", help="write arrays/SPLIT/step_N.npz")
     option("evaluate watch generate predict", "--device", default="auto")

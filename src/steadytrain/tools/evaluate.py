@@ -12,5 +12,15 @@ def main(options: Namespace) -> None:
     run.check_split(options.split)
     checkpoint = choose_checkpoint(run.folder, options.checkpoint)
     run.load(checkpoint, options.weights)
+    with_pointer = _with_pointer(run, options)  # first, since it may refuse the run
     metrics = run.evaluate(options.split, checkpoint.step if options.save_arrays else None)
-    print(to_json({"step": checkpoint.step, "epoch": checkpoint.epoch, **metrics}))
+    print(to_json({"step": checkpoint.step, "epoch": checkpoint.epoch, **metrics, **with_pointer}))
+
+
+def _with_pointer(run: SavedRun, options: Namespace) -> dict[str, float]:
+    settings = options.pointer_window, options.pointer_theta, options.pointer_lambda
+    if not options.pointer and settings == (None, None, None):
+        return {}
+    from steadytrain.tools.pointer import score  # a fork without text has deleted it
+
+    return score(run, options.split, *settings)
