@@ -10,7 +10,6 @@ MOVED = {
     "data.buckets": "data.text.buckets",
     "data.corpus": "data.text.corpus",
     "data.dates": "data.text.dates",
-    "data.download": "data.text.download",
     "data.parallel_text": "data.text.parallel_text",
     "data.pydoc": "data.text.pydoc",
     "data.reading": "data.text.reading",

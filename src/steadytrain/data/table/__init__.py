@@ -4,6 +4,7 @@ from steadytrain.errors import import_extra
 
 import_extra("pyarrow", "table", "data=table")
 
+from steadytrain.data.table.cola import CoLA  # noqa: E402
 from steadytrain.data.table.table import Table  # noqa: E402
 
-__all__ = ["Table"]
+__all__ = ["CoLA", "Table"]

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from steadytrain.contracts import BatchStream, Shard
+from steadytrain.data.download import download
 from steadytrain.data.locating import existing, file_checksums
 from steadytrain.data.text.buckets import Buckets, Sentences
 from steadytrain.data.text.corpus import Corpus
-from steadytrain.data.text.download import download
 from steadytrain.data.text.pair_files import find_pair_files, is_held_out, read_pairs
 from steadytrain.data.text.reading import CHUNK_BYTES, lines
 from steadytrain.data.text.token_files import tokenise

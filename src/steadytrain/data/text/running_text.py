@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from steadytrain.contracts import BatchStream, Shard
+from steadytrain.data.download import download
 from steadytrain.data.locating import existing, file_checksums, find_splits, named_outright
 from steadytrain.data.text.corpus import Corpus
-from steadytrain.data.text.download import download
 from steadytrain.data.text.reading import is_json_lines, lines, read_documents, read_text
 from steadytrain.data.text.token_files import Source, tokenise
 from steadytrain.data.text.tokenizers import DOCUMENT_END, Tokenizer

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from helpers import COMMON, refused, train
-from steadytrain.data.text.download import download
+from pretrained import tiny
+from steadytrain.data.download import download
 
 
 @pytest.fixture
@@ -65,3 +66,11 @@ def test_the_checksums_are_those_of_the_real_files(name, folder, serve, corpora)
         *COMMON,
     ).err
     assert "Downloading" in log
+
+
+@pytest.mark.slow
+def test_cola_is_fetched_and_split_as_in_glue(serve, corpora):
+    model = [one for one in tiny("distilbert") if one.startswith("model")]
+    url = f"+data.url={serve(corpora / 'cola')}"
+    log = train("experiment=cola", url, *model, "trainer.max_steps=1", *COMMON).err
+    assert all(part in log for part in ("Downloading", "train has 8,551 rows", "valid has 1,043 rows"))
