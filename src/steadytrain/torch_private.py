@@ -62,6 +62,17 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return nn.functional.linear(inputs, weight, bias)
 
 
+_onednn_pack = _find(torch.ops, "mkldnn._reorder_linear_weight")
+
+
+def onednn_linear_adding(weight: Tensor, rows: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """`added + inputs @ weight.T`, for many calls on so many rows. oneDNN would lay the weight out anew for each."""
+    if not (_onednn_pack and _onednn_linear):
+        return lambda inputs, added: torch.addmm(added, inputs, weight.t())
+    packed = _onednn_pack(weight, rows)
+    return lambda inputs, added: _onednn_linear.binary(inputs, added, packed, None, "add")
+
+
 # Autograd
 
 set_grad_enabled = _find(torch, "_C._set_grad_enabled") or torch.set_grad_enabled

@@ -27,16 +27,17 @@ def quietly() -> Iterator[None]:
     """Without transformers' bars and reports. What matters in them goes to the run's log."""
     theirs = transformers().utils.logging
     level, had_bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
-    requests = logging.getLogger("httpx")  # it would log each one
-    requests_level = requests.level
-    requests.setLevel(logging.WARNING)
+    clients = {client: client.level for client in map(logging.getLogger, ("httpx", "httpx2"))}
+    for client in clients:  # it would log each request
+        client.setLevel(logging.WARNING)
     theirs.set_verbosity_error()
     theirs.disable_progress_bar()
     try:
         yield
     finally:
         theirs.set_verbosity(level)
-        requests.setLevel(requests_level)
+        for client, its_level in clients.items():
+            client.setLevel(its_level)
         if had_bars:
             theirs.enable_progress_bar()
 

@@ -1,4 +1,4 @@
-"""Faster CPU forms of four operations. Other devices, and compiled code, use torch's own."""
+"""Faster CPU forms of five operations. Other devices, and compiled code, use torch's own."""
 
 from steadytrain.kernels.attention import attention
 from steadytrain.kernels.dropout import dropout, dropout_mask

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steadytrain.torch_private import onednn_linear
+from steadytrain.torch_private import may_be_hooked, onednn_linear
 
 # Below this many multiplications the call's own cost outweighs the gain.
 _WORTHWHILE = 2**22
@@ -29,7 +29,12 @@ def has_fast_bfloat16() -> bool:
     return "avx512_bf16" in _processor() and torch.backends.mkldnn.is_available()
 
 
-def _prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
+def is_plain(layer: nn.Module, *kinds: type) -> bool:
+    """Whether a call of it does just what that of one of these classes does."""
+    return type(layer) in kinds and "forward" not in vars(layer) and not may_be_hooked(layer)
+
+
+def prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
         inputs.is_cpu
         and not torch.compiler.is_compiling()
@@ -42,14 +47,14 @@ def _prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, outside autograd."""
-    if _prefers_onednn(inputs, weight):
+    if prefers_onednn(inputs, weight):
         return onednn_linear(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     """`output_grad.T @ inputs`. oneDNN copies a transposed left side, so the narrower one goes there."""
-    if not _prefers_onednn(output_grad, inputs.t()):
+    if not prefers_onednn(output_grad, inputs.t()):
         return output_grad.t() @ inputs
     if output_grad.shape[1] <= inputs.shape[1]:
         return product(output_grad.t().contiguous(), inputs.t())
@@ -82,7 +87,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if spare := spare_rows(inputs, weight):
         padded = F.pad(inputs.reshape(rows, -1), (0, 0, 0, spare))
         return linear(padded, weight, bias)[:rows].view(*inputs.shape[:-1], -1)
-    if not torch.is_autocast_enabled("cpu") and _prefers_onednn(inputs, weight):
+    if not torch.is_autocast_enabled("cpu") and prefers_onednn(inputs, weight):
         return _OneDNNLinear.apply(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
@@ -93,7 +98,7 @@ def spare_rows(inputs: Tensor, weight: Tensor) -> int:
     rows = inputs.numel() // inputs.shape[-1]
     return (
         -rows % _ROW_MULTIPLE
-        if rows > _ROW_MULTIPLE and (in_16_bits or _prefers_onednn(inputs, weight))
+        if rows > _ROW_MULTIPLE and (in_16_bits or prefers_onednn(inputs, weight))
         else 0
     )
 

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steadytrain.kernels.linear import Linear, linear, product, spare_rows, weight_gradient
-from steadytrain.torch_private import may_be_hooked
+from steadytrain.kernels.linear import Linear, is_plain, linear, product, spare_rows, weight_gradient
 
 # Logits held at once: in float32, under the 32 MB above which malloc takes fresh pages.
 _CHUNK_LOGITS = 7_500_000
@@ -35,13 +34,9 @@ class TokenLosses(NamedTuple):
 
 def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> TokenLosses:
     """`TokenLosses.of(head(hidden), targets, smoothing)`; fused only where the call would do nothing but multiply."""
-    if isinstance(head, nn.Linear) and type(head) in (nn.Linear, Linear) and not _is_hooked(head):
+    if isinstance(head, nn.Linear) and is_plain(head, nn.Linear, Linear):
         return output_loss(hidden, head.weight, head.bias, targets, smoothing)
     return TokenLosses.of(head(hidden), targets, smoothing)
-
-
-def _is_hooked(head: nn.Module) -> bool:
-    return "forward" in vars(head) or may_be_hooked(head)
 
 
 def output_loss(

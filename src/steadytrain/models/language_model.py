@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from steadytrain.kernels import dropout, has_fast_bfloat16
+from steadytrain.kernels.lstm import is_worthwhile, wide_lstm
 
 # Dropped weights are new tensors at every step, so cuDNN has to gather them; there is nothing to fix.
 warnings.filterwarnings("ignore", message="RNN module weights are not part of single contiguous")
@@ -60,7 +61,10 @@ def run_lstm(
     ):
         with torch.autocast("cpu", enabled=False):
             return run_lstm(layer, inputs.float(), state, weight_dropout)
-    if weight_dropout:
+    if is_worthwhile(layer, inputs, state):
+        weight = dropout(layer.get_parameter("weight_hh_l0"), weight_dropout)
+        outputs, (hidden, cell) = wide_lstm(layer, weight, inputs, state)
+    elif weight_dropout:
         dropped = {"weight_hh_l0": dropout(layer.get_parameter("weight_hh_l0"), weight_dropout)}
         outputs, (hidden, cell) = functional_call(layer, dropped, (inputs, state), tie_weights=False)
     else:
