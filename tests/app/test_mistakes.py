@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from helpers import LANGUAGE, POINTS, ROOT, command, record, refused, train
+from pretrained import tiny
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,8 @@ def test_each_experiment_starts(experiment, corpora):
     text = (ROOT / "conf" / "experiment" / f"{experiment}.yaml").read_text()
     folders = {"/data: ptb": "ptb", "/data: shakespeare": "tinyshakespeare", "/data: multi30k": "multi30k"}
     paths = [f"data.path={corpora / folder}" for mark, folder in folders.items() if mark in text]
+    if experiment == "cola":
+        paths = [f"data.path={corpora / 'cola'}", tiny("distilbert")[-1]]
     train(
         f"experiment={experiment}",
         *paths,

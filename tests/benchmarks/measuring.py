@@ -12,6 +12,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 ROUNDS = int(os.environ.get("ROUNDS", 3))
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+MLP = (
+    "data=dataset",
+    "+data.train._target_=benchmarks.loops.Samples",
+    "data.batch_size=16",
+    "model.layers=1",
+    "model.output_size=10",
+    "trainer.clip_norm=null",
+)
+YARDSTICK = "+policy.yardstick._target_=benchmarks.probes.Yardstick"
+UNSCORED = ("trainer.validate=false", "trainer.test=false", "trainer.max_epochs=2")
 
 
 def corpus(name):
@@ -20,6 +31,10 @@ def corpus(name):
         return Path(os.environ["STEADYTRAIN_DATA"], name).absolute()
     from steadytrain import data
 
+    if name == "cola":
+        from steadytrain.data.table import CoLA
+
+        return Path(CoLA()._locate())
     source = {"ptb": data.PennTreebank, "tinyshakespeare": data.Shakespeare, "multi30k": data.Multi30k}[name]
     path = source()._locate()
     return path if path.is_dir() else path.parent
@@ -42,12 +57,18 @@ def call(function, *arguments, **environment):
     return seconds, json.loads(printed.splitlines()[-1])
 
 
+def result_of(function, *arguments, **environment):
+    return lambda: call(f"benchmarks.{function}", *arguments, **environment)[1]
+
+
 @contextmanager
-def trained(*overrides, launcher=(), **environment):
+def trained(*overrides, launcher=(), project=ROOT, **environment):
     """Yields a run of ours: the process's seconds, its folder, and its epoch lines."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
-        seconds, _ = run(*launcher, ROOT / "src" / "train.py", *overrides, f"run_dir={folder}", **environment)
+        seconds, _ = run(
+            *launcher, project / "src" / "train.py", *overrides, f"run_dir={folder}", **environment
+        )
         lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
         yield seconds, folder, [line for line in lines if line["axis"] == "epoch"]
 

@@ -138,7 +138,10 @@ def _keep_freed_memory() -> None:
     if mallopt:
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 2**29)
-        for size in (2**25, 2**28):  # the second holds a large embedding's gradient; an older glibc refuses it
+        for size in (
+            2**25,
+            2**28,
+        ):  # the second holds a large embedding's gradient; an older glibc refuses it
             mallopt(mmap_threshold, size)
 
 

@@ -22,6 +22,9 @@ class CoLA(Table):
         "dd095d3646ed05a315280aaa8ed4ec84ba435b3e/acceptability_corpus/cola_public/raw"
     )
 
+    def _locate(self) -> str:
+        return self.path or str(download("cola", self.url, _CHECKSUMS))
+
     def prepare(self, vocabulary_from: Path | None = None) -> None:
-        self.path = self.path or str(download("cola", self.url, _CHECKSUMS))
+        self.path = self._locate()
         super().prepare(vocabulary_from)
