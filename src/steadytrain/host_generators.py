@@ -12,6 +12,7 @@ import torch
 
 _PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPYS: Any = np.random.rand.__self__  # type: ignore[attr-defined]
+_numpys_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
 _TORCHS = torch.default_generator
 
 
@@ -58,7 +59,7 @@ HOST_GENERATORS = {
     ),
     "numpy": HostGenerator(
         lambda seed: np.random.seed(seed % 2**32),
-        lambda: (_fields_of(np.random.get_bit_generator()).raw, _fields_of(_NUMPYS).raw),
+        lambda: (_fields_of(_numpys_bits()).raw, _fields_of(_NUMPYS).raw),
         np.random.get_state,
         np.random.set_state,
     ),

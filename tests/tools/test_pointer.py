@@ -27,10 +27,19 @@ class Bigrams(nn.Module):
             nn.Linear(8, vocab_size),
             layout,
         )
+        self.aside = nn.Linear(8, vocab_size)
+        self.output.bias.data[1] = (
+            9  # so the likeliest token is always the same, and tells nothing of the layout
+        )
 
     def forward(self, tokens):
         if self.layout == "time":
             return self.output(self.embedding(tokens.t())).transpose(0, 1)
+        if self.layout == "named":
+            return self.output(input=self.embedding(tokens))
+        if self.layout == "aside":
+            hidden = self.embedding(tokens)
+            return self.output(hidden) + 0 * self.aside(hidden.flip(1))
         if self.layout == "tied":
             return self.embedding(tokens) @ self.embedding.weight.T
         return self.output(self.embedding(tokens))
@@ -94,7 +103,7 @@ def test_an_lstm_is_scored_by_the_formula():
     )
 
 
-@pytest.mark.parametrize("layout", ["batch", "time"])
+@pytest.mark.parametrize("layout", ["batch", "time", "named", "aside"])
 def test_a_users_model_in_square_batches_is_scored_in_the_texts_order(layout):
     write_text()
     train(
@@ -116,8 +125,9 @@ def test_the_settings_are_chosen_on_validation():
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_has_one_too():
-    train(*tiny("gpt2"), *COMMON, "run_dir=run")
+@pytest.mark.parametrize("lora", ["null", "{r:2,target_modules:[lm_head]}"])
+def test_a_pretrained_model_has_one_too(lora):
+    train(*tiny("gpt2"), f"model.lora={lora}", "optimizer.lr=0.1", *COMMON, "run_dir=run")
     scores = evaluate("--pointer-lambda", "0")
     assert scores["val/pointer_loss"] == pytest.approx(scores["val/loss"], rel=1e-5)
 

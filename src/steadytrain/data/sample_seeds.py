@@ -1,5 +1,6 @@
 """Gives each sample the random numbers of its own seed, at next to no cost to a dataset that draws none."""
 
+import logging
 import random
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 
 from steadytrain.host_generators import HOST_GENERATORS
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Seed = Callable[[int], None]
@@ -43,6 +46,7 @@ class SampleSeeds:
             else:
                 if len(self._used) == seeded:
                     return result
+            log.info("Data: a dataset has begun to draw random numbers, so one batch is read again, seeded.")
 
     def _watch(self, batch: Callable[[Seed | None], Result], seed: Seed | None) -> Result:
         saved, originals, self._marks = {}, [], {}

@@ -53,7 +53,7 @@ class FusedAdam:
     def _tensors_of(self, group: dict[str, Any]) -> tuple[list[Any], ...] | None:
         if not group["fused"] or group["amsgrad"] or group["differentiable"]:
             return None
-        weights, grads, means, squares, steps = tensors = [], [], [], [], []
+        weights, grads, means, squares, steps = [], [], [], [], []
         for weight in group["params"]:
             if (grad := weight.grad) is not None:
                 if not (state := self._optimizer.state.get(weight)):  # `step` makes it
@@ -63,7 +63,7 @@ class FusedAdam:
                 means.append(state["exp_avg"])
                 squares.append(state["exp_avg_sq"])
                 steps.append(state["step"])
-        return tensors
+        return weights, grads, means, squares, steps
 
 
 def _update(group: dict[str, Any], weights: Any, grads: Any, means: Any, squares: Any, steps: Any) -> None:

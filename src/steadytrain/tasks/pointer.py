@@ -8,7 +8,7 @@ from torch import Tensor
 
 _TOKENS_AT_ONCE = 512
 _SCORES_AT_ONCE = 2**23
-_SHARES = [hundredths / 100 for hundredths in range(61)]
+_SHARES = [hundredths / 100 for hundredths in range(100)]
 
 
 class Reading(NamedTuple):

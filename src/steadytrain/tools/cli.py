@@ -70,10 +70,26 @@ def _parser() -> argparse.ArgumentParser:
     option(
         "evaluate", "--pointer", action="store_true", help="also score a language model with a cache pointer"
     )
-    option("evaluate", "--pointer-window", type=_count, metavar="TOKENS", help="default: 2000")
-    option("evaluate", "--pointer-theta", type=_finite, metavar="X", help="default: the best on validation")
     option(
-        "evaluate", "--pointer-lambda", type=_fraction, metavar="X", help="default: the best on validation"
+        "evaluate",
+        "--pointer-window",
+        type=_count,
+        metavar="TOKENS",
+        help="how many recent tokens vote; default: 2000",
+    )
+    option(
+        "evaluate",
+        "--pointer-theta",
+        type=_finite,
+        metavar="X",
+        help="how sharply likeness counts; default: the best on validation",
+    )
+    option(
+        "evaluate",
+        "--pointer-lambda",
+        type=_fraction,
+        metavar="X",
+        help="the vote's share; default: the best on validation",
     )
     option("watch", "--split", choices=("valid", "test"), default="valid")
     option("evaluate watch", "--save-arrays", action="store_true", help="write arrays/SPLIT/step_N.npz")

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from itertools import chain, product
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadytrain.contracts import Batch, Shard
@@ -19,7 +21,29 @@ from steadytrain.tools.saved_run import SavedRun
 
 _WINDOW = 2000
 _MAX_BYTES = 4 * 2**30  # of a split's hidden states
-_Calls = list[tuple[Tensor, Tensor]]  # an output layer's inputs and outputs
+
+
+class _Call(NamedTuple):
+    """The latest one of a layer that may be the output layer."""
+
+    hidden: Tensor
+    logits: Tensor
+
+
+class _Source(NamedTuple):
+    """Where the hidden states are found."""
+
+    layer: nn.Module
+    is_time_first: bool
+
+    def by_token(self, values: Tensor, shape: torch.Size) -> Tensor:
+        """(batch, time, width)."""
+        rows, length = shape
+        return (
+            values.reshape(length, rows, -1).transpose(0, 1)
+            if self.is_time_first
+            else values.reshape(rows, length, -1)
+        )
 
 
 def score(
@@ -52,6 +76,7 @@ def score(
 def _read(run: SavedRun, split: str) -> Reading:
     seed_everything(0)  # as for any evaluation
     places, parts, device = [], [], next(run.model.parameters()).device
+    source = None
     stream = run.data.stream(split, run.config["seed"], Shard())
     with closing(stream), _output_layer_calls(run) as calls, run.rounding():
         for batch in stream.one_pass():
@@ -60,7 +85,8 @@ def _read(run: SavedRun, split: str) -> Reading:
             calls.clear()
             with run.autocast():
                 arrays = run.task.step(run.model, to_device(batch.data, device)).arrays
-            hidden = _hidden_states(calls, arrays)
+            source = source or _find_source(calls, arrays)
+            hidden = source.by_token(calls[source.layer].hidden, arrays["target"].shape)
             _check_size(4 * hidden.numel() * stream.length(0), split)
             counted = arrays["target"].cpu() >= 0  # the last row may end early
             places.append(_places(batch, counted.shape[1])[counted])
@@ -75,35 +101,36 @@ def _places(batch: Batch, length: int) -> Tensor:
 
 
 @contextmanager
-def _output_layer_calls(run: SavedRun) -> Iterator[_Calls]:
-    calls: _Calls = []
+def _output_layer_calls(run: SavedRun) -> Iterator[dict[nn.Module, _Call]]:
+    """Those of every linear layer, or adapter around one, that is wide enough."""
+    calls: dict[nn.Module, _Call] = {}
 
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> None:
-        calls[:] = [(inputs[0], logits)]
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor], logits: Tensor) -> None:
+        calls[layer] = _Call(next(chain(inputs, named.values())), logits)
 
     with ExitStack() as hooks:
         for layer in run.model.modules():
-            if isinstance(layer, nn.Linear) and layer.out_features >= len(run.task.tokenizer):
-                hooks.enter_context(layer.register_forward_hook(note))
+            if getattr(layer, "out_features", 0) >= len(run.task.tokenizer):
+                hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
         yield calls
 
 
-def _hidden_states(calls: _Calls, arrays: Mapping[str, Any]) -> Tensor:
-    """(batch, time, width). The layer may have seen time first; its likeliest tokens tell."""
-    predictions = arrays["prediction"]
-    if calls and calls[0][1].shape[:-1].numel() == predictions.numel():
-        (hidden, logits), (rows, length) = calls[0], predictions.shape
-        layouts = (
-            lambda one: one.reshape(rows, length, -1),
-            lambda one: one.reshape(length, rows, -1).transpose(0, 1),
+def _find_source(calls: Mapping[nn.Module, _Call], arrays: Mapping[str, Any]) -> _Source:
+    """The one whose logits come nearest to the task's losses. A model may still cap or scale them."""
+    targets, errors = arrays["target"], {}
+    for layer, is_time_first in product(calls, (False, True)):
+        source, logits = _Source(layer, is_time_first), calls[layer].logits
+        if isinstance(logits, Tensor) and logits.shape[:-1].numel() == targets.numel():
+            logits = source.by_token(logits, targets.shape).float()
+            if (logits.argmax(2) == arrays["prediction"]).float().mean() > 0.9:
+                losses = F.cross_entropy(logits.transpose(1, 2), targets, reduction="none")
+                errors[source] = (losses - arrays["loss"]).abs().mean().item()
+    if not errors:
+        raise UsageError(
+            "--pointer needs a model whose logits come from one call of an nn.Linear, whose input it compares. "
+            "To tie the output layer, give such a layer the embedding's weight."
         )
-        likeliest = logits.argmax(-1)
-        agreement = [(layout(likeliest)[..., 0] == predictions).float().mean().item() for layout in layouts]
-        if max(agreement) > 0.9:
-            return layouts[agreement.index(max(agreement))](hidden)
-    raise UsageError(
-        "--pointer needs a model whose logits come from one call of an nn.Linear, whose input it compares."
-    )
+    return min(errors, key=errors.__getitem__)
 
 
 def _check_size(size: int, split: str) -> None:
