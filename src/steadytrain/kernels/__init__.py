@@ -1,11 +1,14 @@
-"""Faster CPU forms of five operations. Other devices, and compiled code, use torch's own."""
+"""Faster CPU forms of a few operations. Other devices, and compiled code, use torch's own."""
 
+from steadytrain.kernels.adaptive_softmax import AdaptiveSoftmax
 from steadytrain.kernels.attention import attention
 from steadytrain.kernels.dropout import dropout, dropout_mask
+from steadytrain.kernels.head_loss import head_loss
 from steadytrain.kernels.linear import Linear, has_fast_bfloat16, linear
-from steadytrain.kernels.output_loss import TokenLosses, head_loss, output_loss
+from steadytrain.kernels.output_loss import TokenLosses, output_loss
 
 __all__ = [
+    "AdaptiveSoftmax",
     "Linear",
     "TokenLosses",
     "attention",

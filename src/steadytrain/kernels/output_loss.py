@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from steadytrain.kernels.linear import Linear, is_plain, linear, product, spare_rows, weight_gradient
+from steadytrain.kernels.linear import linear, product, spare_rows, weight_gradient
 
 # Logits held at once: in float32, under the 32 MB above which malloc takes fresh pages.
 _CHUNK_LOGITS = 7_500_000
@@ -30,13 +30,6 @@ class TokenLosses(NamedTuple):
             uniform = -(log_probabilities.mean(-1) * (targets >= 0)).sum()
             objective = (1 - smoothing) * objective + smoothing * uniform
         return cls(objective, losses.detach(), logits.argmax(-1))
-
-
-def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> TokenLosses:
-    """`TokenLosses.of(head(hidden), targets, smoothing)`; fused only where the call would do nothing but multiply."""
-    if isinstance(head, nn.Linear) and is_plain(head, nn.Linear, Linear):
-        return output_loss(hidden, head.weight, head.bias, targets, smoothing)
-    return TokenLosses.of(head(hidden), targets, smoothing)
 
 
 def output_loss(

@@ -1,12 +1,13 @@
 """AWD-LSTM: Merity, Keskar and Socher, "Regularizing and Optimizing LSTM Language Models", 2017."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
-from steadytrain.kernels import Linear, dropout, dropout_mask
-from steadytrain.models.language_model import Features, LanguageModel, run_lstm
+from steadytrain.kernels import dropout, dropout_mask
+from steadytrain.models.language_model import Features, LanguageModel, output_layer, run_lstm
 from steadytrain.values import Count, Fraction, NonNegative
 
 
@@ -29,6 +30,7 @@ class AWDLSTM(LanguageModel):
         tied: bool = True,
         unigram_bias: bool = False,
         token_counts: Tensor | None = None,
+        adaptive_cutoffs: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.output_dropout = output_dropout
@@ -41,7 +43,7 @@ class AWDLSTM(LanguageModel):
         widths = [embedding_size, *[hidden_size] * (layers - 1), embedding_size if tied else hidden_size]
         self.embedding = nn.Embedding(vocab_size, embedding_size)
         self.lstms = nn.ModuleList(nn.LSTM(inputs, outputs) for inputs, outputs in pairwise(widths))
-        self.head = Linear(widths[-1], vocab_size)
+        self.head = output_layer(widths[-1], vocab_size, adaptive_cutoffs, token_counts)
         if tied:
             self.head.weight = self.embedding.weight
         nn.init.uniform_(self.embedding.weight, -0.1, 0.1)

@@ -2,14 +2,14 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from steadytrain.kernels import dropout, has_fast_bfloat16
+from steadytrain.kernels import AdaptiveSoftmax, Linear, dropout, has_fast_bfloat16
 from steadytrain.kernels.lstm import is_worthwhile, wide_lstm
 
 # Dropped weights are new tensors at every step, so cuDNN has to gather them; there is nothing to fix.
@@ -44,6 +44,16 @@ class LanguageModel(nn.Module, ABC):
             raise ValueError("unigram_bias needs token_counts.")
         smoothed = token_counts.double() + 1
         self.head.bias.copy_((smoothed / smoothed.sum()).log())
+
+
+def output_layer(
+    width: int, vocab_size: int, cutoffs: Sequence[int] | None, token_counts: Tensor | None
+) -> nn.Linear:
+    if cutoffs is None:
+        return Linear(width, vocab_size)
+    if token_counts is None:
+        raise ValueError("adaptive_cutoffs needs token_counts.")
+    return AdaptiveSoftmax(width, token_counts, cutoffs)
 
 
 def _has_cpu_lstm(dtype: torch.dtype) -> bool:

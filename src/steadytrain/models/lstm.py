@@ -1,12 +1,13 @@
 """The plain stacked LSTM language model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from steadytrain.errors import UsageError
-from steadytrain.kernels import Linear, dropout
-from steadytrain.models.language_model import Features, LanguageModel, run_lstm
+from steadytrain.kernels import dropout
+from steadytrain.models.language_model import Features, LanguageModel, output_layer, run_lstm
 from steadytrain.values import Count, Fraction, Positive
 
 
@@ -24,6 +25,7 @@ class LSTM(LanguageModel):
         init_range: Positive | None = None,
         unigram_bias: bool = False,
         token_counts: Tensor | None = None,
+        adaptive_cutoffs: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         if tied and embedding_size != hidden_size:
@@ -33,7 +35,7 @@ class LSTM(LanguageModel):
         self.lstms = nn.ModuleList(
             nn.LSTM(hidden_size if index else embedding_size, hidden_size) for index in range(layers)
         )
-        self.head = Linear(hidden_size, vocab_size)
+        self.head = output_layer(hidden_size, vocab_size, adaptive_cutoffs, token_counts)
         if tied:
             self.head.weight = self.embedding.weight
         nn.init.zeros_(self.head.bias)

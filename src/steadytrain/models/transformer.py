@@ -1,12 +1,13 @@
 """A causal Transformer with rotary positions, normalised queries and keys, and squared ReLU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from steadytrain.kernels import Linear, dropout
+from steadytrain.kernels import dropout
 from steadytrain.models.blocks import Block, rotation
-from steadytrain.models.language_model import Features, LanguageModel
+from steadytrain.models.language_model import Features, LanguageModel, output_layer
 from steadytrain.values import Count, Fraction
 
 
@@ -24,6 +25,7 @@ class Transformer(LanguageModel):
         tied: bool = False,
         unigram_bias: bool = False,
         token_counts: Tensor | None = None,
+        adaptive_cutoffs: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.dropout = dropout
@@ -34,7 +36,7 @@ class Transformer(LanguageModel):
             Block(width, heads, feed_forward or 4 * width, causal=True) for _ in range(layers)
         )
         self.norm = nn.LayerNorm(width, bias=False)
-        self.head = Linear(width, vocab_size)
+        self.head = output_layer(width, vocab_size, adaptive_cutoffs, token_counts)
         nn.init.normal_(self.embedding.weight, std=0.02)
         nn.init.normal_(self.head.weight, std=0.02)
         nn.init.zeros_(self.head.bias)

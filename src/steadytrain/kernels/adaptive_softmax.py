@@ -1,0 +1,76 @@
+"""The adaptive softmax: Grave, Joulin, Cissé, Grangier and Jégou, "Efficient softmax approximation for GPUs", 2017."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain.errors import UsageError
+from steadytrain.kernels.linear import linear
+from steadytrain.kernels.output_loss import TokenLosses, output_loss
+
+_Layer = tuple[Tensor, Tensor]  # a weight and a bias
+_LOGITS_AT_ONCE = 2**22
+
+
+class AdaptiveSoftmax(nn.Linear):
+    """An output layer that first chooses among the common tokens and a few clusters of rare ones, then within a cluster.
+
+    Each token keeps a whole row of `weight`, so the layer can be tied to an embedding.
+    """
+
+    order: Tensor  # the tokens, from the commonest
+    ranks: Tensor  # each token's place in that
+
+    def __init__(self, width: int, token_counts: Tensor, cutoffs: Sequence[int]) -> None:
+        super().__init__(width, len(token_counts))
+        self._edges = [0, *cutoffs, len(token_counts)]
+        self._sizes = [stop - start for start, stop in pairwise(self._edges)]
+        if not cutoffs or min(self._sizes) < 1:
+            raise UsageError(
+                f"model.adaptive_cutoffs must be rising numbers between 0 and the vocabulary's size, "
+                f"{len(token_counts):,}, not {list(cutoffs)}."
+            )
+        self.register_buffer("order", token_counts.argsort(descending=True, stable=True))
+        self.register_buffer("ranks", self.order.argsort())
+        self.clusters = nn.Embedding.from_pretrained(torch.zeros(len(cutoffs), width), freeze=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Every token's log-probability. That saves no work; `token_losses` does."""
+        return self._by_rank(input, self._layers()).index_select(-1, self.ranks)
+
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> TokenLosses:
+        """`TokenLosses.of(self(hidden), targets)`. A row meets only the cluster of its target."""
+        first, *clusters = layers = self._layers()
+        ranks = torch.where(targets >= 0, self.ranks[targets.clamp(min=0)], targets)
+        choices, within = ranks, []
+        for at, (cluster, (start, stop)) in enumerate(zip(clusters, pairwise(self._edges[1:]), strict=True)):
+            if len(rows := ((ranks >= start) & (ranks < stop)).nonzero()[:, 0]):
+                choices = choices.index_fill(0, rows, self._sizes[0] + at)
+                within.append((rows, output_loss(hidden[rows], *cluster, ranks[rows] - start)))
+        objective, losses, likeliest = output_loss(hidden, *first, choices)
+        for rows, part in within:
+            objective, losses = objective + part.objective, losses.index_add(0, rows, part.losses)
+        with torch.no_grad():  # a common token that beats every cluster also beats each of their members
+            undecided = (likeliest >= self._sizes[0]).nonzero()[:, 0]
+            for rows in (
+                undecided.split(max(1, _LOGITS_AT_ONCE // self.out_features)) if len(undecided) else ()
+            ):
+                likeliest = likeliest.index_copy(0, rows, self._by_rank(hidden[rows], layers).max(1).indices)
+        return TokenLosses(objective, losses, self.order[likeliest])
+
+    def _layers(self) -> list[_Layer]:
+        """That of the first choice, then each cluster's. Without its weight, a cluster is as likely as its members."""
+        (weight, bias), *clusters = zip(
+            self.weight.index_select(0, self.order).split(self._sizes),
+            self.bias.index_select(0, self.order).split(self._sizes),
+            strict=True,
+        )
+        cluster_biases = torch.stack([of_members.logsumexp(0) for _, of_members in clusters])
+        return [(torch.cat([weight, self.clusters.weight]), torch.cat([bias, cluster_biases])), *clusters]
+
+    def _by_rank(self, hidden: Tensor, layers: list[_Layer]) -> Tensor:
+        first, *clusters = (linear(hidden, *layer).float().log_softmax(-1) for layer in layers)
+        common, *chances = first.split([self._sizes[0], *[1] * len(clusters)], -1)
+        return torch.cat([common, *map(torch.add, clusters, chances)], -1)
