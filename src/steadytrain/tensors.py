@@ -27,10 +27,11 @@ def map_tensors(
         # A shallow copy keeps the version metadata of a module's state_dict.
         mapped = copy.copy(tree)
         for key, value in tree.items():
-            mapped[key] = map_tensors(function, value, is_leaf)
+            if type(value) not in _PLAIN:
+                mapped[key] = map_tensors(function, value, is_leaf)
         return mapped
     if isinstance(tree, list):
-        return [map_tensors(function, value, is_leaf) for value in tree]
+        return [one if type(one) in _PLAIN else map_tensors(function, one, is_leaf) for one in tree]
     if isinstance(tree, tuple):
         values = [map_tensors(function, value, is_leaf) for value in tree]
         return tree._make(values) if hasattr(tree, "_make") else tuple(values)

@@ -70,7 +70,7 @@ class Yardstick(Policy):
 
     def epoch_finished(self, event):
         return {
-            f"time/{name}_step_us": self._pool.apply(getattr(loops, name), (400, self._noise))
+            f"time/{name}_step_us": self._pool.apply(getattr(loops, name), (500, self._noise))
             for name in self._names
         }
 

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import tempfile
 from functools import partial
+from operator import truediv
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -35,12 +36,16 @@ def _loop(noise, peers=("bare", "ignite", "accelerate", "lightning")):
         f"+policy.yardstick.noise=[{noise}]",
         f"+policy.yardstick.names=[{','.join(peers)}]",
         "trainer.steps_per_epoch=1000",
-        f"trainer.max_epochs={7 * ROUNDS + 1}",
+        f"trainer.max_epochs={10 * ROUNDS + 1}",
     )
     with trained(*MLP, YARDSTICK, *turns, **ONE_THREAD) as (_, _, (_, *epochs)):
-        results = {name: statistics.median(line[f"time/{name}_step_us"] for line in epochs) for name in peers}
-        results["ours"] = statistics.median(1e6 / 1000 * line["time/epoch"] for line in epochs)
-    compare(results, "bare", "µs/step")
+        times = {name: [line[f"time/{name}_step_us"] for line in epochs] for name in peers}
+        times["ours"] = [1e6 / 1000 * line["time/epoch"] for line in epochs]
+    # Each turn is set against the bare loop's beside it: the machine's speed changes by more than they differ.
+    ratios = {name: statistics.median(map(truediv, turns, times["bare"])) for name, turns in times.items()}
+    compare(
+        {name: ratio * statistics.median(times["bare"]) for name, ratio in ratios.items()}, "bare", "µs/step"
+    )
 
 
 def loop():
