@@ -15,6 +15,7 @@ BENCHMARKS = {
         races.seq2seq,
         races.shakespeare,
         races.ptb,
+        races.adaptive,
         races.whole_runs,
         races.ddp,
         costs.startup,
