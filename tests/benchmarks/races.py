@@ -184,10 +184,17 @@ def ptb():
 
 def adaptive():
     """One epoch of experiment=ptb_best, with the whole softmax and with the adaptive one"""
-    epoch = ("experiment=ptb_best", f"data.path={corpus('ptb')}", "trainer.max_epochs=1", "trainer.test=false")
+    epoch = (
+        "experiment=ptb_best",
+        f"data.path={corpus('ptb')}",
+        "trainer.max_epochs=1",
+        "trainer.test=false",
+    )
     for cutoffs in ("null", "[2000,4500]"):
         with trained(*epoch, f"model.adaptive_cutoffs={cutoffs}") as (_, _, (line,)):
-            print(f"  {cutoffs:<14}{line['speed/tokens_per_second']:>8,.0f} tokens/s, val/ppl {line['val/ppl']:.1f}")
+            print(
+                f"  {cutoffs:<14}{line['speed/tokens_per_second']:>8,.0f} tokens/s, val/ppl {line['val/ppl']:.1f}"
+            )
 
 
 def whole_runs():
