@@ -12,4 +12,4 @@ alpha: 2.0  # activation regularisation
 beta: 1.0   # temporal regularisation
 tied: true
 unigram_bias: true  # start the output bias at the log frequencies of the tokens
-adaptive_cutoffs: null  # such as [2000, 10000]: a faster output layer for a large vocabulary
+adaptive_cutoffs: null  # such as [2000, 4500]: a faster output layer for a large vocabulary

@@ -6,4 +6,4 @@ dropout: 0.2
 tied: false
 init_range: null  # if given, every weight starts uniform in +-this
 unigram_bias: true  # start the output bias at the log frequencies of the tokens
-adaptive_cutoffs: null  # such as [2000, 10000]: a faster output layer for a large vocabulary
+adaptive_cutoffs: null  # such as [2000, 4500]: a faster output layer for a large vocabulary

@@ -6,4 +6,4 @@ feed_forward: null  # default: 4 x width
 dropout: 0.1
 tied: false
 unigram_bias: true  # start the output bias at the log frequencies of the tokens
-adaptive_cutoffs: null  # such as [2000, 10000]: a faster output layer for a large vocabulary
+adaptive_cutoffs: null  # such as [2000, 4500]: a faster output layer for a large vocabulary

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import toys
-from helpers import COMMON, POINTS, command, lines, record, refused, state, train, values
+from helpers import COMMON, POINTS, command, doc_blocks, lines, record, refused, state, train, values
 from steadytrain.arrays import flatten, join
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
@@ -182,3 +182,16 @@ def test_a_custom_metric_is_of_the_whole_split_and_can_choose_the_best():
 )
 def test_a_bad_metric_is_refused_at_start_up(change, message):
     assert message in refused("train", *POINTS, RECALL, change)
+
+
+def test_the_manuals_recurrent_model_trains_and_generates_with_its_state(monkeypatch):
+    (source,) = (text for language, text in doc_blocks("data.md") if language == "python")
+    Path("recurrent.py").write_text(source)
+    Path("text.txt").write_text("a x b x " * 300)  # what follows x depends on the word before it
+    monkeypatch.syspath_prepend(".")
+    model = ("model=custom", "model._target_=recurrent.Recurrent", "optimizer.lr=0.03")
+    train("data=text", "data.path=text.txt", "data.window=8", *model, *COMMON, "run_dir=run")
+    text = command(
+        "generate", "run", "--prompt", "a x b x " * 3 + "a", "--length", "8", "--temperature", "0"
+    ).out
+    assert text.split() == ["a", "x", "b", "x"] * 5 + ["a"]

@@ -29,7 +29,7 @@ class AdaptiveSoftmax(nn.Linear):
         self._sizes = [stop - start for start, stop in pairwise(self._edges)]
         if not cutoffs or min(self._sizes) < 1:
             raise UsageError(
-                f"model.adaptive_cutoffs must be rising numbers between 0 and the vocabulary's size, "
+                f"model.adaptive_cutoffs must be rising numbers, above 0 and below the vocabulary's size, "
                 f"{len(token_counts):,}, not {list(cutoffs)}."
             )
         self.register_buffer("order", token_counts.argsort(descending=True, stable=True))

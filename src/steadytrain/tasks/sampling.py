@@ -41,12 +41,13 @@ def sample(
 
     if is_from_transformers(model):
         return _generated(model, prompt, length, draw)
-    tokens, state = list(prompt), None
+    tokens, state, is_recurrent = list(prompt), None, False
     for _ in range(length):
-        context = torch.tensor([tokens[-1:] if state else tokens[-window:]], device=device)
+        context = torch.tensor([tokens[-1:] if is_recurrent else tokens[-window:]], device=device)
         if isinstance(model, LanguageModel):
             hidden, state, _ = model.features(context, state)
-            if state and len(tokens) == len(prompt) > window:  # it can read all of a long prompt
+            is_recurrent = isinstance(state, Tensor) or bool(state)
+            if is_recurrent and len(tokens) == len(prompt) > window:  # it can read all of a long prompt
                 hidden, state, _ = model.features(torch.tensor([prompt], device=device))
             logits = model.head(hidden[0, -1])
         else:
