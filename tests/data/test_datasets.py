@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset
 
 from helpers import comparable
 from steadytrain.contracts import Shard
@@ -24,26 +24,3 @@ def test_a_tensor_datasets_fast_path_gives_the_plain_batches(shard, drop_last):
         )
         assert comparable(one) == comparable(other)
         assert torch.equal(one[0][0], dataset.tensors[0][one[1]])
-
-
-@pytest.mark.parametrize(
-    "sample",
-    [
-        lambda at: (torch.full((2, 3), at / 2), torch.tensor(at)),
-        lambda at: (torch.tensor(at if at else 0.5),),
-        lambda at: (torch.ones(2), at, "text"),
-        lambda at: (),
-        lambda at: (torch.ones(at),),
-        lambda at: (torch.ones(1),) * (at + 1),
-    ],
-)
-def test_samples_are_collated_or_refused_as_by_torch(sample):
-    def outcome(collate):
-        try:
-            return comparable(collate())
-        except RuntimeError as error:
-            return str(error)
-
-    samples = list(map(sample, range(4)))
-    stream = Datasets(train=samples, batch_size=4, shuffle=False).stream("train", 0, Shard())
-    assert outcome(lambda: next(stream).data) == outcome(lambda: default_collate(samples))

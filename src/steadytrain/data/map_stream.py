@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from steadytrain.contracts import Batch, Shard, State
 from steadytrain.data.sample_seeds import SampleSeeds, Seed
@@ -50,22 +49,11 @@ class Fetcher(Dataset[Batch]):
                 if seed:
                     seed(derive_seed(self.seed, pass_index, draw))
                 samples.append(dataset[index])
-            return (self.collate or _collate)(samples)
+            return (self.collate or default_collate)(samples)
         except Exception as error:
             unread = indices[len(samples) :]
             note_place(error, self.split, f"sample {unread[0]}" if unread else f"collating samples {indices}")
             raise
-
-
-def _collate(samples: list[Any]) -> Any:
-    """`default_collate`, without its search for what to do with the commonest samples: tuples of tensors."""
-    first = samples[0]
-    if type(first) is tuple and set(map(type, first)) == {Tensor} and get_worker_info() is None:
-        try:
-            return list(map(torch.stack, zip(*samples, strict=True)))
-        except (ValueError, RuntimeError):
-            pass  # torch's own has the better message
-    return default_collate(samples)
 
 
 class _Cuts(Sequence[Entry]):
