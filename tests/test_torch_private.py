@@ -19,6 +19,8 @@ THAWING = ("+policy=freeze", "policy.freeze.match=first.*", "policy.freeze.until
 RUNS = {
     "sgd": (*OWN, *BACKBONE, "optimizer=sgd", "optimizer.momentum=0.9", "optimizer.weight_decay=0.01"),
     "muon": (*OWN, *BACKBONE, "optimizer=muon", "+policy=ema", "data.num_workers=1"),
+    "adamw": (*OWN, *BACKBONE, "optimizer=adamw", "optimizer.weight_decay=0.1"),
+    "adam": (*OWN, *BACKBONE, "optimizer=adam", "optimizer.weight_decay=0.1"),
     "averaged": (*OWN, *BACKBONE, "optimizer=asgd"),
 }
 TEXT = (*LANGUAGE, "trainer.max_steps=6")

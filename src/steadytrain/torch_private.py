@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.adamw import adamw
+from torch.optim.adam import adam
 from torch.optim.optimizer import Optimizer
 
 
@@ -36,21 +36,36 @@ add_each, add_each_, mul_each_ = map(_for_each, ("add", "add_", "mul_"))
 lerp_each, lerp_each_ = map(_for_each, ("lerp", "lerp_"))
 norm_of_each = _find(torch, "_foreach_norm") or (lambda tensors: list(map(torch.linalg.vector_norm, tensors)))
 
-fused_adam, fused_adamw = _find(torch, "_fused_adam_"), _find(torch, "_fused_adamw_")
+_fused_adam, _fused_adamw = _find(torch, "_fused_adam_"), _find(torch, "_fused_adamw_")
+_ONE = torch.ones(())
 
 
-def adamw_step(
-    weights: list[Any], means: list[Tensor], squares: list[Tensor], steps: list[Tensor], **settings: Any
+def fused_adam_step(
+    weights: list[Any],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps: list[Tensor],
+    group: dict[str, Any],
+    decoupled: bool,
 ) -> None:
-    """torch's public form imports its compiler."""
+    """With a parameter group's settings. torch's public form imports its compiler."""
     lists: Any = weights, [weight.grad for weight in weights], means, squares, [], steps
-    settings |= {"amsgrad": False, "maximize": False}
-    if fused_adamw:
-        add_each_(steps, 1)
-        fused_adamw(*lists, **settings)
+    settings = {
+        "lr": float(group["lr"]),
+        "beta1": float(group["betas"][0]),
+        "beta2": float(group["betas"][1]),
+        "weight_decay": group["weight_decay"],
+        "eps": group["eps"],
+        "amsgrad": False,
+        "maximize": group.get("maximize", False),
+    }
+    if kernel := _fused_adamw if decoupled else _fused_adam:
+        # On a CPU, a Python number would be made a tensor once for each.
+        add_each_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
+        kernel(*lists, **settings)
     else:
-        settings["fused"] = True
-        adamw(*lists, **settings)
+        settings |= {"fused": True, "decoupled_weight_decay": decoupled}
+        adam(*lists, **settings)
 
 
 _onednn_linear = _find(torch.ops, "mkldnn._linear_pointwise")

@@ -1,22 +1,22 @@
 """torch's fused Adam and AdamW on a CPU, without the Python around their kernel, which outweighs a small update."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from steadytrain.torch_private import (
-    add_each_,
-    fused_adam,
-    fused_adamw,
-    is_profiling,
-    may_have_step_hooks,
-    set_grad_enabled,
-)
+from steadytrain.torch_private import fused_adam_step, is_profiling, may_have_step_hooks, set_grad_enabled
 
-_ONE = torch.ones(())
+
+class _Tensors(NamedTuple):
+    """A group's weights that have a gradient, and their state."""
+
+    weights: list[Tensor]
+    means: list[Tensor]
+    squares: list[Tensor]
+    steps: list[Tensor]
 
 
 class FusedAdam:
@@ -30,7 +30,7 @@ class FusedAdam:
         kind, weights = type(optimizer), (one for group in optimizer.param_groups for one in group["params"])
         is_torchs = kind in (Adam, AdamW) and inspect.unwrap(kind.step).__module__ == Adam.__module__
         are_plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in weights)
-        return cls(optimizer) if is_torchs and are_plain and fused_adam and fused_adamw else None
+        return cls(optimizer) if is_torchs and are_plain else None
 
     def step(self) -> bool:
         """False, with nothing done, if anything about this step is out of the ordinary."""
@@ -38,50 +38,29 @@ class FusedAdam:
         is_replaced = getattr(optimizer.step, "__func__", None) is not self._own_step
         if is_replaced or may_have_step_hooks(optimizer) or is_profiling():
             return False
-        calls = list(map(self._tensors_of, optimizer.param_groups))
-        if None in calls:
+        of_groups = list(map(self._tensors_of, optimizer.param_groups))
+        if None in of_groups:
             return False
         recording = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
-            for group, tensors in zip(optimizer.param_groups, calls, strict=True):
-                _update(group, *tensors)  # type: ignore[misc]
+            for group, tensors in zip(optimizer.param_groups, of_groups, strict=True):
+                if tensors and tensors.weights:
+                    fused_adam_step(*tensors, group, group["decoupled_weight_decay"])
         finally:
             set_grad_enabled(recording)
         return True
 
-    def _tensors_of(self, group: dict[str, Any]) -> tuple[list[Any], ...] | None:
+    def _tensors_of(self, group: dict[str, Any]) -> _Tensors | None:
         if not group["fused"] or group["amsgrad"] or group["differentiable"]:
             return None
-        weights, grads, means, squares, steps = [], [], [], [], []
+        weights, means, squares, steps = tensors = _Tensors([], [], [], [])
         for weight in group["params"]:
-            if (grad := weight.grad) is not None:
+            if weight.grad is not None:
                 if not (state := self._optimizer.state.get(weight)):  # `step` makes it
                     return None
                 weights.append(weight)
-                grads.append(grad)
                 means.append(state["exp_avg"])
                 squares.append(state["exp_avg_sq"])
                 steps.append(state["step"])
-        return weights, grads, means, squares, steps
-
-
-def _update(group: dict[str, Any], weights: Any, grads: Any, means: Any, squares: Any, steps: Any) -> None:
-    if not weights:
-        return
-    add_each_(steps, [_ONE] * len(steps))  # a Python number would be made a tensor once for each
-    (fused_adamw if group["decoupled_weight_decay"] else fused_adam)(
-        weights,
-        grads,
-        means,
-        squares,
-        [],
-        steps,
-        lr=float(group["lr"]),
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        amsgrad=False,
-        maximize=group["maximize"],
-    )
+        return tensors

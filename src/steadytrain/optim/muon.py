@@ -11,7 +11,7 @@ from steadytrain.contracts import State
 from steadytrain.kernels import has_fast_bfloat16
 from steadytrain.optim.base import EagerOptimizer
 from steadytrain.tensors import placed_like, whole
-from steadytrain.torch_private import adamw_step, lerp_each, lerp_each_, mul_each_
+from steadytrain.torch_private import fused_adam_step, lerp_each, lerp_each_, mul_each_
 from steadytrain.values import Count, Fraction, NonNegative, Positive
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -78,17 +78,9 @@ class Muon(EagerOptimizer):
 
     def _adamw(self, weights: list[Any], group: State) -> None:
         steps = self._buffers(weights, "updates", lambda weight: torch.zeros((), device=weight.device))
-        adamw_step(
-            weights,
-            self._buffers(weights, "exp_avg", torch.zeros_like),
-            self._buffers(weights, "exp_avg_sq", torch.zeros_like),
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-        )
+        means = self._buffers(weights, "exp_avg", torch.zeros_like)
+        squares = self._buffers(weights, "exp_avg_sq", torch.zeros_like)
+        fused_adam_step(weights, means, squares, steps, group, decoupled=True)
 
 
 def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
