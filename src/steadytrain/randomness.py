@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -57,16 +57,10 @@ class Generators:
 
 @contextmanager
 def generators_preserved(device: torch.device | None = None) -> Iterator[None]:
-    saved = [(generator, generator.save()) for generator in HOST_GENERATORS.values()]
-    on_device = (
-        None
-        if device is None or device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-    )
-    try:
+    with ExitStack() as afterwards:
+        for generator in HOST_GENERATORS.values():
+            afterwards.callback(generator.restore, generator.save())
+        if device is not None and device.type != "cpu":
+            module = torch.get_device_module(device)
+            afterwards.callback(module.set_rng_state, module.get_rng_state(device), device)
         yield
-    finally:
-        for generator, state in saved:
-            generator.restore(state)
-        if on_device is not None:
-            torch.get_device_module(device).set_rng_state(on_device, device)

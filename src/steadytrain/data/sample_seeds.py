@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,11 +35,11 @@ class SampleSeeds:
         """`batch` calls what it is given, if anything, before each sample. The generators end as they began."""
         if self._is_first:  # so a dataset that draws for most samples never has one read twice
             self._is_first = False
-            return self._watch(batch, self._seed_all)
+            return self._watch(batch, self._seed_all, restored=HOST_GENERATORS)
         while True:
             seeded = len(self._used)
             try:
-                result = self._watch(batch, self._seed_used if seeded else None)
+                result = self._watch(batch, self._seed_used if seeded else None, restored=self._used)
             except Exception:
                 if len(self._used) == seeded:  # or else the wrong numbers may have caused it
                     raise
@@ -48,7 +48,10 @@ class SampleSeeds:
                     return result
             log.info("Data: a dataset has begun to draw random numbers, so one batch is read again, seeded.")
 
-    def _watch(self, batch: Callable[[Seed | None], Result], seed: Seed | None) -> Result:
+    def _watch(
+        self, batch: Callable[[Seed | None], Result], seed: Seed | None, restored: Collection[str]
+    ) -> Result:
+        """Adds to `_used` each generator that the batch uses."""
         saved, originals, self._marks = {}, [], {}
         for name, generator in HOST_GENERATORS.items():
             saved[name] = generator.save()
@@ -63,7 +66,7 @@ class SampleSeeds:
             for owner, attribute, original in originals:
                 setattr(owner, attribute, original)
             self._note_moves()
-            for name in HOST_GENERATORS if seed == self._seed_all else self._used:
+            for name in restored:
                 HOST_GENERATORS[name].restore(saved[name])
 
     def _note_moves(self) -> None:

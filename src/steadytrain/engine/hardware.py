@@ -138,11 +138,8 @@ def _keep_freed_memory() -> None:
     if mallopt:
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 2**29)
-        for size in (
-            2**25,
-            2**28,
-        ):  # the second holds a large embedding's gradient; an older glibc refuses it
-            mallopt(mmap_threshold, size)
+        mallopt(mmap_threshold, 2**25)  # the most that an older glibc accepts
+        mallopt(mmap_threshold, 2**28)  # room for a large embedding's gradient
 
 
 def synchronize(device: torch.device) -> None:

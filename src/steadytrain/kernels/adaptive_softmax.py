@@ -54,9 +54,9 @@ class AdaptiveSoftmax(nn.Linear):
             objective, losses = objective + part.objective, losses.index_add(0, rows, part.losses)
         with torch.no_grad():  # a common token that beats every cluster also beats each of their members
             undecided = (likeliest >= self._sizes[0]).nonzero()[:, 0]
-            for rows in (
-                undecided.split(max(1, _LOGITS_AT_ONCE // self.out_features)) if len(undecided) else ()
-            ):
+            at_once = max(1, _LOGITS_AT_ONCE // self.out_features)
+            for start in range(0, len(undecided), at_once):
+                rows = undecided[start : start + at_once]
                 likeliest = likeliest.index_copy(0, rows, self._by_rank(hidden[rows], layers).max(1).indices)
         return TokenLosses(objective, losses, self.order[likeliest])
 

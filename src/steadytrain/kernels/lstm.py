@@ -102,10 +102,8 @@ class _Window(torch.autograd.Function):
 def _gate_grads(output_grads: Tensor, hidden_weight: Tensor, of_steps: list[Tensor]) -> Tensor:
     """The gradients of every step's four gates, before their squashing."""
     length, rows, width = output_grads.shape
-    grads, recur = (
-        output_grads.new_empty(length, rows, 4 * width),
-        onednn_linear_adding(hidden_weight.t(), rows),
-    )
+    grads = output_grads.new_empty(length, rows, 4 * width)
+    recur = onednn_linear_adding(hidden_weight.t(), rows)
     cell_grad, of_step = torch.zeros(rows, width), torch.zeros(rows, 4 * width)
     of_admit, of_keep, of_candidate, of_show = of_step.chunk(4, 1)
     for at in reversed(range(length)):
