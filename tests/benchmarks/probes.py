@@ -130,35 +130,39 @@ def checkpoint_stall():
     """Seconds for 300 MB: each of our stalls, and each `torch.save` with fsync; and the most memory added, in MB."""
     from steadytrain.engine import Trainer
 
-    stalls, plain, process, added = [], [], psutil.Process(), []
-    save = Trainer.save
+    stalls, plain, process, held = [], [], psutil.Process(), []
+    save, fit = Trainer.save, Trainer.fit
+
+    def fit_measured(trainer, *arguments, **keywords):
+        held.append(process.memory_info().rss)
+        return fit(trainer, *arguments, **keywords)
 
     def save_both_ways(trainer):
-        added.append(process.memory_info().rss)
+        started = time.perf_counter()
+        save(trainer)
+        stalls.append(time.perf_counter() - started)
+        while not trainer.checkpoints._writing.done():  # as training between two saves would let it
+            held.append(process.memory_info().rss)
+            time.sleep(0.005)
         with (trainer.checkpoints.folder.path / "plain.pt").open("wb") as file:
             started = time.perf_counter()
             torch.save(trainer.registry.state_dict(), file)
             file.flush()
             os.fsync(file.fileno())
             plain.append(time.perf_counter() - started)
-        started = time.perf_counter()
-        save(trainer)
-        stalls.append(time.perf_counter() - started)
-        while not trainer.checkpoints._writing.done():  # as training between two saves would let it
-            added.append(process.memory_info().rss)
-            time.sleep(0.005)
 
-    Trainer.save = save_both_ways
+    Trainer.save, Trainer.fit = save_both_ways, fit_measured
     _train(
         "data=spirals",
         "model=custom",
         "model._target_=benchmarks.probes.Heavy",
         "optimizer=sgd",
+        "trainer.steps_per_epoch=3000",
         "trainer.max_epochs=7",
         "trainer.test=false",
         "policy.spike=null",
     )
-    return stalls, plain, (max(added) - added[0]) / 1e6
+    return stalls, plain, (max(held) - held[0]) / 1e6
 
 
 def prepare_text(path):

@@ -1,5 +1,6 @@
 import json
 import math
+import time
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ from helpers import (
 )
 from ordinary import Clock
 from steadytrain.files import Lock
-from steadytrain.runs import new_checkpoints
+from steadytrain.runs import new_checkpoints, snapshots
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.snapshots import Copier
@@ -99,6 +100,32 @@ def test_a_copy_is_apart_from_the_original_and_reuses_its_memory():
     assert first["a"].tolist() == [0, 0, 0]
     assert first["a"] is first["tied"][0]
     assert copier.copy({"a": weight})["a"].data_ptr() == first["a"].data_ptr()
+
+
+def test_a_first_copy_waits_for_its_reserved_memory_and_fills_it(monkeypatch):
+    reserved, touch = set(), snapshots._touch
+
+    def touch_late(buffers):
+        reserved.update(one.data_ptr() for one in buffers)
+        time.sleep(0.1)
+        touch(buffers)
+
+    monkeypatch.setattr(snapshots, "_touch", touch_late)
+    weight, copier = torch.randn(300, 200), Copier()
+    large = [weight, weight.t(), weight + 1, weight.double()]
+    copier.reserve([*large, weight, weight.to_sparse()])
+    state = [torch.ones(3), *reversed(large)]  # it has changed meanwhile
+    copies = copier.copy(state)
+    time.sleep(0.2)
+    assert all(map(torch.equal, copies, state))
+    assert {one.data_ptr() for one in copies[1:]} == reserved
+
+
+def test_a_run_reserves_for_the_optimizers_state_too(monkeypatch):
+    shapes = []
+    monkeypatch.setattr(snapshots, "_touch", lambda buffers: shapes.extend(one.shape for one in buffers))
+    train("data=spirals", "model.hidden_size=200", "model.layers=2", "trainer.max_epochs=2", "run_dir=run")
+    assert shapes == [(200, 200)] * 3
 
 
 def test_a_copy_ties_only_what_was_tied():

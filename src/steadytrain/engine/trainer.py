@@ -206,6 +206,8 @@ class Trainer:
                 break
             if requests.save:
                 self.save()
+            elif self.is_saving and self._copier.is_new:  # not sooner: a step makes the optimizers' state
+                self._copier.reserve(self._state_to_copy())
             self.recorder.snapshot_if_due(progress.step, self._state_to_copy)
         return None if progress.step == until else self._finish()
 

@@ -1,6 +1,9 @@
 """Host copies of a state, which training can no longer change."""
 
+import ctypes
+from collections import defaultdict
 from collections.abc import Iterable
+from threading import Thread
 from typing import Any
 
 import torch
@@ -8,27 +11,64 @@ from torch import Tensor
 
 from steadytrain.tensors import is_sharded, local_part, map_tensors, tensors_in
 
+_WORTH_RESERVING = 2**16  # bytes
+
 
 class Copier:
     """Keeps its buffers for the next copy: fresh memory costs several times more to touch than to fill."""
 
     def __init__(self) -> None:
+        self.is_new = True
         self._buffers: list[Tensor] = []
+        self._touching: Thread | None = None
+
+    def reserve(self, state: Any) -> None:
+        """Gets the memory for a first copy of such a state from the system, in the background."""
+        tensors = {identity(one): one for one in map(Tensor.detach, tensors_in(state)) if _is_large(one)}
+        self.is_new, self._buffers = False, [torch.empty_like(one, device="cpu") for one in tensors.values()]
+        if self._buffers:
+            self._touching = Thread(target=_touch, args=[self._buffers], name="reserve")
+            self._touching.start()
 
     def copy(self, state: Any, spared: Iterable[Tensor] = ()) -> Any:
         """Overwrites this copier's previous copy. Tied tensors stay tied, and `spared` ones are not copied."""
-        spare, self._buffers = self._buffers[::-1], []
+        if self._touching:
+            self._touching.join()
+        spare = defaultdict(list)
+        for buffer in reversed(self._buffers):
+            spare[_form(buffer)].append(buffer)
+        self.is_new, self._buffers = False, []
         copies = {identity(tensor): tensor.detach() for tensor in spared}
 
         def copy_once(tensor: Tensor) -> Tensor:
             if tensor.layout != torch.strided:
                 return tensor.detach().to("cpu", copy=True)
             if (key := identity(tensor)) not in copies:
-                copies[key] = _fill(spare.pop() if spare else None, tensor.detach())
-                self._buffers.append(copies[key])
+                copies[key] = self._fill(spare[_form(tensor)], tensor.detach())
             return copies[key]
 
         return map_tensors(copy_once, state)
+
+    def _fill(self, fitting: list[Tensor], tensor: Tensor) -> Tensor:
+        if is_sharded(tensor):
+            return tensor.to("cpu", copy=True)
+        self._buffers.append(fitting.pop().copy_(tensor) if fitting else tensor.to("cpu", copy=True))
+        return self._buffers[-1]
+
+
+def _is_large(tensor: Tensor) -> bool:
+    """And so plain that its bytes are all there is to it."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    return is_plain and tensor.nbytes >= _WORTH_RESERVING
+
+
+def _touch(buffers: list[Tensor]) -> None:
+    for buffer in buffers:  # `zero_` would start a second team of threads beside training's
+        ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def bytes_to_copy(state: Any) -> int:
@@ -39,15 +79,7 @@ def bytes_to_copy(state: Any) -> int:
 def identity(tensor: Tensor) -> tuple[Any, ...]:
     """Not its address: all empty shards have the same, and the processes must agree on what is tied."""
     local = local_part(tensor)
-    return local.untyped_storage(), local.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _fill(buffer: Tensor | None, tensor: Tensor) -> Tensor:
-    if buffer is None or is_sharded(tensor) or is_sharded(buffer):
-        return tensor.to("cpu", copy=True)
-    if (buffer.shape, buffer.stride(), buffer.dtype) != (tensor.shape, tensor.stride(), tensor.dtype):
-        return tensor.to("cpu", copy=True)
-    return buffer.copy_(tensor)
+    return local.untyped_storage(), local.storage_offset(), *_form(tensor)
 
 
 def snapshot(state: Any) -> Any:
