@@ -131,11 +131,11 @@ def checkpoint_stall():
     from steadytrain.engine import Trainer
 
     stalls, plain, process, held = [], [], psutil.Process(), []
-    save, fit = Trainer.save, Trainer.fit
+    save, build = Trainer.save, Heavy.__init__
 
-    def fit_measured(trainer, *arguments, **keywords):
+    def build_measured(model):  # later is too late: the allocator keeps a copy that the start has freed
+        build(model)
         held.append(process.memory_info().rss)
-        return fit(trainer, *arguments, **keywords)
 
     def save_both_ways(trainer):
         started = time.perf_counter()
@@ -151,7 +151,7 @@ def checkpoint_stall():
             os.fsync(file.fileno())
             plain.append(time.perf_counter() - started)
 
-    Trainer.save, Trainer.fit = save_both_ways, fit_measured
+    Trainer.save, Heavy.__init__ = save_both_ways, build_measured
     _train(
         "data=spirals",
         "model=custom",
