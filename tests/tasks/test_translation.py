@@ -151,6 +151,7 @@ def test_no_date_is_in_two_splits():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_dates_are_learnt():
     train("data=dates", "run_dir=run")
     assert record("run")["metrics"]["test/exact_match"] > 0.99
