@@ -35,7 +35,7 @@ test: .venv/.ready  ## Run the tests
 test-slow: .venv/.ready  ## Run the slow tests; DATA=FOLDER adds those on real corpora
 	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 --dist worksteal -m 'slow and not long' $(ARGS)
 
-test-long: .venv/.ready  ## Train three recipes for minutes, which CI has no time for; DATA as above
+test-long: .venv/.ready  ## Run the slow tests that CI has no time for, as before a release; DATA as above
 	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m long $(ARGS)
 
 test-gpu: .venv/.ready  ## Check a GPU, and print a table for a bug report; DEVICE=mps or cpu checks those

@@ -87,7 +87,7 @@ def make_environment(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_installed_package_trains_resumes_and_evaluates(source):
     checkout = clone()
     make_environment(".")
@@ -137,8 +137,7 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
     shutil.rmtree("outputs")
 
 
-@pytest.mark.slow
-def test_a_renamed_fork_follows_the_guide_and_passes_lint_and_tests():
+def renamed_fork_after_the_guide():
     fork, old = clone(), "steadytrain"
     make_environment(fork)
     shell("make rename NAME=another_rather_long_name", fork)
@@ -148,9 +147,21 @@ def test_a_renamed_fork_follows_the_guide_and_passes_lint_and_tests():
             shell(block, fork)
         elif language != "text":
             (fork / file_named_in(block)).write_text(block)
+    return fork
+
+
+@pytest.mark.slow
+def test_a_renamed_fork_follows_the_guide():
+    fork = renamed_fork_after_the_guide()
     assert shell("git diff --name-only", fork) == ""
     for run in ("bars", "hinge"):
         assert record(fork / "outputs" / run)["reason"] == "good enough"
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_such_a_fork_passes_lint_and_tests():
+    fork = renamed_fork_after_the_guide()
     shell(
         "make lint && make test ARGS='-k \"format_1 or mistake or a_seed or signal_saves or download\"'", fork
     )

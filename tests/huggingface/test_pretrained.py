@@ -287,9 +287,9 @@ def test_lora_on_two_processes_resumes_exactly(parallel):
     ("kind", "name", "more"),
     [
         ("gpt2", "distilbert/distilgpt2", ["model.lora={r: 8}"]),
-        ("distilbert", "distilbert/distilbert-base-uncased", []),
-        ("t5", "google-t5/t5-small", []),
-        ("resnet", "microsoft/resnet-50", ["data.size=64"]),
+        pytest.param("distilbert", "distilbert/distilbert-base-uncased", [], marks=pytest.mark.long),
+        pytest.param("t5", "google-t5/t5-small", [], marks=pytest.mark.long),
+        pytest.param("resnet", "microsoft/resnet-50", ["data.size=64"], marks=pytest.mark.long),
     ],
 )
 def test_a_published_model_is_killed_resumed_offline_and_exported(kind, name, more):

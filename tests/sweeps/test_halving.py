@@ -129,7 +129,7 @@ def test_it_makes_the_same_choices_after_kills_at_any_moment(halved):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.long)])
 def test_each_launcher_makes_the_same_choices(launcher, halved):
     assert start(*GRID, f"launcher={launcher}").wait(400) == 0
     assert leaderboard("sweep") == leaderboard(halved[0])
