@@ -1,6 +1,7 @@
 """Agreement between the processes that torchrun started. With one process it costs nothing."""
 
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 # One process may spend long preparing a corpus while the others wait. A dead peer is noticed at once.
 TIMEOUT_MINUTES = 120.0
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class Processes:
@@ -106,11 +108,28 @@ def torchrun_agent() -> psutil.Process | None:
     return psutil.Process().parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
+def end_with(pid: int) -> None:
+    """Ends this helper process as soon as the one that it works for is gone, even by `kill -9`."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            employer = psutil.Process(pid)
+            while employer.is_running() and employer.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+        os._exit(1)
+
+    name = f"ends with {pid}"
+    if name not in (thread.name for thread in threading.enumerate()):  # joblib gives a worker many jobs
+        threading.Thread(target=watch, name=name, daemon=True).start()
+
+
 def connect(timeout_minutes: float | None = None) -> Processes:
     """A process connects once, so the first call's timeout stays."""
     if not under_torchrun():
         return Processes()
     if not _connected:
+        if agent := torchrun_agent():
+            end_with(agent.pid)
         # The watchdog acts first, since it can say for whom the run has waited.
         _connected.append(_connect(timedelta(minutes=max(TIMEOUT_MINUTES, timeout_minutes or 0) + 5)))
     return _connected[0]

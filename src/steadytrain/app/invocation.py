@@ -36,6 +36,7 @@ class Invocation:
     conf: Path | None = None
     new_folder: str = field(default_factory=_new_folder)  # the default run_dir, which also names this command
     pid: int = field(default_factory=os.getpid)
+    visible_gpus: str | None = field(default_factory=lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
     called_at: float | None = None  # set by `fit`, which runs in its caller's process
     trains_in_folder: bool | None = None  # hydra.job.chdir, if it is set
     sweep: SweepFolder | None = None  # once a sweep has claimed its folder

@@ -24,9 +24,10 @@ def main(letter: Path) -> None:
     from steadytrain.app.console import log_to_console
     from steadytrain.app.rerunning import Order, rerun_stretch
     from steadytrain.app.script import load_script
-    from steadytrain.processes import connect, disconnect
+    from steadytrain.processes import connect, disconnect, end_with
 
     log_to_console(os.environ.get("RANK", "0") == "0")
+    end_with(contents["sender"])
     processes = connect()
     try:
         result = rerun_stretch(Order(**contents["order"]), load_script("train").train, processes)

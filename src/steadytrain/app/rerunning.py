@@ -214,7 +214,8 @@ def _hides_its_best(start: Mapping[str, Any]) -> bool:
 
 def _in_other_processes(order: Order, start: Mapping[str, Any]) -> Result:
     letter = Path(order.scratch, ".order.json")
-    write_json(letter, {"order": asdict(order), "code": start.get("code") if order.saved_code else None})
+    code = start.get("code") if order.saved_code else None
+    write_json(letter, {"order": asdict(order), "code": code, "sender": os.getpid()})
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
     launcher = ["-m", *torchrun, str(start["processes"])] if start["processes"] > 1 else []
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}

@@ -1,5 +1,6 @@
 """Runs a sweep's jobs so that each costs only itself, and ends the sweep with its ranking."""
 
+import gc
 import logging
 import math
 import os
@@ -34,7 +35,7 @@ from steadytrain.engine.pause_score import best_at_pause
 from steadytrain.engine.requests import stop_signals
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.limits import SWEEP_JOBS, LimitError
-from steadytrain.processes import Processes, under_torchrun
+from steadytrain.processes import Processes, end_with, under_torchrun
 from steadytrain.redaction import redacted
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.folder import refuse_url
@@ -136,6 +137,12 @@ def run_sweep_job(
     sweep = SweepFolder(hydra.sweep.dir)
     if sweep.stop_marker.exists():
         return None
+    in_parallel = "joblib" in hydra.launcher._target_ and os.getpid() != invocation.pid
+    if in_parallel:
+        end_with(invocation.pid)
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local" and not hydra.launcher.get("gpus_per_node"):
+        _show_gpus(invocation.visible_gpus)
+    gc.collect()  # a trainer's parts refer to one another, so the last job's model waits for this
     Secrets(cfg)
     overrides = identity_of(cfg, hydra.overrides.task)
     entry = {"program": invocation.program, "invocation": invocation.new_folder}
@@ -157,11 +164,17 @@ def run_sweep_job(
     if outcome.status == "failed":
         sweep.note_failure(path, outcome.reason)
     if outcome.status == "interrupted":
-        _leave(
-            outcome, job, in_parallel="joblib" in hydra.launcher._target_ and os.getpid() != invocation.pid
-        )
+        _leave(outcome, job, in_parallel)
         return None
     return objective(job, outcome)
+
+
+def _show_gpus(visible: str | None) -> None:
+    """submitit hides every GPU from a local job that has not asked for one. It gets those of the command instead."""
+    if visible is None:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
 
 
 def _leave(outcome: Outcome, job: Job, in_parallel: bool) -> None:

@@ -1,5 +1,6 @@
 """Batches from a map-style dataset. Each sample's randomness follows from (seed, pass, index)."""
 
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from steadytrain.contracts import Batch, Shard, State
 from steadytrain.data.sample_seeds import SampleSeeds, Seed
 from steadytrain.data.streams import IndexedStream, Order, note_place, share
+from steadytrain.processes import end_with
 from steadytrain.randomness import derive_seed
 from steadytrain.torch_private import stop_workers
 
@@ -94,7 +96,7 @@ class MapStream(IndexedStream):
                 batch_size=None,
                 sampler=self._entries_from(self._pass, self._index),
                 num_workers=self._workers,
-                worker_init_fn=_ignore_stop_signals,
+                worker_init_fn=partial(_start_worker, os.getpid()),
                 generator=torch.Generator(),  # or making the iterator would draw from the training RNG
             )
             self._loaded = iter(loader)
@@ -116,7 +118,8 @@ class MapStream(IndexedStream):
             self._loaded = None
 
 
-def _ignore_stop_signals(worker: int) -> None:
+def _start_worker(trainer_pid: int, worker: int) -> None:
+    end_with(trainer_pid)  # torch's own watch would leave it waiting to hand over a batch
     # Terminals and schedulers signal the whole process group, and the step in hand needs its batch.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)

@@ -1,6 +1,8 @@
 """One pass over a held-out split. It leaves the model, the task and the RNG as it found them."""
 
+import io
 import math
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -51,6 +53,41 @@ def _assign(values: Mapping[Tensor, Tensor]) -> None:
         parameter.copy_(value)
 
 
+class _Results:
+    """What each batch of a pass has given: its sums first, and then its samples and arrays; or None.
+
+    On a CPU they are pickled into one buffer. A small array that stayed in the heap beside a batch's logits would
+    keep malloc from using that block again, and memory would grow as if all logits were kept. On a GPU they are
+    read only at the end, so that the device never waits for the host.
+    """
+
+    def __init__(self, on_host: bool) -> None:
+        self._on_host = on_host
+        self._pickled, self._count = io.BytesIO(), 0
+        self._on_device: list[tuple[Any, ...] | None] = []
+
+    def add(self, result: tuple[Any, ...] | None) -> None:
+        if self._on_host:
+            pickle.dump(self._with_floats(result), self._pickled, pickle.HIGHEST_PROTOCOL)
+            self._count += 1
+        else:
+            self._on_device.append(result)
+
+    def read(self) -> list[tuple[Any, ...] | None]:
+        """Returns them in order, with each sum as a float. Call it once."""
+        if not self._on_host:
+            return list(map(self._with_floats, self._on_device))
+        with self._pickled as buffer:
+            buffer.seek(0)
+            return [pickle.load(buffer) for _ in range(self._count)]
+
+    def _with_floats(self, result: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        if result is None:
+            return None
+        sums, *rest = result
+        return dict(zip(sums, read_sums(list(sums.values()), self._on_host), strict=True)), *rest
+
+
 class Evaluator:
     """Scores the weights that are in the model, on any batches."""
 
@@ -74,16 +111,14 @@ class Evaluator:
         """None if any process was told to stop. With `names_only`, custom metrics are checked but not called."""
         gathering = keep_arrays or bool(self._task.wants_arrays or self._metrics)
         wanted = None if keep_arrays else self._wanted_arrays()
-        results: list[Any] | None = []
         media: dict[str, Any] = {}
+        results, is_stopped = _Results(self._device.type == "cpu"), False
         with self.isolated(), modes.evaluating(self.parallel.model):
             for batch in batches:
-                if should_stop():
-                    results = None
+                if is_stopped := should_stop():
                     break
-                results.append(self._step(batch, gathering, wanted, media))  # type: ignore[union-attr]
-        # Read only now, so that a GPU is never left waiting for the host.
-        mine = results and [result and (self._read(result[0]), *result[1:]) for result in results]
+                results.add(self._step(batch, gathering, wanted, media))
+        mine = None if is_stopped else results.read()
         everyone: list[Any] = self.parallel.processes.gather(mine)
         if None in everyone:
             return None
@@ -198,6 +233,3 @@ class Evaluator:
             arrays = {name: array for name, array in arrays.items() if name in wanted}
         picked = [flatten(metric.pick(batch.data)) for metric in self._metrics]
         return sums, list(batch.samples), flatten(arrays), picked
-
-    def _read(self, sums: dict[str, Any]) -> dict[str, float]:
-        return dict(zip(sums, read_sums(list(sums.values()), self._device.type == "cpu"), strict=True))

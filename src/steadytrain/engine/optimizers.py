@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from steadytrain.contracts import MAIN, Scalars, Scheduler, State, Watcher
 from steadytrain.engine.fused_adam import FusedAdam
 from steadytrain.engine.groups import NOTES
 from steadytrain.errors import UsageError, suggest
-from steadytrain.tensors import is_sharded, placed_like
+from steadytrain.tensors import is_sharded, map_tensors, placed_like, tensors_in
 from steadytrain.values import is_number
 
 # A multiple of these means something; a multiple of a momentum does not.
@@ -111,13 +112,29 @@ class ScheduledOptimizer:
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
-        for parameter, slots in self.optimizer.state.items():
-            for name, value in slots.items():
-                if is_sharded(parameter) and isinstance(value, Tensor) and value.shape == parameter.shape:
-                    slots[name] = placed_like(value, parameter)
+        self.load_optimizer_state(state["optimizer"])
         self._reapply_changed_settings(**state["hyperparameters"])
         self.scheduler.load_state_dict(state["scheduler"])
+
+    def load_optimizer_state(self, saved: State) -> None:
+        """Loads the optimizer's own `state_dict`, with each tensor in the type and the shard that it had.
+
+        torch casts them to their parameter's type, and in bfloat16 a count of steps ends at 256.
+        """
+        self.optimizer.load_state_dict(saved)
+        numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
+        for number, parameter in zip(numbers, self.parameters, strict=False):
+            slots, saved_slots = (
+                self.optimizer.state.get(parameter, {}),
+                saved.get("state", {}).get(number, {}),
+            )
+            for name, value in slots.items():
+                if name != "step" and any(
+                    one.dtype != parameter.dtype for one in tensors_in(saved_slots.get(name))
+                ):
+                    value = slots[name] = map_tensors(methodcaller("to", parameter.device), saved_slots[name])
+                if is_sharded(parameter) and isinstance(value, Tensor) and value.shape == parameter.shape:
+                    slots[name] = placed_like(value, parameter)
 
     def _reapply_changed_settings(self, configured: list[State], driven: list[str]) -> None:
         """The optimizer has just loaded its old settings, and a resume may have changed them."""

@@ -1,7 +1,9 @@
 """Saves the last whole step after an error."""
 
+import gc
 import logging
 import time
+import traceback
 from typing import TYPE_CHECKING
 
 from steadytrain.contracts import State
@@ -15,10 +17,10 @@ log = logging.getLogger(__name__)
 _RERUN_SECONDS = 60.0
 
 
-def save_last_whole_step(trainer: "Trainer") -> None:
+def save_last_whole_step(trainer: "Trainer", failure: Exception) -> None:
     """It raises nothing, since the first error is the one to report."""
     try:
-        is_whole = trainer.progress.step > 0 and (trainer.failed_between_steps or _rerun(trainer))
+        is_whole = trainer.progress.step > 0 and (trainer.failed_between_steps or _rerun(trainer, failure))
         if is_whole and trainer.weights_are_finite():
             trainer.save()
             trainer.checkpoints.check_folder()  # no process may leave before the write is done
@@ -26,7 +28,7 @@ def save_last_whole_step(trainer: "Trainer") -> None:
         log.warning("The last whole step could not be saved: %s", describe_error(error))
 
 
-def _rerun(trainer: "Trainer") -> bool:
+def _rerun(trainer: "Trainer", failure: Exception) -> bool:
     """Half a step has moved generators, buffers and perhaps weights, so this starts from the latest state in memory."""
     progress, last = trainer.progress, trainer.progress.step
     states = dict(trainer.recorder.ring.states)
@@ -38,10 +40,21 @@ def _rerun(trainer: "Trainer") -> bool:
         return False
     start, deadline = max(states), time.monotonic() + _RERUN_SECONDS
     log.info("An error has ended the run. Rerunning from step %d, to save step %d.", start, last)
+    _release_failed_step(trainer, failure)
     try:
         return _run_to(trainer, states[start], last, deadline)
-    except Exception:  # the error has come back; all before it is sound
+    except Exception as again:  # the error has come back; all before it is sound
+        _release_failed_step(trainer, again)
         return _run_to(trainer, states[start], min(progress.step, last - 1), deadline)
+
+
+def _release_failed_step(trainer: "Trainer", failure: BaseException | None) -> None:
+    """Frees the activations that a traceback's frames hold. After running out of memory, the rerun needs that room."""
+    while failure is not None:
+        traceback.clear_frames(failure.__traceback__)
+        failure = failure.__context__
+    trainer.parallel.model.zero_grad()
+    gc.collect()
 
 
 def _run_to(trainer: "Trainer", state: State, step: int, deadline: float) -> bool:

@@ -349,7 +349,7 @@ class Step:
         try:
             rates = self._step(optimizer, evaluate)
         except _Dropped:
-            optimizer.optimizer.load_state_dict(state)
+            optimizer.load_optimizer_state(state)
             for weight, before in zip(self.parameters(name), weights, strict=True):
                 weight.detach().copy_(before)
             return False

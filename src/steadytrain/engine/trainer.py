@@ -431,6 +431,10 @@ class Trainer:
 
     def _end_epoch(self) -> None:
         progress, checkpoints = self.progress, self.checkpoints
+        # Sampling may hang or take the process with it, and the epoch's work must outlast that.
+        if self.validation.writes_samples and self.parallel.processes.any(checkpoints.has_much_to_lose()):
+            self.save()
+            checkpoints.wait()
         if (evaluation := self.validate_now()) is None:
             return
         evaluation.metrics.update(self.all_optimizers.watch(evaluation.metrics))
@@ -590,7 +594,7 @@ class Trainer:
                 outcome = self.run(until, validated) or self._pause_unless_over()
             except Exception as error:
                 if not isinstance(error, WriteError | FolderLost):
-                    save_last_whole_step(self)
+                    save_last_whole_step(self, error)
                 raise
             self.recorder.close_incident()
             self.checkpoints.wait()

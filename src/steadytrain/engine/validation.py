@@ -43,6 +43,11 @@ class Validation:
         self._starts = {split: stream.state_dict() for split, stream in self.streams.items()}
         self._has_warned = False
 
+    @property
+    def writes_samples(self) -> bool:
+        has_examples = type(self.evaluator.parallel.task).examples_to_log is not Task.examples_to_log
+        return bool(has_examples and self.streams and self.samples)
+
     def tags(self) -> set[str]:
         """Those of an epoch. It runs one batch of each set to learn them."""
         passes = (
@@ -67,7 +72,7 @@ class Validation:
                 for tag, value in {**one.metrics, **one.media}.items():
                     values[on_step_axis(tag) if by_step else tag] = value
                 arrays.update(one.arrays)
-            if self.streams and self.samples and not by_step:
+            if self.writes_samples and not by_step:
                 values = {**self._examples(), **values}
             if self.tell_policies:
                 with self.evaluator.isolated(), modes.evaluating(self.evaluator.parallel.model):
@@ -79,18 +84,16 @@ class Validation:
 
     def _examples(self) -> dict[str, Media]:
         """Nobody has asked for them, so a model that cannot give them must not lose its run."""
-        parallel, texts = self.evaluator.parallel, []
-        if type(parallel.task).examples_to_log is Task.examples_to_log:
-            return {}
+        parallel, text = self.evaluator.parallel, ""
         with self.evaluator.isolated(), modes.evaluating(parallel.model):
             try:
                 batch = self.evaluator.on_device(next(self._batches("valid", 1)))
-                texts = parallel.task.examples_to_log(parallel.model, batch, self.samples)
+                text = "\n\n".join(parallel.task.examples_to_log(parallel.model, batch, self.samples))
             except Exception as error:
                 if not self._has_warned:
                     log.warning("No samples are logged: %s", describe_error(error))
                 self._has_warned = True
-        return {"val/samples": Text("\n\n".join(texts))} if texts else {}
+        return {"val/samples": Text(text)} if text else {}
 
     def _batches(self, split: str, limit: int | None) -> Iterator[Batch]:
         self.streams[split].load_state_dict(self._starts[split])

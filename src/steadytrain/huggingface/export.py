@@ -28,6 +28,8 @@ def write_pretrained(
         mean, scale = facts["target_scaling"]
         model.config.update({"target_mean": mean, "target_scale": scale})
         log.warning("The model predicts a standardised target: multiply by %r, and add %r.", scale, mean)
+    if source and "longest_text" in facts:
+        source.cut_texts_at(facts["longest_text"])
     with quietly():
         if has_adapter and not merge:
             model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub

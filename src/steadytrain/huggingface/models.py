@@ -1,7 +1,7 @@
 """Builds a pretrained model with the head that its task needs, and perhaps with LoRA."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -34,9 +34,11 @@ def pretrained_model(
     head = source.facts["head"] = source.facts.get("head") or head or auto_class or _usual_head(source)
     kind, former_classes = _class_of(head, source), list(source.config.id2label.values())
     settings = _configured(source, config or {}, output_size if head in _CLASSIFIERS else None, class_names)
-    model = (_empty if source.is_saved else _loaded)(source, kind, settings, getattr(torch, dtype))
-    if class_names and not (source.is_saved or source.facts["new_modules"]):
-        _warn_of_renamed(former_classes, class_names)
+    if source.is_saved:
+        model = _empty(source, kind, settings, getattr(torch, dtype))
+    else:
+        is_renamed = bool(class_names) and _folded(former_classes) != _folded(settings.id2label.values())
+        model = _loaded(source, kind, settings, getattr(torch, dtype), with_new_head=is_renamed)
     if source.changed_image_size and not source.is_saved:
         _try_image_size(model, source.changed_image_size)
     source.configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
@@ -80,16 +82,20 @@ def _configured(
         config.num_labels, config.problem_type = outputs, None
         config.id2label = dict(enumerate(classes or (f"LABEL_{index}" for index in range(outputs))))
         config.label2id = {label: index for index, label in config.id2label.items()}
-        if "tokenizer" in vars(source) and getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = source.tokenizer.pad_token_id  # by which a causal model finds a text's end
     for key, value in changes.items():
         if not hasattr(config, key):
             raise UsageError(f"Unknown key model.config.{key}. {suggest(key, config.to_dict())}")
         setattr(config, key, value)
+    if outputs and source.uses("tokenizer"):
+        # A causal model scores the last token that is not this one, so it must be what batches are padded with.
+        padding = source.tokenizer.pad_token_id
+        if changes.get("pad_token_id", padding) != padding and not source.is_saved:
+            raise UsageError(f"model.config.pad_token_id must be the tokenizer's, {padding}. Leave it out.")
+        config.pad_token_id = config.get_text_config().pad_token_id = padding
     return config
 
 
-def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
+def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype, with_new_head: bool) -> Any:
     model, report = source.load(
         kind,
         "weights",
@@ -100,7 +106,12 @@ def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
         use_kernels=False,  # on a GPU it would fetch the Hub's, which a resumed model would then lack
     )
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    modules = source.facts["new_modules"] = sorted({name.rpartition(".")[0] for name in new})
+    fresh = {name.rpartition(".")[0] for name in new}
+    for name, layer in _output_layers(model).items() if with_new_head else ():
+        if name not in fresh:  # its outputs stand for other classes
+            layer.reset_parameters()
+            fresh.add(name)
+    modules = source.facts["new_modules"] = sorted(fresh)
     inner = [one for one in modules if one.startswith(f"{model.base_model_prefix}.") and "pooler" not in one]
     if inner and model.base_model is not model:
         raise UsageError(
@@ -136,13 +147,20 @@ def _empty(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def _warn_of_renamed(former: Sequence[str], classes: Sequence[str]) -> None:
-    pairs = zip(former, classes, strict=False)
-    if renamed := [f"{old} as {new}" for old, new in pairs if str(old).casefold() != new.casefold()]:
-        log.warning(
-            "The model's head is kept, and starts by reading %s. Classes with its own names keep their outputs.",
-            ", ".join(renamed[:10]),
-        )
+def _folded(classes: Iterable[Any]) -> list[str]:
+    return [str(name).casefold() for name in classes]
+
+
+def _output_layers(model: Any) -> dict[str, Any]:
+    """Returns the layers of a classifier that have an output for each class, by name."""
+    body = set(model.base_model.modules())
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if layer not in body
+        and isinstance(layer, nn.Linear | nn.Conv2d)
+        and len(layer.weight) == model.config.num_labels
+    }
 
 
 @torch.no_grad()

@@ -16,6 +16,8 @@ from steadytrain.files import read_json, sync, write_json, writing
 log = logging.getLogger(__name__)
 
 _FACTS = "source.json"
+_PREPROCESSING = {"tokenizer": "tokenizer_config.json", "image_processor": "preprocessor_config.json"}
+_UNCUT_LENGTH = "uncut_max_length"  # in an exported tokenizer's config: what it read before `cut_texts_at`
 
 
 def transformers() -> Any:
@@ -85,6 +87,10 @@ class Source:
     def has_file(self, name: str) -> bool:
         return Path(self._place, name).exists()
 
+    def uses(self, part: str) -> bool:
+        """Whether the run's data takes the model's "tokenizer", or its "image_processor"."""
+        return part in vars(self) or (self.is_saved and self.has_file(_PREPROCESSING[part]))
+
     @cached_property
     def config(self) -> Any:
         return self.load(transformers().AutoConfig, "config")
@@ -105,6 +111,7 @@ class Source:
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
             raise UsageError(f"model.name: '{self._place}' has no tokenizer. Save one beside the model.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.model_max_length = tokenizer.init_kwargs.get(_UNCUT_LENGTH, tokenizer.model_max_length)
         return tokenizer
 
     def tokenizer_for(self, side: str, prefix: str = "") -> Any:
@@ -124,7 +131,7 @@ class Source:
             rules = tokenizer.backend_tokenizer.to_str()
         else:
             rules = sorted(tokenizer.get_vocab().items())
-        described = ascii([type(tokenizer).__name__, tokenizer.eos_token_id, rules])
+        described = ascii([type(tokenizer).__name__, tokenizer.bos_token_id, tokenizer.eos_token_id, rules])
         return hashlib.sha256(described.encode()).hexdigest()
 
     def fitting_length(self, asked: int | None, key: str, usual: int = 512) -> int:
@@ -133,6 +140,12 @@ class Source:
         if asked and most and asked > most:
             raise UsageError(f"{key} is {asked}, and the model reads at most {most} tokens.")
         return asked or min(usual, most or usual)
+
+    def cut_texts_at(self, length: int) -> None:
+        """Makes the tokenizer cut and pad as a table's batches do, so that its export agrees with `predict`."""
+        tokenizer = self.tokenizer
+        tokenizer.init_kwargs |= {_UNCUT_LENGTH: tokenizer.model_max_length, "padding_side": "right"}
+        tokenizer.model_max_length, tokenizer.padding_side = length, "right"
 
     # Images
 
@@ -162,10 +175,8 @@ class Source:
     # In a folder
 
     def save_preprocessing(self, folder: Path) -> None:
-        files = {"tokenizer": "tokenizer_config.json", "image_processor": "preprocessor_config.json"}
-        for name, file in files.items():
-            if name in vars(self) or (self.is_saved and self.has_file(file)):  # the data has used it
-                getattr(self, name).save_pretrained(folder)
+        for name in filter(self.uses, _PREPROCESSING):
+            getattr(self, name).save_pretrained(folder)
 
     def save(self, data_folder: Path) -> None:
         with writing(folder := data_folder / "pretrained"), quietly():

@@ -39,20 +39,36 @@ class _Pretrained(Tokenizer):
 
 
 class RunningTextTokenizer(_Pretrained):
-    """Line ends are text, as they were in pretraining. The end token comes only after a document."""
+    """Reads text as pretraining did: line ends are text, and a document has the model's start and end tokens."""
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend)
+        # Many tokenizers name a start token and never add it, as GPT-2's does.
+        self._start = [first for first in backend("a")["input_ids"][:1] if first == backend.bos_token_id]
 
     def encode_chunks(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
+        start = self._start  # still owed to the document in hand
+        for ids, ends_document in self._pieces(chunks):
+            if ids or ends_document:
+                yield np.array([*start, *ids, *[self.eos] * ends_document], np.uint32)
+                start = self._start if ends_document else []
+
+    def encode(self, text: str) -> tuple[list[int], int]:
+        return super().encode(text) if text else (list(self._start), 0)
+
+    def _pieces(self, chunks: Iterable[str]) -> Iterator[tuple[list[int], bool]]:
+        """Yields the ids of each stretch of text, and whether a document ends after it."""
         held = ""
         for chunk in chunks:
             *documents, text = (held + chunk).split(DOCUMENT_END)
             for ids in self._ids(documents) if documents else ():
-                yield np.array([*ids, self.eos], np.uint32)
+                yield ids, True
             # Cut before a single space, which no token reaches across.
             cut = found.end() if (found := _LAST_SPACE.match(text)) else len(text)
             cut = cut if len(text) >= 2**16 else 0
             text, held = text[:cut], text[cut:]
-            yield np.array(self._ids([text])[0], np.uint32)
-        yield np.array(self._ids([held])[0], np.uint32)
+            yield self._ids([text])[0], False
+        yield self._ids([held])[0], False
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return self._backend(texts, add_special_tokens=False, verbose=False)["input_ids"]

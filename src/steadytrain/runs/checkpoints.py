@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from steadytrain.contracts import Scalars, State
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.files import writing
@@ -24,6 +26,7 @@ from steadytrain.values import Count, Mode, Natural, Positive
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 1.0  # at whether the folder is still there
+_SECONDS_WORTH_SAVING = 60.0
 # Pruning reads every manifest and lists them all in run.json. With more than a few, it gets this share of the time.
 _FEW, _PRUNING_SHARE = 32, 0.01
 
@@ -45,7 +48,9 @@ class Checkpoints(Ranks):
     def __post_init__(self) -> None:
         self.criterion = Criterion(self.metric, mode_for(self.metric, self.mode))
         self._writers = self.processes.another()
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        # A new thread starts on GPU 0, where torch's saving of shards would give every process a context.
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # -1 sets none
+        self._thread = ThreadPoolExecutor(1, "checkpoint", torch.cuda.set_device, (gpu,))
         self._writing: Future[None] | None = None
         self._saved_at = self._looked_at = time.monotonic()
         self._known: list[Checkpoint] = []  # those that the last pruning kept, and those saved since
@@ -69,6 +74,12 @@ class Checkpoints(Ranks):
         if self.every_epochs and (epoch + 1) % self.every_epochs == 0:
             return True
         return self.is_among_best(epoch, step, metrics)
+
+    def has_much_to_lose(self) -> bool:
+        """Whether a crash now would cost the whole run, or more than a minute of it."""
+        self.wait()
+        is_stale = time.monotonic() - self._saved_at > _SECONDS_WORTH_SAVING
+        return is_stale or not step_folders(self.folder.checkpoints)
 
     def is_among_best(self, epoch: int, step: int, metrics: Scalars) -> bool:
         """Whether a checkpoint with these metrics would be kept for them."""

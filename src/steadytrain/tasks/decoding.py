@@ -73,14 +73,27 @@ def generated(
     length_penalty: float = 1.0,
 ) -> list[list[int]]:
     """`beam_search`, for a model of transformers'."""
-    outputs = model.generate(
-        input_ids=source,
-        attention_mask=mask.long(),
-        max_length=min(int(limits.max()) + 1, getattr(model.config, "max_position_embeddings", 2**31)),
-        do_sample=False,
-        num_beams=beam,
-        synced_gpus=False,  # under FSDP the weights have been gathered already
-        **({"length_penalty": length_penalty} if beam > 1 else {}),
-    )
+    positions = getattr(model.config, "max_position_embeddings", 2**31)
+    search = {"num_beams": beam, **({"length_penalty": length_penalty} if beam > 1 else {})}
+    outputs = generate(model, source, mask.long(), min(int(limits.max()), positions - 1), **search)
     rows = (row[1 : 1 + limit] for row, limit in zip(outputs.tolist(), limits.tolist(), strict=True))
     return [row[: row.index(eos)] if eos in row else row for row in rows]
+
+
+def generate(model: Any, tokens: Tensor, mask: Tensor, new_tokens: int, **settings: Any) -> Tensor:
+    """Calls transformers' `generate` for one output a row, of at most `new_tokens` more tokens.
+
+    Whatever is not passed here comes from the model's own generation config, so each limit is spelt out.
+    """
+    return model.generate(
+        input_ids=tokens,
+        attention_mask=mask,
+        max_new_tokens=new_tokens,
+        max_length=None,
+        max_time=None,
+        do_sample=False,
+        num_return_sequences=1,
+        return_dict_in_generate=False,
+        synced_gpus=False,  # under FSDP the weights have been gathered already
+        **settings,
+    )

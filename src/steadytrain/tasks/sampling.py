@@ -9,6 +9,7 @@ from torch import Tensor
 
 from steadytrain.boundary.outputs import is_from_transformers, logits_of
 from steadytrain.models import LanguageModel
+from steadytrain.tasks.decoding import generate
 
 
 def next_token_probabilities(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
@@ -65,17 +66,11 @@ def _generated(model: Any, prompt: list[int], length: int, draw: Callable[[Tenso
         )
 
     tokens, positions = list(prompt), getattr(model.config, "max_position_embeddings", 2**31)
-    while missing := len(prompt) + length - len(tokens):
+    while (missing := len(prompt) + length - len(tokens)) > 0:
         kept = len(tokens) if len(tokens) < positions else positions // 2
         context, asked = torch.tensor([tokens[-kept:]], device=model.device), min(missing, positions - kept)
-        output = model.generate(
-            input_ids=context,
-            attention_mask=torch.ones_like(context),
-            max_length=kept + asked,
-            do_sample=False,
-            num_beams=1,
-            logits_processor=[only_the_drawn],
-            synced_gpus=False,  # under FSDP the weights have been gathered already
+        output = generate(
+            model, context, torch.ones_like(context), asked, num_beams=1, logits_processor=[only_the_drawn]
         )
         tokens += output[0, kept:].tolist()
         if output.shape[1] < kept + asked:

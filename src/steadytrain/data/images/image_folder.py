@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -23,11 +23,13 @@ from steadytrain.data.splitting import Splitting
 from steadytrain.data.streams import HELD_OUT_SEED, Order
 from steadytrain.errors import UsageError, suggest
 from steadytrain.files import read_json, write_json
+from steadytrain.limits import IMAGE_SIDE
 from steadytrain.randomness import derive_seed
-from steadytrain.values import Count, Natural
+from steadytrain.values import Count, Natural, Rule
 
 log = logging.getLogger(__name__)
 
+_Side = Annotated[Count, Rule(lambda side: side <= IMAGE_SIDE, f"at most {IMAGE_SIDE:,}")]
 _REMEMBERED_BYTES = 2**28  # of decoded images, for each split and worker
 
 
@@ -60,7 +62,7 @@ class ImageFolder(Splitting, Data):
     """One subfolder of images for each class. conf/data/image_folder.yaml has the settings."""
 
     path: str | None = None
-    size: Count | None = None
+    size: _Side | None = None
     augment: bool | Literal["crop", "flip"] | Sequence[Literal["crop", "flip"]] | None = ("crop",)
     batch_size: Count = 32
     eval_batch_size: Count | None = None

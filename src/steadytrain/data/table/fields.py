@@ -60,7 +60,10 @@ class Parser:
         separator = columns[0].cells.separator
         if self.is_decimal_stated:
             return replace(self, separator=separator)
-        marks = {column.decimal_mark() for column in columns}
+        marks = set()
+        for column in columns:
+            if not ("point" in marks and column.is_plain):  # which could only say so again
+                marks.add(column.decimal_mark())
         usual = self.decimal if separator in (None, self.separator) else None
         shown = "comma" if "comma" in marks else "point" if "point" in marks else None
         return replace(self, decimal=shown or usual, separator=separator)

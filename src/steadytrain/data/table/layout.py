@@ -141,7 +141,12 @@ class Layout:
 
 def _from_header(rows: list[Row], wanted: Collection[str]) -> list[Row]:
     """A title or a note may hold a column's name too, but is narrower than the rows below it."""
-    holding = [at for at, row in enumerate(rows) if any(key_of(cell) in wanted for cell in row.cells)]
-    widths = [max(at for at, cell in enumerate(row.cells) if cell) + 1 for row in rows]
-    full = (at for at in holding if widths[at] >= Counter(widths[at + 1 :] or [0]).most_common(1)[0][0])
-    return rows[next(full, holding[0]) :] if holding else []
+    longest = 4 * max(map(len, wanted), default=0) + 100  # under a wrong separator, a cell is a whole line
+    widths = [next(at for at in range(len(row.cells), 0, -1) if row.cells[at - 1]) for row in rows]
+    first = len(rows)
+    for at, row in enumerate(rows):
+        if any(key_of(cell) in wanted for cell in row.cells if len(cell) <= longest):
+            if widths[at] >= Counter(widths[at + 1 :] or [0]).most_common(1)[0][0]:
+                return rows[at:]
+            first = min(first, at)
+    return rows[first:]

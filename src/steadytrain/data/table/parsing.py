@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +17,7 @@ from steadytrain.errors import UsageError
 
 _MISSING = ("", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "NULL", "null", "Null")
 _MISSING_NUMBER = ("None", "none")  # as a category, it means something
+_NULL = pa.scalar(None, pa.string())
 _SAMPLE = 1000  # cells that decide what a column is meant to be
 
 _SPACES = "[ \u00a0\u202f'\u2019]"
@@ -77,7 +78,7 @@ class Column:
 
     def _present(self, text: Any, *more_missing: str) -> Any:
         """With null for each missing value."""
-        return pc.if_else(pc.is_in(text, pa.array([*_MISSING, *more_missing, *self.missing])), None, text)
+        return pc.if_else(pc.is_in(text, _array_of(*_MISSING, *more_missing, *self.missing)), _NULL, text)
 
     @cached_property
     def sample(self) -> Any:
@@ -88,26 +89,52 @@ class Column:
             return found
         return self._present(self.text, *_MISSING_NUMBER).drop_null()[:_SAMPLE]
 
+    # Arrow compiles a pattern anew at each call, and a table may have many thousands of columns.
+    # So these cheap questions come first, and settle most columns.
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it has only finite numbers as a program writes them, and perhaps gaps."""
+        if self.is_typed:
+            return True
+        if not self._has_digits:
+            return False
+        try:
+            numbers = self._present(self.text, *_MISSING_NUMBER).cast(pa.float64())
+        except pa.ArrowInvalid:
+            return False
+        return bool(pc.all(pc.is_finite(numbers)).as_py())
+
+    @cached_property
+    def _is_whole(self) -> bool:
+        """Whether it is plain, and no cell has a decimal mark."""
+        return self.is_plain and not _any(self.text, "[.]")
+
+    @cached_property
+    def _has_digits(self) -> bool:
+        return _any(self.text, "[0-9]")
+
     def _mostly(self, *patterns: str) -> bool:
-        return 2 * _matches(self.sample, "|".join(patterns)).sum() > len(self.sample)
+        return self._has_digits and 2 * _matches(self.sample, "|".join(patterns)).sum() > len(self.sample)
 
     def is_numeric(self) -> bool:
-        return self.is_typed or self._mostly(*_NUMBERS.values(), _AMOUNT)
+        return self.is_plain or self._mostly(*_NUMBERS.values(), _AMOUNT)
 
     def is_dates(self) -> bool:
-        return not self.is_typed and self._mostly(_DATE)
+        return not self.is_plain and self._mostly(_DATE)
 
     def is_codes(self) -> bool:
         """Such as postcodes, whose leading zeros show that they are no quantities."""
         return bool(
             not self.is_typed
+            and _any(self.text, r"^0\d\d")
+            and _any(self.sample, r"^0\d\d")
             and _matches(self.sample, r"^\d+$").all()
-            and _matches(self.sample, r"^0\d\d").any()
         )
 
     def decimal_mark(self) -> str | None:
         """The one that its cells show, if they do."""
-        if self.is_typed or not self.is_numeric() or self.is_dates():
+        if self.is_typed or self._is_whole or not self.is_numeric() or self.is_dates():
             return None
         fitting = [mark for mark, pattern in _NUMBERS.items() if _matches(self.sample, pattern).all()]
         return fitting[0] if len(fitting) == 1 else None
@@ -134,7 +161,11 @@ class Column:
     def _parsed(self, text: Any, usual_mark: str | None, is_stated: bool) -> Any:
         # Semicolons are the separator of the countries that write 512.000 for half a million.
         doubtful = "[,.]" if self.cells.separator == ";" else ","
-        if usual_mark == "point" or (usual_mark is None and not _matches(self.sample, doubtful).any()):
+        if (
+            usual_mark == "point"
+            or self._is_whole
+            or (usual_mark is None and not _any(self.sample, doubtful))
+        ):
             with suppress(pa.ArrowInvalid):
                 return text.cast(pa.float64())  # many times faster than what follows
         marks = [usual_mark] if is_stated and usual_mark else list(_NUMBERS)
@@ -205,6 +236,15 @@ def is_number(text: str) -> bool:
 
 def _matches(text: Any, pattern: str, if_null: bool = False) -> np.ndarray:
     return pc.match_substring_regex(text, pattern).fill_null(if_null).to_numpy(zero_copy_only=False)
+
+
+def _any(text: Any, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+
+@cache
+def _array_of(*texts: str) -> Any:
+    return pa.array(texts)
 
 
 def _days(text: Any, spelling: str) -> np.ndarray:

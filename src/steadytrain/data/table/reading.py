@@ -21,6 +21,7 @@ from steadytrain.errors import UsageError
 
 _ENDINGS = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".txt", ".data")
 _PARQUET_ROWS = 2**14
+_BLOCK_BYTES_PER_COLUMN = 2**11  # each block costs a few calls for each column, however few rows it has
 
 
 class _Block(NamedTuple):
@@ -143,7 +144,7 @@ class TableFile:
                 column_names=numbered,
                 skip_rows=found.skipped_lines,
                 encoding=self.encoding,
-                block_size=layout.LINE_BYTES,
+                block_size=max(layout.LINE_BYTES, _BLOCK_BYTES_PER_COLUMN * len(numbered)),
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=found.separator,

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 Names = str | int | list[str | int] | None
 _KEPT_BYTES = 64 * 2**20  # of a held-out split, in the run's folder
+_COLUMNS_SHOWN = 100  # in the log
 _ROW = "row in source"  # the column that the kept rows gain
 
 
@@ -83,7 +84,10 @@ class Table(Splitting, Data):
         schema.take_features(self._fit(features, training), saved)
         weights = self._named(train, "weights")
         self._weights = weights[0].numbers(schema.parser.decimal) if weights else None
-        self._splits = {split: Rows(self._inputs(cells), *targets[split]) for split, cells in tables.items()}
+        self._splits = {
+            split: Rows(self._inputs(cells, seen=features if cells is train else ()), *targets[split])
+            for split, cells in tables.items()
+        }
         self._splits |= {
             split: self._splits["train"]._replace(chosen=labelled[rows]) for split, rows in cut.items()
         }
@@ -170,15 +174,17 @@ class Table(Splitting, Data):
             raise UsageError(f"No column is left from which to predict '{self.target}'.")
         return fields
 
-    def _input_columns(self, cells: Cells) -> list[Column]:
-        return self._parser.columns(cells, self._input_names, "The model's inputs")
-
     @property
     def _input_names(self) -> list[str]:
         return listed(self.text) or [field.name for field in self._schema.features]
 
-    def _inputs(self, cells: Cells, parser: Parser | None = None) -> Features | Texts:
-        columns = self._input_columns(cells)
+    def _inputs(
+        self, cells: Cells, parser: Parser | None = None, seen: Sequence[Column] = ()
+    ) -> Features | Texts:
+        """`seen` are columns of these cells that need not be examined again."""
+        known = {column.key: column for column in seen}
+        named = self._parser.columns(cells, self._input_names, "The model's inputs")
+        columns = [known.get(column.key, column) for column in named]
         if self.text is None:
             return Features(self._schema.features, columns, (parser or self._schema.parser).for_file(columns))
         return Texts([column.text for column in columns], self.pretrained.tokenizer, self._max_length)
@@ -189,6 +195,8 @@ class Table(Splitting, Data):
 
     def _report(self) -> None:
         lines = [f"{name}: text" for name in listed(self.text)] + self._schema.describe()
+        if len(lines) > _COLUMNS_SHOWN:
+            lines[_COLUMNS_SHOWN - 2 : -2] = [f"and {len(lines) - _COLUMNS_SHOWN:,} more"]
         log.info("Data: the columns are read as:%s", "".join(f"\n  {line}" for line in lines))
         for split in self.splits:
             inputs, _, rows, _ = self._splits[split]
@@ -204,7 +212,10 @@ class Table(Splitting, Data):
         if not self._schema.has_classes:
             facts = {"output_size": 1, "target_scaling": (target.mean, target.scale)}
         if self.text is not None:
-            return facts | {"auto_class": "AutoModelForSequenceClassification"}
+            return facts | {
+                "auto_class": "AutoModelForSequenceClassification",
+                "longest_text": self._max_length,
+            }
         return facts | {"input_size": sum(field.width for field in self._schema.features)}
 
     def checksums(self) -> dict[str, str]:

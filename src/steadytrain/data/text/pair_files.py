@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.data.locating import chosen_names, find_splits, named_outright, visible_files
-from steadytrain.data.text.reading import lines, read_text
+from steadytrain.data.text.reading import read_lines
 from steadytrain.errors import UsageError
+from steadytrain.limits import PAIR_CHARACTERS
 
 Pair = tuple[str, str]
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -71,7 +72,7 @@ def read_pairs(paths: list[Path], encoding: str) -> Iterator[Pair]:
 
 def _aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
     counts, surplus = [0, 0], False
-    for pair in zip_longest(*(lines(read_text(path, encoding)) for path in (source, target))):
+    for pair in zip_longest(*(read_lines(path, encoding, PAIR_CHARACTERS) for path in (source, target))):
         counts = [count + (side is not None) for count, side in zip(counts, pair, strict=True)]
         if None in pair:
             surplus = surplus or any(side and side.strip() for side in pair)
@@ -86,10 +87,15 @@ def _aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
 
 def _tabbed(path: Path, encoding: str) -> Iterator[Pair]:
     """Further columns, such as a credit, are passed over."""
-    cells = (cell for line in lines(read_text(path, encoding)) for cell in line.split("\t") if cell.strip())
+    cells = (
+        cell
+        for line in read_lines(path, encoding, PAIR_CHARACTERS)
+        for cell in line.split("\t")
+        if cell.strip()
+    )
     is_all_quoted = all(map(_QUOTED.fullmatch, cells))
     numbered = total = 0
-    for number, line in enumerate(lines(read_text(path, encoding)), 1):
+    for number, line in enumerate(read_lines(path, encoding, PAIR_CHARACTERS), 1):
         if line.strip():
             source, *others = (_unquoted(cell, is_all_quoted) for cell in line.split("\t"))
             if not others:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from steadytrain.errors import UsageError, suggest
+from steadytrain.limits import DOCUMENT_CHARACTERS, LimitError
 
 CHUNK_BYTES = 2**20
 _BYTE_ORDER_MARKS = (
@@ -119,7 +120,7 @@ def is_json_lines(path: Path) -> bool:
 def read_documents(path: Path, encoding: str, field: str, ending: str) -> Iterator[str]:
     """That field of each line of a JSON Lines file, as clean text and with `ending` after it."""
     gathered, size = [], 0
-    for number, line in enumerate(lines(read_text(path, encoding)), 1):
+    for number, line in enumerate(read_lines(path, encoding, DOCUMENT_CHARACTERS), 1):
         text = _field_of(line, field, f"{path}, line {number}") if line.strip() else ""
         # Escapes may spell what the reader would have cleaned.
         text = re.sub("[\0\ufeff\ud800-\udfff]", "", re.sub(r"\r\n?", "\n", text))
@@ -145,6 +146,23 @@ def _field_of(line: str, field: str, place: str) -> str:
     if not isinstance(record[field], str | None):
         raise UsageError(f"{place}: '{field}' holds a {type(record[field]).__name__}, not text.")
     return record[field] or ""
+
+
+def read_lines(path: Path, encoding: str, longest: int) -> Iterator[str]:
+    """Yields a file's lines, and refuses one of more than `longest` characters before it has read all of that."""
+
+    def limited(chunks: Iterable[str]) -> Iterator[str]:
+        number, length = 1, 0  # of the line in hand
+        for chunk in chunks:
+            lengths = list(map(len, chunk.split("\n")))
+            lengths[0] += length
+            if max(lengths) > longest:
+                place = f"{path}, line {number + lengths.index(max(lengths))},"
+                raise LimitError(place, f"it is longer than {longest:,} characters")
+            number, length = number + len(lengths) - 1, lengths[-1]
+            yield chunk
+
+    return lines(limited(read_text(path, encoding)))
 
 
 def lines(chunks: Iterable[str]) -> Iterator[str]:
