@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -304,6 +305,27 @@ def stop_and_resume(monkeypatch, step, *overrides, like):
         train(*overrides, "run_dir=stopped", expect=SIGNALLED)
     train(*overrides, "run_dir=stopped")
     assert_same_run(like, "stopped")
+
+
+def drop_checksums(run):
+    """As in a run of an older release, in which an edit by hand is believed."""
+    for folder in list(Path(run).rglob(".checksums")):
+        shutil.rmtree(folder)
+
+
+def write_table(path, rows=60):
+    """Two numbers that give away a class. Returns the overrides that train on it."""
+    cells = (f"{at % 3 + at % 7 / 20},{50 + 9 * (at % 3) + at % 5},{'abc'[at % 3]}\n" for at in range(rows))
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("size,mass,kind\n" + "".join(cells))
+    return (
+        "data=table",
+        f"data.path={path}",
+        "data.target=kind",
+        "model.hidden_size=8",
+        "trainer.max_epochs=2",
+        *COMMON,
+    )
 
 
 def fingerprint(folder):

@@ -1,8 +1,10 @@
 """Ordinary researchers' code: each class does one thing that our own examples do not."""
 
 import collections
+import logging
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +96,15 @@ class OnDisk(Dataset):
 # Losses
 
 WEIGHTS = torch.tensor([0.1, 1.0, 5.0])
+
+
+class Remote(Points):
+    """Says whether any of its arguments has the secret of tests/app/test_secrets.py."""
+
+    def __init__(self, size, seed, **access):
+        super().__init__(size, seed)
+        if "-".join(["hunter2", "s3cr3t"]) in str(access):
+            logging.getLogger(__name__).warning("Remote got its secret: %s", access)
 
 
 def weighted_loss(prediction, target):
@@ -356,9 +367,9 @@ class Clock(Policy):
         Clock.now += 60
 
 
+@dataclass
 class Indiscreet(Policy):
-    def __init__(self, token):
-        self.token = token
+    token: str
 
     def gradients_ready(self, event):
         return [Alarm(self.token), Stop(self.token)] if event.step == 7 else None

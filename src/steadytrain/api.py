@@ -64,13 +64,16 @@ class Run:
         self._folder = RunFolder.existing(path, trust)
         self._checkpoint, self._objects, self._device, self._trust = checkpoint, objects, device, trust
         record = self._folder.record()
+        self._folder.warn_of_lost_lines()
         self.path = self._folder.path
         self.status: str = record.get("status", "not started")
         self.reason: str | None = record.get("reason")
         self.best: dict[str, Any] | None = record.get("best")  # metric, value and step
         # The latest validation's, and the test's.
         self.metrics = {tag: float(value) for tag, value in record.get("metrics", {}).items()}
-        self.config: DictConfig = OmegaConf.create(read_config(self._folder.config), flags={"readonly": True})
+        self.config: DictConfig = OmegaConf.create(
+            read_config(self._folder.standing_config), flags={"readonly": True}
+        )
 
     def __repr__(self) -> str:
         best = (
@@ -161,7 +164,7 @@ def fit(
     refuse_copies(arguments, shlex.join(sys.argv))
     invocation = Invocation(
         "steadytrain.fit",
-        shlex.join(["steadytrain.fit", *overrides]),
+        shlex.join(["steadytrain.fit", *arguments.words]),
         called_at=time.time(),
         overridden=tuple(map(key_of, arguments.overrides)),
         flags=tuple(arguments.flags),

@@ -12,6 +12,10 @@ class UsageError(Exception):
     """Bad config or input. The command exits with code 2."""
 
 
+class DamagedError(UsageError):
+    """A file of a run is not what the run wrote."""
+
+
 class WriteError(Exception):
     """A file could not be written. The command exits with code 1."""
 

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from steadytrain.errors import WriteError
+from steadytrain.errors import UsageError, WriteError
 from steadytrain.leases import LAPSE_SECONDS, Lease
 from steadytrain.limits import JSON_BYTES, parse_json, read_limited
 
@@ -35,8 +36,36 @@ def writing(path: Path | str) -> Iterator[None]:
     """Turns a failed write into an error that names the path and the cause."""
     try:
         yield
-    except OSError as error:
-        raise WriteError(f"Cannot write {path}: {error.strerror or error}") from error
+    except (UsageError, WriteError):
+        raise
+    except Exception as error:
+        if not (cause := _system_error_behind(error)):
+            raise
+        raise WriteError(f"Cannot write {path}: {cause}") from error
+
+
+def _system_error_behind(error: BaseException | None) -> str | None:
+    """`torch.save` raises another error after the system's, and libraries in Rust only quote its number."""
+    while error is not None:
+        if isinstance(error, OSError):
+            return error.strerror or str(error)
+        if quoted := re.search(r"\(os error (\d+)\)", str(error)):
+            return os.strerror(int(quoted[1]))
+        error = error.__context__ if isinstance(error, RuntimeError) else None
+    return None
+
+
+def is_same_file(one: Path | int, other: Path | int) -> bool:
+    """Takes paths or descriptors. False if either is not there."""
+    try:
+        return os.path.samestat(os.stat(one), os.stat(other))
+    except (OSError, ValueError):
+        return False
+
+
+def holds_anything(path: Path) -> bool:
+    """Whether it is a file, or a folder with a file somewhere in it."""
+    return any(files for _, _, files in os.walk(path)) if path.is_dir() else os.path.lexists(path)
 
 
 def sync(path: Path) -> None:
@@ -70,9 +99,13 @@ def replacing(path: Path, last_check: Callable[[], None] = lambda: None) -> Iter
                 temporary.unlink()
 
 
-def write_text(path: Path, text: str, last_check: Callable[[], None] = lambda: None) -> None:
+def write_bytes(path: Path, content: bytes, last_check: Callable[[], None] = lambda: None) -> None:
     with replacing(path, last_check) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_bytes(content)
+
+
+def write_text(path: Path, text: str, last_check: Callable[[], None] = lambda: None) -> None:
+    write_bytes(path, text.encode(), last_check)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -150,12 +183,15 @@ class Lock:
         self._descriptor = self._lease = None
         _held.discard(self)
 
+    def is_ours(self) -> bool:
+        return self._descriptor is not None
+
     def is_held(self) -> bool:
         try:
             with self._path.open("rb") as file:
                 is_free = _try_lock(file.fileno(), fcntl.LOCK_SH)
             return Lease(self._path).is_held() if is_free is None else not is_free
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def is_lost(self) -> bool:

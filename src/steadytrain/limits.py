@@ -1,6 +1,7 @@
 """Limits on what is read, far above real use. Past one, the refusal is quick and takes little memory."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,10 @@ def too_deep(source: Any) -> LimitError:
 
 def read_limited(path: Path, most: int) -> str:
     with path.open("rb") as file:
-        if path.stat().st_size > most:
+        size = os.fstat(file.fileno()).st_size  # a live run may have put another file at the path by now
+        if size > most:
             raise LimitError(path, f"it is larger than {most // 2**20} MB")
-        return file.read(min(most, path.stat().st_size) + 1).decode()
+        return file.read(size + 1).decode()
 
 
 def parse_json(text: str | bytes, source: Any) -> Any:
@@ -67,12 +69,8 @@ def read_yaml_text(path: Path) -> str:
     return text
 
 
-def read_yaml(path: Path) -> Any:
-    """Several times as fast as OmegaConf, and the same for a file that OmegaConf wrote."""
-    return parse_yaml(read_yaml_text(path))
-
-
 def parse_yaml(checked: str) -> Any:
+    """Several times as fast as OmegaConf, and the same for a file that OmegaConf wrote."""
     return yaml.load(checked, _LOADER)
 
 

@@ -3,7 +3,7 @@
 import pickle
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +11,14 @@ from typing import Any
 
 from steadytrain import plotting
 from steadytrain.errors import WriteError
-from steadytrain.files import replacing
+from steadytrain.files import write_bytes
 
 
 class Painter:
     """It draws in a process of its own: in a thread, matplotlib would keep Python's lock from training for a second."""
 
-    def __init__(self) -> None:
+    def __init__(self, write: Callable[[Path, bytes], None] = write_bytes) -> None:
+        self._write_file = write
         self._wanted: dict[Path, Any] = {}  # the latest chart for each file
         self._drawn: dict[Path, Any] = {}
         self._helper: tuple[subprocess.Popen[bytes], ThreadPoolExecutor] | None = None
@@ -41,7 +42,7 @@ class Painter:
             with suppress(OSError, EOFError, pickle.UnpicklingError, WriteError):
                 pickle.dump(chart, process.stdin)
                 process.stdin.flush()
-                _write(path, pickle.load(process.stdout))
+                self._write(path, pickle.load(process.stdout))
                 self._drawn[path] = chart
 
     def close(self, finish: bool = True) -> None:
@@ -54,7 +55,11 @@ class Painter:
         wanted, self._wanted = self._wanted, {}
         for path, chart in wanted.items():
             if finish and chart is not self._drawn.get(path):
-                _write(path, plotting.png(*chart))
+                self._write(path, plotting.png(*chart))
+
+    def _write(self, path: Path, png: bytes) -> None:
+        if path.parents[1].is_dir():  # a plot must not bring back a folder that was deleted
+            self._write_file(path, png)
 
 
 def _start_process() -> "subprocess.Popen[bytes]":
@@ -66,9 +71,3 @@ def _start_process() -> "subprocess.Popen[bytes]":
         stderr=subprocess.DEVNULL,
         process_group=0,
     )
-
-
-def _write(path: Path, png: bytes) -> None:
-    if path.parents[1].is_dir():  # a plot must not bring back a folder that was deleted
-        with replacing(path) as temporary:
-            temporary.write_bytes(png)

@@ -39,6 +39,15 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield prefix[:-1], node
 
 
+def texts_in(node: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yields each text in a config, also within lists, with the keys that lead to it."""
+    if isinstance(node, str):
+        yield keys, node
+    elif isinstance(node, dict | list):
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from texts_in(child, (*keys, str(name)))
+
+
 def check_name(key: str, name: Any) -> None:
     """An entry's name becomes part of tags and file names."""
     if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):

@@ -20,6 +20,7 @@ from helpers import (
     checkpoint_steps,
     command,
     comparable,
+    drop_checksums,
     fingerprint,
     lines,
     plain_batches,
@@ -101,7 +102,7 @@ def test_a_branch_that_cannot_be_made_is_refused(parent):
 
 @pytest.mark.slow
 def test_a_branch_needs_its_rerun_to_match_the_record(parent):
-    shutil.copytree(parent, "edited")
+    drop_checksums(shutil.copytree(parent, "edited"))
     path, loss = Path("edited/metrics.jsonl"), values("edited", "train/loss_step")[1]
     path.write_text(path.read_text().replace(repr(loss), "0.5"))
     assert "first differs at step 2" in refused("train", "branch=edited@3", "trust=true", "run_dir=branch")

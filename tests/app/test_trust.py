@@ -1,4 +1,4 @@
-"""Secrets, one's own runs and a stranger's, and limits on what is read."""
+"""One's own runs and a stranger's, and limits on what is read."""
 
 import json
 import os
@@ -6,81 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from omegaconf import OmegaConf
 
-import steadytrain
 from faults import cap_memory
-from helpers import POINTS, Process, checkpoint, command, fingerprint, record, refused, train
+from helpers import POINTS, Process, checkpoint, command, fingerprint, refused, train
 from steadytrain import limits
-from steadytrain.app.checking import resolve
-from steadytrain.app.secrets import Secrets
-from steadytrain.errors import UsageError
 from steadytrain.runs.storage import _checksum
-
-SECRET = "hunter2-s3cr3t"
-
-
-@pytest.mark.slow
-def test_a_secret_reaches_no_file_and_a_resume_reads_it_again(monkeypatch):
-    run = (
-        *POINTS,
-        "data.train._target_=ordinary.OnDisk",
-        "+data.train.root=.",
-        "+policy.tells={_target_:ordinary.Indiscreet,token:'${data.train.token}'}",
-        "+data.train.token=${oc.env:MINE}",
-        "run_dir=run",
-    )
-    monkeypatch.setenv("MINE", SECRET)
-    Path("70.txt").write_text("cut")
-    said = train(*run, "data.shuffle=false", expect=1).err
-    assert "says the server to ${oc.env:MINE}" in said
-    monkeypatch.delenv("MINE")
-    assert "'MINE' not found" in refused("train", "resume=run")
-    monkeypatch.setenv("MINE", SECRET + "-renewed")
-    said += train("resume=run", expect=1).err  # at start-up
-    Path("70.txt").write_text("whole")
-    said += train("resume=run").err + command("evaluate", "run").err + command("report", "run").out
-    said += train("-m", *run, "+trainer.threads_key=${oc.env:MINE}", "run_dir=sweep", expect=2).err
-    assert [
-        path for path in Path().rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()
-    ] == []
-    assert SECRET not in said + str(list(Path().rglob("*")))
-    assert [one["changes"] for one in record("run")["resumes"]] == [{}]
-
-
-def test_fit_raises_no_secret(monkeypatch):
-    monkeypatch.setenv("A_KEY", SECRET)
-    with pytest.raises(UsageError, match=r"not '\$\{oc.env:A_KEY\}'"):
-        steadytrain.fit(*POINTS, "seed=${oc.env:A_KEY}")
-
-
-def test_what_looks_like_a_secret_and_what_is_made_from_it(monkeypatch):
-    for name, value in {
-        "HF_TOKEN": "abcd-1",
-        "PIN": "9731",
-        "TOKENIZER": "bytes",
-        "ROOT": "/data",
-        "A": "efgh-2",
-    }.items():
-        monkeypatch.setenv(name, value)
-    kept = {
-        "auth": "${oc.env:HF_TOKEN}",
-        "db": {"password": "${oc.decode:${oc.env:PIN}}"},
-        "apiKeyId": "${oc.env:A}",
-    }
-    plain = {
-        "tokenizer": "${oc.env:TOKENIZER}",
-        "batch_tokens": "${oc.env:ROOT}",
-        "key": "${oc.env:UNSET,none}",
-    }
-    cfg = OmegaConf.create(kept | plain | {"urls": ["https://${auth}@${tokenizer}"], "copy": "${db}"})
-    assert Secrets(cfg).hidden_in(resolve(cfg)) == kept | {
-        "tokenizer": "bytes",
-        "batch_tokens": "/data",
-        "key": "none",
-        "urls": ["https://${oc.env:HF_TOKEN}@bytes"],
-        "copy": kept["db"],
-    }
 
 
 @pytest.mark.slow

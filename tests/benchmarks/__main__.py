@@ -27,6 +27,7 @@ BENCHMARKS = {
         costs.flat,
         costs.corpus_size,
         costs.runs,
+        costs.growth,
         sweeping.halving,
         sweeping.repeat,
         sweeping.report,

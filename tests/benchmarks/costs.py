@@ -9,6 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from omegaconf import OmegaConf
 
 from benchmarks.measuring import (
@@ -177,3 +178,45 @@ def runs():
         for label, path in (("1 run", folder), ("1,000 runs", scratch)):
             seconds, cpu = map(statistics.median, zip(*(measure(path) for _ in range(ROUNDS)), strict=True))
             print(f"  {label}: {seconds:.2f} s, {cpu:.2f} s of CPU time")
+
+
+def growth():
+    """The whole process at a usual size and at ten times that: validation rows, classes, columns and a sweep's jobs"""
+
+    def classifier(rows, classes):
+        datasets = (
+            f"+data.{split}={{_target_:heavy.ManyClasses,rows:{count},classes:{classes}}}"
+            for split, count in (("train", 64), ("valid", rows))
+        )
+        return "data=dataset", f"model.output_size={classes}", *datasets
+
+    def wide_table(columns):
+        cells = np.random.default_rng(0).normal(size=(200, columns))
+        header = ",".join([*(f"x{at}" for at in range(columns)), "label"])
+        np.savetxt(path, np.c_[cells, cells[:, 0] > 0], "%.3f", ",", header=header, comments="")
+        return "data=table", f"data.path={path}", "data.target=label"
+
+    def sweep(jobs):  # of 64 MB of weights each
+        return (
+            "-m",
+            "data=spirals",
+            "model.hidden_size=4000",
+            "model.layers=2",
+            "trainer.max_steps=1",
+            f"seed=range({jobs})",
+        )
+
+    kinds = {
+        "rows, of 10,000 classes": (10_000, lambda rows: classifier(rows, 10_000)),
+        "classes, in 100,000 rows": (1000, partial(classifier, 100_000)),
+        "columns, of 200 rows": (3000, wide_table),
+        "jobs": (3, sweep),
+    }
+    for name, (usual, overrides) in kinds.items():
+        for size in usual, 10 * usual:
+            with tempfile.TemporaryDirectory() as scratch:
+                path = Path(scratch, "table.csv")
+                seconds, peak = call(
+                    "benchmarks.probes.peak_megabytes", *overrides(size), "trainer.max_epochs=1"
+                )
+            print(f"  {size:>7,} {name}: {seconds:.1f} s, {peak:,.0f} MB", flush=True)

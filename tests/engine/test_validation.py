@@ -17,6 +17,7 @@ from helpers import (
     checkpoint_steps,
     command,
     comparable,
+    drop_checksums,
     lines,
     plain_batches,
     record,
@@ -163,6 +164,7 @@ def test_a_stop_before_or_during_a_validation_changes_nothing(monkeypatch):
 def test_a_validation_that_was_logged_but_not_saved_is_logged_once(monkeypatch):
     monkeypatch.setenv("SIGNAL_AT", "8")
     train(*RANKED, "run_dir=run", expect=SIGNALLED)
+    drop_checksums("run")
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"axis": "step", "step": 8, "epoch": 1, "val/loss_step": 9.0}\n')
     train(*RANKED, "run_dir=run")

@@ -162,7 +162,7 @@ def test_texts_are_bucketed_cut_and_predicted():
 
 
 @slow
-def test_a_head_for_the_same_classes_keeps_their_order():
+def test_a_head_keeps_its_classes_in_their_order_and_starts_anew_for_others():
     import transformers
 
     overrides = (*tiny("distilbert"), *COMMON, "trainer.max_epochs=1", "optimizer.lr=1e-12")
@@ -178,7 +178,10 @@ def test_a_head_for_the_same_classes_keeps_their_order():
     expected = model(**tokenizer(row["text"], truncation=True, max_length=8, return_tensors="pt")).logits
     assert float(row["probability_cat"]) == pytest.approx(expected.softmax(1)[0, 1].item(), abs=1e-5)
     Path("table.csv").write_text(Path("table.csv").read_text().replace(",other", ",dog"))
-    assert "reading OTHER as cat, CAT as dog" in train(*overrides).err
+    assert "New: classifier." in train(*overrides, "run_dir=other").err
+    head = steadytrain.load("other").model
+    assert head.classifier.bias.abs().max() < 0.3  # and not the 2 of a class that is gone
+    torch.testing.assert_close(head.pre_classifier.weight, model.pre_classifier.weight)
 
 
 @slow

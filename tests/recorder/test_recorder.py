@@ -15,6 +15,7 @@ from helpers import (
     checkpoint_steps,
     command,
     comparable,
+    drop_checksums,
     fingerprint,
     lines,
     record,
@@ -76,6 +77,7 @@ def test_a_poisoned_sample_is_named_replayed_and_rolled_back(poison):
 @pytest.mark.slow
 def test_a_replay_that_differs_says_so():
     train(*POISONED, "trainer.max_steps=40", "run_dir=run")
+    drop_checksums("run")
     config = Path("run/incidents/step_000000038/config.yaml")
     config.write_text(config.read_text().replace("lr: 0.2", "lr: 0.21"))
     assert "DIFFERENT" in train(f"replay={config.parent}").out

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import POINTS, ROOT, command, lines, record, refused, train, values
+from helpers import POINTS, ROOT, command, drop_checksums, lines, record, refused, train, values
 from steadytrain.report.curves import Curve, clock, fitted, thinned
 
 
@@ -62,6 +62,7 @@ def test_each_figure_is_said_to_be_of_the_best_or_the_last_weights():
     assert best < last and f"Test of the weights of step 6, the best by val/loss: test/loss {test:.5g}" in log
     older = record("run")
     del older["tested_step"]
+    drop_checksums("run")
     for _ in range(2):
         said = dict(line.partition(": ")[::2] for line in command("report", "run").out.splitlines())
         assert re.fullmatch(
@@ -99,7 +100,8 @@ def test_runs_sweeps_and_a_released_folder_share_a_page():
 
 def test_a_mistake_loses_no_file():
     shutil.copytree(ROOT / "tests/fixtures/format_1/run", "old")
-    for output in "old", "old/config.yaml":
+    Path("notes.txt").write_text("mine")
+    for output in "old", "notes.txt":
         assert "is not a page" in refused("report", "old", "--output", output)
     assert "missing is not a run folder" in refused("report", "old", "missing")
     assert "holds some" in refused("report", ".")

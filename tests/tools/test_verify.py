@@ -16,6 +16,7 @@ from helpers import (
     SIGNALLER,
     Process,
     command,
+    drop_checksums,
     fingerprint,
     lines,
     train,
@@ -59,6 +60,7 @@ def test_a_killed_and_changed_run_verifies_and_an_edited_value_does_not():
     assert "Verified: steps 17 to 18" in command("verify", "run", "--steps", 2).out
     assert fingerprint("run") == before
 
+    drop_checksums("run")
     logged = lines("run")
     next(line for line in logged if line["step"] == 9)["train/loss_step"] += 1e-9
     Path("run/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in logged))

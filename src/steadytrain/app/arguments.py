@@ -1,9 +1,10 @@
 """The command line, before Hydra reads it."""
 
+import logging
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,15 @@ from steadytrain.app.components import COMPONENTS, Config, entries
 from steadytrain.app.headers import check_headers
 from steadytrain.app.history import BranchPoint, find_point
 from steadytrain.app.saved_code import check_usable
+from steadytrain.app.secrets import hide_in_overrides
 from steadytrain.app.trust import check_trusted, read_trusted
 from steadytrain.errors import UsageError
 from steadytrain.limits import DEPTH, read_yaml_text, too_deep
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import KeptCode
+
+log = logging.getLogger(__name__)
 
 _ONE_PATH = ("run_dir", "resume", "branch", "replay")
 _SWEEPABLE_PATHS = ("init_from", "data.path", "data.target", "model.name")
@@ -69,6 +73,7 @@ class Arguments:
 
     flags: list[str]
     overrides: list[str]
+    words: list[str] = field(default_factory=list)  # as they were given, but with a reference for each secret
 
     @classmethod
     def parse(cls, words: list[str]) -> "Arguments":
@@ -77,6 +82,10 @@ class Arguments:
             if max(accumulate((one in "[{(") - (one in "]})") for one in override)) > DEPTH:
                 raise too_deep(f"The override of {key_of(override)[:80]}")
         arguments = cls([word for word in words if word not in overrides], overrides)
+        readable = list(map(arguments._quote, overrides))
+        pairs = zip(overrides, readable, hide_in_overrides(readable), strict=True)
+        safe = {word: hidden for word, before, hidden in pairs if hidden != before}
+        arguments.words, overrides = ([safe.get(word, word) for word in some] for some in (words, overrides))
         arguments.overrides = [arguments._quote(override) for override in _with_run_dir(overrides)]
         policies = [override for override in overrides if key_of(override) == "policy"]
         if len({override.startswith("+") for override in policies}) > 1:
@@ -162,6 +171,8 @@ class Arguments:
         elif resume:
             folder = RunFolder.existing(resume, trust)
             path = folder.config
+            if folder.is_config_edited():
+                log.warning("%s has been edited, and this resume applies the edit.", path)
             if Path(self.value("run_dir") or folder.path).resolve() != folder.path.resolve():
                 raise UsageError(
                     "resume continues a run in its own folder. Name no other, or copy the folder first."

@@ -38,7 +38,12 @@ class Assembly:
     @cached_property
     def pretrained(self) -> dict[str, Any]:
         """What to offer the data and the model: for model=hf, where it comes from."""
-        return offered_source(self.config, self.past.data if self.past and self.has_state else None)
+        return offered_source(self.config, self._saved_data if self.has_state else None)
+
+    @cached_property
+    def _saved_data(self) -> Path | None:
+        """The checked data folder of the run whose vocabulary holds, if there is one."""
+        return source.checked_data() if (source := self._vocabulary_source()) else None
 
     def prepare_data(self, data: Data) -> None:
         if not isinstance(data, Data):
@@ -47,7 +52,7 @@ class Assembly:
             )
         settle_splits(data, self.config)
         self._data = data
-        data.prepare(source.data if (source := self._vocabulary_source()) else None)
+        data.prepare(self._saved_data)
         found = redacted_values(data.checksums())  # a checksum may be made from an address
         provenance = self.past.record().get("provenance", {}) if self.past else {}
         saved = redacted_values(provenance.get("data_checksums", found))

@@ -19,7 +19,7 @@ from steadytrain.app.trust import check_trusted, code_settings
 from steadytrain.errors import UsageError
 from steadytrain.files import sync, writing
 from steadytrain.loggers.metrics import read_metrics
-from steadytrain.runs import RunFolder
+from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import list_checkpoints
 from steadytrain.runs.code import KeptCode
@@ -45,6 +45,7 @@ def make_branch(
     partial, ready = RunFolder(folder.path / ".partial-branch"), folder.path / ".branch"
     if not on_main(lambda: ready.exists() or _is_made(folder, parent, step)):
         history = History(RunFolder(parent))
+        on_main(history.folder.warn_of_lost_lines)
         moves = _check(job, saved, history, step)
         on_main(lambda: shutil.rmtree(partial.path, ignore_errors=True))
         try:
@@ -147,9 +148,10 @@ def _inherit(history: History, step: int, branch: RunFolder, ready: Path) -> Non
     ranked = Criterion.of(stretch.config).rank(earlier)[: stretch.config["checkpoint"]["keep_best"]]
     paths += [one.path for one in ranked if one.step not in step_folders(branch.checkpoints)]
     with writing(branch.path):
-        for path in dict.fromkeys(filter(Path.exists, paths)):
+        # The lists last, since a live parent adds a line's checksum before the line.
+        for path in dict.fromkeys(filter(Path.exists, [*paths, *map(checksums.list_of, paths)])):
             _copy(path, branch.path / path.relative_to(parent.path))
-        write_config(stretch.config, branch.config, branch.config_in_force)
+        write_config(stretch.config, branch)
         branch.update(
             status="paused",
             reason=None,

@@ -39,7 +39,13 @@ def resolve(cfg: DictConfig) -> Config:
     try:
         config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        problem = str(error).splitlines()[0]
+        if unset := re.search(r"Environment variable '(\w+)' not found", problem):
+            problem = (
+                f"{unset[0]}. A run stores no secret, so set it, as in: export {unset[1]}=... "
+                f"A resume also takes the setting again: {error.full_key}=..."
+            )
+        raise UsageError(f"{error.full_key}: {problem}") from error
     return config
 
 

@@ -13,11 +13,12 @@ from steadytrain.app.continuing import Changes, Past
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import CodeKeeper
 from steadytrain.app.provenance import provenance
-from steadytrain.app.saved_config import write_config
+from steadytrain.app.saved_config import as_yaml, write_config
 from steadytrain.app.secrets import Secrets
 from steadytrain.app.trust import code_settings
 from steadytrain.engine import Outcome, Trainer
 from steadytrain.redaction import redacted, redacted_values
+from steadytrain.runs import checksums
 from steadytrain.runs.folder import starts_in
 
 log = logging.getLogger(__name__)
@@ -52,12 +53,18 @@ class Chronicle:
 
     def write_config(self) -> None:
         saved = self.config | _FOR_ONE_COMMAND
-        write_config(saved, self._folder.config, self._folder.config_in_force)
+        write_config(saved, self._folder)
         if self._may_claim:
             self._folder.owner.claim(code_settings(saved))
 
     def begin(
-        self, trainer: Trainer, invocation: Invocation, changes: Changes, moves: Changes, withdrawn: Any
+        self,
+        trainer: Trainer,
+        invocation: Invocation,
+        changes: Changes,
+        moves: Changes,
+        has_new_code: bool,
+        withdrawn: Any,
     ) -> None:
         """`withdrawn` is the best that the new code has not reproduced."""
         job, folder, starts = self._job, self._folder, starts_in(self.past.record)
@@ -65,6 +72,9 @@ class Chronicle:
         here["chdir"] = self.trains_in_folder(invocation)
         if not job.has_state or not folder.data.exists():
             self._save_data(trainer)
+        elif has_new_code or not checksums.list_of(folder.data).exists():
+            # New code may read the same source differently, and the tools must read it as the run now does.
+            checksums.write_folder(folder.data, trainer.data.save)
         fields: dict[str, Any]
         if starts:
             deciding = ["versions", "device", "threads"] + (
@@ -75,7 +85,7 @@ class Chronicle:
                     "Not the same %s as before, so this resume may not be bit-exact.", " and ".join(differing)
                 )
             if changes and self.past.config:
-                write_config(self.past.config, folder.config_before(len(starts)))
+                checksums.write(folder.config_before(len(starts)), as_yaml(self.past.config))
             progress = trainer.progress
             entry = {"step": progress.step, "changes": changes, **here, **self.code.begin(self._may_claim)}
             entry |= {"validation_due": progress.validation_due, "best": progress.best}
@@ -88,18 +98,21 @@ class Chronicle:
                 here["pretrained"] = {key: source.facts[key] for key in ("name", "revision")}
             if job.initial_weights:
                 here["initial_weights"] = str(job.initial_weights)
-            checksums = redacted_values(trainer.data.checksums())
-            fields = {"provenance": {**here, "data_checksums": checksums}, "resumes": []}
+            here["data_checksums"] = redacted_values(trainer.data.checksums())
+            fields = {"provenance": here, "resumes": []}
         if not job.owns_process:
             fields["undriven"] = trainer.bindings.undriven
-        folder.update(status="running", reason=None, **standing(trainer), **fields)
+        folder.update(status="running", reason=None, log_sizes=None, **standing(trainer), **fields)
         self._record_at_start = folder.record()
         if starts:
             self.write_config()
 
     def _save_data(self, trainer: Trainer) -> None:
-        for part in (trainer.data, *self._job.pretrained.values()):
-            part.save(self._folder.data)
+        def save(folder: Path) -> None:
+            for part in (trainer.data, *self._job.pretrained.values()):
+                part.save(folder)
+
+        checksums.write_folder(self._folder.data, save)
 
     def rebuild(self, trainer: Trainer) -> Path:
         """Makes a folder that was lost anew from memory; beside its path, if another run has taken that."""
@@ -121,7 +134,9 @@ class Chronicle:
             self.write_config()
         self.code.add_late_imports()
         reason = outcome.reason and redacted(outcome.reason)
-        self._folder.update(status=outcome.status, reason=reason, **standing(trainer))
+        self._folder.update(
+            status=outcome.status, reason=reason, log_sizes=self._folder.log_sizes(), **standing(trainer)
+        )
 
 
 def standing(trainer: Trainer) -> dict[str, Any]:

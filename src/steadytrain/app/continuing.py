@@ -1,6 +1,5 @@
 """What a command means for the run that its folder already holds: go on, go on with changes, or be refused."""
 
-import filecmp
 import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -35,13 +34,9 @@ def read_past(folder: RunFolder, resuming: bool) -> Past:
         return Past()
     if record.get("status") == "failed" and "provenance" not in record and not (has_state or resuming):
         return Past()  # it never got through start-up
-    visible = read_config(folder.config)
-    if not folder.config_in_force.exists() or filecmp.cmp(
-        folder.config, folder.config_in_force, shallow=False
-    ):
-        return Past(record, has_state, visible)
-    in_force = read_config(folder.config_in_force)
-    return Past(record, has_state, in_force, differences(in_force, visible))
+    in_force = read_config(folder.standing_config)
+    edits = differences(in_force, read_config(folder.config)) if folder.is_config_edited() else {}
+    return Past(record, has_state, in_force, edits)
 
 
 def compare(

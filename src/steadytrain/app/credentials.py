@@ -32,7 +32,7 @@ def line_with_credential(content: bytes) -> int | None:
     lower = content.lower()
     matches = (found for pattern in _PATTERNS for found in re.finditer(pattern, lower))
     places = [found.start() for found in matches if not _VARIABLE_NAME.search(content, *found.span())]
-    for value in (*secrets_in_environment(), *known_secrets()):
+    for value in (*secrets_in_environment().values(), *known_secrets()):
         if len(value) >= _SHORTEST and (place := content.find(value.encode(errors="replace"))) >= 0:
             places.append(place)
     return content.count(b"\n", 0, min(places)) + 1 if places else None

@@ -4,7 +4,6 @@ Hydra takes 0.3 s for that. Jobs that differ only in plain values share one comp
 Only a job whose saved config is exactly the result is passed over. Any other is started, and decides for itself.
 """
 
-import filecmp
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -25,8 +24,7 @@ from steadytrain.app.origins import trace_origins
 from steadytrain.app.paths import make_paths_absolute
 from steadytrain.app.saved_config import differences
 from steadytrain.app.secrets import Secrets
-from steadytrain.limits import read_yaml
-from steadytrain.redaction import redacted
+from steadytrain.redaction import without_known_secrets
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import ENDED
 from steadytrain.sweeps.folder import SweepFolder, has_reached
@@ -37,7 +35,9 @@ _NOT_IDENTITY = ("run_dir", "launcher", "search", "trust", "until", "saved_code"
 
 def identity_of(cfg: DictConfig, overrides: Iterable[str]) -> list[str]:
     """Those of Hydra's list that say what a job is. Reading it resolves them, so call `Secrets(cfg)` first."""
-    identity = [redacted(override) for override in overrides if key_of(override) not in _NOT_IDENTITY]
+    identity = [
+        without_known_secrets(override) for override in overrides if key_of(override) not in _NOT_IDENTITY
+    ]
     # Hydra was given a branch as a config, not as an override.
     return [f"branch={quoted(cfg.branch)}", *identity] if cfg.get("branch") else identity
 
@@ -103,13 +103,9 @@ def look_at(
 
 def _has_config(folder: RunFolder, cfg: DictConfig, secrets: Secrets) -> bool:
     """As a job would find it, and with no edit by hand."""
-    if not folder.record():
+    if not (folder.record() and folder.config.exists()) or folder.is_config_edited():
         return False
-    if folder.config_in_force.exists() and not filecmp.cmp(
-        folder.config, folder.config_in_force, shallow=False
-    ):
-        return False
-    config, saved = resolve(cfg), read_yaml(folder.config)
+    config, saved = resolve(cfg), folder.settings()
     make_paths_absolute(config)
     fill_in(config, saved, ())
     return not differences(saved, secrets.hidden_in(config))

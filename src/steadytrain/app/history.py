@@ -68,7 +68,7 @@ class History:
 
     def _configs(self) -> list[Config]:
         folder = self.folder
-        configs = [read_config(folder.config_in_force if folder.config_in_force.exists() else folder.config)]
+        configs = [read_config(folder.standing_config)]
         for index in range(len(self.starts) - 1, 0, -1):
             before, later = configs[0], configs[0]
             if changes := self.starts[index]["changes"]:

@@ -3,7 +3,6 @@
 import copy
 import logging
 import shlex
-import shutil
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import chdir, nullcontext, suppress
@@ -21,9 +20,10 @@ from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import name_changes
 from steadytrain.app.origins import Origins
-from steadytrain.app.paths import make_paths_absolute
+from steadytrain.app.paths import make_paths_absolute, refuse_folder_in_data
 from steadytrain.app.saved_code import code_in_use
 from steadytrain.app.saved_config import describe
+from steadytrain.app.secrets import variables_in
 from steadytrain.app.trust import check_trusted, first_untrusted
 from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.replay import replay, starting_state
@@ -31,11 +31,10 @@ from steadytrain.engine.requests import InterruptedAtStart
 from steadytrain.engine.rescoring import rescore
 from steadytrain.engine.watchdog import Watchdog
 from steadytrain.errors import UsageError, WriteError, describe_error
-from steadytrain.files import write_json
 from steadytrain.limits import LimitError
 from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
-from steadytrain.runs import RunFolder
+from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
 
 log = logging.getLogger(__name__)
@@ -92,8 +91,8 @@ class Job(Assembly):
             finally:
                 unused = self._branched or not (self.folder.config.exists() or self.folder.holds_results())
                 if self._created and unused and not (self._begun or self.folder.is_lost()):
-                    shutil.rmtree(self.folder.path, ignore_errors=True)
-                self.folder.lock.release()
+                    self.folder.delete()
+                self.folder.release()
 
     def _replay(self, train: Callable[[Any], Outcome]) -> Outcome:
         fill_in(self.config, copy.deepcopy(self.config), ())
@@ -123,11 +122,9 @@ class Job(Assembly):
 
     def _claim(self) -> None:
         folder, created = self.folder, not self.folder.path.exists()
-        if folder.path.is_file() or folder.holds_sweep():
-            raise UsageError(f"run_dir: {folder.path} is a file or a sweep's folder. Choose another.")
-        folder.check_links(self._trust)
-        if not folder.lock.acquire():
-            raise UsageError(f"Another process is using {folder.path}. Stop it, or choose another run_dir.")
+        if not folder.holds_run():
+            refuse_folder_in_data(self.config, folder.path)
+        folder.claim(self._trust)
         self._created = created
 
     def _train_from_past(self, train: Callable[[Any], Outcome]) -> Outcome:
@@ -136,6 +133,7 @@ class Job(Assembly):
         record, self.has_state = past.record, past.has_state
         self.past = folder if past.record or past.has_state else None
         self._settle_config(past)
+        self.processes.on_main(folder.warn_of_lost_lines)
         if "provenance" in record:
             self._changed_code = self.processes.on_main(
                 lambda: name_changes(folder, "For the code that it kept, add saved_code=true.", train)
@@ -214,15 +212,19 @@ class Job(Assembly):
         """Returns the best so far, if the changed code has withdrawn it."""
         best, rescored = trainer.best, rescore(trainer)
         if rescored:
-            self.processes.on_main(lambda: write_json(self.folder.rescored, rescored))
+            self.processes.on_main(lambda: checksums.write_json(self.folder.rescored, rescored))
         trainer.load(trainer.checkpoints.load_latest() or {})
         return best if rescored else None
 
     def _begin(self, trainer: Trainer, withdrawn: Any) -> None:
-        self._chronicle.begin(trainer, self.invocation, self._changes, self._moves, withdrawn)
+        self._chronicle.begin(
+            trainer, self.invocation, self._changes, self._moves, bool(self._changed_code), withdrawn
+        )
         self._log.begin(self.folder.log)
         log.info("Run folder: %s", self.folder.path)
         log.info("%s", _introduction(trainer))
+        if variables := variables_in(self._chronicle.config):
+            log.info("No secret is stored. A resume and the tools read them from: %s", ", ".join(variables))
         record, step = self._chronicle.past.record, trainer.progress.step
         changes = describe(self._changes | self._moves, limit=100)
         if "branch" in record and not branching.has_begun(record):

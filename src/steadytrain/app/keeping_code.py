@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from steadytrain.app.sources import (
@@ -52,12 +53,21 @@ class CodeKeeper:
             latest = KeptCode(self._folder, -1, {}, {})
         present, packages = present_sources(latest, self._train), installed_packages()
         is_new = latest.number < 0 or bool(differing_files(latest, present)) or packages != latest.packages
-        self._kept = KeptCode(self._folder, max(numbers, default=-1) + 1, {}, packages) if is_new else latest
+        self._kept = KeptCode(self._folder, self._free_number(numbers), {}, packages) if is_new else latest
         # What a stranger has listed must not become the user's own by being added to.
         self._may_claim = may_claim and (is_new or self._folder.owner.vouches_for(latest.signature))
         self._add(present, anew=is_new)
         changed = changed_files(latest, present)
         return {"code": self._kept.number, **({"code_changes": changed} if changed else {})}
+
+    def _free_number(self, used: list[int]) -> int:
+        """Passes over whatever a killed start or the user has left in code/."""
+        later = count(max(used, default=-1) + 1)
+        return next(
+            number
+            for number in later
+            if not any((self._folder.code / f"{number}{end}").exists() for end in ("", ".json"))
+        )
 
     def add_late_imports(self) -> None:
         if self._kept and len(sys.modules) != self._modules and not self._folder.is_lost():
@@ -89,6 +99,6 @@ class CodeKeeper:
                 files[name] = replace(files[name], imported=True)
         if anew or files != self._kept.files:
             self._kept = replace(self._kept, files=files)
-            self._kept.write(contents, anew)
+            self._kept.write(contents)
             if self._may_claim:
                 self._folder.owner.claim([self._kept.signature])

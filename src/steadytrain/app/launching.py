@@ -85,6 +85,7 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     code, arguments, invocation = 0, Arguments([], []), Invocation(full_error=wants_full_error(), conf=conf)
     try:
         arguments = Arguments.parse(sys.argv[1:])
+        sys.argv[1:] = arguments.words
         if (kept := arguments.code_to_use()) and not code_in_use():
             _launch_again(kept)
         _hand_to_hydra(arguments, invocation, conf)

@@ -1,12 +1,19 @@
-"""Makes the paths in a config absolute, so that its run resumes from any folder."""
+"""The paths in a config: which they are, and that they are absolute and apart from the run's own folder."""
 
 import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from steadytrain.app.checking import locate
 from steadytrain.app.components import Config
+from steadytrain.errors import UsageError
+from steadytrain.values import texts_in
 
 
 def make_paths_absolute(config: Config) -> None:
+    """So that the run resumes from any folder."""
     data: Any = config["data"] if isinstance(config.get("data"), dict) else {}
     places: list[tuple[Any, Any]] = [(data, "path"), (config, "init_from"), *_places(data, "valid_sets")]
     for node, key in places:
@@ -30,3 +37,32 @@ def _places(data: Config, key: str) -> list[tuple[Any, Any]]:
         else:
             places.append((data[key], name))
     return places
+
+
+def named_sources(config: Config) -> Iterator[tuple[str, Path]]:
+    """Yields each setting that may name a file or folder which the run reads, with that path. It need not exist."""
+    data_path = config["data"].get("path")
+    for keys, text in texts_in({key: config.get(key) for key in ("data", "model", "task", "init_from")}):
+        if text and keys[-1] != "_target_" and "\0" not in text:
+            path = os.path.expanduser(text)
+            yield ".".join(keys), Path(path)
+            if keys[:2] == ("data", "files") and data_path:
+                folder = data_path if os.path.isdir(data_path) else os.path.dirname(data_path)
+                yield ".".join(keys), Path(folder, path)
+
+
+def refuse_folder_in_data(config: Config, run: Path) -> None:
+    """The run's own files would become data: its plots a class of images, or train.log a training file."""
+    reads_subfolders = getattr(locate("data._target_", config["data"]["_target_"]), "reads_subfolders", True)
+    for key, path in named_sources(config):
+        if not (key.startswith("data.") and os.path.isdir(path)):
+            continue
+        source, inside = path.resolve(), run.resolve()
+        # A dataset that is given the whole project, as with root=., must already tell its files from all others.
+        is_project = key != "data.path" and Path.cwd().is_relative_to(source)
+        if not is_project and (inside.is_relative_to(source) if reads_subfolders else inside == source):
+            elsewhere = shlex.quote(str(source.with_name(f"{source.name}_run")))
+            raise UsageError(
+                f"The run's folder, {run}, would lie within its own data: {key} is {source}. "
+                f"Choose a folder outside that, as in run_dir={elsewhere}."
+            )

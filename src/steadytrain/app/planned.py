@@ -9,9 +9,8 @@ import yaml
 from steadytrain.app.components import Config
 from steadytrain.app.history import Stretch
 from steadytrain.errors import UsageError
-from steadytrain.files import write_text
 from steadytrain.limits import read_yaml_text
-from steadytrain.runs import RunFolder
+from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.catalog import list_checkpoints
 from steadytrain.runs.folder import INVOCATION_KEYS
 from steadytrain.runs.storage import read_manifest
@@ -43,7 +42,7 @@ def write_plan(folder: RunFolder, stretches: Sequence[Stretch], overridden: Coll
             )
         plan += [Change(after.step, after.validated, edits)._asdict()] if edits else []
     if plan:
-        write_text(folder.planned, yaml.safe_dump(plan, sort_keys=False))
+        checksums.write(folder.planned, yaml.safe_dump(plan, sort_keys=False))
 
 
 def _edits(before: Config, after: Config, path: list[Any]) -> Iterator[_Edit]:
@@ -65,7 +64,8 @@ def follow(config: Config, folder: RunFolder) -> tuple[list[str], Change | None]
         return [], None
     here = checkpoints[-1].step, not read_manifest(checkpoints[-1].path).get("validation_due")
     try:
-        plan = [Change(**one) for one in yaml.safe_load(read_yaml_text(folder.planned))]
+        checksums.check(folder.planned, text := read_yaml_text(folder.planned))
+        plan = [Change(**one) for one in yaml.safe_load(text)]
         reached = [one for one in plan if (one.step, one.validated) <= here]
         # A resume's config has the earlier ones. That of a repeated command is still the branch point's.
         due = [edit for one in reached if one.step == here[0] or config.get("branch") for edit in one.edits]

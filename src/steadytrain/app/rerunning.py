@@ -26,14 +26,14 @@ from steadytrain.app.sources import changed_files, present_sources
 from steadytrain.app.trust import check_trusted
 from steadytrain.engine import Trainer
 from steadytrain.engine.rerun import Rerun
-from steadytrain.errors import UsageError
+from steadytrain.errors import DamagedError, UsageError
 from steadytrain.files import read_json, write_json
 from steadytrain.loggers.comparing import Difference
 from steadytrain.processes import Processes
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import KeptCode
 from steadytrain.runs.folder import step_folders, step_name
-from steadytrain.runs.storage import DamagedError, verify
+from steadytrain.runs.storage import verify
 
 _OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 

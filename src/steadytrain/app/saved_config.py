@@ -15,10 +15,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app.components import COMPONENTS, PLAIN, Config, entries
+from steadytrain.app.secrets import without_variable_names
 from steadytrain.engine.validation import batch_limits
 from steadytrain.errors import UsageError
 from steadytrain.files import write_text
-from steadytrain.limits import check_yaml, read_yaml_text
+from steadytrain.limits import CONFIG_BYTES, check_yaml
+from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import INVOCATION_KEYS
 from steadytrain.values import leaves
 
@@ -28,7 +30,8 @@ _ADDED = {"update._target_": PLAIN["_target_"], "trainer.log_samples": 3}
 
 def read_config(path: Path) -> Config:
     try:
-        config: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(read_yaml_text(path))))
+        check_yaml(text := checksums.read_text(path, CONFIG_BYTES), path)
+        config: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
     if not isinstance(config, dict) or "trainer" not in config:
@@ -36,11 +39,16 @@ def read_config(path: Path) -> Config:
     return config
 
 
-def write_config(config: Config, *paths: Path) -> None:
+def as_yaml(config: Config) -> str:
     text = OmegaConf.to_yaml(config)
     check_yaml(text, "The config")  # or it could not be read again
-    for path in paths:
-        write_text(path, text)
+    return text
+
+
+def write_config(config: Config, folder: RunFolder) -> None:
+    """config.yaml is the user's to edit, so only its copy has a checksum."""
+    write_text(folder.config, text := as_yaml(config))
+    checksums.write(folder.config_in_force, text)
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -54,7 +62,7 @@ def differences(saved: Config, new: Config) -> dict[str, dict[str, Any]]:
     return {
         key: {"from": before.get(key), "to": after.get(key)}
         for key in keys
-        if before.get(key) != after.get(key)
+        if without_variable_names(before.get(key)) != without_variable_names(after.get(key))
         and repr(before.get(key)) != repr(after.get(key))  # NaN is itself
     }
 

@@ -1,52 +1,185 @@
-"""Keeps `${oc.env:...}` in the saved config wherever it gives a secret, so that a resume reads the environment again."""
+"""Keeps secrets out of all that is stored. Each one lives in the environment, and configs have `${oc.env:NAME}` for it.
 
+A secret that was typed, or written in a config file, is moved into the environment before anything can write it down.
+"""
+
+import json
 import os
 import re
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, flag_override
 
-from steadytrain.redaction import keep_secret
+from steadytrain.redaction import (
+    SHORTEST,
+    is_secret,
+    keep_secret,
+    looks_generated,
+    names_a_secret,
+    replace_each,
+    secret_parts,
+)
+from steadytrain.values import texts_in
+
+Keys = tuple[str, ...]
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
+_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+_WITH_DEFAULT = re.compile(r"""(\$\{oc\.env:\w+,\s*)['"]?([^${}'"]+)['"]?\}""")
+# For a value that already comes from the environment, a wrong guess costs nothing, so any such word will do.
 # Not tokenizer or batch_tokens.
-_SECRET = re.compile(
+_SECRET_WORD = re.compile(
     r"(?i:secret|passw(or)?d|passphrase|(keys?|token|(?<![a-z])pass)(?![a-z]))|([Kk]ey|[Tt]oken)(?=[A-Z])"
 )
-_names_a_secret = cache(_SECRET.search)  # asked again for each file of a run's code
+_has_secret_word = cache(_SECRET_WORD.search)  # asked again for each file of a run's code
+
+_COPIES_OF_OVERRIDES = (
+    ("hydra", "overrides"),
+    ("hydra", "job", "override_dirname"),
+)  # which have no secret by then
+
+_moved: dict[str, str] = {}  # the variables that the present command has set
 
 
-def secrets_in_environment() -> list[str]:
-    return [os.environ[name] for name in os.environ if _names_a_secret(name)]
+def secrets_in_environment() -> dict[str, str]:
+    """Returns the variables that are named like secrets."""
+    return {name: os.environ[name] for name in os.environ if _has_secret_word(name)}
 
 
-def _texts(node: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    if isinstance(node, str):
-        yield keys, node
-    elif isinstance(node, dict | list):
-        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _texts(child, (*keys, str(name)))
+def variables_in(config: Any) -> list[str]:
+    """Returns those from which a saved config takes its secrets."""
+    return list(dict.fromkeys(name for _, text in texts_in(config) for name in _REFERENCE.findall(text)))
+
+
+def without_variable_names(value: Any) -> Any:
+    """For comparing settings: where a secret comes from is no part of a run."""
+    if isinstance(value, dict):
+        return {name: without_variable_names(child) for name, child in value.items()}
+    if isinstance(value, list):
+        return list(map(without_variable_names, value))
+    return _REFERENCE.sub("${oc.env:}", value) if isinstance(value, str) else value
+
+
+def _reference(variable: str) -> str:
+    return f"${{oc.env:{variable}}}"
+
+
+def _move_to_environment(value: str, keys: Keys) -> str:
+    """Returns the reference that takes its place. The values of a sweep are numbered."""
+    variable = first = re.sub(r"[^A-Z\d]+", "_", "_".join(("SECRET", *keys)).upper())
+    number = 1
+    while _moved.setdefault(variable, value) != value:
+        variable = f"{first}_{(number := number + 1)}"
+    os.environ[variable] = value
+    keep_secret(value, _reference(variable))
+    return _reference(variable)
+
+
+def _exported_keys() -> dict[str, str]:
+    """Returns a reference for each key or token in the environment, which a shell may have put anywhere."""
+    exported = secrets_in_environment().items()
+    return {
+        value: _reference(name)
+        for name, value in exported
+        if name not in _moved and len(value) >= 12 and looks_generated(value) and is_secret(name, value)
+    }
+
+
+def _with_references(node: Any, keys: Keys, exported: dict[str, str]) -> Any:
+    """Returns plain values with each secret among them moved to the environment."""
+    if keys in _COPIES_OF_OVERRIDES:
+        return node
+    if isinstance(node, dict):
+        return {name: _with_references(child, (*keys, str(name)), exported) for name, child in node.items()}
+    if isinstance(node, list):
+        return [_with_references(child, (*keys, str(at)), exported) for at, child in enumerate(node)]
+    if type(node) is int and len(str(node)) >= SHORTEST and names_a_secret(keys[-1]):
+        return f"${{oc.decode:{_move_to_environment(str(node), keys)}}}"
+    if not isinstance(node, str) or keys[-1] == "_target_" or len(node) < SHORTEST:
+        return node
+    name = next(key for key in reversed(keys) if not key.isdigit())
+
+    def if_secret(value: str) -> str:
+        is_one = is_secret(name, value) or any(map(names_a_secret, keys))
+        return _move_to_environment(value, keys) if is_one and value != "null" else value
+
+    text = replace_each(node, exported)
+    if "${" not in text:
+        text = if_secret(text)
+    text = _WITH_DEFAULT.sub(
+        lambda found: found[0] if (default := if_secret(found[2])) == found[2] else f"{found[1]}{default}}}",
+        text,
+    )
+    for start, end, part in reversed(list(secret_parts(text))):
+        text = text[:start] + _move_to_environment(text[start:end], (*keys, part)) + text[end:]
+    return text
+
+
+def hide_in_overrides(overrides: list[str]) -> list[str]:
+    """Begins a command: returns its overrides, with a reference for each secret. Hydra stores them in many places."""
+    _moved.clear()
+    parser, exported = OverridesParser.create(), _exported_keys()
+
+    def hidden(word: str) -> str:
+        try:
+            override = parser.parse_override(word)
+        except HydraException:  # Hydra will refuse it, before anything is written
+            return word
+        key = word.partition("=")[0]
+        if override.is_choice_sweep():
+            values = [
+                parser.parse_override(f"{key}={one}").value() for one in override.sweep_string_iterator()
+            ]
+        else:
+            values = [] if override.is_sweep_override() else [override.value()]
+        safe = [
+            _with_references(value, tuple(override.key_or_group.split(".")), exported) for value in values
+        ]
+        return word if repr(safe) == repr(values) else f"{key}={','.join(map(_in_hydras_grammar, safe))}"
+
+    return list(map(hidden, overrides))
+
+
+def _in_hydras_grammar(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_in_hydras_grammar(child)}" for name, child in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_hydras_grammar, value))}]"
+    if isinstance(value, str):
+        return value if _REFERENCE.fullmatch(value) else QuotedString(value, Quote.single).with_quotes()
+    return repr(value) if isinstance(value, float) else json.dumps(value)
 
 
 class Secrets:
-    """Those of one config. From here on, they are also kept out of the logs."""
+    """The secrets of one config. Making this takes them out of `cfg`, and keeps them out of the logs from then on."""
 
     def __init__(self, cfg: DictConfig | None = None) -> None:
-        self._unresolved = {} if cfg is None else OmegaConf.to_container(cfg)
-        self._references = {
-            os.environ[variable]: f"${{oc.env:{variable}}}"
-            for keys, text in _texts(self._unresolved)
-            for variable in _VARIABLE.findall(text)
-            if os.environ.get(variable) and any(map(_SECRET.search, (variable, *keys)))
-        }
-        for value, reference in self._references.items():
+        self._exported, given = _exported_keys(), {} if cfg is None else OmegaConf.to_container(cfg)
+        self._unresolved = _with_references(given, (), self._exported)
+        _update(cfg, given, self._unresolved)
+        self._references: dict[str, str] = {}  # by value
+        for keys, text in texts_in(self._unresolved):
+            values = {name: os.environ[name] for name in _VARIABLE.findall(text) if os.environ.get(name)}
+            expanded = replace_each(text, {_reference(name): value for name, value in values.items()})
+            for name, value in values.items():
+                parts = [
+                    whole[start:end] for whole in (expanded, value) for start, end, _ in secret_parts(whole)
+                ]
+                for part in (held := [part for part in parts if part in value]):
+                    keep_secret(part, "***")
+                if held or any(_has_secret_word(one) or is_secret(one, value) for one in (name, *keys)):
+                    self._references[value] = _reference(name)
+        for value, reference in (self._exported | self._references).items():
             keep_secret(value, reference)
 
     def hidden_in(self, config: Any) -> Any:
-        """The resolved config, with a reference in the place of each secret."""
-        return self._hide(config, self._unresolved) if self._references else config
+        """Returns the resolved config, with a reference in the place of each secret."""
+        # The second pass is for what no config text had: the output of a resolver, or a field of an object given to `fit`.
+        return _with_references(self._hide(config, self._unresolved), (), self._exported)
 
     def _hide(self, node: Any, source: Any) -> Any:
         """`source` is what stood in its place before it was resolved."""
@@ -62,5 +195,17 @@ class Secrets:
             return node
         if not isinstance(node, str):  # decoded
             return f"${{oc.decode:{self._references[str(node)]}}}" if str(node) in self._references else node
-        values = "|".join(map(re.escape, sorted(self._references, key=len, reverse=True)))
-        return re.sub(values, lambda found: self._references[found[0]], node)
+        # By its place if possible: a short password may also be the user's name, or part of the host's.
+        in_place = replace_each(source, {reference: value for value, reference in self._references.items()})
+        return source if in_place == node else replace_each(node, self._references)
+
+
+def _update(cfg: Any, old: Any, new: Any) -> None:
+    """Sets those values of a config in which two plain copies of it differ."""
+    for name in old if isinstance(old, dict) else range(len(old)):
+        if isinstance(old[name], dict | list):
+            if old[name] != new[name]:
+                _update(cfg[name], old[name], new[name])
+        elif isinstance(new[name], str) and old[name] != new[name]:
+            with flag_override(cfg, "readonly", False):
+                cfg[name] = new[name]

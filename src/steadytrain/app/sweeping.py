@@ -54,6 +54,7 @@ class SweepStart(Callback):
             if under_torchrun():
                 raise UsageError("A sweep cannot run under torchrun.")
             refuse_url(config.get("run_dir") or "")
+            Secrets(config)  # multirun.yaml and submitit's files are written from this config
             if install_sweeper(config.hydra.sweeper):
                 _check_grid(config.hydra)
             if OmegaConf.is_interpolation(config.hydra.sweep, "subdir") or config.hydra.sweep.subdir != ".":

@@ -31,7 +31,7 @@ def choose_checkpoint(folder: RunFolder, which: str | None) -> Checkpoint:
         raise UsageError(f"{folder.path} has no checkpoint.")
     steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
     if which in (None, "best"):
-        config = read_config(folder.config)
+        config = read_config(folder.standing_config)
         criterion = Criterion.of(config)
         ranked = criterion.rank(checkpoints) if config["checkpoint"]["keep_best"] else []
         if ranked:

@@ -61,6 +61,7 @@ class Data(ABC):
     domain: str | None = None  # data, task and model must agree on it, where they state one
     splits: Sequence[str] = ("train", "valid")  # also "test", and "valid_NAME" for a further validation set
     plain_samples_are = "samples"  # what `check` calls them
+    reads_subfolders = True  # of a folder that its settings name. If so, a run may not lie in one.
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         """Reads the source, with the vocabulary that `save` wrote to a folder if one is given."""

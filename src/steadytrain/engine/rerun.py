@@ -1,7 +1,7 @@
 """Takes steps that a run has taken before, and holds all that comes of them against its record."""
 
 import copy
-from contextlib import suppress
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,15 @@ from steadytrain.contracts import RunFinished
 from steadytrain.engine.final_test import run_test
 from steadytrain.engine.requests import Outcome
 from steadytrain.engine.trainer import Trainer
+from steadytrain.errors import DamagedError
 from steadytrain.loggers.comparing import RecordCheck
 from steadytrain.recorder.verdicts import Rollbacks
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
-from steadytrain.runs.storage import DamagedError, read_state
+from steadytrain.runs.storage import read_state
 from steadytrain.tensors import differing_tensors
+
+log = logging.getLogger(__name__)
 
 _DIFFERS = Outcome("failed", "the rerun differs")
 
@@ -54,8 +57,10 @@ class Rerun:
 
     def _read_rollbacks(self) -> Rollbacks:
         for path in reversed(step_folders(self._original.checkpoints).values()):
-            with suppress(DamagedError):
+            try:
                 return Rollbacks(**read_state(path, lazily=True)["shared"].get("ledger", {}))
+            except DamagedError as error:
+                log.warning("%s The rerun may not know of all the run's rollbacks.", error)
         return Rollbacks()
 
     def holds(self) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 
 from steadytrain.engine.final_test import load_scored
 from steadytrain.engine.trainer import Trainer
+from steadytrain.errors import DamagedError
 from steadytrain.improvement import is_step_tag
 from steadytrain.runs.catalog import Checkpoint, list_checkpoints
-from steadytrain.runs.storage import DamagedError
 
 log = logging.getLogger(__name__)
 

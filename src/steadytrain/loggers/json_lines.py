@@ -1,32 +1,125 @@
-"""Reads a file that a run appends to, one JSON value a line."""
+"""A file that a run appends to, with one JSON value a line and a checksum for each line."""
 
 import json
+import logging
+import os
+import shutil
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from steadytrain.errors import UsageError
+from steadytrain.errors import DamagedError
+from steadytrain.files import replacing, to_json, writing
 from steadytrain.limits import LimitError
+from steadytrain.runs import checksums
 
-_DAMAGE = (ValueError, LookupError, AttributeError, TypeError, RecursionError, OverflowError)
+log = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+_UNREADABLE = (ValueError, LookupError, AttributeError, TypeError, RecursionError, OverflowError)
 
 
-def read_json_lines(
-    path: Path, line_bytes: int, convert: Callable[[Any], dict[str, Any]]
-) -> Iterator[dict[str, Any]]:
-    """A torn end is left out. Any other line that `convert` fails on is refused."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, text in enumerate(iter(lambda: file.readline(line_bytes + 1), b""), 1):
-            if len(text) > line_bytes:
-                raise LimitError(f"{path}, line {number},", f"it is longer than {line_bytes // 2**20} MB")
-            try:
-                line = convert(json.loads(text))
-            except _DAMAGE as error:
-                if text.endswith(b"\n") and file.read(1):
-                    raise UsageError(
-                        f"{path}, line {number} is damaged. Mend or delete that line."
-                    ) from error
-                return
-            yield line
+class JsonLines:
+    """Reads such a file at any time. Between `rewind` and `close` it is the run's, and appends to it."""
+
+    def __init__(self, path: Path, line_bytes: int, convert: Callable[[Any], Record]) -> None:
+        self.path, self._line_bytes, self._convert = path, line_bytes, convert
+        self._open: list[BinaryIO] = []  # the checksums, and then the file
+
+    def __iter__(self) -> Iterator[Record]:
+        return (record for _, record in self._sound_lines())
+
+    def copy_to(self, target: Path, keeps: Callable[[Record], bool]) -> None:
+        with writing(target), target.open("wb") as file:
+            file.writelines(text + b"\n" for text, record in self._sound_lines() if keeps(record))
+
+    def _sound_lines(self) -> Iterator[tuple[bytes, Record]]:
+        for number, text, record in self._lines():
+            if record is None:
+                raise DamagedError(
+                    f"{self.path}, line {number} is damaged. Restore the file from a copy, or delete that line. "
+                    f"If it was changed on purpose, delete {checksums.list_of(self.path)}."
+                )
+            yield text, record
+
+    def _lines(self) -> Iterator[tuple[int, bytes, Record | None]]:
+        """Yields each line's number, text and record, which is None if it is damaged. A torn end is left out."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            known = checksums.listed(self.path)
+            for number, line in enumerate(iter(lambda: file.readline(self._line_bytes + 1), b""), 1):
+                if len(line) > self._line_bytes:
+                    raise LimitError(
+                        f"{self.path}, line {number},", f"it is longer than {self._line_bytes // 2**20} MB"
+                    )
+                if known is not None and file.tell() > size:  # a live run has added it since
+                    size = os.fstat(file.fileno()).st_size
+                    known = checksums.listed(self.path)
+                text, is_whole = line.rstrip(b"\r\n"), line.endswith(b"\n")
+                if not is_whole and known and checksums.checksum_of(text[:-1]) in known:
+                    text = text[:-1]  # only its line break is damaged
+                record = None
+                if known is None or checksums.checksum_of(text) in known:
+                    with suppress(*_UNREADABLE):
+                        record = self._convert(json.loads(text))
+                if record is None and not (is_whole and (known is not None or file.peek(1))):
+                    return
+                yield number, text, record
+
+    def rewind(self, stands: Callable[[Record], bool]) -> None:
+        """Keeps only the lines that stand, and opens the file. Training does not need a damaged line, so it goes on."""
+        self.close()
+        if not checksums.list_of(self.path).exists():
+            checksums.start_list(self.path, (text for _, text, record in self._lines() if record))
+        damaged = []
+        with replacing(self.path) as temporary, temporary.open("wb") as file:
+            for number, text, record in self._lines():
+                if record is None:
+                    damaged.append(number)
+                elif stands(record):
+                    file.write(text + b"\n")
+            if damaged:
+                self._set_aside(damaged)
+        with writing(self.path):
+            self._open = [path.open("a+b") for path in (checksums.list_of(self.path), self.path)]
+
+    def _set_aside(self, damaged: list[int]) -> None:
+        aside = self.path.with_name(f"damaged_{time.time_ns()}_{self.path.name}")
+        shutil.copyfile(self.path, aside)
+        lines = (
+            f"line {damaged[0]} is"
+            if len(damaged) == 1
+            else f"{len(damaged)} lines, from line {damaged[0]}, are"
+        )
+        log.warning(
+            "In %s, %s damaged, and left out. The file as it was is now %s.", self.path, lines, aside.name
+        )
+
+    def append(self, record: Record) -> None:
+        text = to_json(record).encode()
+        with writing(self.path):
+            for file, content in zip(self._open, (checksums.entry_for(text), text + b"\n"), strict=True):
+                file.write(content)
+                file.flush()
+
+    def sync(self) -> None:
+        with writing(self.path):
+            for file in list(self._open):
+                os.fsync(file.fileno())
+
+    def write_again(self, path: Path) -> None:
+        """For a folder that was lost: the open files still have all lines."""
+        for file, target in zip(self._open, (checksums.list_of(path), path), strict=False):
+            with replacing(target) as temporary, temporary.open("wb") as copy:
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
+
+    def close(self) -> None:
+        files, self._open = self._open, []
+        for file in files:
+            with suppress(OSError):  # a failed write has been reported already
+                file.close()

@@ -7,14 +7,18 @@ from typing import Any
 from steadytrain.boundary.media import from_plain
 from steadytrain.contracts import Line
 from steadytrain.limits import MEDIA_LINE_BYTES
-from steadytrain.loggers.json_lines import read_json_lines
+from steadytrain.loggers.json_lines import JsonLines
 
 _KEYS = ("axis", "step", "epoch", "time", "values")
 
 
+def media_file(path: Path) -> JsonLines:
+    return JsonLines(path, MEDIA_LINE_BYTES, lambda record: {key: record[key] for key in _KEYS})
+
+
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
     """Their `values` are plain."""
-    return read_json_lines(path, MEDIA_LINE_BYTES, lambda record: {key: record[key] for key in _KEYS})
+    return iter(media_file(path))
 
 
 def line_of(record: dict[str, Any]) -> Line:

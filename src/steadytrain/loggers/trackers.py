@@ -7,11 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import yaml
-
 from steadytrain.contracts import Line, LoggedRun, Logger, Scalars, Values
 from steadytrain.errors import UsageError, describe_error
-from steadytrain.limits import read_yaml_text
 from steadytrain.randomness import generators_preserved
 from steadytrain.runs.folder import RunFolder
 from steadytrain.values import leaves
@@ -56,7 +53,7 @@ class Trackers:
         if run_id is None or _is_copy(folder):
             run_id = uuid.uuid4().hex
         folder.update(id=run_id, id_used_in=str(folder.path))
-        config = yaml.safe_load(read_yaml_text(folder.config)) if folder.config.exists() else {}
+        config = folder.settings() if folder.config.exists() else {}
         return LoggedRun(run_id, folder.path, dict(leaves(config)), self._lines)
 
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:

@@ -10,10 +10,10 @@ import torch
 
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
-from steadytrain.files import read_json, replacing, to_json, write_json, write_text, writing
+from steadytrain.files import replacing, to_json, write_text, writing
 from steadytrain.painter import Painter
 from steadytrain.processes import Processes
-from steadytrain.runs import storage
+from steadytrain.runs import checksums, storage
 from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_folders, step_name
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Incidents:
     """Writes a run's incidents. Every process calls each method; sharded states are written by all of them."""
 
     def __init__(self, folder: RunFolder, processes: Processes) -> None:
-        self._folder, self._processes, self.painter = folder, processes, Painter()
+        self._folder, self._processes, self.painter = folder, processes, Painter(checksums.write)
         # Read now: by the time of an incident, someone may have moved the file.
         self._config = folder.config.read_text(encoding="utf-8") if folder.config.exists() else ""
 
@@ -58,14 +58,14 @@ class Incidents:
 
         def finish() -> None:
             with writing(path):
-                write_text(partial / "config.yaml", self._config)
+                checksums.write(partial / "config.yaml", self._config)
                 try:
                     with replacing(partial / "batch.pt") as temporary:
                         torch.save(batch, temporary)
                 except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
                     log.warning("The incident's batch could not be saved: %s", error)
-                write_text(partial / "batch.txt", text)
-                write_json(partial / "incident.json", {"format_version": FORMAT_VERSION, **report})
+                checksums.write(partial / "batch.txt", text)
+                checksums.write_json(partial / "incident.json", {"format_version": FORMAT_VERSION, **report})
                 _write_lines(partial, lines)
                 storage.publish(partial, path)
             self._plot(report["step"], lines)
@@ -98,8 +98,8 @@ def _write_lines(path: Path, lines: Sequence[StepLine]) -> None:
 
 def read_incident(path: Path) -> dict[str, Any]:
     try:
-        report = read_json(path / "incident.json")
-    except (OSError, ValueError) as error:
+        report = checksums.read_json(path / "incident.json")
+    except OSError as error:
         raise UsageError(f"{path} is not an incident, such as RUN/incidents/step_000000457.") from error
     check_format(report, path)
     return report

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from steadytrain.app.saved_config import describe
-from steadytrain.limits import CONFIG_BYTES, read_limited
+from steadytrain.limits import CONFIG_BYTES
 from steadytrain.loggers.media import read_records
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.report.curves import Curve
 from steadytrain.report.entries import status_of
 from steadytrain.report.page import Page
-from steadytrain.runs import RunFolder
+from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import step_folders
 from steadytrain.sweeps.leaderboard import show
 
@@ -78,7 +78,7 @@ def add_details(page: Page, folder: RunFolder, curves: Mapping[str, Curve]) -> N
     if not incidents:
         page.text("None.")
     page.text("Config", "h2")
-    page.details("config.yaml", read_limited(folder.config, CONFIG_BYTES))
+    page.details("config.yaml", checksums.read_text(folder.standing_config, CONFIG_BYTES))
 
 
 def _add_time(page: Page, curves: Mapping[str, Curve]) -> None:
@@ -130,5 +130,6 @@ def _add_incident(page: Page, path: Path, report: dict[str, Any]) -> None:
         ]
     )
     with suppress(OSError):
-        page.details("The batch", (path / "batch.txt").read_text(encoding="utf-8"))
-        page.image((path / "loss.png").read_bytes(), "The loss around the incident")
+        page.details("The batch", checksums.read_text(path / "batch.txt"))
+        checksums.check(path / "loss.png", plot := (path / "loss.png").read_bytes())
+        page.image(plot, "The loss around the incident")

@@ -6,10 +6,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-
-from steadytrain.errors import UsageError
-from steadytrain.limits import read_yaml
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import FINISHED, INVOCATION_KEYS
 from steadytrain.sweeps.folder import REPEAT_KEYS, SweepJob
@@ -92,10 +88,7 @@ def _of_sweep(board: Leaderboard, sweep: str) -> Iterator[Entry]:
 
 
 def _settings(entry: Entry) -> dict[str, str]:
-    try:
-        config = read_yaml(entry.folder.config)
-    except (ValueError, yaml.YAMLError) as error:
-        raise UsageError(f"Cannot read {entry.folder.config}: {error}") from error
+    config = entry.folder.settings()
     settings = {
         str(key): value if isinstance(value, str) else json.dumps(value, default=str)
         for key, value in leaves(config)

@@ -9,9 +9,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from steadytrain.files import write_text
 from steadytrain.sweeps.leaderboard import show
 
+_FIRST_LINE = '<!doctype html><html lang="en"><meta charset="utf-8">'
 _CONTROLS = """<form id="controls" autocomplete="off">
 <label>x axis <select name="axis"><option>step</option><option>time</option><option>learning rate</option></select></label>
 <label>y scale <select name="scale"><option>auto</option><option>linear</option><option>log</option><option>without outliers</option></select></label>
@@ -80,7 +80,7 @@ class Page:
             )
             self._parts += ['<div class="charts">', *figures, "</div>"]
 
-    def save(self, path: Path) -> None:
+    def html(self) -> str:
         from plotly.offline import get_plotlyjs
 
         own = files(__package__)
@@ -91,7 +91,7 @@ class Page:
         policy = f"default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src {allowed}"
         data = json.dumps(self.data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
         parts = [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            _FIRST_LINE,
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             f"<title>{escape(self._title)}</title>",
@@ -101,7 +101,13 @@ class Page:
             *(f"<script>{script}</script>" for script in scripts),
             "</html>\n",
         ]
-        write_text(path, "\n".join(parts))
+        return "\n".join(parts)
+
+
+def is_report(path: Path) -> bool:
+    """Whether a file begins as the page of every release does."""
+    with path.open("rb") as file:
+        return file.read(len(_FIRST_LINE) + 1) == f"{_FIRST_LINE}\n".encode()
 
 
 def _image(encoded: str, description: str) -> str:

@@ -1,14 +1,16 @@
 """The checkpoints in a run folder."""
 
-from contextlib import suppress
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steadytrain.errors import UsageError
-from steadytrain.files import read_json
+from steadytrain.errors import DamagedError
+from steadytrain.runs.checksums import read_json
 from steadytrain.runs.folder import RunFolder, step_folders, step_name
-from steadytrain.runs.storage import DamagedError, read_manifest
+from steadytrain.runs.storage import read_manifest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,25 @@ def score_path(folder: RunFolder, split: str, step: int) -> Path:
     return folder.watch / split / f"{step_name(step)}.json"
 
 
+def read_score(path: Path) -> dict[str, Any] | None:
+    """Returns what a watcher has written. A damaged score counts as none, so that it is made again."""
+    try:
+        return read_json(path)
+    except DamagedError:
+        log.warning(
+            "%s is damaged, and does not count. `steadytrain watch --all` scores that step again.", path
+        )
+    except OSError:
+        pass
+    return None
+
+
 def read_rescored(folder: RunFolder) -> dict[str, Any]:
     """If changed code has withdrawn scores: up to which `step`, and by checksum the `metrics` that replace them."""
     try:
         return read_json(folder.rescored)
     except FileNotFoundError:
         return {"step": -1, "metrics": {}}
-    except ValueError as error:
-        raise UsageError(
-            f"{folder.rescored} is damaged. Delete it, and the older scores count again."
-        ) from error
 
 
 def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
@@ -50,11 +61,10 @@ def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
             continue
         metrics, scored = {}, set()
         for split in ("valid", "test"):
-            with suppress(OSError, ValueError):
-                score = read_json(score_path(folder, split, step))
-                if score["checksum"] == manifest["checksum"]:  # a rollback may have rewritten the step
-                    metrics.update(score["metrics"])
-                    scored.add(split)
+            score = read_score(score_path(folder, split, step))
+            if score and score["checksum"] == manifest["checksum"]:  # a rollback may have rewritten the step
+                metrics.update(score["metrics"])
+                scored.add(split)
         standing = rescored.get(manifest["checksum"], metrics | manifest["metrics"])
         metrics = {tag: float(value) for tag, value in standing.items()}
         found.append(

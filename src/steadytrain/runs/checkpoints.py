@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from steadytrain.contracts import Scalars, State
-from steadytrain.errors import UsageError, WriteError
+from steadytrain.errors import DamagedError, UsageError, WriteError
 from steadytrain.files import writing
 from steadytrain.improvement import Ranks, mode_for
 from steadytrain.processes import Processes
@@ -206,7 +206,7 @@ class Checkpoints(Ranks):
         for candidate in [*ranked, *list_checkpoints(self.folder)[-1:]]:
             try:
                 storage.verify(candidate.path)
-            except storage.DamagedError as error:
+            except DamagedError as error:
                 log.warning("%s The test uses the next best.", error)
             else:
                 return candidate
@@ -221,11 +221,11 @@ class Checkpoints(Ranks):
 
     def _find_latest(self) -> int | None:
         storage.recover(self.folder.checkpoints)
-        damaged: dict[Any, storage.DamagedError] = {}
+        damaged: dict[Any, DamagedError] = {}
         for step, path in reversed(step_folders(self.folder.checkpoints).items()):
             try:
                 storage.verify(path)
-            except storage.DamagedError as error:
+            except DamagedError as error:
                 damaged[path] = error
                 continue
             for bad, problem in damaged.items():

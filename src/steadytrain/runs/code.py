@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import UsageError
-from steadytrain.files import read_json, write_json, writing
+from steadytrain.files import writing
 from steadytrain.limits import SOURCE_BYTES
+from steadytrain.runs import checksums
 from steadytrain.runs.folder import RunFolder, starts_in
 
 SCRIPT = "src/train.py"  # the name of the script that built the run, whatever it was called
@@ -47,13 +47,15 @@ class KeptCode:
         if number is None:
             raise UsageError(f"{run.path} has no code: it is from a release that kept none.")
         try:
-            listing = read_json(run.code / f"{int(number)}.json")
+            listing = checksums.read_json(run.code / f"{int(number)}.json")
             files = {name: Listed(**entry) for name, entry in listing["files"].items()}
             if not all(map(is_safe_name, files)):
                 raise ValueError
             return cls(run, int(number), files, dict(listing["packages"]))
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"The listing of the code in {run.code} is missing or damaged.") from error
+            raise UsageError(
+                f"{run.code / str(number)}.json, the listing of the code, is missing or damaged."
+            ) from error
 
     @classmethod
     def latest(cls, run: RunFolder) -> "KeptCode":
@@ -81,13 +83,11 @@ class KeptCode:
                 return content
         return None
 
-    def write(self, contents: Mapping[str, bytes], anew: bool) -> None:
+    def write(self, contents: Mapping[str, bytes]) -> None:
         """The listing comes last. The copies are not synced, which would take seconds; their checksums tell of a loss."""
         with writing(self.path):
-            if anew:
-                shutil.rmtree(self.path, ignore_errors=True)
             for folder in sorted({name.rpartition("/")[0] for name in contents}):
                 (self.path / folder).mkdir(parents=True, exist_ok=True)
             for name, content in contents.items():
                 (self.path / name).write_bytes(content)
-        write_json(self.path.with_suffix(".json"), self._listing())
+        checksums.write_json(self.path.with_suffix(".json"), self._listing())

@@ -1,14 +1,27 @@
 """Where things are in a run folder, its lock, and run.json."""
 
+import filecmp
+import logging
 import os
 import re
+import shlex
+import shutil
 import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from steadytrain.errors import UsageError
-from steadytrain.files import Lock, read_json, write_json
+import yaml
+
+from steadytrain.errors import DamagedError, UsageError
+from steadytrain.files import Lock, holds_anything, is_same_file, write_json, writing
+from steadytrain.limits import CONFIG_BYTES, JSON_BYTES, check_yaml, parse_json, parse_yaml, read_limited
+from steadytrain.runs import checksums
 from steadytrain.runs.ownership import Ownership
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 FINISHED = ("completed", "stopped")
@@ -22,10 +35,23 @@ def step_name(step: int) -> str:
 
 
 def step_folders(parent: Path) -> dict[int, Path]:
-    """By step, in order. Anything else in the folder is ignored."""
+    """Returns the saved states or the incidents in a folder, by step and in order. Anything else there is ignored."""
     paths = parent.iterdir() if parent.is_dir() else ()
-    named = (path for path in paths if re.fullmatch(r"step_\d{9}", path.name) and path.is_dir())
-    return {int(path.name[5:]): path for path in sorted(named)}
+    named = (path for path in paths if re.fullmatch(r"step_\d{9}", path.name))
+    # A pruned checkpoint leaves its folder behind if the user has put a file there.
+    telling = ("manifest.json", "shared.pt", "ranks.pt", "incident.json", "steps.jsonl")
+    return {
+        int(path.name[5:]): path for path in sorted(named) if any((path / name).exists() for name in telling)
+    }
+
+
+def refuse_taken(folder: Path, names: Iterable[str], owner: str) -> None:
+    """Before a new run or sweep starts in a folder, refuses if it would write where the user has files."""
+    if taken := [name for name in names if holds_anything(folder / name)]:
+        raise UsageError(
+            f"run_dir: {folder} already holds {', '.join(taken)}, where a {owner} keeps its own files. "
+            f"Nothing was changed. Choose a new folder, as in run_dir={shlex.quote(str(folder / 'outputs' / owner))}."
+        )
 
 
 def check_format(contents: dict[str, Any], path: Path) -> None:
@@ -56,6 +82,14 @@ class FolderLost(Exception):
 class RunFolder:
     """The paths of one run, and its record."""
 
+    # All that a run writes has one of these names, or lies in a folder that has. Other names are the user's.
+    NAMES = (
+        *("config.yaml", "run.json", "rescored.json", "metrics.jsonl", "media.jsonl", "train.log"),
+        *("checkpoints", "frozen", "incidents", "data", "code", "configs"),
+        *("tensorboard", "watch", "arrays", "plots", "traces", "wandb"),
+        *(".config.yaml", checksums.FOLDER, ".branch", ".partial-branch", ".starting", ".lock"),
+    )
+
     def __init__(self, path: Path | str) -> None:
         self._updating = threading.Lock()
         self.point_at(path)
@@ -80,11 +114,72 @@ class RunFolder:
         self.config_in_force = self.path / ".config.yaml"  # a copy, which shows an edit by hand
         self.lock, self.owner = Lock(self.path / ".lock"), Ownership(self.path, self.path / ".lock")
         self._record = self.path / "run.json"
+        self._starting = self.path / ".starting"  # marks the folder as a run's until it has a config
         self._pinned: os.stat_result | None = None
+
+    @property
+    def standing_config(self) -> Path:
+        """The config with which the run last trained. An edit to config.yaml counts once a resume has applied it."""
+        return self.config_in_force if self.config_in_force.exists() else self.config
+
+    def settings(self) -> dict[str, Any]:
+        """Reads the standing config quickly, for those who build nothing from it."""
+        path = self.standing_config
+        try:
+            text = checksums.read_text(path, CONFIG_BYTES)
+            check_yaml(text, path)
+            return parse_yaml(text)
+        except yaml.YAMLError as error:
+            raise UsageError(f"Cannot read {path}: {error}") from error
+
+    def is_config_edited(self) -> bool:
+        return self.config.exists() and not filecmp.cmp(self.config, self.standing_config, shallow=False)
+
+    def checked_data(self) -> Path:
+        """Returns the data folder, once each file that the run saved there has been found sound."""
+        checksums.check_folder(self.data)
+        return self.data
 
     def config_before(self, resume: int) -> Path:
         """That which a resume replaced. The first resume is 1."""
         return self.configs / f"before_resume_{resume}.yaml"
+
+    def claim(self, trust: bool) -> None:
+        """Takes the lock. A folder that holds no run yet must have nothing of the user's under a run's names."""
+        if self.path.is_file() or self.holds_sweep():
+            raise UsageError(f"run_dir: {self.path} is a file or a sweep's folder. Choose another.")
+        self.check_links(trust)
+        if is_new := not (self.holds_run() or self.lock.is_held()):
+            refuse_taken(self.path, filterfalse(self._is_harmless, self.NAMES), "run")
+        if not self.lock.acquire():
+            raise UsageError(f"Another process is using {self.path}. Stop it, or choose another run_dir.")
+        if is_new:
+            with writing(self._starting):
+                self._starting.touch()
+
+    def _is_harmless(self, name: str) -> bool:
+        if (
+            name == self.log.name and self.log.is_file()
+        ):  # the shell or a scheduler may send this command's output there
+            return not self.log.stat().st_size or is_same_file(self.log, 1) or is_same_file(self.log, 2)
+        return name.startswith(".") and (self.path / ".lock").exists()  # as `rm -r RUN/*` leaves them
+
+    def release(self) -> None:
+        """Gives up the claim. The mark stays only if a start has failed halfway, so that the next may go on."""
+        if self.lock.is_ours() and not self.is_lost():
+            begun = (self.data, self.code, self.frozen, self.path / ".branch")
+            if self.config_in_force.exists() or not any(map(holds_anything, begun)):
+                with suppress(OSError):
+                    self._starting.unlink()
+        self.lock.release()
+
+    def delete(self) -> None:
+        """Deletes what a run has written, and the folder unless it holds anything else."""
+        for path in (self.path / name for name in self.NAMES):
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        with suppress(OSError):
+            self.path.rmdir()
 
     def pin(self) -> None:
         """Notes which folder is at the path. Its lock tells: a file that is open keeps its inode."""
@@ -105,6 +200,15 @@ class RunFolder:
             or (self.path / ".lock").is_symlink()
         ):
             self.owner.check_links(trust)
+
+    def holds_run(self) -> bool:
+        """Whether a run has been started here. Another program's config.yaml or run.json does not make one."""
+        with suppress(OSError, ValueError, UsageError):
+            if self._record.is_file() and '"format_version"' in read_limited(self._record, JSON_BYTES):
+                return True
+        # Without a sound run.json, or before there is one.
+        has_more = os.path.exists(self.config_in_force) or os.path.exists(self.metrics)
+        return os.path.exists(self._starting) or (os.path.exists(self.config) and has_more)
 
     def holds_sweep(self) -> bool:
         return (self.path / ".jobs").exists()
@@ -128,17 +232,35 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """run.json; empty before the run has begun."""
         try:
-            record = read_json(self._record)
+            text = read_limited(self._record, JSON_BYTES)
+            record = parse_json(text, self._record)
             check_format(record, self._record)
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except (ValueError, KeyError, TypeError) as error:
-            raise UsageError(
+            raise DamagedError(
                 f"{self._record} is damaged ({error}). Delete it, and a resume rebuilds it from the checkpoints."
             ) from error
+        checksums.check(self._record, text)
         return record
 
     def update(self, **fields: Any) -> None:
         with self._updating:
             record = {**self.record(), **fields, "format_version": FORMAT_VERSION}
-            write_json(self._record, record, self.lock.check)
+            # An older run gets checksums only when it trains on. Until then its kept code may write here too.
+            write = checksums.write_json if (self.path / checksums.FOLDER).exists() else write_json
+            write(self._record, record, self.lock.check)
+
+    def log_sizes(self) -> dict[str, int]:
+        return {path.name: path.stat().st_size for path in (self.metrics, self.media) if path.exists()}
+
+    def warn_of_lost_lines(self) -> None:
+        """Each line has a checksum, but that cannot tell of lines that are gone."""
+        record, sizes = self.record(), self.log_sizes()
+        expected = record.get("log_sizes") or (
+            {self.metrics.name: 1} if record.get("step") and not sizes.get(self.metrics.name) else {}
+        )
+        for name, size in expected.items():
+            if sizes.get(name, 0) < size:
+                fate = "is shorter than the run left it" if name in sizes else "is gone"
+                log.warning("%s %s, so the run's curves lack what it held.", self.path / name, fate)

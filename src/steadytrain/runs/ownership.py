@@ -1,4 +1,4 @@
-"""Tells the user's own folders from a stranger's, by a record that lies outside them."""
+"""Tells the user's own folders from a stranger's, and a tool's output from data, by a record that lies outside them."""
 
 import hashlib
 import os
@@ -14,6 +14,26 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
+def _record_of(identity: str) -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+    return home / "steadytrain" / "own" / _digest(identity)
+
+
+def _record_of_output(path: Path) -> Path:
+    found = path.stat()
+    return _record_of(f"output {found.st_ino} {found.st_size} {found.st_mtime_ns}")
+
+
+def note_own_output(path: Path) -> None:
+    with suppress(WriteError, OSError):
+        write_text(_record_of_output(path), "")
+
+
+def is_own_output(path: Path) -> bool:
+    """Whether a tool has written and noted this file, and nobody has changed it since."""
+    return os.path.exists(_record_of_output(path))
+
+
 class Ownership:
     """A folder is known by its lock's inode and change time, which a move keeps and no copy or archive can forge."""
 
@@ -22,8 +42,7 @@ class Ownership:
 
     def _record(self) -> Path:
         lock = self._lock.lstat()
-        home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-        return home / "steadytrain" / "own" / _digest(f"{lock.st_ino} {lock.st_ctime_ns}")
+        return _record_of(f"{lock.st_ino} {lock.st_ctime_ns}")
 
     def _vouched(self) -> set[str] | None:
         try:

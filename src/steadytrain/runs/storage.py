@@ -10,6 +10,7 @@ import re
 import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from steadytrain.boundary import pickled
 from steadytrain.boundary.packing import unpack
 from steadytrain.boundary.stored import Stored, is_sound
 from steadytrain.contracts import State
-from steadytrain.errors import UsageError
+from steadytrain.errors import DamagedError, UsageError
 from steadytrain.files import read_json, sha256, sync, to_json, write_json, writing
 from steadytrain.limits import LimitError
 from steadytrain.processes import Processes
@@ -28,10 +29,19 @@ from steadytrain.tensors import is_sharded, tensors_in
 
 # In shared.pt, a tensor that lies in the run's frozen/ is the list [_FROZEN, its file, dtype, shape, owner].
 _FROZEN = "__frozen__"
-
-
-class DamagedError(UsageError):
-    """A saved state fails verification."""
+_FROZEN_NAME = "[0-9a-f]{32}"
+# What a run writes into the folder of a saved state, and into that of an incident. It deletes nothing else there.
+_OF_A_STATE = ("manifest.json", "shared.pt", "ranks.pt", "shards/*.distcp", "shards/.metadata*", ".partial-*")
+_OF_AN_INCIDENT = (
+    "config.yaml",
+    "incident.json",
+    "batch.pt",
+    "batch.txt",
+    "steps.jsonl",
+    "loss.png",
+    ".checksums/*",
+)
+_STEP = r"step_\d{9}"
 
 
 def write_state(path: Path, state: State, summary: dict[str, Any], processes: Processes) -> None:
@@ -94,7 +104,8 @@ def remove_unused_frozen(folder: RunFolder, among: Collection[str] | None = None
     with suppress(OSError, UsageError):  # an unreadable manifest may need any of them
         used = {name for path in states for name in read_manifest(path).get("frozen", ())}
         for file in folder.frozen.iterdir():
-            if file.name not in used and (among is None or file.name in among):
+            is_ours = re.fullmatch(rf"{_FROZEN_NAME}|\.partial-[\d-]+", file.name)
+            if is_ours and file.name not in used and (among is None or file.name in among):
                 file.unlink()
         folder.frozen.rmdir()  # if it is empty
 
@@ -110,61 +121,70 @@ def publish(partial: Path, path: Path) -> None:
     replaced = path.with_name(f".replaced-{path.name}")
     sync(partial)
     if path.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
+        _delete(replaced, path)
         path.rename(replaced)
     partial.rename(path)
     sync(path.parent)
-    if replaced.exists():
-        remove(replaced)
+    _delete(replaced, path)
 
 
 def remove(path: Path) -> None:
     """Takes the name away first, so that a half-deleted folder never bears it."""
-    if path.is_symlink():  # what it leads to is the user's to delete
-        path.unlink()
-        return
     doomed = path.with_name(f".partial-deleting-{path.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
+    _delete(doomed, path)
     path.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+    _delete(doomed, path)
+
+
+def _delete(folder: Path, home: Path) -> None:
+    """Deletes what the run wrote into a folder that has stepped aside. Whatever else it holds goes back `home`."""
+    if folder.is_symlink():  # what it leads to is the user's to delete
+        folder.unlink()
+        return
+    patterns: tuple[str, ...] = _OF_A_STATE
+    if home.parent.name == "incidents":
+        patterns = (*_OF_AN_INCIDENT, ".partial-*", *(f"states/*step_*/{one}" for one in _OF_A_STATE))
+    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
+        name = str(path.relative_to(folder))
+        with suppress(OSError):  # NFS keeps a file that is open elsewhere, and the next start tries again
+            if path.is_dir() and not path.is_symlink():
+                path.rmdir()
+            elif any(fnmatchcase(name, pattern) for pattern in patterns):
+                path.unlink()
+            elif path != folder and not os.path.lexists(home / name):
+                (home / name).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(home / name)
 
 
 def recover(parent: Path) -> None:
     """Clears up after a kill. Only the holder of the run's lock may call this."""
-    for replaced in parent.glob(".replaced-*"):
-        original = replaced.with_name(replaced.name.removeprefix(".replaced-"))
-        if original.exists():
-            remove(replaced)
-        else:
-            replaced.rename(original)
-    for partial in parent.glob(".partial-*"):
-        shutil.rmtree(partial, ignore_errors=True)
+    for path in sorted(parent.glob(".*"), reverse=True):
+        if found := re.fullmatch(
+            rf"\.(replaced|partial|partial-deleting)-(?:\.replaced-)?({_STEP})", path.name
+        ):
+            home = path.with_name(found[2])
+            if found[1] == "replaced" and not home.exists():
+                path.rename(home)
+            else:
+                _delete(path, home)
 
 
 class _HashingFile:
-    """Hashes on the way to disk, and keeps the cause of a failure, which `torch.save` would hide."""
+    """Hashes on the way to disk."""
 
     def __init__(self, file: Any) -> None:
         self._file, self.flush = file, file.flush
         self.digest = hashlib.sha256()
-        self.failure: OSError | None = None
 
     def write(self, data: bytes) -> int:
         self.digest.update(data)
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.failure = error
-            raise
+        return self._file.write(data)
 
 
 def _save(value: Any, path: Path) -> str:
     with path.open("wb") as file:
         hashing: Any = _HashingFile(file)
-        try:
-            torch.save(value, hashing)
-        except RuntimeError as error:
-            raise hashing.failure or error from None
+        torch.save(value, hashing)
         file.flush()
         os.fsync(file.fileno())
     return hashing.digest.hexdigest()
@@ -177,7 +197,7 @@ def _checksum(manifest: dict[str, Any]) -> str:
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = read_json(path / "manifest.json")
-        check_format(manifest, path)
+        check_format(manifest, path / "manifest.json")
         if manifest["checksum"] != _checksum(
             {key: value for key, value in manifest.items() if key != "checksum"}
         ):
@@ -217,6 +237,15 @@ def read_state(path: Path, lazily: bool = False) -> State:
 
     With `lazily`, a frozen tensor is a `Stored`, which `load_weights` reads straight into the model.
     """
+    try:
+        return _read_state(path, lazily)
+    except (DamagedError, FileNotFoundError) as error:
+        if path.exists():
+            raise
+        raise DamagedError(f"{path} is gone. A live run prunes its checkpoints, so try again.") from error
+
+
+def _read_state(path: Path, lazily: bool) -> State:
     verified, mapped = verify(path).get("frozen", []), functools.cache(Stored.mapped)
 
     def follow(value: Any) -> Any:

@@ -10,10 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import UsageError
-from steadytrain.files import Lock, read_json, write_json, writing
-from steadytrain.limits import read_yaml
+from steadytrain.files import Lock, writing
 from steadytrain.runs.best import Criterion
-from steadytrain.runs.folder import ENDED, FINISHED, FORMAT_VERSION, RunFolder, check_format, step_folders
+from steadytrain.runs.checksums import read_json, write_json
+from steadytrain.runs.folder import (
+    ENDED,
+    FINISHED,
+    FORMAT_VERSION,
+    RunFolder,
+    check_format,
+    refuse_taken,
+    step_folders,
+)
 from steadytrain.runs.ownership import Ownership
 from steadytrain.values import leaves
 
@@ -57,7 +65,7 @@ class SweepJob:
     @cached_property
     def config(self) -> dict[str, Any]:
         """Of a job that has begun."""
-        return read_yaml(self.folder.config)
+        return self.folder.settings()
 
     @cached_property
     def repeat(self) -> tuple[str, ...]:
@@ -104,6 +112,12 @@ class SweepJob:
 class SweepFolder:
     """The paths of one sweep, and its list of jobs."""
 
+    # What a sweep and Hydra's plugins write beside the jobs' folders.
+    NAMES = (
+        *("leaderboard.csv", "events.out.tfevents.0.hparams", "multirun.yaml"),
+        *("optuna.db", "optimization_results.yaml", ".submitit", ".jobs"),
+    )
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().absolute()
         self._entries = self.path / ".jobs"
@@ -114,10 +128,12 @@ class SweepFolder:
         return self._entries.is_dir()
 
     def claim(self, trust: bool = False) -> None:
-        if existed := self.exists():
-            self.owner.check_links(trust)
-        if RunFolder(self.path).config.exists():
+        if RunFolder(self.path).holds_run():
             raise UsageError(f"run_dir: {self.path} holds a single run. Choose another folder for the sweep.")
+        if existed := (self._entries / ".lock").exists() or any(self._entries.glob("*_????????.json")):
+            self.owner.check_links(trust)
+        else:
+            refuse_taken(self.path, self.NAMES, "sweep")
         if not self.lock.acquire():
             raise UsageError(f"Another process is running the sweep in {self.path}.")
         if not existed:
@@ -166,7 +182,7 @@ class SweepFolder:
         write_json(self._entry_of(path), read_json(self._entry_of(path)) | fields)
 
     def jobs(self) -> list[SweepJob]:
-        return [self.job(self.path / path.stem) for path in sorted(self._entries.glob("[!.]*.json"))]
+        return [self.job(self.path / path.stem) for path in sorted(self._entries.glob("[!.]*_????????.json"))]
 
     def job(self, path: Path) -> SweepJob:
         entry, folder = read_json(self._entry_of(path)), RunFolder(path)

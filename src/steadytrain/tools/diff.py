@@ -22,6 +22,8 @@ _MACHINE = ("device", "instructions", "threads", "processes")
 
 def main(options: Namespace) -> None:
     one, other = (History(RunFolder.existing(path, options.trust)) for path in (options.run, options.other))
+    for history in one, other:
+        history.folder.warn_of_lost_lines()
     lines = [_introduction("A", one), _introduction("B", other)]
     sections = {
         "Config": _config,
@@ -77,7 +79,8 @@ def _code(one: History, other: History) -> Iterator[str]:
         elif ours.files[name].sha256 != theirs.files[name].sha256:
             before, after = ours.content(name), theirs.content(name)
             if before is None or after is None:
-                yield f"{name}: differs, and only its checksum is kept"
+                lacking = (ours if before is None else theirs).path / name
+                yield f"{name}: differs, and {lacking} is left out or damaged"
             else:
                 old, new = (content.decode(errors="replace").splitlines() for content in (before, after))
                 yield from difflib.unified_diff(old, new, f"A/{name}", f"B/{name}", n=2, lineterm="")

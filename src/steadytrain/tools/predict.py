@@ -1,11 +1,11 @@
 """`steadytrain predict`."""
 
+import io
 import logging
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TextIO
 
 import torch
@@ -16,10 +16,11 @@ from steadytrain.boundary.outputs import logits_of
 from steadytrain.data.locating import existing
 from steadytrain.data.predicting import Predictable
 from steadytrain.errors import UsageError
-from steadytrain.files import replacing
+from steadytrain.runs import RunFolder
 from steadytrain.spreadsheets import write_rows
 from steadytrain.tasks import Regression
 from steadytrain.tensors import to_device
+from steadytrain.tools.destination import Destination
 from steadytrain.tools.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,8 @@ _OTHER_FORMATS = (".parquet", ".tsv", ".xlsx", ".json", ".jsonl", ".gz")
 
 def main(options: Namespace) -> None:
     source = existing(str(options.input), "", "The input")
-    if options.output and options.output.resolve() == source.resolve():
-        raise UsageError("--output is the input. Write to another file.")
+    folder = RunFolder.existing(options.run, options.trust)
+    output = options.output and Destination(options.output, [folder], [source])
     if options.output and options.output.suffix.lower() in _OTHER_FORMATS:
         raise UsageError(f"predict writes CSV, so --output cannot end in {options.output.suffix}.")
     run = SavedRun(options.run, options.device, options.threads, options.trust)
@@ -41,7 +42,7 @@ def main(options: Namespace) -> None:
         )
     run.load(checkpoint := choose_checkpoint(run.folder, options.checkpoint), options.weights)
     added = ["prediction", *(f"probability_{name}" for name in classes or ())]
-    with _opened(options.output) as file:
+    with _opened(output) as file:
         for inputs, cells in run.data.unlabelled(source, options.encoding, options.decimal):
             if not count:
                 write_rows(file, [[*(_renamed(name, added) for name in cells), *added]])
@@ -53,15 +54,12 @@ def main(options: Namespace) -> None:
 
 
 @contextmanager
-def _opened(path: Path | None) -> Iterator[TextIO]:
-    if path is None:
+def _opened(output: Destination | None) -> Iterator[TextIO]:
+    if output is None:
         yield sys.stdout
     else:
-        with (
-            replacing(path.absolute()) as temporary,
-            temporary.open("w", encoding="utf-8", newline="") as file,
-        ):
-            yield file
+        with output.open() as file, io.TextIOWrapper(file, "utf-8", newline="") as text:
+            yield text
 
 
 @torch.no_grad()

@@ -10,10 +10,11 @@ from steadytrain.report.charts import add_charts
 from steadytrain.report.curves import read_curves
 from steadytrain.report.details import add_details, facts_of
 from steadytrain.report.entries import list_entries
-from steadytrain.report.page import Page
+from steadytrain.report.page import Page, is_report
 from steadytrain.runs import RunFolder
 from steadytrain.sweeps.folder import SweepFolder
 from steadytrain.sweeps.leaderboard import Leaderboard
+from steadytrain.tools.destination import Destination
 from steadytrain.tools.terminal import printable
 
 _TITLED_FOLDERS = 3
@@ -22,10 +23,10 @@ _TITLED_FOLDERS = 3
 def main(options: Namespace) -> None:
     paths = list(dict.fromkeys(Path(os.path.abspath(RunFolder(path).path)) for path in options.runs))
     output = options.output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
-    if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
-        raise UsageError(f"--output {output} exists, and is not a page. Name a file that ends in .html.")
     sweeps = [sweep for sweep in map(SweepFolder, paths) if sweep.exists()]
     runs = [_run_at(path, options.trust) for path in paths if not SweepFolder(path).exists()]
+    destination = Destination(output, runs)
+    _check_replaceable(output, is_named=options.output is not None)
     more = f" and {len(paths) - _TITLED_FOLDERS} more" if paths[_TITLED_FOLDERS:] else ""
     page = Page(", ".join(path.name for path in paths[:_TITLED_FOLDERS]) + more)
     if len(paths) == 1 and runs:
@@ -35,8 +36,20 @@ def main(options: Namespace) -> None:
         summary = _fill_for_many(page, runs, boards)
         if len(paths) == 1 and not options.output:
             boards[paths[0]].publish(sweeps[0])
-    page.save(output)
+    with destination.open() as file:
+        file.write(page.html().encode())
     print(*map(printable, summary.split("\n")), f"\nReport: {output.absolute()}", sep="\n")
+
+
+def _check_replaceable(output: Path, is_named: bool) -> None:
+    if output.is_dir():
+        raise UsageError(f"{output} exists, and is not a page. Name a file with --output.")
+    if not output.is_file() or not output.stat().st_size or is_report(output):
+        return
+    if not is_named:
+        raise UsageError(f"{output} is not a report of ours, so it stays. Name another file with --output.")
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--output {output} exists, and is not a page. Name a file that ends in .html.")
 
 
 def _run_at(path: Path, trust: bool) -> RunFolder:

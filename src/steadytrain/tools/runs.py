@@ -15,8 +15,8 @@ import yaml
 
 from steadytrain.errors import UsageError
 from steadytrain.files import to_json
-from steadytrain.limits import CONFIG_BYTES, check_yaml, parse_yaml, read_limited
-from steadytrain.runs import RunFolder
+from steadytrain.limits import CONFIG_BYTES, check_yaml, parse_yaml
+from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import INVOCATION_KEYS
 from steadytrain.tools.terminal import printable
 from steadytrain.values import leaves
@@ -93,7 +93,7 @@ def _read(path: str) -> _Run:
         # Tells apart those of one second. A resume writes the config again, but not the lock.
         written = os.path.getmtime(f"{path}/.lock" if has_lock else folder.config)
         run.order = datetime.fromisoformat(run.started).timestamp() if run.started else written, written
-        run.settings = _settings(read_limited(folder.config, CONFIG_BYTES))
+        run.settings = _settings(checksums.read_text(folder.standing_config, CONFIG_BYTES))
         if not run.settings:
             raise UsageError("config.yaml is empty.")
         if branch := record.get("branch"):

@@ -59,8 +59,13 @@ class SavedRun:
         name_changes(
             self.folder, "" if objects is not None else "For the code that it kept, add --saved-code."
         )
+        if self.folder.is_config_edited():
+            log.warning("%s has been edited. That counts once a resume has applied it.", self.folder.config)
         self.config = read_trusted(
-            self.folder.config, self.folder.path, trust, "--trust" if objects is None else "trust=True"
+            self.folder.standing_config,
+            self.folder.path,
+            trust,
+            "--trust" if objects is None else "trust=True",
         )
         self._read_secrets()
         if data_path:
@@ -79,7 +84,7 @@ class SavedRun:
         seed_everything(self.config["seed"])
         self._task_class: str = self.config["task"].get("_live_") or self.config["task"]["_target_"]
         facts = self._put_objects(objects or {})
-        self.pretrained = offered_source(self.config, self.folder.data)
+        self.pretrained = offered_source(self.config, self.folder.checked_data())
         self.data = build("data", self.config["data"], **self.pretrained)
         settle_splits(self.data, self.config)
         try:

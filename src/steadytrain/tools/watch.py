@@ -6,13 +6,13 @@ from argparse import Namespace
 from typing import Any
 
 from steadytrain.app.saved_config import read_config
-from steadytrain.errors import UsageError
-from steadytrain.files import read_json, to_json, write_json, writing
+from steadytrain.errors import DamagedError, UsageError
+from steadytrain.files import to_json, writing
 from steadytrain.loggers import events
 from steadytrain.runs import Checkpoints, RunFolder, new_checkpoints
-from steadytrain.runs.catalog import score_path
+from steadytrain.runs.catalog import read_score, score_path
+from steadytrain.runs.checksums import write_json
 from steadytrain.runs.folder import FINISHED
-from steadytrain.runs.storage import DamagedError
 from steadytrain.runs.watching import POLL_SECONDS
 from steadytrain.tools.saved_run import SavedRun
 
@@ -68,8 +68,9 @@ class _Curve:
 
     def _rebuild(self) -> None:
         self._path, self._last = events.start_anew(self._events, ()), -1
-        for path in sorted(self._scores.glob("step_*.json")):
-            self.add(read_json(path))
+        for path in sorted(self._scores.glob(f"step_{'[0-9]' * 9}.json")):
+            if score := read_score(path):
+                self.add(score)
 
     def add(self, score: dict[str, Any]) -> None:
         if score["step"] <= self._last:  # the run has been rewound
@@ -85,7 +86,7 @@ def _tidy(folder: RunFolder) -> None:
     """A run that has ended can no longer prune what it kept for this watcher, or learn which was best."""
     if folder.record().get("status") in FINISHED and folder.lock.acquire(patience=0):
         try:
-            settings = read_config(folder.config)["checkpoint"]
+            settings = read_config(folder.standing_config)["checkpoint"]
             checkpoints = Checkpoints(
                 folder=folder, **{key: value for key, value in settings.items() if key != "_target_"}
             )

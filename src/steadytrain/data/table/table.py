@@ -59,6 +59,7 @@ class Table(Splitting, Data):
     pretrained: Any = None  # src/train.py passes it for model=hf
 
     domain = "samples"
+    reads_subfolders = False
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         self._check_settings()

@@ -46,6 +46,7 @@ class Corpus(Data):
 
     pretrained: Any = None  # src/train.py passes it for model=hf, which brings its tokenizer
 
+    reads_subfolders = False
     _SIDES: ClassVar[tuple[str, ...]] = ("text",)
     _FURTHER_FILES: ClassVar[tuple[str, ...]] = ("a text file",)
 

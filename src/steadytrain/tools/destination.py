@@ -1,0 +1,115 @@
+"""The one way in which a tool writes to a path that the user has named."""
+
+import glob
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from steadytrain.app.paths import named_sources
+from steadytrain.app.saved_config import read_config
+from steadytrain.errors import UsageError
+from steadytrain.files import is_same_file, replacing, writing
+from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode
+from steadytrain.runs.folder import starts_in
+from steadytrain.runs.ownership import is_own_output, note_own_output
+from steadytrain.sweeps.folder import SweepFolder
+
+
+class Destination:
+    """A path that is none of the command's inputs, none of its runs' sources, and no file of any run's or sweep's.
+
+    Making one checks that, so do it before the work.
+    """
+
+    def __init__(self, path: Path, runs: Iterable[RunFolder], inputs: Iterable[Path] = ()) -> None:
+        self._given, self._path = path, Path(os.path.realpath(path))
+        # A link on the way may lead out of a protected folder as well as into one.
+        self._spellings = {Path(os.path.abspath(path)), self._path}
+        self._is_among_sources = False
+        runs = list(runs)
+        self._refuse_own_files(runs)
+        sources = dict.fromkeys(inputs, "the input")
+        for run in runs:
+            sources |= dict(_sources_of(run))
+        for source, role in sources.items():
+            self._refuse_source(source, role)
+
+    def _refuse_own_files(self, runs: list[RunFolder]) -> None:
+        above = {folder for path in self._spellings for folder in path.parents}
+        owners: list[RunFolder | SweepFolder] = [
+            *runs,
+            *(run for run in map(RunFolder, above) if run.holds_run()),
+            *(sweep for sweep in map(SweepFolder, above) if sweep.exists()),
+        ]
+        for owner in owners:
+            if any(self._lies_in(owner.path / name) for name in owner.NAMES):
+                raise self._refusal(f"is among the files that {owner.path} keeps for itself")
+
+    def _refuse_source(self, source: Path, role: str) -> None:
+        if not source.is_dir():
+            if self._path.is_file() and is_same_file(source, self._path):
+                raise self._refusal(f"is {role}")
+        elif self._lies_in(source) or (self._path.is_file() and self._is_linked_from(source)):
+            self._is_among_sources = True
+            if self._path.is_file() and self._path.stat().st_size and not is_own_output(self._path):
+                raise self._refusal(f"is in {source}, which is {role}")
+
+    def _lies_in(self, place: Path) -> bool:
+        places = {Path(os.path.abspath(place)), Path(os.path.realpath(place))}
+        return any(path.is_relative_to(one) for path in self._spellings for one in places)
+
+    def _is_linked_from(self, folder: Path) -> bool:
+        """A data folder may hold links to its files, directly or in the folder of a class."""
+        entries = (entry for pattern in ("*", "*/*") for entry in folder.glob(pattern))
+        return any(entry.is_symlink() and self._lies_in(entry) for entry in entries)
+
+    def _refusal(self, reason: str) -> UsageError:
+        return UsageError(f"{self._given} {reason}. Nothing was written. Choose another path.")
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """A file appears only once it is whole, at the end of any links. A pipe or a device is written as it goes."""
+        with writing(self._given):
+            if self._is_stream():
+                with self._given.open("ab") as file:
+                    yield file
+                return
+            with replacing(self._path) as temporary, temporary.open("wb") as file:
+                if self._path.exists():
+                    shutil.copymode(self._path, temporary)
+                yield file
+        if self._is_among_sources:
+            note_own_output(self._path)
+
+    def _is_stream(self) -> bool:
+        """Standard output counts even if the shell has sent it to a file, since the shell holds that open."""
+        with suppress(FileNotFoundError):
+            return not stat.S_ISREG(self._given.stat().st_mode) or is_same_file(self._given, 1)
+        return False
+
+    @contextmanager
+    def new_folder(self) -> Iterator[Path]:
+        """Yields a temporary path. It takes the place of this one, which must be new or empty, once it is whole."""
+        with writing(self._given):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._path.parent) as scratch:
+                yield Path(scratch, self._path.name)
+                Path(scratch, self._path.name).replace(self._path)
+
+
+def _sources_of(run: RunFolder) -> Iterator[tuple[Path, str]]:
+    """Yields each file or folder that the run was made from, with words for what it is."""
+    for key, path in named_sources(read_config(run.standing_config)):
+        matches = [path] if os.path.exists(path) else map(Path, glob.iglob(str(path), recursive=True))
+        yield from ((match, f"the {key} of {run.path}") for match in matches)
+    if "code" in (starts_in(run.record()) or [{}])[-1]:
+        with suppress(UsageError):  # a damaged listing is for those who need the code to report
+            yield from (
+                (Path(one.home), f"code of {run.path}") for one in KeptCode.latest(run).files.values()
+            )

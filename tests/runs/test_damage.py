@@ -1,0 +1,203 @@
+"""No damaged file of a run is believed, and no sound one is called damaged."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from helpers import (
+    LANGUAGE,
+    POINTS,
+    ROOT,
+    Process,
+    checkpoint_steps,
+    command,
+    comparable,
+    lines,
+    record,
+    refused,
+    state,
+    train,
+    wait_until,
+    write_table,
+)
+from on_device import ROLLING_BACK
+from steadytrain import limits
+from steadytrain.loggers.metrics import metrics_file, read_metrics
+
+TOOLS = {
+    "table": [
+        ("evaluate", "run"),
+        ("predict", "run", "rows.csv"),
+        ("export", "run", "answer.pt"),
+        ("report", "run", "--output", "answer.html"),
+        ("diff", "run", "sound"),
+        ("runs", "run", "--json"),
+        ("verify", "run"),
+        ("train", "replay=run/incidents/step_000000005"),
+        ("train", "branch=run@7", "run_dir=answer"),
+        ("train", "resume=run", "trainer.max_epochs=4"),
+    ],
+    "text": [
+        ("evaluate", "run"),
+        ("generate", "run", "--length", 5),
+        ("report", "run", "--output", "answer.html"),
+        ("train", "resume=run", "trainer.max_epochs=3"),
+    ],
+}
+
+
+def make_run(kind):
+    if kind == "text":
+        train(
+            *LANGUAGE,
+            "trainer.steps_per_epoch=2",
+            "trainer.max_epochs=2",
+            "trainer.log_samples=1",
+            "run_dir=run",
+        )
+    else:
+        frozen = ("model.hidden_size=160", "+policy=freeze", "policy.freeze.match=hidden.*")
+        train(*write_table("rows.csv"), *frozen, *ROLLING_BACK, "data.batch_size=16", "run_dir=run")
+        train("resume=run", "trainer.max_epochs=3")
+        command("watch", "run")
+    shutil.copytree("run", "sound")
+
+
+def put_back():
+    """All but the lock, by which the folder is known as the user's own."""
+    for path in (*Path("run").iterdir(), *Path().glob("answer*")):
+        if path.name not in (".lock", "code"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    shutil.copytree("sound", "run", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".lock", "code"))
+
+
+def answer(words):
+    """What a command gives its user, and all that it says."""
+    code, out, err = command(*words, expect=None)
+    written = [path.read_bytes() for path in Path().glob("answer.*")]
+    for path in Path().glob("answer.*"):
+        path.unlink()
+    if words[0] == "train" and not code and "replay" not in words[1]:
+        trained = "answer" if "branch" in words[1] else "run"
+        written = comparable([lines(trained), state(trained)["shared"]["model"], record(trained)["best"]])
+    return (code, out, written), out + err
+
+
+def flip(path, draw):
+    """A digit stays a digit, as the damage that parses is the kind that would be believed."""
+    content = bytearray(path.read_bytes())
+    digits = [at for at, byte in enumerate(content[:100_000]) if chr(byte) in "0123456789"]
+    content[draw.choice(digits or range(len(content)))] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "share"), [("text", 0), *(("table", share) for share in range(4))])
+def test_after_a_flipped_byte_every_tool_answers_as_before_or_names_the_file(kind, share):
+    make_run(kind)
+    sound = [answer(words)[0] for words in TOOLS[kind]]
+    assert [code for code, *_ in sound] == [0] * len(sound)
+    put_back()
+    draw = random.Random(int(os.environ.get("DAMAGE_SEED", share)))
+    files = sorted(path for path in Path("run").rglob("*") if path.is_file() and path.stat().st_size)
+    code = [path for path in files if path.parts[:3] == ("run", "code", "0")]
+    files = [path for path in files if path not in code] + draw.sample(code, 1)
+    if kind == "text":  # the other kind has all else
+        files = [path for path in files if "data" in path.parts or path.name == "media.jsonl"]
+    for path in files[share :: 4 if kind == "table" else 1]:
+        content = path.read_bytes()
+        flip(path, draw)
+        for words, before in zip(TOOLS[kind], sound, strict=True):
+            after, said = answer(words)
+            assert "Traceback" not in said, (path, words)
+            assert after == before or path.name in said, (path, words, said)
+        put_back()
+        path.write_bytes(content)
+
+
+def test_one_digit_of_the_fitted_columns_is_refused_by_all_who_read_them():
+    table = write_table("rows.csv")
+    train(*table, "run_dir=run")
+    fitted = Path("run/data/table.json")
+    fitted.write_text(fitted.read_text().replace('"mean": 6', '"mean": 9'))
+    for words in (
+        ("predict", "run", "rows.csv"),
+        ("train", "resume=run", "trainer.max_epochs=3"),
+        ("train", *table, "init_from=run"),
+    ):
+        assert "table.json is damaged" in refused(*words)
+    shutil.rmtree("run/data")
+    assert "table.json is damaged: it is missing" in refused("train", "resume=run", "trainer.max_epochs=3")
+
+
+def test_every_byte_of_a_log_counts():
+    log = metrics_file(Path("metrics.jsonl"))
+    log.rewind(bool)
+    written = [{"axis": "step", "step": step, "epoch": 0, "loss": 0.5} for step in (1, 2)]
+    for line in written:
+        log.append(line)
+    log.close()
+    sound, believed = log.path.read_bytes(), []
+    for at in range(len(sound)):
+        log.path.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        try:
+            believed.append(list(read_metrics(log.path)))
+        except Exception as error:
+            assert "metrics.jsonl, line" in str(error)
+    assert believed == [written]  # the last line break
+
+
+@pytest.mark.slow
+def test_a_resume_says_what_has_become_of_the_metrics():
+    train(*POINTS, "run_dir=run")
+    path = Path("run/metrics.jsonl")
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-2]))
+    assert "metrics.jsonl is shorter" in command("report", "run").err
+    path.write_text(edited := path.read_text().replace('"step": 2,', '"step": 3,'))
+    assert "line 2 is damaged" in train("resume=run", "trainer.max_epochs=3").err
+    assert [one.read_text() for one in Path("run").glob("damaged_*")] == [edited]
+    assert [line["step"] for line in lines("run")][:3] == [1, 3, 4]
+    path.unlink()
+    assert "metrics.jsonl is gone" in train("resume=run", "trainer.max_epochs=4").err
+
+
+@pytest.mark.slow
+def test_an_older_run_opens_unchanged_and_gets_checksums_when_it_trains_on():
+    shutil.copytree(ROOT / "tests/fixtures/format_2", "old")
+    command("predict", "old/run", "old/table.csv")
+    assert not Path("old/run/.checksums").exists()
+    train("resume=old/run", "data.path=old/table.csv", "trainer.max_steps=8")
+    for name, tool in ("data/table.json", "evaluate"), ("metrics.jsonl", "report"), ("run.json", "report"):
+        flip(Path("old/run", name), random.Random(0))
+        assert name in refused(tool, "old/run")
+
+
+@pytest.mark.slow
+def test_verify_beside_a_run_that_prunes_and_rolls_back_all_the_time():
+    spiky = ("policy.spike.action=rollback", "policy.spike.factor=1", "policy.spike.max_rollbacks=9999")
+    often = ("checkpoint.every_steps=1", "checkpoint.keep_last=1", "trainer.max_epochs=100000")
+    process = Process("train", *POINTS, *spiky, *often, "run_dir=run")
+    try:
+        wait_until(lambda: Path("run/checkpoints").exists() and max(checkpoint_steps("run"), default=0) > 10)
+        for steps in (), ("--steps", 1), ("--steps", 1), ():
+            assert "Verified" in command("verify", "run", *steps).out
+    finally:
+        process.kill()
+
+
+def test_a_file_that_is_replaced_while_it_is_read_comes_whole(monkeypatch):
+    path, opened = Path("run.json"), Path.open
+    path.write_text("the longer one")
+
+    def open_and_replace(self, *arguments):
+        file = opened(self, *arguments)
+        with open("next", "w") as following:
+            following.write("short")
+        os.replace("next", path)
+        return file
+
+    monkeypatch.setattr(Path, "open", open_and_replace)
+    assert limits.read_limited(path, 100) == "the longer one"
