@@ -357,6 +357,14 @@ def file_named_in(block):
     return Path(re.match(r"(?:# @package .*\n)?# (\S+)\n", block)[1])
 
 
+def doc_commands(page):
+    """Each line of a page's shell blocks, and its comment, which quotes its output."""
+    script = "".join(text for language, text in doc_blocks(page) if language == "sh")
+    for line in script.replace("\\\n", "").splitlines():
+        words, _, quoted = line.partition("#")
+        yield " ".join(words.split()), quoted.strip()
+
+
 def doc_blocks(page, project=ROOT):
     """(language, text) of each block of code."""
     return re.findall(r"```(\w+)\n(.*?)```", (project / "docs" / page).read_text(), re.S)

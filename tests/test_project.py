@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, assert_same_run, doc_blocks, file_named_in, record
+from helpers import ROOT, assert_same_run, doc_blocks, doc_commands, file_named_in, record
 from toys import draw_bars
 
 HOUSES = """
@@ -135,6 +135,15 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
     rows = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
     assert [row["prediction"] for row in rows] == ["A", "G"] * 20
     shutil.rmtree("outputs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["trust.md", "resuming.md"])
+def test_a_pages_example_says_what_its_comments_quote(page):
+    for block in (text for language, text in doc_blocks(page) if language == "python"):
+        file_named_in(block).write_text(block)
+    for words, quoted in doc_commands(page):
+        assert quoted in shell(f"PATH={sysconfig.get_path('scripts')}:$PATH; {words} 2>&1"), words
 
 
 def renamed_fork_after_the_guide():

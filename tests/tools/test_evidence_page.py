@@ -7,15 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, Process, command, doc_blocks, fingerprint, record
-
-
-def commands_of_the_page():
-    """Each, and its comment, which quotes its output."""
-    script = "".join(text for language, text in doc_blocks("evidence.md") if language == "sh")
-    for line in script.replace("\\\n", "").splitlines():
-        words, _, quoted = line.partition("#")
-        yield " ".join(words.split()), quoted.strip()
+from helpers import ROOT, Process, command, doc_blocks, doc_commands, fingerprint, record
 
 
 @pytest.mark.slow
@@ -23,7 +15,7 @@ def test_the_pages_commands_do_what_it_says():
     (source,) = (text for language, text in doc_blocks("evidence.md") if language == "python")
     Path("net.py").write_text(source)
     outputs, statuses, parents, findings = {}, [], [], []
-    for words, quoted in commands_of_the_page():
+    for words, quoted in doc_commands("evidence.md"):
         if not words.startswith("steadytrain "):
             subprocess.run(words.split(), check=True)
             continue
