@@ -64,7 +64,7 @@ class Run:
         self._folder = RunFolder.existing(path, trust)
         self._checkpoint, self._objects, self._device, self._trust = checkpoint, objects, device, trust
         record = self._folder.record()
-        self._folder.warn_of_lost_lines()
+        self._folder.warn_of_losses()
         self.path = self._folder.path
         self.status: str = record.get("status", "not started")
         self.reason: str | None = record.get("reason")

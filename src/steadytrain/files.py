@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,16 @@ def is_same_file(one: Path | int, other: Path | int) -> bool:
         return os.path.samestat(os.stat(one), os.stat(other))
     except (OSError, ValueError):
         return False
+
+
+def links_in(folder: Path, levels: int = 2) -> Iterator[Path]:
+    """Yields the symbolic links in a folder and in its subfolders, as a folder of data may have for its files or classes."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():
+                yield Path(entry)
+            if levels > 1 and entry.is_dir():
+                yield from links_in(Path(entry), levels - 1)
 
 
 def holds_anything(path: Path) -> bool:

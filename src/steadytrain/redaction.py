@@ -8,27 +8,40 @@ SHORTEST = 4  # a shorter value would be found everywhere
 
 # Names as `_snake_case` gives them. Only the ending counts, so password_file and tokenizer name no secret.
 _ALWAYS_SECRET = re.compile(
-    r"(secrets?|passw(or)?ds?|passphrase|credentials?|authorization|(^|_)auth|^pwd|(^|db_|user_)pass"
-    r"|(api|access|auth|secret|private|license|hf|hub|bearer|refresh)_?(key|token)s?)$"
+    r"(secrets?|passw(or)?ds?|passphrase|credentials?|authorization|(^|_)auth|(^|db_|user_)pass"
+    r"|(api|access|auth|secret|private|license|account|service|client|app|subscription|bearer|refresh"
+    r"|hf|hub|openai|anthropic|aws|github|wandb|kaggle)_?(key|token)s?)$"
 )
-# These also name a batch's field or a vocabulary's entry, as sort_key and pad_token do, so the value decides.
-_PERHAPS_SECRET = re.compile(r"(^|_)(?<!target_)(?<!input_)(keys?|tokens?|pass|pat|pw|sig|signature)$")
-_ORDINARY_VALUE = re.compile(
-    r".{0,7}|\D{8,15}|.*[\s<\[].*|[/~.].*|.*/.*\.\w+"  # short; a few words; text or a special token; a path
-    r"|[A-Za-z]{1,15}\d{0,4}([_.]([A-Za-z]{1,15}\d{0,4}|\d{1,4}))+|[A-Za-z]{1,15}\d?",  # an identifier
-    re.DOTALL,
+# These may also name an entry of a vocabulary, as pad_token does, so a value that is a plain word is none.
+_OFTEN_SECRET = re.compile(r"(^key|(^|_)(tokens?|pwd|pw|pat|sig|signature))$")
+_PLAIN_VALUE = re.compile(
+    r".{0,7}|.*[\s<\[].*|[/~.].*|.*/.*\.\w+|[A-Za-z]{1,15}([_.][A-Za-z]{1,15})*_?\d{0,4}", re.S
 )
-_GENERATED = r"(?=[\w.~+/=%-]*\d)[\w.~+/=%-]{16,}"
+# Most of these name a field or a layer, as sort_key does, so the value must be one that only a machine would make.
+_SELDOM_SECRET = re.compile(r"(?<!^target)(?<!^input)_(keys?|pass)$")
+_UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
+
+_TOKEN = r"(?=[\w.~+/=%-]*\d)[\w.~+/=%-]"
 _INSIDE_TEXT = [
     (name, re.compile(pattern))
     for name, pattern in (
         ("password", r"://[^\s/:@]*:(?!\d+[/?])([^\s@]+(?:@[^\s/@]+)*)@"),  # a port comes before a path
-        ("token", rf"://(?![^@]*/)({_GENERATED}):?@"),
-        ("token", rf"\b(?:[Bb]earer|Basic) ({_GENERATED})"),
+        ("password", r"(?:^\w+:(?=[^\s/]+@tcp\()|:thin:\w+/)([^\s@]+)@"),  # as MySQL and Oracle write theirs
+        ("token", rf"https?://(?![^@]*/)({_TOKEN}{{16,}}):?@"),
+        ("token", rf"\b(?:[Bb]earer|Basic) ({_TOKEN}{{8,}})"),
         ("token", r"(?<![\w-])((?:hf_|gh[pos]_|github_pat_|glpat-|sk-(?:[a-z]+\d*-)?)[A-Za-z\d]{20}[\w-]*)"),
     )
 ]
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?=([^\s&;,'"]+))""")  # in a query, or a connection string
+# A name and a value, as a query or a connection string, JSON, a command line and a header have them.
+_ASSIGNMENTS = [
+    re.compile(rf"(?<![\w-]){pattern}")
+    for pattern in (
+        r"""([\w-]+)=['"]?(?=([^\s&;,'"]+))""",
+        r"""([\w-]+)['"]: *['"](?=([^'"]+))""",
+        r"""--([\w-]+) +(?=([^\s'"]+))""",
+        rf"([\w-]+): (?=({_TOKEN}{{8,}}))",
+    )
+]
 _INTERPOLATION = re.compile(r"\$\\?\{[^{}]*\}")  # Hydra escapes those in a sweep's overrides
 
 _stand_ins: dict[str, str] = {}  # by each secret that this process has met
@@ -51,17 +64,28 @@ def names_a_secret(name: str) -> bool:
 
 
 def looks_generated(value: str) -> bool:
-    return not _ORDINARY_VALUE.fullmatch(value)
+    """Whether it has a long stretch that keeps changing between digits and letters, or between their cases."""
+    for stretch in re.findall(r"[A-Za-z\d]{12,}", value) + re.findall(r"[\w+/-]{30,}", value):
+        changes = len(re.findall(r"\d+|[A-Z]+[a-z]*|[a-z]+", stretch))
+        if changes > 0.35 * len(stretch) or (len(stretch) >= 24 and stretch.isalnum() and changes > 4):
+            return True
+    return _UUID.fullmatch(value) is not None
 
 
 def is_secret(name: str, value: str) -> bool:
     """Judges the value of a setting, a variable or a query's parameter, which has that name."""
-    if value.lower() in ("true", "false", "null", "none"):
+    if len(value) < SHORTEST or value.lower() in ("true", "false", "null", "none"):
         return False
     if name == "token" and re.fullmatch(r"[\w.+/=-]{8,}", value):  # as the Hub's libraries call theirs
         return True
-    is_suspect = _PERHAPS_SECRET.search(_snake_case(name)) is not None and looks_generated(value)
-    return len(value) >= SHORTEST and (is_suspect or names_a_secret(name))
+    if name in ("Pwd", "PWD") and value[0] != "/":  # in a connection string, and not the working folder
+        return True
+    if _OFTEN_SECRET.search(_snake_case(name)):
+        return names_a_secret(name) or not _PLAIN_VALUE.fullmatch(value)
+    is_a_path = value.startswith(("/", "~", ".")) or re.search(r"/.*\.\w+$", value)
+    return names_a_secret(name) or bool(
+        _SELDOM_SECRET.search(_snake_case(name)) and not is_a_path and looks_generated(value)
+    )
 
 
 def secret_parts(text: str) -> Iterator[Part]:
@@ -69,9 +93,8 @@ def secret_parts(text: str) -> Iterator[Part]:
     while (masked := _INTERPOLATION.sub(lambda found: "\0" * len(found[0]), text)) != text:
         text = masked
     parts = [Part(*found.span(1), name) for name, pattern in _INSIDE_TEXT for found in pattern.finditer(text)]
-    parts += [
-        Part(*found.span(2), found[1]) for found in _ASSIGNMENT.finditer(text) if is_secret(*found.groups())
-    ]
+    assignments = (found for pattern in _ASSIGNMENTS for found in pattern.finditer(text))
+    parts += [Part(*found.span(2), found[1]) for found in assignments if is_secret(*found.groups())]
     reached = 0
     for part in sorted(parts):
         if part.start >= reached and "\0" not in text[part.start : part.end]:

@@ -189,6 +189,10 @@ def test_fit_stores_none_from_an_override_or_an_object():
         "+data.label_key=fine-label",
         "+model.eos_token='<|endoftext|>'",
         "+data.token=word",
+        "+data.feature_key=layer3conv2,layer4conv3",
+        "+data.model_key=Llama3-8B-Instruct",
+        "+data.cache_key=resnet50Layer4Pooled",
+        "+data.pwd=/tmp/work",
         "+data.password_file=/home/me/passwords.txt",
         "+data.key=corpus/2020/train.parquet",
         "+model.secret_size=4096",
@@ -209,6 +213,13 @@ def test_ordinary_settings_stay(override):
         ("+data.password=letmein", "letmein"),
         ("+data.password=123456", "123456"),
         ("+data.openaiKey=a81f03bc55d2e9", "a81f03bc55d2e9"),
+        ("+data.search_key=Zx81kQ03bcTTd2e9", "Zx81kQ03bcTTd2e9"),
+        ("+data.login=${oc.env:UNSET_TOKEN,made-up-4711}", "made-up-4711"),
+        ("+data.header='X-API-Key: made-up-4711'", "made-up-4711"),
+        ("""+data.options='{"password": "letmein"}'""", "letmein"),
+        ("+data.options='--user lab --password letmein'", "letmein"),
+        ("+data.url='lab:letmein@tcp(host:3306)/db'", "letmein"),
+        ("+data.url='Uid=lab;Pwd=letmein;'", "letmein"),
         ("+data.url=redis://:pw@host", "pw"),
         ("+data.url='mysql://me:p@ss/w0rd@host/db'", "p@ss/w0rd"),
         ("+data.header='Bearer a81f03bc55d2e9a81f03'", "a81f03bc55d2e9a81f03"),
@@ -220,10 +231,22 @@ def test_secrets_of_other_shapes_go(override, secret):
     os.environ["SERVICE_TOKEN"] = "exported-4711-abc"
     (hidden,) = hide_in_overrides([override])
     assert secret not in hidden
-    assert OmegaConf.from_dotlist([hidden]) == OmegaConf.from_dotlist([override])
+    assert resolve(OmegaConf.from_dotlist([hidden])) == resolve(OmegaConf.from_dotlist([override]))
 
 
 def test_a_message_shows_no_password_that_the_config_never_had():
     assert redacted("cannot reach https://me:made-up@host/?api_key=made-up&page=2") == (
         "cannot reach https://me:***@host/?api_key=***&page=2"
     )
+
+
+def test_a_guess_never_makes_two_jobs_one():
+    hashes = "+data.train.cache_key=a81f03bc55d2e9,b92e14cd66e3f0"
+    assert "${oc.env:FIRST}" in refused("train", "-m", *REMOTE, hashes)
+
+
+def test_two_runs_in_one_process_keep_their_own():
+    first, second = (
+        OmegaConf.from_dotlist(hide_in_overrides([f"api_key={key}"])) for key in ("first", "second")
+    )
+    assert (first.api_key, second.api_key) == ("first", "second")

@@ -79,7 +79,7 @@ def test_a_manifest_cannot_name_a_file_outside(strangers):
     manifest["files"]["../../../elsewhere"] = "0"
     del manifest["checksum"]
     (checkpoint("run") / "manifest.json").write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}))
-    assert "names a file outside" in command("export", "run", "w.pt").err
+    assert "names a file outside" in refused("export", "run", "w.pt")
 
 
 @pytest.mark.parametrize("flags", [(), ("-m",)])

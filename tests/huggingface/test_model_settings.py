@@ -35,7 +35,7 @@ def predicted(*words):
 def test_a_models_own_max_new_tokens_has_no_say(pretrained):
     overrides = (*pretrained.tiny("gpt2"), *SHORT, "trainer.log_samples=1")
     train(*overrides, "run_dir=plain")
-    edit("gpt2/generation_config.json", max_new_tokens=2048)
+    edit("gpt2/generation_config.json", max_new_tokens=2048, min_new_tokens=400)
     Process("train", *overrides, "run_dir=run").wait(0)
     assert tensorboard_media("run")["val/samples"] == tensorboard_media("plain")["val/samples"]
     for seed in range(3):

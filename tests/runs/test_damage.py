@@ -26,6 +26,7 @@ from helpers import (
 from on_device import ROLLING_BACK
 from steadytrain import limits
 from steadytrain.loggers.metrics import metrics_file, read_metrics
+from swept import jobs
 
 TOOLS = {
     "table": [
@@ -201,3 +202,34 @@ def test_a_file_that_is_replaced_while_it_is_read_comes_whole(monkeypatch):
 
     monkeypatch.setattr(Path, "open", open_and_replace)
     assert limits.read_limited(path, 100) == "the longer one"
+
+
+@pytest.mark.slow
+def test_after_new_code_the_tools_read_the_data_as_the_run_now_does():
+    """As when a tokenizer's start token was added: the kept held-out rows must not be those of the old code."""
+    source = "from steadytrain.data.table import Table\n\n\nclass Mine(Table):\n    def save(self, folder):\n"
+    source += "        folder.mkdir()\n        super().save(folder)\n        (folder / 'reading.txt').write_text('old')\n"
+    Path("mine.py").write_text(source)
+    Process("train", *write_table("rows.csv"), "data._target_=mine.Mine", "run_dir=run").wait(0)
+    Path("run/data/notes.txt").write_text("the user's")
+    Path("mine.py").write_text(source.replace("'old'", "'newer'"))
+    Process("train", "resume=run", "trainer.max_epochs=3").wait(0)
+    assert Path("run/data/reading.txt").read_text() == "newer"
+    Path("run/data/notes.txt").unlink()
+    Process("evaluate", "run").wait(0)
+
+
+@pytest.mark.slow
+def test_what_is_gone_is_named_and_nothing_stands_in_for_it():
+    train("-m", *POINTS, "seed=0,1", "run_dir=sweep")
+    first, second = jobs("sweep")
+    shutil.rmtree(first / "checkpoints/step_000000012")
+    assert "step_000000012 is gone" in refused("evaluate", first)
+    assert "step_000000012 is gone" in command("verify", first).err
+    command("evaluate", first, "--checkpoint", 6)
+    (second / "run.json").unlink()
+    assert "run.json is missing" in refused("report", second)
+    assert "run.json is missing" in command("report", "sweep").out
+    train(f"resume={second}")
+    Path("sweep/.jobs", f"{first.name}.json").unlink()
+    assert f"{first.name}.json is gone" in command("report", "sweep").err

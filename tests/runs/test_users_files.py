@@ -3,13 +3,26 @@
 import os
 import random
 import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from faults import die_at_rename
-from helpers import COMMON, POINTS, Process, checkpoint_steps, command, record, refused, train, write_table
+from helpers import (
+    COMMON,
+    POINTS,
+    TRAIN,
+    Process,
+    checkpoint_steps,
+    command,
+    record,
+    refused,
+    train,
+    write_table,
+)
 from steadytrain.runs import RunFolder
 from steadytrain.sweeps.folder import SweepFolder
 from toys import draw_bars
@@ -142,6 +155,7 @@ def test_a_folder_with_a_schedulers_log_is_usable_and_one_with_data_is_not():
     Path("run/train.log").touch()  # as `| tee` makes it
     train(*POINTS, "until=1", "run_dir=run")
     assert Path("run/slurm-7.out").read_text() == "mine"
+    assert "among the files of the run" in refused("train", *POINTS, "run_dir=run/checkpoints/mine")
     assert "already holds data" in refused("train", *write_table("data/rows.csv"), "run_dir=.")
     assert sorted(os.listdir()) == ["data", "run"]
 
@@ -170,6 +184,9 @@ def test_a_run_may_not_lie_in_its_own_data(monkeypatch):
     images = ("data=image_folder", *COMMON)
     for folder in "bars/run", "bars", "bars/a/b":
         assert "within its own data" in refused("train", *images, "data.path=bars", f"run_dir={folder}")
+    Path("bars/lying").rename("store")
+    Path("bars/lying").symlink_to("../store")
+    assert "within its own data" in refused("train", *images, "data.path=bars", "run_dir=store/run")
     own = (*POINTS, "data.train._target_=ordinary.OnDisk", "+data.train.root=bars", "run_dir=bars/run")
     assert "data.train.root" in refused("train", *own)
     assert not Path("bars/run").exists()
@@ -178,3 +195,12 @@ def test_a_run_may_not_lie_in_its_own_data(monkeypatch):
     train(*table, "run_dir=tables/run")  # a table's folder is read without its subfolders
     monkeypatch.chdir("bars")
     assert "within its own data" in refused("train", *images, "data.path=.")
+
+
+@pytest.mark.slow
+def test_the_commands_output_may_be_sent_to_the_log():
+    Path("run").mkdir()
+    with open("run/train.log", "w") as log:
+        subprocess.run([sys.executable, TRAIN, *POINTS, "run_dir=run"], stdout=log, stderr=log, check=True)
+    starts = [line.split()[0] for line in Path("run/train.log").read_text().splitlines()]
+    assert starts == ["Run", "MLP", "epoch", "epoch", "The"]

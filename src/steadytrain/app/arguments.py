@@ -169,9 +169,11 @@ class Arguments:
                     raise UsageError(f"replay reruns an incident as it was, so it does not take {override}.")
             folder, path = RunFolder.existing(incident.parents[1], trust), incident / "config.yaml"
         elif resume:
-            folder = RunFolder.existing(resume, trust)
+            folder = RunFolder.existing(resume, trust, to_resume=True)
             path = folder.config
-            if folder.is_config_edited():
+            if (
+                folder.is_config_edited() and folder.settings()
+            ):  # which raises if it is the copy that is damaged
                 log.warning("%s has been edited, and this resume applies the edit.", path)
             if Path(self.value("run_dir") or folder.path).resolve() != folder.path.resolve():
                 raise UsageError(

@@ -45,7 +45,7 @@ def make_branch(
     partial, ready = RunFolder(folder.path / ".partial-branch"), folder.path / ".branch"
     if not on_main(lambda: ready.exists() or _is_made(folder, parent, step)):
         history = History(RunFolder(parent))
-        on_main(history.folder.warn_of_lost_lines)
+        on_main(history.folder.warn_of_losses)
         moves = _check(job, saved, history, step)
         on_main(lambda: shutil.rmtree(partial.path, ignore_errors=True))
         try:

@@ -74,7 +74,7 @@ class Chronicle:
             self._save_data(trainer)
         elif has_new_code or not checksums.list_of(folder.data).exists():
             # New code may read the same source differently, and the tools must read it as the run now does.
-            checksums.write_folder(folder.data, trainer.data.save)
+            checksums.renew_folder(folder.data, trainer.data.save)
         fields: dict[str, Any]
         if starts:
             deciding = ["versions", "device", "threads"] + (

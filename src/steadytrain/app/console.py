@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from steadytrain.errors import UsageError, WriteError, describe_error
+from steadytrain.files import is_same_file
 from steadytrain.redaction import redacted
 
 
@@ -51,6 +52,8 @@ class LogFile(logging.Handler):
 
     def begin(self, path: Path) -> None:
         self.end()
+        if is_same_file(path, 2):  # the console's lines go there already, and two writers would garble it
+            path = Path(os.devnull)
         with suppress(OSError):  # a full disk is reported by the next write that matters
             self._file = path.open("a", encoding="utf-8")
 

@@ -128,7 +128,7 @@ class BranchPoint(NamedTuple):
 def find_point(given: str, run_dir: str | None, trust: bool) -> BranchPoint:
     path, which = split_point(given)
     made = RunFolder(run_dir) if run_dir and RunFolder(run_dir).config.is_file() else None
-    branch = RunFolder.existing(made.path, trust).record().get("branch", {}) if made else {}
+    branch = RunFolder.existing(made.path, trust, to_resume=True).record().get("branch", {}) if made else {}
     if made and branch.get("parent") == path and (not which.isdigit() or int(which) == branch["step"]):
         last = History(made).stretches[-1]
         return BranchPoint(f"{path}@{branch['step']}", made, last.config, last.start.get("code"))

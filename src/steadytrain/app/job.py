@@ -30,7 +30,7 @@ from steadytrain.engine.replay import replay, starting_state
 from steadytrain.engine.requests import InterruptedAtStart
 from steadytrain.engine.rescoring import rescore
 from steadytrain.engine.watchdog import Watchdog
-from steadytrain.errors import UsageError, WriteError, describe_error
+from steadytrain.errors import DamagedError, UsageError, WriteError, describe_error
 from steadytrain.limits import LimitError
 from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
@@ -133,7 +133,7 @@ class Job(Assembly):
         record, self.has_state = past.record, past.has_state
         self.past = folder if past.record or past.has_state else None
         self._settle_config(past)
-        self.processes.on_main(folder.warn_of_lost_lines)
+        self.processes.on_main(folder.warn_of_losses)
         if "provenance" in record:
             self._changed_code = self.processes.on_main(
                 lambda: name_changes(folder, "For the code that it kept, add saved_code=true.", train)
@@ -283,7 +283,7 @@ class Job(Assembly):
         if self.owns_process:
             report_error(error, self.invocation.full_error, is_first_to_say)
         if self.processes.is_main and (self._begun or (self._created and not self._branched)):
-            with suppress(WriteError, LimitError):
+            with suppress(WriteError, LimitError, DamagedError):
                 if not (self._begun and self.folder.config.exists()):
                     self._chronicle.write_config()
                 self.folder.update(status="failed", reason=outcome.reason)

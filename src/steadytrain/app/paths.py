@@ -9,6 +9,7 @@ from typing import Any
 from steadytrain.app.checking import locate
 from steadytrain.app.components import Config
 from steadytrain.errors import UsageError
+from steadytrain.files import links_in
 from steadytrain.values import texts_in
 
 
@@ -41,7 +42,7 @@ def _places(data: Config, key: str) -> list[tuple[Any, Any]]:
 
 def named_sources(config: Config) -> Iterator[tuple[str, Path]]:
     """Yields each setting that may name a file or folder which the run reads, with that path. It need not exist."""
-    data_path = config["data"].get("path")
+    data_path = dict(texts_in(config.get("data"))).get(("path",))
     for keys, text in texts_in({key: config.get(key) for key in ("data", "model", "task", "init_from")}):
         if text and keys[-1] != "_target_" and "\0" not in text:
             path = os.path.expanduser(text)
@@ -60,7 +61,11 @@ def refuse_folder_in_data(config: Config, run: Path) -> None:
         source, inside = path.resolve(), run.resolve()
         # A dataset that is given the whole project, as with root=., must already tell its files from all others.
         is_project = key != "data.path" and Path.cwd().is_relative_to(source)
-        if not is_project and (inside.is_relative_to(source) if reads_subfolders else inside == source):
+        if is_project:
+            continue
+        links = links_in(source) if key == "data.path" and reads_subfolders else ()
+        places = [source, *(link.resolve() for link in links if link.is_dir())]
+        if any(map(inside.is_relative_to, places)) if reads_subfolders else inside == source:
             elsewhere = shlex.quote(str(source.with_name(f"{source.name}_run")))
             raise UsageError(
                 f"The run's folder, {run}, would lie within its own data: {key} is {source}. "

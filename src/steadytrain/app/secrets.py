@@ -14,11 +14,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from steadytrain.errors import UsageError
 from steadytrain.redaction import (
     SHORTEST,
     is_secret,
     keep_secret,
-    looks_generated,
     names_a_secret,
     replace_each,
     secret_parts,
@@ -29,7 +29,7 @@ Keys = tuple[str, ...]
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
-_WITH_DEFAULT = re.compile(r"""(\$\{oc\.env:\w+,\s*)['"]?([^${}'"]+)['"]?\}""")
+_WITH_DEFAULT = re.compile(r"""\$\{oc\.env:(\w+),\s*['"]?([^${}'"]+)['"]?\}""")
 # For a value that already comes from the environment, a wrong guess costs nothing, so any such word will do.
 # Not tokenizer or batch_tokens.
 _SECRET_WORD = re.compile(
@@ -41,8 +41,6 @@ _COPIES_OF_OVERRIDES = (
     ("hydra", "overrides"),
     ("hydra", "job", "override_dirname"),
 )  # which have no secret by then
-
-_moved: dict[str, str] = {}  # the variables that the present command has set
 
 
 def secrets_in_environment() -> dict[str, str]:
@@ -69,12 +67,11 @@ def _reference(variable: str) -> str:
 
 
 def _move_to_environment(value: str, keys: Keys) -> str:
-    """Returns the reference that takes its place. The values of a sweep are numbered."""
+    """Returns the reference that takes its place. A variable that has another value is left to it."""
     variable = first = re.sub(r"[^A-Z\d]+", "_", "_".join(("SECRET", *keys)).upper())
     number = 1
-    while _moved.setdefault(variable, value) != value:
+    while os.environ.setdefault(variable, value) != value:
         variable = f"{first}_{(number := number + 1)}"
-    os.environ[variable] = value
     keep_secret(value, _reference(variable))
     return _reference(variable)
 
@@ -82,10 +79,11 @@ def _move_to_environment(value: str, keys: Keys) -> str:
 def _exported_keys() -> dict[str, str]:
     """Returns a reference for each key or token in the environment, which a shell may have put anywhere."""
     exported = secrets_in_environment().items()
+    # A password that is a word would also be found where it is none.
     return {
         value: _reference(name)
         for name, value in exported
-        if name not in _moved and len(value) >= 12 and looks_generated(value) and is_secret(name, value)
+        if len(value) >= 12 and re.search(r"\d", value) and value[0] != "/" and is_secret(name, value)
     }
 
 
@@ -103,25 +101,24 @@ def _with_references(node: Any, keys: Keys, exported: dict[str, str]) -> Any:
         return node
     name = next(key for key in reversed(keys) if not key.isdigit())
 
-    def if_secret(value: str) -> str:
-        is_one = is_secret(name, value) or any(map(names_a_secret, keys))
-        return _move_to_environment(value, keys) if is_one and value != "null" else value
+    def if_secret(value: str, variable: str = "") -> str:
+        if any(is_secret(one, value) for one in (name, variable, *filter(names_a_secret, keys))):
+            return _move_to_environment(value, keys)
+        return value
+
+    def with_safe_default(found: re.Match[str]) -> str:
+        default = if_secret(found[2], variable=found[1])
+        return found[0] if default == found[2] else f"${{oc.env:{found[1]},{default}}}"
 
     text = replace_each(node, exported)
-    if "${" not in text:
-        text = if_secret(text)
-    text = _WITH_DEFAULT.sub(
-        lambda found: found[0] if (default := if_secret(found[2])) == found[2] else f"{found[1]}{default}}}",
-        text,
-    )
+    text = _WITH_DEFAULT.sub(with_safe_default, text) if "${" in text else if_secret(text)
     for start, end, part in reversed(list(secret_parts(text))):
         text = text[:start] + _move_to_environment(text[start:end], (*keys, part)) + text[end:]
     return text
 
 
 def hide_in_overrides(overrides: list[str]) -> list[str]:
-    """Begins a command: returns its overrides, with a reference for each secret. Hydra stores them in many places."""
-    _moved.clear()
+    """Returns a command's overrides with a reference for each secret. Hydra stores them in many places."""
     parser, exported = OverridesParser.create(), _exported_keys()
 
     def hidden(word: str) -> str:
@@ -139,6 +136,12 @@ def hide_in_overrides(overrides: list[str]) -> list[str]:
         safe = [
             _with_references(value, tuple(override.key_or_group.split(".")), exported) for value in values
         ]
+        is_guess = not names_a_secret(key.rpartition(".")[2])
+        if is_guess and len(set(map(repr, without_variable_names(safe)))) < len(set(map(repr, values))):
+            raise UsageError(
+                f"The values of {key} look like secrets, which are not stored, so its jobs could not be told apart. "
+                f"Put each in a variable, and sweep those: '{key}=${{oc.env:FIRST}},${{oc.env:SECOND}}'"
+            )
         return word if repr(safe) == repr(values) else f"{key}={','.join(map(_in_hydras_grammar, safe))}"
 
     return list(map(hidden, overrides))

@@ -197,7 +197,11 @@ def finish_sweep(invocation: Invocation, code: int) -> int:
     """Prints the ranking, if this command was a sweep, and returns the exit code."""
     if (sweep := invocation.sweep) is None:
         return code
-    every_job = sweep.jobs()
+    sweep.warn_of_unlisted_jobs()
+    try:
+        every_job = sweep.jobs()
+    except UsageError as error:
+        return report_error(error, invocation.full_error)
     jobs = [job for job in every_job if job.invocation == invocation.new_folder]
     if jobs and all(job.refused for job in jobs):
         sweep.lock.release()

@@ -7,7 +7,7 @@ from typing import Literal
 
 from steadytrain.app.saved_config import read_config
 from steadytrain.contracts import State
-from steadytrain.errors import UsageError
+from steadytrain.errors import DamagedError, UsageError
 from steadytrain.runs import RunFolder
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import Checkpoint, list_checkpoints
@@ -21,15 +21,22 @@ Weights = Literal["scored", "raw"]
 
 def choose_checkpoint(folder: RunFolder, which: str | None) -> Checkpoint:
     """`which` is "best", "last" or a step; None is the best, or the last if none has been scored."""
-    for path in step_folders(folder.checkpoints).values():
+    unusable = {step: f"{path} is gone." for step, path in folder.lost_checkpoints().items()}
+    for step, path in step_folders(folder.checkpoints).items():
         try:
             read_manifest(path)
         except UsageError as error:
-            log.warning("%s", error)
+            if path.exists():  # or a live run has just pruned it
+                unusable[step] = str(error)
     checkpoints = list_checkpoints(folder)
     if not checkpoints:
-        raise UsageError(f"{folder.path} has no checkpoint.")
+        raise UsageError(" ".join([f"{folder.path} has no checkpoint.", *unusable.values()]))
     steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
+    # Another checkpoint must not stand in for the one that was meant.
+    last, best = max([checkpoints[-1].step, *unusable]), (folder.record().get("best") or {}).get("step")
+    meant = {None: last if best is None else best, "best": best, "last": last}.get(which, which)
+    if problem := {str(step): text for step, text in unusable.items()}.get(str(meant)):
+        raise DamagedError(f"{problem} Name another checkpoint by its step: {steps}.")
     if which in (None, "best"):
         config = read_config(folder.standing_config)
         criterion = Criterion.of(config)

@@ -26,7 +26,7 @@ class Curve(NamedTuple):
 
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
     """By tag."""
-    folder.warn_of_lost_lines()
+    folder.warn_of_losses()
     tables: dict[tuple[str, ...], array[float]] = defaultdict(
         lambda: array("d")
     )  # of the lines with those keys

@@ -7,6 +7,8 @@ A file without a list, as in an older run, is taken as it is.
 
 import hashlib
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -105,23 +107,42 @@ def read_json(path: Path) -> Any:
 
 def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
     """Has `fill` write to the folder, and lists what it then holds. In between it has no list."""
-    with writing(list_of(folder)):
+    with writing(folder):
         list_of(folder).unlink(missing_ok=True)
-    fill(folder)
-    files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file())
-    write_text(list_of(folder), to_json({str(path.relative_to(folder)): sha256(path) for path in files}, 2))
+        fill(folder)
+    write_text(list_of(folder), to_json(_checksums_in(folder), 2))
+
+
+def renew_folder(folder: Path, fill: Callable[[Path], None]) -> None:
+    """Replaces those of its files that `fill` writes. Each stays whole, since the run may have no other copy."""
+    known = _listed_in(folder) or _checksums_in(folder)
+    with writing(folder), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        fill(fresh := Path(scratch, folder.name))
+        now = known | _checksums_in(fresh)
+        for name in (name for name in now if now[name] != known.get(name)):
+            list_of(folder).unlink(missing_ok=True)
+            with replacing(folder / name) as temporary:
+                shutil.copyfile(fresh / name, temporary)
+    write_text(list_of(folder), to_json(now, 2))
 
 
 def check_folder(folder: Path) -> None:
+    for name, checksum in _listed_in(folder).items():
+        if ".." in Path(name).parts or name.startswith("/") or not (folder / name).is_file():
+            raise damaged(folder / name, folder, "is missing")
+        if sha256(folder / name) != checksum:
+            raise damaged(folder / name, folder)
+
+
+def _checksums_in(folder: Path) -> dict[str, str]:
+    files = (path for path in sorted(folder.rglob("[!.]*")) if path.is_file())
+    return {str(path.relative_to(folder)): sha256(path) for path in files}
+
+
+def _listed_in(folder: Path) -> dict[str, str]:
     try:
-        expected = dict(parse_json(read_limited(list_of(folder), JSON_BYTES), list_of(folder)))
+        return {**parse_json(read_limited(list_of(folder), JSON_BYTES), list_of(folder))}
     except FileNotFoundError:
-        return
+        return {}
     except (ValueError, TypeError):
         raise DamagedError(f"{list_of(folder)} is damaged. Delete it, to take {folder} as it is.") from None
-    for name, checksum in expected.items():
-        path = folder / str(name)
-        if ".." in path.parts[len(folder.parts) :] or not (path.is_relative_to(folder) and path.is_file()):
-            raise damaged(path, folder, "is missing")
-        if sha256(path) != checksum:
-            raise damaged(path, folder)

@@ -46,7 +46,13 @@ def step_folders(parent: Path) -> dict[int, Path]:
 
 
 def refuse_taken(folder: Path, names: Iterable[str], owner: str) -> None:
-    """Before a new run or sweep starts in a folder, refuses if it would write where the user has files."""
+    """Before a new run or sweep starts in a folder, refuses if it would write where the user or another run has files."""
+    place = folder.resolve()
+    for above in map(RunFolder, place.parents):
+        if place.relative_to(above.path).parts[0] in RunFolder.NAMES and above.holds_run():
+            raise UsageError(
+                f"run_dir: {folder} is among the files of the run in {above.path}. Choose another."
+            )
     if taken := [name for name in names if holds_anything(folder / name)]:
         raise UsageError(
             f"run_dir: {folder} already holds {', '.join(taken)}, where a {owner} keeps its own files. "
@@ -128,9 +134,12 @@ class RunFolder:
         try:
             text = checksums.read_text(path, CONFIG_BYTES)
             check_yaml(text, path)
-            return parse_yaml(text)
-        except yaml.YAMLError as error:
+            config = parse_yaml(text)
+        except (OSError, yaml.YAMLError) as error:
             raise UsageError(f"Cannot read {path}: {error}") from error
+        if not isinstance(config, dict):
+            raise UsageError(f"{path} is not a run's config.")
+        return config
 
     def is_config_edited(self) -> bool:
         return self.config.exists() and not filecmp.cmp(self.config, self.standing_config, shallow=False)
@@ -158,9 +167,8 @@ class RunFolder:
                 self._starting.touch()
 
     def _is_harmless(self, name: str) -> bool:
-        if (
-            name == self.log.name and self.log.is_file()
-        ):  # the shell or a scheduler may send this command's output there
+        if name == self.log.name and self.log.is_file():
+            # The shell or a scheduler may send this command's output there.
             return not self.log.stat().st_size or is_same_file(self.log, 1) or is_same_file(self.log, 2)
         return name.startswith(".") and (self.path / ".lock").exists()  # as `rm -r RUN/*` leaves them
 
@@ -217,7 +225,7 @@ class RunFolder:
         return self.metrics.exists() or any(self.checkpoints.glob("*"))
 
     @classmethod
-    def existing(cls, path: Path | str, trust: bool = False) -> "RunFolder":
+    def existing(cls, path: Path | str, trust: bool = False, to_resume: bool = False) -> "RunFolder":
         folder = cls(path)
         if not folder.config.is_file():
             if folder.holds_sweep():
@@ -227,6 +235,8 @@ class RunFolder:
             raise UsageError(f"{folder.path} is not a run folder: it has no config.yaml.")
         folder.check_links(trust)
         folder.record()
+        if not to_resume:
+            folder.check_record_is_there()
         return folder
 
     def record(self) -> dict[str, Any]:
@@ -251,16 +261,29 @@ class RunFolder:
             write = checksums.write_json if (self.path / checksums.FOLDER).exists() else write_json
             write(self._record, record, self.lock.check)
 
+    def lost_checkpoints(self) -> dict[int, Path]:
+        """Returns those that run.json lists and the folder lacks. Another process may be pruning, and then none counts."""
+        listed = {one["step"] for one in self.record().get("checkpoints", ())}
+        lost = listed - step_folders(self.checkpoints).keys()
+        if lost and not self.lock.is_ours() and self.lock.is_held():
+            return {}
+        return {step: self.checkpoints / step_name(step) for step in sorted(lost)}
+
+    def check_record_is_there(self) -> None:
+        if not self._record.exists() and step_folders(self.checkpoints):
+            raise DamagedError(f"{self._record} is missing. A resume rebuilds it from the checkpoints.")
+
     def log_sizes(self) -> dict[str, int]:
         return {path.name: path.stat().st_size for path in (self.metrics, self.media) if path.exists()}
 
-    def warn_of_lost_lines(self) -> None:
-        """Each line has a checksum, but that cannot tell of lines that are gone."""
+    def warn_of_losses(self) -> None:
+        """Names the checkpoints and the logged lines that are gone, of which no checksum can tell."""
         record, sizes = self.record(), self.log_sizes()
-        expected = record.get("log_sizes") or (
-            {self.metrics.name: 1} if record.get("step") and not sizes.get(self.metrics.name) else {}
-        )
+        for path in self.lost_checkpoints().values():
+            log.warning("%s is gone, though the run had kept it.", path)
+        # A run that was killed has noted no sizes, but one that has taken a step has a log.
+        expected = record.get("log_sizes") or ({self.metrics.name: 0} if record.get("step") else {})
         for name, size in expected.items():
-            if sizes.get(name, 0) < size:
+            if sizes.get(name, -1) < size:
                 fate = "is shorter than the run left it" if name in sizes else "is gone"
                 log.warning("%s %s, so the run's curves lack what it held.", self.path / name, fate)

@@ -1,6 +1,7 @@
 """A sweep's folder: one run folder per job, named by the job's overrides."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from steadytrain.runs.folder import (
 )
 from steadytrain.runs.ownership import Ownership
 from steadytrain.values import leaves
+
+log = logging.getLogger(__name__)
 
 # Jobs that differ only in these are repeats of one setting.
 REPEAT_KEYS = ("data.split_seed", "data.fold", "seed")
@@ -184,10 +187,18 @@ class SweepFolder:
     def jobs(self) -> list[SweepJob]:
         return [self.job(self.path / path.stem) for path in sorted(self._entries.glob("[!.]*_????????.json"))]
 
+    def warn_of_unlisted_jobs(self) -> None:
+        for record in sorted(self.path.glob(f"*_{'[0-9a-f]' * 8}/run.json")):
+            if not (entry := self._entry_of(record.parent)).exists():
+                log.warning(
+                    "%s is gone, so that job is not ranked. Repeat its command to list it again.", entry
+                )
+
     def job(self, path: Path) -> SweepJob:
         entry, folder = read_json(self._entry_of(path)), RunFolder(path)
         check_format(entry, self._entry_of(path))
         try:
+            folder.check_record_is_there()
             # A refused command does not undo what a job had already done.
             record = folder.record() or (
                 {"status": "failed", "reason": entry["error"]} if entry["error"] else {}

@@ -91,6 +91,8 @@ def generate(model: Any, tokens: Tensor, mask: Tensor, new_tokens: int, **settin
         max_new_tokens=new_tokens,
         max_length=None,
         max_time=None,
+        min_new_tokens=None,
+        min_length=0,
         do_sample=False,
         num_return_sequences=1,
         return_dict_in_generate=False,

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from steadytrain.app.paths import named_sources
-from steadytrain.app.saved_config import read_config
 from steadytrain.errors import UsageError
-from steadytrain.files import is_same_file, replacing, writing
+from steadytrain.files import is_same_file, links_in, replacing, writing
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import KeptCode
 from steadytrain.runs.folder import starts_in
@@ -36,7 +35,7 @@ class Destination:
         self._refuse_own_files(runs)
         sources = dict.fromkeys(inputs, "the input")
         for run in runs:
-            sources |= dict(_sources_of(run))
+            sources |= dict(_sources_of(run, with_patterns=self._path.is_file()))
         for source, role in sources.items():
             self._refuse_source(source, role)
 
@@ -55,7 +54,7 @@ class Destination:
         if not source.is_dir():
             if self._path.is_file() and is_same_file(source, self._path):
                 raise self._refusal(f"is {role}")
-        elif self._lies_in(source) or (self._path.is_file() and self._is_linked_from(source)):
+        elif self._lies_in(source) or (self._path.is_file() and any(map(self._lies_in, links_in(source)))):
             self._is_among_sources = True
             if self._path.is_file() and self._path.stat().st_size and not is_own_output(self._path):
                 raise self._refusal(f"is in {source}, which is {role}")
@@ -63,11 +62,6 @@ class Destination:
     def _lies_in(self, place: Path) -> bool:
         places = {Path(os.path.abspath(place)), Path(os.path.realpath(place))}
         return any(path.is_relative_to(one) for path in self._spellings for one in places)
-
-    def _is_linked_from(self, folder: Path) -> bool:
-        """A data folder may hold links to its files, directly or in the folder of a class."""
-        entries = (entry for pattern in ("*", "*/*") for entry in folder.glob(pattern))
-        return any(entry.is_symlink() and self._lies_in(entry) for entry in entries)
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(f"{self._given} {reason}. Nothing was written. Choose another path.")
@@ -103,10 +97,12 @@ class Destination:
                 Path(scratch, self._path.name).replace(self._path)
 
 
-def _sources_of(run: RunFolder) -> Iterator[tuple[Path, str]]:
+def _sources_of(run: RunFolder, with_patterns: bool) -> Iterator[tuple[Path, str]]:
     """Yields each file or folder that the run was made from, with words for what it is."""
-    for key, path in named_sources(read_config(run.standing_config)):
-        matches = [path] if os.path.exists(path) else map(Path, glob.iglob(str(path), recursive=True))
+    for key, path in named_sources(run.settings()):
+        matches = [path] if os.path.exists(path) else []
+        if with_patterns and not matches:
+            matches = list(map(Path, glob.glob(str(path), recursive=True)))
         yield from ((match, f"the {key} of {run.path}") for match in matches)
     if "code" in (starts_in(run.record()) or [{}])[-1]:
         with suppress(UsageError):  # a damaged listing is for those who need the code to report

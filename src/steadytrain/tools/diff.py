@@ -23,7 +23,7 @@ _MACHINE = ("device", "instructions", "threads", "processes")
 def main(options: Namespace) -> None:
     one, other = (History(RunFolder.existing(path, options.trust)) for path in (options.run, options.other))
     for history in one, other:
-        history.folder.warn_of_lost_lines()
+        history.folder.warn_of_losses()
     lines = [_introduction("A", one), _introduction("B", other)]
     sections = {
         "Config": _config,

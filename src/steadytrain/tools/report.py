@@ -60,6 +60,7 @@ def _run_at(path: Path, trust: bool) -> RunFolder:
 
 def _leaderboard(sweep: SweepFolder, trust: bool) -> Leaderboard:
     sweep.owner.check_links(trust)
+    sweep.warn_of_unlisted_jobs()
     if not (jobs := sweep.jobs()):
         raise UsageError(f"No job of the sweep in {sweep.path} has started yet.")
     return Leaderboard(jobs)

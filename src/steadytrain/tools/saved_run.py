@@ -59,14 +59,14 @@ class SavedRun:
         name_changes(
             self.folder, "" if objects is not None else "For the code that it kept, add --saved-code."
         )
-        if self.folder.is_config_edited():
-            log.warning("%s has been edited. That counts once a resume has applied it.", self.folder.config)
         self.config = read_trusted(
             self.folder.standing_config,
             self.folder.path,
             trust,
             "--trust" if objects is None else "trust=True",
         )
+        if self.folder.is_config_edited():
+            log.warning("%s has been edited. That counts once a resume has applied it.", self.folder.config)
         self._read_secrets()
         if data_path:
             if "path" not in self.config["data"]:

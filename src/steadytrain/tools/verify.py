@@ -24,7 +24,7 @@ def main(options: Namespace) -> int:
     if under_torchrun():
         raise UsageError("Start verify without torchrun. It starts as many processes as the run had.")
     folder = RunFolder.existing(options.run, options.trust)
-    folder.warn_of_lost_lines()
+    folder.warn_of_losses()
     with tempfile.TemporaryDirectory(prefix="verify-") as scratch:
         if not folder.lock.is_held():
             return _verify(folder, Path(scratch), options, options.trust)
