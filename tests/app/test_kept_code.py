@@ -244,7 +244,7 @@ def test_kept_code_that_is_a_strangers_or_damaged_is_refused():
     Path("run/code/0/lab/parts.py").write_text(WORSE)
     assert "parts.py is missing or does not match its checksum" in refused("evaluate", "run", "--saved-code")
     Path("run/code/0.json").write_text("{")
-    assert "missing or damaged" in refused("evaluate", "run", "--saved-code")
+    assert "0.json is damaged" in refused("evaluate", "run", "--saved-code")
     assert "changes to its code cannot be named" in train("resume=run", "until=2").err
     assert Path("run/code/1/lab/parts.py").read_text() == PARTS
 

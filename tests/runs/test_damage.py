@@ -12,7 +12,6 @@ from helpers import (
     POINTS,
     ROOT,
     Process,
-    checkpoint_steps,
     command,
     comparable,
     lines,
@@ -179,12 +178,14 @@ def test_an_older_run_opens_unchanged_and_gets_checksums_when_it_trains_on():
 @pytest.mark.slow
 def test_verify_beside_a_run_that_prunes_and_rolls_back_all_the_time():
     spiky = ("policy.spike.action=rollback", "policy.spike.factor=1", "policy.spike.max_rollbacks=9999")
+    spiky += ("policy.spike.every=2", "policy.spike.lookback=1")
     often = ("checkpoint.every_steps=1", "checkpoint.keep_last=1", "trainer.max_epochs=100000")
     process = Process("train", *POINTS, *spiky, *often, "run_dir=run")
     try:
-        wait_until(lambda: Path("run/checkpoints").exists() and max(checkpoint_steps("run"), default=0) > 10)
+        wait_until(lambda: any(Path("run").glob("incidents/step_*")))
         for steps in (), ("--steps", 1), ("--steps", 1), ():
             assert "Verified" in command("verify", "run", *steps).out
+        assert record("run")["status"] == "running"
     finally:
         process.kill()
 
