@@ -214,7 +214,8 @@ def wait_until(condition, pause=0.005):
 
 
 def record(run):
-    return json.loads(Path(run, "run.json").read_text())
+    found = json.loads(Path(run, "run.json").read_text())
+    return {key: value for key, value in found.items() if key != "checksum"}
 
 
 def lines(run, axis=None):

@@ -8,14 +8,14 @@ SHORTEST = 4  # a shorter value would be found everywhere
 
 # Names as `_snake_case` gives them. Only the ending counts, so password_file and tokenizer name no secret.
 _ALWAYS_SECRET = re.compile(
-    r"(secrets?|passw(or)?ds?|passphrase|credentials?|authorization|(^|_)auth|(^|db_|user_)pass"
+    r"(secrets?|passw(or)?ds?|passphrase|credentials?|cookies?|authorization|(^|_)auth|(^|db_|user_)pass"
     r"|(api|access|auth|secret|private|license|account|service|client|app|subscription|bearer|refresh"
     r"|hf|hub|openai|anthropic|aws|github|wandb|kaggle)_?(key|token)s?)$"
 )
 # These may also name an entry of a vocabulary, as pad_token does, so a value that is a plain word is none.
 _OFTEN_SECRET = re.compile(r"(^key|(^|_)(tokens?|pwd|pw|pat|sig|signature))$")
 _PLAIN_VALUE = re.compile(
-    r".{0,7}|.*[\s<\[].*|[/~.].*|.*/.*\.\w+|[A-Za-z]{1,15}([_.][A-Za-z]{1,15})*_?\d{0,4}", re.S
+    r".{0,7}|.*[\s<\[].*|[/~.].*|.*/.*\.\w+|[A-Za-z]{1,15}(\d{0,4}[a-z]?[_.][A-Za-z]{1,15})*_?\d{0,4}", re.S
 )
 # Most of these name a field or a layer, as sort_key does, so the value must be one that only a machine would make.
 _SELDOM_SECRET = re.compile(r"(?<!^target)(?<!^input)_(keys?|pass)$")
@@ -65,7 +65,7 @@ def names_a_secret(name: str) -> bool:
 
 def looks_generated(value: str) -> bool:
     """Whether it has a long stretch that keeps changing between digits and letters, or between their cases."""
-    for stretch in re.findall(r"[A-Za-z\d]{12,}", value) + re.findall(r"[\w+/-]{30,}", value):
+    for stretch in re.findall(r"[A-Za-z\d]{16,}|[\da-fA-F]{12,}", value) + re.findall(r"[\w+/-]{30,}", value):
         changes = len(re.findall(r"\d+|[A-Z]+[a-z]*|[a-z]+", stretch))
         if changes > 0.35 * len(stretch) or (len(stretch) >= 24 and stretch.isalnum() and changes > 4):
             return True

@@ -189,6 +189,8 @@ def test_fit_stores_none_from_an_override_or_an_object():
         "+data.label_key=fine-label",
         "+model.eos_token='<|endoftext|>'",
         "+data.token=word",
+        "+data.key=ImageNet1k_v2",
+        "+data.split_key=fold0seed42v2",
         "+data.feature_key=layer3conv2,layer4conv3",
         "+data.model_key=Llama3-8B-Instruct",
         "+data.cache_key=resnet50Layer4Pooled",
@@ -212,6 +214,7 @@ def test_ordinary_settings_stay(override):
     [
         ("+data.password=letmein", "letmein"),
         ("+data.password=123456", "123456"),
+        ("+data.session_cookie=made-up", "made-up"),
         ("+data.openaiKey=a81f03bc55d2e9", "a81f03bc55d2e9"),
         ("+data.search_key=Zx81kQ03bcTTd2e9", "Zx81kQ03bcTTd2e9"),
         ("+data.login=${oc.env:UNSET_TOKEN,made-up-4711}", "made-up-4711"),

@@ -10,7 +10,7 @@ import pytest
 from faults import cap_memory
 from helpers import POINTS, Process, checkpoint, command, fingerprint, refused, train
 from steadytrain import limits
-from steadytrain.runs.storage import _checksum
+from steadytrain.runs import checksums
 
 
 @pytest.mark.slow
@@ -77,8 +77,7 @@ def test_links_in_ones_own_folder_and_in_a_strangers_sweep():
 def test_a_manifest_cannot_name_a_file_outside(strangers):
     manifest = json.loads((checkpoint("run") / "manifest.json").read_text())
     manifest["files"]["../../../elsewhere"] = "0"
-    del manifest["checksum"]
-    (checkpoint("run") / "manifest.json").write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}))
+    checksums.write_json(checkpoint("run") / "manifest.json", manifest)
     assert "names a file outside" in refused("export", "run", "w.pt")
 
 

@@ -190,6 +190,21 @@ def test_verify_beside_a_run_that_prunes_and_rolls_back_all_the_time():
         process.kill()
 
 
+def test_a_copy_of_a_live_run_is_sound_though_its_checksums_were_copied_first():
+    train(*POINTS, "until=5", "run_dir=run")
+    shutil.copytree("run/.checksums", "earlier")
+    train(*POINTS, "run_dir=run")
+    logged = lines("run")
+    for name in "metrics.jsonl", "media.jsonl":
+        shutil.copy(Path("earlier", name), "run/.checksums")
+    assert not Path("earlier/run.json").exists()
+    assert "damaged" not in train("resume=run", "trainer.max_epochs=3").err
+    assert lines("run")[: len(logged)] == logged
+    path = Path("run/metrics.jsonl")
+    path.write_text(path.read_text().replace('"step": 9,', '"step": 8,'))
+    assert "is damaged" in refused("report", "run")
+
+
 def test_a_file_that_is_replaced_while_it_is_read_comes_whole(monkeypatch):
     path, opened = Path("run.json"), Path.open
     path.write_text("the longer one")
@@ -232,5 +247,7 @@ def test_what_is_gone_is_named_and_nothing_stands_in_for_it():
     assert "run.json is missing" in refused("report", second)
     assert "run.json is missing" in command("report", "sweep").out
     train(f"resume={second}")
+    second.rename("elsewhere")
+    assert "its folder is gone" in command("report", "sweep").out
     Path("sweep/.jobs", f"{first.name}.json").unlink()
     assert f"{first.name}.json is gone" in command("report", "sweep").err

@@ -192,6 +192,8 @@ def test_a_run_may_not_lie_in_its_own_data(monkeypatch):
     assert not Path("bars/run").exists()
     table = (*write_table("tables/rows.csv"), "data.path=tables", "until=1")
     assert "within its own data" in refused("train", *table, "run_dir=tables")
+    assert "within its own data" in refused("train", "-m", *table, "seed=0,1", "run_dir=tables")
+    assert os.listdir("tables") == ["rows.csv"]
     train(*table, "run_dir=tables/run")  # a table's folder is read without its subfolders
     monkeypatch.chdir("bars")
     assert "within its own data" in refused("train", *images, "data.path=.")

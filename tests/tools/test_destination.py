@@ -80,6 +80,17 @@ def test_in_a_folder_of_data_only_its_own_output_is_replaced():
 
 
 @pytest.mark.slow
+def test_predictions_do_not_become_data():
+    train(*write_table("tables/rows.csv"), "data.path=tables", "trainer.max_epochs=1", "run_dir=run")
+    write_table("new.csv", 5)
+    assert "would be taken for data" in refused(*PREDICT, "tables/predictions.csv")
+    Path("tables/rows.csv").rename("tables/train.csv")
+    assert "would be taken for data" in refused(*PREDICT, "tables/test_predictions.csv")
+    command(*PREDICT, "tables/predictions.csv")
+    train("resume=run", "trainer.max_epochs=2")
+
+
+@pytest.mark.slow
 def test_links_and_pipes_are_written_through(run):
     expected = command(*PREDICT[:-1]).out.splitlines()
     Path("real").mkdir()

@@ -140,7 +140,8 @@ def hide_in_overrides(overrides: list[str]) -> list[str]:
         if is_guess and len(set(map(repr, without_variable_names(safe)))) < len(set(map(repr, values))):
             raise UsageError(
                 f"The values of {key} look like secrets, which are not stored, so its jobs could not be told apart. "
-                f"Put each in a variable, and sweep those: '{key}=${{oc.env:FIRST}},${{oc.env:SECOND}}'"
+                f"Put each in a variable, and sweep those: '{key}=${{oc.env:FIRST}},${{oc.env:SECOND}}'. "
+                "If they are none, rename the setting."
             )
         return word if repr(safe) == repr(values) else f"{key}={','.join(map(_in_hydras_grammar, safe))}"
 

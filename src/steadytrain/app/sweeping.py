@@ -27,6 +27,7 @@ from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.origins import trace_origins
+from steadytrain.app.paths import refuse_folder_in_data
 from steadytrain.app.secrets import Secrets
 from steadytrain.app.sweepers import checked_plan, install_sweeper
 from steadytrain.engine import Outcome, Trainer
@@ -60,6 +61,8 @@ class SweepStart(Callback):
             if OmegaConf.is_interpolation(config.hydra.sweep, "subdir") or config.hydra.sweep.subdir != ".":
                 log.warning("hydra.sweep.subdir has no effect: a job's folder is named by its overrides.")
             sweep = SweepFolder(config.hydra.sweep.dir)
+            if not sweep.exists():
+                refuse_folder_in_data({"data": OmegaConf.to_container(config.data)}, sweep.path)
             sweep.claim(bool(config.get("trust")))
         except (UsageError, WriteError) as error:
             sys.exit(

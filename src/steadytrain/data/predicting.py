@@ -16,5 +16,8 @@ class Unlabelled(NamedTuple):
 class Predictable(Protocol):
     """Data that can prepare new samples as it prepared those of the run."""
 
+    def would_read(self, path: Path) -> bool:
+        """Whether a new file there would change what is found in the data's folder."""
+
     def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
         """In the order of the input, and without holding all of it."""

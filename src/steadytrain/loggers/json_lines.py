@@ -49,39 +49,42 @@ class JsonLines:
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            known = checksums.listed(self.path)
-            for number, line in enumerate(iter(lambda: file.readline(self._line_bytes + 1), b""), 1):
+            size = os.fstat(file.fileno()).st_size  # a live run may add more, which the list then lacks
+            entries = checksums.listed(self.path) or []
+            known, is_checked = set(entries), bool(entries)
+            lines = iter(lambda: file.readline(min(self._line_bytes + 1, size - file.tell())), b"")
+            for number, line in enumerate(lines, 1):
                 if len(line) > self._line_bytes:
                     raise LimitError(
                         f"{self.path}, line {number},", f"it is longer than {self._line_bytes // 2**20} MB"
                     )
-                if known is not None and file.tell() > size:  # a live run has added it since
-                    size = os.fstat(file.fileno()).st_size
-                    known = checksums.listed(self.path)
                 text, is_whole = line.rstrip(b"\r\n"), line.endswith(b"\n")
-                if not is_whole and known and checksums.checksum_of(text[:-1]) in known:
+                if not is_whole and checksums.checksum_of(text[:-1]) in known:
                     text = text[:-1]  # only its line break is damaged
-                record = None
-                if known is None or checksums.checksum_of(text) in known:
+                record, checksum = None, checksums.checksum_of(text)
+                if checksum in known or not is_checked:
                     with suppress(*_UNREADABLE):
                         record = self._convert(json.loads(text))
-                if record is None and not (is_whole and (known is not None or file.peek(1))):
+                if record is None and not (is_whole and (is_checked or file.tell() < size)):
                     return
                 yield number, text, record
+                # In a copy of a live run, the list may end before the file does.
+                is_checked = is_checked and checksum != entries[-1]
 
     def rewind(self, stands: Callable[[Record], bool]) -> None:
         """Keeps only the lines that stand, and opens the file. Training does not need a damaged line, so it goes on."""
         self.close()
-        if not checksums.list_of(self.path).exists():
-            checksums.start_list(self.path, (text for _, text, record in self._lines() if record))
-        damaged = []
+        damaged, kept = [], []
         with replacing(self.path) as temporary, temporary.open("wb") as file:
             for number, text, record in self._lines():
                 if record is None:
                     damaged.append(number)
                 elif stands(record):
                     file.write(text + b"\n")
+                    kept.append(checksums.checksum_of(text))
+            known = set(checksums.listed(self.path) or ())
+            unlisted = [checksum for checksum in kept[:-1] if checksum not in known]
+            checksums.add_to_list(self.path, unlisted + kept[-1:])  # both end with the same line
             if damaged:
                 self._set_aside(damaged)
         with writing(self.path):
@@ -101,8 +104,9 @@ class JsonLines:
 
     def append(self, record: Record) -> None:
         text = to_json(record).encode()
+        entry = checksums.entry_for(checksums.checksum_of(text))
         with writing(self.path):
-            for file, content in zip(self._open, (checksums.entry_for(text), text + b"\n"), strict=True):
+            for file, content in zip(self._open, (entry, text + b"\n"), strict=True):
                 file.write(content)
                 file.flush()
 

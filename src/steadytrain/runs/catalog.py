@@ -1,12 +1,13 @@
 """The checkpoints in a run folder."""
 
+import json
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import DamagedError
-from steadytrain.runs.checksums import read_json
+from steadytrain.runs import checksums
 from steadytrain.runs.folder import RunFolder, step_folders, step_name
 from steadytrain.runs.storage import read_manifest
 
@@ -33,8 +34,8 @@ def score_path(folder: RunFolder, split: str, step: int) -> Path:
 def read_score(path: Path) -> dict[str, Any] | None:
     """Returns what a watcher has written. A damaged score counts as none, so that it is made again."""
     try:
-        return read_json(path)
-    except DamagedError:
+        return {**json.loads(checksums.read_text(path))}
+    except (DamagedError, ValueError, TypeError):
         log.warning(
             "%s is damaged, and does not count. `steadytrain watch --all` scores that step again.", path
         )
@@ -46,7 +47,7 @@ def read_score(path: Path) -> dict[str, Any] | None:
 def read_rescored(folder: RunFolder) -> dict[str, Any]:
     """If changed code has withdrawn scores: up to which `step`, and by checksum the `metrics` that replace them."""
     try:
-        return read_json(folder.rescored)
+        return checksums.read_json(folder.rescored)
     except FileNotFoundError:
         return {"step": -1, "metrics": {}}
 

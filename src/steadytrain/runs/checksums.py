@@ -1,15 +1,17 @@
-"""Checksums of a run's files, so that no damaged one is believed. Saved states have theirs in a manifest.
+"""Checksums of a run's files, so that no damaged one is believed.
 
-The checksums of FOLDER/NAME are in FOLDER/.checksums/NAME. That list only grows, and gains a checksum before the
-content appears. So a kill at any moment, or a reader beside the writer, never makes a sound file look damaged.
-A file without a list, as in an older run, is taken as it is.
+A JSON object carries its own, so a copy that is made while the run replaces it is sound. Those of any other
+FOLDER/NAME are in FOLDER/.checksums/NAME. That list only grows, and gains a checksum before the content appears. So a
+kill at any moment, or a reader beside the writer, never makes a sound file look damaged.
+A file without a checksum, as in an older run, is taken as it is.
 """
 
 import hashlib
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,22 +32,29 @@ def checksum_of(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest()[:_DIGITS].encode()
 
 
-def entry_for(content: bytes) -> bytes:
+def entry_for(checksum: bytes) -> bytes:
     """Returns what a list gains. The line break comes first, so that an entry torn by a kill spoils no later one."""
-    return b"\n" + checksum_of(content)
+    return b"\n" + checksum
 
 
-def listed(path: Path) -> set[bytes] | None:
-    """Returns the checksums that the file, or a line of it, may have; None if it has no list."""
+def listed(path: Path) -> list[bytes] | None:
+    """Returns the checksums that the file, or a line of it, may have, oldest first; None if it has no list."""
     try:
-        return set(list_of(path).read_bytes().split())
+        return [entry for entry in list_of(path).read_bytes().split() if len(entry) == _DIGITS]
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def start_list(path: Path, contents: Iterable[bytes]) -> None:
-    with replacing(list_of(path)) as temporary, temporary.open("wb") as file:
-        file.writelines(map(entry_for, contents))
+def add_to_list(path: Path, checksums: Iterable[bytes]) -> None:
+    entries = b"".join(map(entry_for, checksums))
+    if not list_of(path).exists():
+        with replacing(list_of(path)) as temporary:
+            temporary.write_bytes(entries)
+        return
+    with writing(list_of(path)), list_of(path).open("ab") as file:
+        file.write(entries)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def damaged(what: Path | str, path: Path, problem: str = "does not match its checksum") -> DamagedError:
@@ -55,24 +64,54 @@ def damaged(what: Path | str, path: Path, problem: str = "does not match its che
     )
 
 
-# Files that are written whole
+# JSON objects
 
 
-def write(path: Path, content: bytes | str, last_check: Callable[[], None] = lambda: None) -> None:
+def _checksum_of_json(value: Mapping[str, Any]) -> str:
+    rest = {key: entry for key, entry in value.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def sealed(value: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the object as JSON will give it back, with the `checksum` of all else in it."""
+    plain = json.loads(to_json(value))
+    return {**plain, "checksum": _checksum_of_json(plain)}
+
+
+def is_sealed(value: Mapping[str, Any]) -> bool:
+    return bool(value.get("checksum") == _checksum_of_json(value))
+
+
+def unsealed(value: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Returns an object that has been read from that file without its checksum, once that is found to match."""
+    if "checksum" in value and not is_sealed(value):
+        raise DamagedError(
+            f"{path} is damaged: it does not match its checksum. Restore it from a copy. "
+            'If it was changed on purpose, or by an older release, delete its "checksum" entry.'
+        )
+    return {key: entry for key, entry in value.items() if key != "checksum"}
+
+
+def write_json(path: Path, value: Mapping[str, Any], last_check: Callable[[], None] = lambda: None) -> None:
+    write_text(path, to_json(sealed(value), indent=2) + "\n", last_check)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return unsealed({**parse_json(read_limited(path, JSON_BYTES), path)}, path)
+    except (ValueError, TypeError):
+        raise DamagedError(f"{path} is damaged: it is no JSON object. Restore it from a copy.") from None
+
+
+# Other files that are written whole
+
+
+def write(path: Path, content: bytes | str) -> None:
     content = content.encode() if isinstance(content, str) else content
-    with replacing(path, last_check) as temporary:
+    with replacing(path) as temporary:
         temporary.write_bytes(content)
-        if not list_of(path).exists():
-            start_list(path, [content, *([path.read_bytes()] if path.exists() else [])])
-            return
-        with list_of(path).open("ab") as file:
-            file.write(entry_for(content))
-            file.flush()
-            os.fsync(file.fileno())
-
-
-def write_json(path: Path, value: Any, last_check: Callable[[], None] = lambda: None) -> None:
-    write(path, to_json(value, indent=2) + "\n", last_check)
+        unlisted = [path.read_bytes()] if path.exists() and not list_of(path).exists() else []
+        add_to_list(path, map(checksum_of, [*unlisted, content]))
 
 
 def check(path: Path, content: bytes | str) -> None:
@@ -92,14 +131,6 @@ def read_text(path: Path, most: int = JSON_BYTES) -> str:
         raise damaged(path, path, "is not text") from None
     check(path, text)
     return text
-
-
-def read_json(path: Path) -> Any:
-    text = read_text(path)
-    try:
-        return parse_json(text, path)
-    except ValueError:
-        raise DamagedError(f"{path} is damaged: it is not JSON. Restore it from a copy.") from None
 
 
 # A folder that others' code fills

@@ -16,8 +16,8 @@ from typing import Any
 import yaml
 
 from steadytrain.errors import DamagedError, UsageError
-from steadytrain.files import Lock, holds_anything, is_same_file, write_json, writing
-from steadytrain.limits import CONFIG_BYTES, JSON_BYTES, check_yaml, parse_json, parse_yaml, read_limited
+from steadytrain.files import Lock, holds_anything, is_same_file, read_json, write_json, writing
+from steadytrain.limits import CONFIG_BYTES, JSON_BYTES, check_yaml, parse_yaml, read_limited
 from steadytrain.runs import checksums
 from steadytrain.runs.ownership import Ownership
 
@@ -242,8 +242,7 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """run.json; empty before the run has begun."""
         try:
-            text = read_limited(self._record, JSON_BYTES)
-            record = parse_json(text, self._record)
+            record = read_json(self._record)
             check_format(record, self._record)
         except (FileNotFoundError, NotADirectoryError):
             return {}
@@ -251,8 +250,7 @@ class RunFolder:
             raise DamagedError(
                 f"{self._record} is damaged ({error}). Delete it, and a resume rebuilds it from the checkpoints."
             ) from error
-        checksums.check(self._record, text)
-        return record
+        return checksums.unsealed(record, self._record)
 
     def update(self, **fields: Any) -> None:
         with self._updating:

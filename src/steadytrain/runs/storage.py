@@ -3,7 +3,6 @@
 import copy
 import functools
 import hashlib
-import json
 import os
 import pickle
 import re
@@ -21,9 +20,10 @@ from steadytrain.boundary.packing import unpack
 from steadytrain.boundary.stored import Stored, is_sound
 from steadytrain.contracts import State
 from steadytrain.errors import DamagedError, UsageError
-from steadytrain.files import read_json, sha256, sync, to_json, write_json, writing
+from steadytrain.files import read_json, sha256, sync, writing
 from steadytrain.limits import LimitError
 from steadytrain.processes import Processes
+from steadytrain.runs import checksums
 from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format
 from steadytrain.tensors import is_sharded, tensors_in
 
@@ -60,10 +60,8 @@ def write_state(path: Path, state: State, summary: dict[str, Any], processes: Pr
             files = {f"shards/{file.name}": sha256(file) for file in partial.glob("shards/*")}
             files["shared.pt"] = _save(shared, partial / "shared.pt")
             files["ranks.pt"] = _save(ranks, partial / "ranks.pt")
-            manifest = json.loads(
-                to_json({"format_version": FORMAT_VERSION, **summary, "files": files, "frozen": frozen})
-            )
-            write_json(partial / "manifest.json", {**manifest, "checksum": _checksum(manifest)})
+            manifest = {"format_version": FORMAT_VERSION, **summary, "files": files, "frozen": frozen}
+            checksums.write_json(partial / "manifest.json", manifest)
             publish(partial, path)
     finally:
         if processes.is_main:
@@ -190,17 +188,11 @@ def _save(value: Any, path: Path) -> str:
     return hashing.digest.hexdigest()
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = read_json(path / "manifest.json")
         check_format(manifest, path / "manifest.json")
-        if manifest["checksum"] != _checksum(
-            {key: value for key, value in manifest.items() if key != "checksum"}
-        ):
+        if not checksums.is_sealed(manifest):
             raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum.")
         if any(name.startswith("/") or ".." in name for name in manifest["files"]) or not all(
             re.fullmatch("[0-9a-f]+", name) for name in manifest.get("frozen", ())

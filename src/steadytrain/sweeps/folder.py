@@ -205,6 +205,8 @@ class SweepFolder:
             )
         except UsageError as error:
             record = {"status": "failed", "reason": str(error)}
+        if not (record or path.exists()):
+            record = {"reason": "its folder is gone, or it has not begun"}
         if entry.get("failure") and record.get("status") not in ENDED:
             record |= {"status": "failed", "reason": entry["failure"]}
         return SweepJob(

@@ -40,6 +40,11 @@ def main(options: Namespace) -> None:
         raise UsageError(
             "predict needs a run on data=table or data=image_folder. For text, use generate; otherwise steadytrain.load."
         )
+    if output and run.data.would_read(options.output):
+        raise UsageError(
+            f"{options.output} would be taken for data, since it is in the run's data.path. "
+            "Nothing was written. Choose another folder."
+        )
     run.load(checkpoint := choose_checkpoint(run.folder, options.checkpoint), options.weights)
     added = ["prediction", *(f"probability_{name}" for name in classes or ())]
     with _opened(output) as file:

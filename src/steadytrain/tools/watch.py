@@ -9,9 +9,8 @@ from steadytrain.app.saved_config import read_config
 from steadytrain.errors import DamagedError, UsageError
 from steadytrain.files import to_json, writing
 from steadytrain.loggers import events
-from steadytrain.runs import Checkpoints, RunFolder, new_checkpoints
+from steadytrain.runs import Checkpoints, RunFolder, checksums, new_checkpoints
 from steadytrain.runs.catalog import read_score, score_path
-from steadytrain.runs.checksums import write_json
 from steadytrain.runs.folder import FINISHED
 from steadytrain.runs.watching import POLL_SECONDS
 from steadytrain.tools.saved_run import SavedRun
@@ -43,7 +42,8 @@ def main(options: Namespace) -> None:
             metrics = run.evaluate(split, checkpoint.step if options.save_arrays else None)
             position = {"step": checkpoint.step, "epoch": checkpoint.epoch}
             score = {**position, "checksum": checkpoint.checksum, "time": time.time(), "metrics": metrics}
-            write_json(score_path(folder, split, checkpoint.step), score)
+            # Its `checksum` is the checkpoint's, so its own is kept beside it.
+            checksums.write(score_path(folder, split, checkpoint.step), to_json(score, indent=2))
             curve.add(score)
             print(to_json(position | metrics), flush=True)
     _tidy(folder)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.images.finding import check_images, find_images, images_under, in_natural_order, warn_of
-from steadytrain.data.images.pictures import augmented, read_image, square_tensor
+from steadytrain.data.images.pictures import ENDINGS, augmented, read_image, square_tensor
 from steadytrain.data.labels import classes_to_use
 from steadytrain.data.locating import existing
 from steadytrain.data.map_stream import Fetcher, MapStream
@@ -164,6 +164,11 @@ class ImageFolder(Splitting, Data):
 
     def is_restored(self, split: str) -> bool:
         return bool(self._paths)
+
+    def would_read(self, path: Path) -> bool:
+        return path.suffix.lower() in ENDINGS and path.resolve().is_relative_to(
+            Path(str(self.path)).resolve()
+        )
 
     def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
         if encoding or decimal:

@@ -14,7 +14,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from steadytrain.data.locating import candidates, chosen_names, named_outright, visible_files
+from steadytrain.data.locating import (
+    SPLIT_WORDS,
+    candidates,
+    chosen_names,
+    name_parts,
+    named_outright,
+    visible_files,
+)
 from steadytrain.data.table import layout
 from steadytrain.data.table.cells import Cells, Stretch, joined, key_of
 from steadytrain.errors import UsageError
@@ -55,6 +62,14 @@ def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, 
                 f"{folder} has {split} files of several kinds. Choose with data.files.{split}=NAME."
             )
     return found
+
+
+def would_be_found(new: Path, folder: Path, files: Mapping[str, Any] | None) -> bool:
+    """Whether a new file would join the folder's splits, or leave it open which is the training file."""
+    if not (_is_table(new) and new.resolve().parent == folder.resolve()):
+        return False
+    named = {split for split, words in SPLIT_WORDS.items() if words & set(name_parts(new))}
+    return bool(named - chosen_names(files).keys()) or "train" not in candidates(folder, _is_table, files)
 
 
 def _is_table(path: Path) -> bool:

@@ -20,7 +20,7 @@ from steadytrain.data.table.batches import Features, Rows, RowStream, Texts
 from steadytrain.data.table.cells import Cells, NoSuchColumn, joined, key_of
 from steadytrain.data.table.fields import Field, Parser, fit_feature
 from steadytrain.data.table.parsing import Column
-from steadytrain.data.table.reading import TableFile, find_tables
+from steadytrain.data.table.reading import TableFile, find_tables, would_be_found
 from steadytrain.data.table.schema import Schema
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, replacing, write_json
@@ -265,6 +265,9 @@ class Table(Splitting, Data):
             numbers = cells.columns[key_of(_ROW)].to_numpy()
             self._splits[split] = Rows(self._inputs(cells), *self._schema.targets(cells), numbers)
         return split in self._splits
+
+    def would_read(self, path: Path) -> bool:
+        return self.path is not None and would_be_found(path, Path(self.path), self.files)
 
     def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
         if not path.is_file():
