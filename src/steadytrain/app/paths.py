@@ -54,7 +54,6 @@ def named_sources(config: Config) -> Iterator[tuple[str, Path]]:
 
 def refuse_folder_in_data(config: Config, run: Path) -> None:
     """The run's own files would become data: its plots a class of images, or train.log a training file."""
-    reads_subfolders = getattr(locate("data._target_", config["data"]["_target_"]), "reads_subfolders", True)
     for key, path in named_sources(config):
         if not (key.startswith("data.") and os.path.isdir(path)):
             continue
@@ -63,6 +62,9 @@ def refuse_folder_in_data(config: Config, run: Path) -> None:
         is_project = key != "data.path" and Path.cwd().is_relative_to(source)
         if is_project:
             continue
+        reads_subfolders = getattr(
+            locate("data._target_", config["data"].get("_target_")), "reads_subfolders", True
+        )
         links = links_in(source) if key == "data.path" and reads_subfolders else ()
         places = [source, *(link.resolve() for link in links if link.is_dir())]
         if any(map(inside.is_relative_to, places)) if reads_subfolders else inside == source:

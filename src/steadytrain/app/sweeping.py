@@ -62,7 +62,8 @@ class SweepStart(Callback):
                 log.warning("hydra.sweep.subdir has no effect: a job's folder is named by its overrides.")
             sweep = SweepFolder(config.hydra.sweep.dir)
             if not sweep.exists():
-                refuse_folder_in_data({"data": OmegaConf.to_container(config.data)}, sweep.path)
+                unresolved: Any = OmegaConf.to_container(config)
+                refuse_folder_in_data(unresolved, sweep.path)
             sweep.claim(bool(config.get("trust")))
         except (UsageError, WriteError) as error:
             sys.exit(
