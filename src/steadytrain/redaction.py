@@ -8,14 +8,14 @@ SHORTEST = 4  # a shorter value would be found everywhere
 
 # Names as `_snake_case` gives them. Only the ending counts, so password_file and tokenizer name no secret.
 _ALWAYS_SECRET = re.compile(
-    r"(secrets?|passw(or)?ds?|passphrase|credentials?|cookies?|authorization|(^|_)auth|(^|db_|user_)pass"
+    r"(secrets?|passw(or)?ds?|passphrase|credentials?|cookies?|authorization|(^|_)auth|(^|db_|user_)pass|_pwd"
     r"|(api|access|auth|secret|private|license|account|service|client|app|subscription|bearer|refresh"
     r"|hf|hub|openai|anthropic|aws|github|wandb|kaggle)_?(key|token)s?)$"
 )
 # These may also name an entry of a vocabulary, as pad_token does, so a value that is a plain word is none.
-_OFTEN_SECRET = re.compile(r"(^key|(^|_)(tokens?|pwd|pw|pat|sig|signature))$")
+_OFTEN_SECRET = re.compile(r"(^key|(^|_)(tokens?|pw|pat|sig|signature))$")
 _PLAIN_VALUE = re.compile(
-    r".{0,7}|.*[\s<\[].*|[/~.].*|.*/.*\.\w+|[A-Za-z]{1,15}(\d{0,4}[a-z]?[_.][A-Za-z]{1,15})*_?\d{0,4}", re.S
+    r".{0,7}|.*[\s<\[].*|[/~.].*|.*/.*\.\w+|[A-Za-z]{1,15}(\d{0,4}[a-z]?[_./][A-Za-z]{1,15})*_?\d{0,4}", re.S
 )
 # Most of these name a field or a layer, as sort_key does, so the value must be one that only a machine would make.
 _SELDOM_SECRET = re.compile(r"(?<!^target)(?<!^input)_(keys?|pass)$")
@@ -78,7 +78,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if name == "token" and re.fullmatch(r"[\w.+/=-]{8,}", value):  # as the Hub's libraries call theirs
         return True
-    if name in ("Pwd", "PWD") and value[0] != "/":  # in a connection string, and not the working folder
+    if name.lower() == "pwd" and value[0] not in "/~.":  # not the working folder
         return True
     if _OFTEN_SECRET.search(_snake_case(name)):
         return names_a_secret(name) or not _PLAIN_VALUE.fullmatch(value)

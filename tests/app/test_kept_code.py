@@ -154,6 +154,8 @@ def test_none_of_our_own_source_is_mistaken_for_a_secret():
         "URL = 'postgres://me:opensesame@db/x'",
         "wandb.login(key='" + "0a" * 20 + "')",
         "PEM = '-----BEGIN RSA PRIVATE KEY-----'",
+        "HEADERS = {'Authorization': 'Bearer made-up-4711-abc'}",
+        "URL = 'https://db.invalid/rows?token=made-up-4711-abc&page=2'",
         "connect('from-the-environment')",
     ],
 )
@@ -170,6 +172,8 @@ def test_a_secret_is_found(line, monkeypatch):
         "key = 'encoder.layers.0.attention.weight'",
         "password_variable = 'DB_PASSWORD'",
         "URL = f'postgres://{user}:{password}@db/x'",
+        "HEADERS = {'Authorization': f'Bearer {token}'}",
+        "rows.sort(key=first_2_letters_of)",
         "secretary = 'Someone'",
         "# The password: ask the team",
     ],

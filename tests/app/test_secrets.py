@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 import steadytrain
@@ -195,6 +196,8 @@ def test_fit_stores_none_from_an_override_or_an_object():
         "+data.model_key=Llama3-8B-Instruct",
         "+data.cache_key=resnet50Layer4Pooled",
         "+data.pwd=/tmp/work",
+        "+data.key=train/images",
+        "+data.options=[--user,lab,--no-auth,--verbose]",
         "+data.password_file=/home/me/passwords.txt",
         "+data.key=corpus/2020/train.parquet",
         "+model.secret_size=4096",
@@ -221,6 +224,8 @@ def test_ordinary_settings_stay(override):
         ("+data.header='X-API-Key: made-up-4711'", "made-up-4711"),
         ("""+data.options='{"password": "letmein"}'""", "letmein"),
         ("+data.options='--user lab --password letmein'", "letmein"),
+        ("+data.options=[--user,lab,--password,letmein]", "letmein"),
+        ("+data.db_pwd=Summer2024", "Summer2024"),
         ("+data.url='lab:letmein@tcp(host:3306)/db'", "letmein"),
         ("+data.url='Uid=lab;Pwd=letmein;'", "letmein"),
         ("+data.url=redis://:pw@host", "pw"),
@@ -234,7 +239,8 @@ def test_secrets_of_other_shapes_go(override, secret):
     os.environ["SERVICE_TOKEN"] = "exported-4711-abc"
     (hidden,) = hide_in_overrides([override])
     assert secret not in hidden
-    assert resolve(OmegaConf.from_dotlist([hidden])) == resolve(OmegaConf.from_dotlist([override]))
+    safe, given = (one.value() for one in OverridesParser.create().parse_overrides([hidden, override]))
+    assert resolve(OmegaConf.create({"value": safe})) == resolve(OmegaConf.create({"value": given}))
 
 
 def test_a_message_shows_no_password_that_the_config_never_had():

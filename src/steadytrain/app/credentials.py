@@ -21,6 +21,10 @@ _PATTERNS = [
         for word in (b"api_?key", b"access_(?:key|token)", b"auth_token", b"private_key")
     ),
     *(word + _IS.replace(b"[=:]", b"[=:,]") + _RANDOM_TEXT for word in (b"key", b"token")),
+    *(
+        word + rb"(?=[\w.~+/=%-]*\d)[\w.~+/=%-]{12,}[\"'&]"
+        for word in (b"bearer ", b"basic ", b"token=", b"key=")
+    ),
     rb"-----begin [a-z ]*private key",
     rb"://[^\s/:@\"'{]+:[^\s/@\"'{]+@",
     *(prefix + rb"(?=[a-z]*\d)[a-z\d]{20}" for prefix in (b"hf_", b"ghp_", b"sk-(?:[a-z]+-)?")),

@@ -45,6 +45,7 @@ def provenance(command: str | None, processes: int, device: torch.device) -> dic
     return {
         "time": now(),
         "command": command,
+        "working_folder": str(Path.cwd()),
         "git_commit": commit,
         "git_dirty": bool(_git("status", "--porcelain", "--untracked-files=no")) if commit else None,
         "versions": {

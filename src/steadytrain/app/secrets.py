@@ -87,6 +87,12 @@ def _exported_keys() -> dict[str, str]:
     }
 
 
+def _name_in(entries: list[Any], at: int) -> str:
+    """An entry is named by its place, or by the option before it, as in `[--password, VALUE]`."""
+    follows_option = at > 0 and str(entries[at - 1]).startswith("--") and "=" not in entries[at - 1]
+    return entries[at - 1][2:] if follows_option and not str(entries[at]).startswith("--") else str(at)
+
+
 def _with_references(node: Any, keys: Keys, exported: dict[str, str]) -> Any:
     """Returns plain values with each secret among them moved to the environment."""
     if keys in _COPIES_OF_OVERRIDES:
@@ -94,7 +100,9 @@ def _with_references(node: Any, keys: Keys, exported: dict[str, str]) -> Any:
     if isinstance(node, dict):
         return {name: _with_references(child, (*keys, str(name)), exported) for name, child in node.items()}
     if isinstance(node, list):
-        return [_with_references(child, (*keys, str(at)), exported) for at, child in enumerate(node)]
+        return [
+            _with_references(child, (*keys, _name_in(node, at)), exported) for at, child in enumerate(node)
+        ]
     if type(node) is int and len(str(node)) >= SHORTEST and names_a_secret(keys[-1]):
         return f"${{oc.decode:{_move_to_environment(str(node), keys)}}}"
     if not isinstance(node, str) or keys[-1] == "_target_" or len(node) < SHORTEST:

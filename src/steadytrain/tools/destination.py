@@ -7,6 +7,7 @@ import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import BinaryIO
 
@@ -99,12 +100,16 @@ class Destination:
 
 def _sources_of(run: RunFolder, with_patterns: bool) -> Iterator[tuple[Path, str]]:
     """Yields each file or folder that the run was made from, with words for what it is."""
-    for key, path in named_sources(run.settings()):
-        matches = [path] if os.path.exists(path) else []
+    starts = starts_in(run.record())
+    # A relative path meant one file where the run trained, and may mean another here.
+    folders = {"", *(start.get("working_folder", "") for start in starts)}
+    for (key, named), folder in product(named_sources(run.settings()), folders):
+        matches = [folder / named] if os.path.exists(folder / named) else []
         if with_patterns and not matches:
-            matches = list(map(Path, glob.glob(str(path), recursive=True)))
+            found = glob.glob(str(named), root_dir=folder or None, recursive=True)
+            matches = [Path(folder, match) for match in found]
         yield from ((match, f"the {key} of {run.path}") for match in matches)
-    if "code" in (starts_in(run.record()) or [{}])[-1]:
+    if starts and "code" in starts[-1]:
         with suppress(UsageError):  # a damaged listing is for those who need the code to report
             yield from (
                 (Path(one.home), f"code of {run.path}") for one in KeptCode.latest(run).files.values()
