@@ -68,12 +68,13 @@ def test_earlier_output_is_replaced_and_keeps_its_permissions(run):
 @pytest.mark.slow
 def test_a_relative_source_is_known_from_another_folder(monkeypatch):
     Path("points").mkdir()
-    Path("points/70.txt").write_text("whole")
+    for name in "70.txt", "features.pt":
+        Path("points", name).write_text("whole")
     own_data = ("data.train._target_=ordinary.OnDisk", "+data.train.root=points")
     train(*POINTS, *own_data, "trainer.max_epochs=1", "run_dir=run")
     monkeypatch.chdir("run")
-    assert "Nothing was written" in refused("export", ".", "../points/70.txt")
-    assert Path("../points/70.txt").read_text() == "whole"
+    assert "Nothing was written" in refused("export", ".", "../points/features.pt")
+    assert Path("../points/features.pt").read_text() == "whole"
 
 
 def test_in_a_folder_of_data_only_its_own_output_is_replaced():
