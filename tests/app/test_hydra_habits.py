@@ -32,6 +32,7 @@ def test_hydra_run_dir_is_the_runs_folder():
     assert sorted(os.listdir()) == ["here", "logs"]
 
 
+@pytest.mark.slow
 def test_a_config_file_may_set_it_and_run_dir_then_wins():
     mine = experiment("# @package _global_\nhydra: {run: {dir: 'logs/seed${seed}'}, job: {chdir: true}}")
     refused("train", *POINTS, "optimizer.lr=-1", *mine)
@@ -62,6 +63,7 @@ def test_with_chdir_each_job_of_a_sweep_trains_in_its_own_folder(how):
     assert not Path("sweep/sweep").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_chdir_until_it_is_turned_off():
     notes = Path("run/notes.txt")
     steadytrain.fit(*POINTS, *NOTING, "trainer.max_epochs=1", "run_dir=run")

@@ -112,6 +112,7 @@ def test_defaults_do_not_follow_a_bare_name():
     assert own["parallel"]["find_unused_parameters"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "rate"),
     [

@@ -73,6 +73,7 @@ def test_the_job_saves_at_slurms_signals_is_requeued_and_ends_with_0(submit):
     assert_same_run("straight", "a run")
 
 
+@pytest.mark.slow
 def test_its_exit_code_follows_the_record_that_this_job_has_written(submit, monkeypatch):
     def job_that_leaves(run):
         Path("run").mkdir(exist_ok=True)

@@ -61,6 +61,7 @@ def test_the_short_way_gives_the_same(among, bf16, monkeypatch):
         assert (one - other).norm() <= (0.03 if bf16 else 1e-5) * other.norm()
 
 
+@pytest.mark.slow
 def test_a_run_learns_resumes_and_serves_the_tools(monkeypatch):
     train(*RUN, SIGNALLER, "run_dir=run")
     assert values("run", "train/loss")[1] < values("run", "train/loss")[0]

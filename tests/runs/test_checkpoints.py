@@ -194,6 +194,7 @@ def test_a_dead_watcher_holds_nothing_back():
     assert checkpoint_steps("run") == [6, 36]
 
 
+@pytest.mark.slow
 def test_the_iterator_keeps_what_it_has_not_reached():
     trainer, seen = start_held(), []
     for checkpoint in new_checkpoints("run"):

@@ -38,6 +38,7 @@ def let_the_lease_lapse():
     os.utime(lease, (time.time() - LAPSE_SECONDS,) * 2)
 
 
+@pytest.mark.slow
 def test_a_run_warns_once_keeps_others_out_and_resumes_after_a_kill(holder):
     for machine in "first", "second":
         assert "Another process is using" in finished(on(machine, *RUN), 2)

@@ -60,6 +60,7 @@ def test_the_rounds_of_27_settings_take_a_ninth_of_the_steps():
     assert survivors(3, Fraction(99, 100)) == [2, 1]
 
 
+@pytest.mark.slow
 def test_the_winner_is_its_lone_run_and_no_step_is_repeated(halved):
     folder, summary = halved
     assert [step for _, step in choices(folder)] == ["", "10", "4", "4", "4", "4"]
@@ -89,6 +90,7 @@ def test_the_choices_are_those_that_whole_runs_give(halved):
         assert (float(row["mean"]), float(row["difference"])) == (own, own - winners)
 
 
+@pytest.mark.slow
 def test_repeating_it_starts_no_job_and_a_dropped_one_can_be_continued(halved):
     shutil.copytree(halved[0], "sweep")
     rate, trust = choices("sweep")[-2][0], "trust=true"

@@ -22,6 +22,7 @@ def _experiment(monkeypatch):
     Path("mine/experiment/mine.yaml").write_text(MINE)
 
 
+@pytest.mark.slow
 def test_no_job_is_launched_until_a_config_file_changes():
     sweep()
     before, said = leaderboard("sweep"), sweep()
