@@ -314,6 +314,12 @@ def drop_checksums(run):
         shutil.rmtree(folder)
 
 
+def drop_config_copy(run):
+    """After this, config.yaml is taken as it is."""
+    for name in ".config.yaml", ".checksums/.config.yaml":
+        Path(run, name).unlink(missing_ok=True)
+
+
 def write_table(path, rows=60):
     """Two numbers that give away a class. Returns the overrides that train on it."""
     cells = (f"{at % 3 + at % 7 / 20},{50 + 9 * (at % 3) + at % 5},{'abc'[at % 3]}\n" for at in range(rows))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from faults import cap_memory
-from helpers import POINTS, Process, checkpoint, command, fingerprint, refused, train
+from helpers import POINTS, Process, checkpoint, command, drop_config_copy, fingerprint, refused, train
 from steadytrain import limits
 from steadytrain.runs import checksums
 
@@ -108,7 +108,7 @@ HUGE = 2**33  # a sparse file
     ids=lambda value: str(value)[:20],
 )
 def test_past_a_limit_the_refusal_needs_little_memory(name, content, told, strangers):
-    (strangers / ".config.yaml").unlink()  # or the tools would read that
+    drop_config_copy(strangers)
     for path in strangers.glob(name):
         os.truncate(path, content) if content == HUGE else path.write_text(content)
     words = ("report", "run") if name == "metrics.jsonl" else ("export", "run", "w.pt")

@@ -13,6 +13,7 @@ from helpers import (
     SIGNALLER,
     assert_same_run,
     command,
+    drop_config_copy,
     fingerprint,
     lines,
     record,
@@ -283,5 +284,5 @@ def test_changed_data_is_refused_before_the_first_checkpoint_too():
     train(*POINTS, "optimizer.lr=1e30", "run_dir=run", expect=3)
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("size: 90", "size: 91"))
-    Path("run/.config.yaml").unlink()  # as in an older run, whose edit only the data's length shows
+    drop_config_copy("run")  # as in an older run, whose edit only the data's length shows
     assert "data has changed" in refused("train", "resume=run", "optimizer.lr=0.1")

@@ -104,5 +104,5 @@ def test_a_mistake_loses_no_file():
     for output in "old", "notes.txt":
         assert "is not a page" in refused("report", "old", "--output", output)
     assert "missing is not a run folder" in refused("report", "old", "missing")
-    assert "holds some" in refused("report", ".")
+    assert "Name the runs that it holds" in refused("report", ".")
     assert not list(Path().rglob("*.html"))

@@ -24,6 +24,7 @@ from helpers import (
 )
 from on_device import ROLLING_BACK
 from steadytrain import limits
+from steadytrain.errors import DamagedError
 from steadytrain.loggers.metrics import metrics_file, read_metrics
 from swept import jobs
 
@@ -148,6 +149,55 @@ def test_every_byte_of_a_log_counts():
         except Exception as error:
             assert "metrics.jsonl, line" in str(error)
     assert believed == [written]  # the last line break
+
+
+def test_lines_count_only_in_their_order_though_a_rewind_repeats_some():
+    log = metrics_file(Path("metrics.jsonl"))
+    one, two, other, three, four = (
+        {"axis": "step", "step": step, "epoch": 0, "loss": loss}
+        for step, loss in ((1, 0.5), (2, 0.5), (2, 0.4), (3, 0.5), (4, 0.5))
+    )
+    for stretch in (one, two, three), (other, three, four):
+        log.rewind(lambda line: line["step"] == 1)
+        for line in stretch:
+            log.append(line)
+    log.close()
+    assert list(log) == [one, other, three, four]
+    sound = log.path.read_text().splitlines(keepends=True)
+    for order in (0, 1, 1, 2, 3), (1, 0, 2, 3):
+        log.path.write_text("".join(sound[at] for at in order))
+        with pytest.raises(DamagedError, match=r"metrics\.jsonl, line"):
+            list(log)
+
+
+@pytest.mark.slow
+def test_a_sound_file_of_another_run_is_not_believed():
+    train("-m", *POINTS, "seed=0,1", "run_dir=sweep")
+    first, second = jobs("sweep")
+    last, score = Path("checkpoints/step_000000012"), command("evaluate", first).out
+    for name in last, Path("run.json"):
+        (first / name).rename("own")
+        (shutil.copytree if name == last else shutil.copy)(second / name, first / name)
+        for words in ("evaluate", first), ("export", first, "weights.pt"), ("train", f"resume={first}"):
+            assert f"{first / 'run.json'} are from different runs" in refused(*words)
+        assert "from different runs" in refused("train", *POINTS, "seed=0", f"run_dir={first}")
+        assert "from different runs" in command("report", "sweep").out
+        (first / name).rename(f"foreign_{name.name}")
+        Path("own").rename(first / name)
+    assert command("evaluate", first).out == score
+    shutil.rmtree("sweep/.jobs")
+    assert ".jobs/ is gone" in refused("report", "sweep")
+
+
+@pytest.mark.slow
+def test_without_its_copy_the_config_counts_only_if_it_is_unchanged():
+    train(*POINTS, "seed=0", "run_dir=run")
+    Path("run/.config.yaml").unlink()
+    command("evaluate", "run")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("seed: 0", "seed: 5", 1))
+    for words in ("verify", "run"), ("train", "resume=run", "trainer.max_epochs=3"):
+        assert ".config.yaml is damaged: it is missing" in refused(*words)
 
 
 @pytest.mark.slow

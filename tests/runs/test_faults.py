@@ -26,6 +26,7 @@ from helpers import (
     checkpoint,
     checkpoint_steps,
     command,
+    drop_config_copy,
     fingerprint,
     record,
     refused,
@@ -260,7 +261,7 @@ def test_a_strangers_config_runs_none_of_their_code(addition, paused):
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("  loss: null\n", f"  loss: {addition}\n"))
     assert "trust=true" in refused("train", "resume=run")
-    Path("run/.config.yaml").unlink()  # or the tools would pass over the edit
+    drop_config_copy("run")  # or the tools would pass over the edit
     assert "--trust" in refused("evaluate", "run")
     assert not Path("owned").exists()
 
@@ -268,7 +269,7 @@ def test_a_strangers_config_runs_none_of_their_code(addition, paused):
 def test_a_metric_cannot_hide_its_function_behind_its_name(paused):
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("metrics: {}", "metrics: {m.batch: {function: os.getpid}}"))
-    Path("run/.config.yaml").unlink()
+    drop_config_copy("run")
     assert "--trust" in refused("evaluate", "run")
 
 

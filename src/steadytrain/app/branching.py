@@ -157,6 +157,7 @@ def _inherit(history: History, step: int, branch: RunFolder, ready: Path) -> Non
             reason=None,
             provenance=starts[0],
             resumes=starts[1:],
+            origins=None,
             branch={
                 "parent": str(parent.path),
                 "step": step,

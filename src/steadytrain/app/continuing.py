@@ -34,6 +34,7 @@ def read_past(folder: RunFolder, resuming: bool) -> Past:
         return Past()
     if record.get("status") == "failed" and "provenance" not in record and not (has_state or resuming):
         return Past()  # it never got through start-up
+    folder.check_is_one_run()
     in_force = read_config(folder.standing_config)
     edits = differences(in_force, read_config(folder.config)) if folder.is_config_edited() else {}
     return Past(record, has_state, in_force, edits)

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -51,7 +52,9 @@ class JsonLines:
         with self.path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # a live run may add more, which the list then lacks
             entries = checksums.listed(self.path) or []
-            known, is_checked = set(entries), bool(entries)
+            # The lines come in the list's order, though a rewind has left some of its entries without a line.
+            last_place = {checksum: place for place, checksum in enumerate(entries)}
+            reached, is_checked = 0, bool(entries)
             lines = iter(lambda: file.readline(min(self._line_bytes + 1, size - file.tell())), b"")
             for number, line in enumerate(lines, 1):
                 if len(line) > self._line_bytes:
@@ -59,10 +62,12 @@ class JsonLines:
                         f"{self.path}, line {number},", f"it is longer than {self._line_bytes // 2**20} MB"
                     )
                 text, is_whole = line.rstrip(b"\r\n"), line.endswith(b"\n")
-                if not is_whole and checksums.checksum_of(text[:-1]) in known:
+                if not is_whole and checksums.checksum_of(text[:-1]) in last_place:
                     text = text[:-1]  # only its line break is damaged
                 record, checksum = None, checksums.checksum_of(text)
-                if checksum in known or not is_checked:
+                if is_listed := last_place.get(checksum, -1) >= reached:
+                    reached = entries.index(checksum, reached) + 1
+                if is_listed or not is_checked:
                     with suppress(*_UNREADABLE):
                         record = self._convert(json.loads(text))
                 if record is None and not (is_whole and (is_checked or file.tell() < size)):
@@ -82,9 +87,9 @@ class JsonLines:
                 elif stands(record):
                     file.write(text + b"\n")
                     kept.append(checksums.checksum_of(text))
-            known = set(checksums.listed(self.path) or ())
-            unlisted = [checksum for checksum in kept[:-1] if checksum not in known]
-            checksums.add_to_list(self.path, unlisted + kept[-1:])  # both end with the same line
+            remaining = iter(checksums.listed(self.path) or ())
+            unlisted = list(dropwhile(lambda checksum: checksum in remaining, kept))
+            checksums.add_to_list(self.path, unlisted or kept[-1:])  # both end with the same line
             if damaged:
                 self._set_aside(damaged)
         with writing(self.path):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -120,7 +121,7 @@ class Checkpoints(Ranks):
 
         def write() -> None:
             before()
-            storage.write_state(path, state, summary, self._writers)
+            storage.write_state(path, state, summary | self._origin, self._writers)
             if not self.processes.is_main:
                 return
             if (
@@ -134,6 +135,12 @@ class Checkpoints(Ranks):
                 tidy()
 
         self._writing = self._thread.submit(write)
+
+    @cached_property
+    def _origin(self) -> dict[str, str]:
+        """What marks a manifest as this run's."""
+        origins = self.processes.is_main and self.folder.record().get("origins")
+        return {"origin": origins[-1]} if origins else {}
 
     def wait(self) -> None:
         pending, self._writing = self._writing, None

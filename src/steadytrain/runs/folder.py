@@ -126,7 +126,14 @@ class RunFolder:
     @property
     def standing_config(self) -> Path:
         """The config with which the run last trained. An edit to config.yaml counts once a resume has applied it."""
-        return self.config_in_force if self.config_in_force.exists() else self.config
+        if self.config_in_force.exists():
+            return self.config_in_force
+        if known := checksums.listed(self.config_in_force):
+            with suppress(OSError, UnicodeError):  # whoever reads it will say so
+                if checksums.checksum_of(read_limited(self.config, CONFIG_BYTES).encode()) not in known:
+                    problem = "is missing, and config.yaml differs from it"
+                    raise checksums.damaged(self.config_in_force, self.config_in_force, problem)
+        return self.config
 
     def settings(self) -> dict[str, Any]:
         """Reads the standing config quickly, for those who build nothing from it."""
@@ -234,7 +241,7 @@ class RunFolder:
                 )
             raise UsageError(f"{folder.path} is not a run folder: it has no config.yaml.")
         folder.check_links(trust)
-        folder.record()
+        folder.check_is_one_run()
         if not to_resume:
             folder.check_record_is_there()
         return folder
@@ -270,6 +277,25 @@ class RunFolder:
     def check_record_is_there(self) -> None:
         if not self._record.exists() and step_folders(self.checkpoints):
             raise DamagedError(f"{self._record} is missing. A resume rebuilds it from the checkpoints.")
+
+    def origins(self) -> dict[Path, str]:
+        """Returns the mark of the run that wrote each checkpoint. Older releases left none."""
+        found = {}
+        for path in step_folders(self.checkpoints).values():
+            with suppress(OSError, KeyError, UsageError):  # whoever needs a damaged one will name it
+                found[path] = checksums.read_json(path / "manifest.json")["origin"]
+        return found
+
+    def check_is_one_run(self) -> None:
+        """A checkpoint or a run.json from another run matches its own checksum, so only the other can tell."""
+        if not (own := self.record().get("origins")):
+            return
+        for path, origin in self.origins().items():
+            if origin not in own:
+                raise DamagedError(
+                    f"{path} and {self._record} are from different runs. Restore the wrong one from a copy, "
+                    "or move it away. To start from another run's weights, use init_from=RUN."
+                )
 
     def log_sizes(self) -> dict[str, int]:
         return {path.name: path.stat().st_size for path in (self.metrics, self.media) if path.exists()}

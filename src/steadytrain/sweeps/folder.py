@@ -199,6 +199,7 @@ class SweepFolder:
         check_format(entry, self._entry_of(path))
         try:
             folder.check_record_is_there()
+            folder.check_is_one_run()
             # A refused command does not undo what a job had already done.
             record = folder.record() or (
                 {"status": "failed", "reason": entry["error"]} if entry["error"] else {}

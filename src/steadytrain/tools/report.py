@@ -54,7 +54,8 @@ def _check_replaceable(output: Path, is_named: bool) -> None:
 
 def _run_at(path: Path, trust: bool) -> RunFolder:
     if not RunFolder(path).config.exists() and any(path.glob("*/run.json")):
-        raise UsageError(f"{path} is not a run, but holds some. Name them, as in {path / '*'}.")
+        what = "a sweep whose .jobs/ is gone" if (path / "multirun.yaml").exists() else "not a run"
+        raise UsageError(f"{path} is {what}. Name the runs that it holds, as in {path / '*'}.")
     return RunFolder.existing(path, trust)
 
 
