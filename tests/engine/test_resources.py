@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -37,6 +38,19 @@ def test_after_running_out_of_memory_the_rerun_has_room():
     said = train(*OWN, "model._target_=heavy.ShortOfMemory", "run_dir=run", expect=1).err
     assert "could not be saved" not in said
     assert checkpoint_steps("run")[-1] == 9
+
+
+def test_the_rerun_lets_a_save_on_a_slow_disk_finish(monkeypatch):
+    sync, delays = os.fsync, [1.0]
+
+    def slow_at_first(descriptor):
+        sync(descriptor)
+        if delays and threading.current_thread().name.startswith("checkpoint"):
+            time.sleep(delays.pop())
+
+    monkeypatch.setattr(os, "fsync", slow_at_first)
+    train(*OWN, "model._target_=heavy.ShortOfMemory", "run_dir=run", expect=1)
+    assert checkpoint_steps("run") == [6, 9]
 
 
 @slow

@@ -532,6 +532,7 @@ class Trainer:
 
     def rewind_metrics(self) -> None:
         if self.is_saving and self.parallel.processes.is_main:
+            self.checkpoints.wait()  # a save in hand syncs the files that this closes
             self.metrics_log.rewind(self.progress.has_logged, self.progress.step)
 
     # Before and after the loop
