@@ -77,6 +77,21 @@ def test_a_relative_source_is_known_from_another_folder(monkeypatch):
     assert Path("../points/features.pt").read_text() == "whole"
 
 
+@pytest.mark.slow
+def test_the_sources_are_known_in_a_project_that_has_moved():
+    Path("project").mkdir()
+    train(*write_table("project/rows.csv"), "trainer.max_epochs=1", "run_dir=project/outputs/run")
+    write_table("new.csv", 5)
+    Path("project").rename("moved")
+    before = fingerprint(".")
+    assert "Nothing was written" in refused(
+        "predict", "moved/outputs/run", "new.csv", "--output", "moved/rows.csv"
+    )
+    assert fingerprint(".") == before
+    for _ in range(2):
+        command("predict", "moved/outputs/run", "new.csv", "--output", "moved/answers.csv")
+
+
 def test_in_a_folder_of_data_only_its_own_output_is_replaced():
     draw_bars("bars", 4)
     train("data=image_folder", "data.path=bars", *COMMON, "trainer.max_epochs=1", "run_dir=run")

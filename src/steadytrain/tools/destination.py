@@ -100,17 +100,19 @@ class Destination:
 
 def _sources_of(run: RunFolder, with_patterns: bool) -> Iterator[tuple[Path, str]]:
     """Yields each file or folder that the run was made from, with words for what it is."""
-    starts = starts_in(run.record())
-    # A relative path meant one file where the run trained, and may mean another here.
-    folders = {"", *(start.get("working_folder", "") for start in starts)}
-    for (key, named), folder in product(named_sources(run.settings()), folders):
-        matches = [folder / named] if os.path.exists(folder / named) else []
-        if with_patterns and not matches:
-            found = glob.glob(str(named), root_dir=folder or None, recursive=True)
-            matches = [Path(folder, match) for match in found]
-        yield from ((match, f"the {key} of {run.path}") for match in matches)
+    starts, settings = starts_in(run.record()), run.settings()
+    named = [(path, f"the {key} of {run.path}") for key, path in named_sources(settings)]
     if starts and "code" in starts[-1]:
         with suppress(UsageError):  # a damaged listing is for those who need the code to report
-            yield from (
-                (Path(one.home), f"code of {run.path}") for one in KeptCode.latest(run).files.values()
-            )
+            named += [(Path(one.home), f"code of {run.path}") for one in KeptCode.latest(run).files.values()]
+    # A relative path meant one file where the run trained, and may mean another here.
+    folders = {"", *(start.get("working_folder", "") for start in starts)}
+    trained_in = os.path.abspath(settings.get("run_dir") or run.path)
+    for (path, role), folder in product(named, folders):
+        # The project may have been moved or copied as a whole, with the run and its sources in it.
+        from_run = os.path.relpath(folder / path, trained_in)
+        for base, place in (folder, str(path)), (str(run.path), from_run):
+            matches = [place] if os.path.exists(Path(base, place)) else []
+            if with_patterns and not matches:
+                matches = glob.glob(place, root_dir=base or None, recursive=True)
+            yield from ((Path(base, match), role) for match in matches)
