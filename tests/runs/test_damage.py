@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -187,6 +188,26 @@ def test_a_sound_file_of_another_run_is_not_believed():
     assert command("evaluate", first).out == score
     shutil.rmtree("sweep/.jobs")
     assert ".jobs/ is gone" in refused("report", "sweep")
+
+
+@pytest.mark.slow
+def test_nor_is_one_of_another_copy_or_another_step():
+    train(*POINTS, "until=3", "run_dir=run")
+    shutil.copytree("run", "early")
+    shutil.copytree("run", "other")
+    train("resume=run")
+    train("resume=other", "trust=true", "optimizer.lr=0.5")
+    last = "checkpoints/step_000000012"
+    for source, name, told in (
+        (f"other/{last}", last, "different copies of one"),
+        ("early/run.json", "run.json", "different copies of one"),
+        ("run/checkpoints/step_000000006", last, "holds the files of step 6"),
+    ):
+        shutil.copytree("run", "mixed")
+        copy = shutil.copy if name == "run.json" else partial(shutil.copytree, dirs_exist_ok=True)
+        copy(source, Path("mixed", name))
+        assert told in refused("evaluate", "mixed", "--trust", "--checkpoint", "12")
+        shutil.rmtree("mixed")
 
 
 @pytest.mark.slow

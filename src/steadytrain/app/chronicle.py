@@ -100,9 +100,9 @@ class Chronicle:
                 here["initial_weights"] = str(job.initial_weights)
             here["data_checksums"] = redacted_values(trainer.data.checksums())
             fields = {"provenance": here, "resumes": []}
-        if not self.past.record.get("origins"):
-            # A branch, or a run whose record is rebuilt, takes on the checkpoints that are there.
-            fields["origins"] = [*sorted(set(folder.origins().values())), os.urandom(8).hex()]
+        # A branch, or a run whose record is rebuilt, takes on the checkpoints that are there.
+        earlier = self.past.record.get("origins") or sorted(set(folder.origins().values()))
+        fields["origins"] = [*earlier, os.urandom(8).hex()]  # for each start, as copies of a run may part
         if not job.owns_process:
             fields["undriven"] = trainer.bindings.undriven
         folder.update(status="running", reason=None, log_sizes=None, **standing(trainer), **fields)

@@ -138,7 +138,7 @@ class Checkpoints(Ranks):
 
     @cached_property
     def _origin(self) -> dict[str, str]:
-        """What marks a manifest as this run's."""
+        """What marks a manifest as written since this start of this run."""
         origins = self.processes.is_main and self.folder.record().get("origins")
         return {"origin": origins[-1]} if origins else {}
 

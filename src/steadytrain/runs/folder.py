@@ -279,7 +279,7 @@ class RunFolder:
             raise DamagedError(f"{self._record} is missing. A resume rebuilds it from the checkpoints.")
 
     def origins(self) -> dict[Path, str]:
-        """Returns the mark of the run that wrote each checkpoint. Older releases left none."""
+        """Returns the mark of the start that wrote each checkpoint. Older releases left none."""
         found = {}
         for path in step_folders(self.checkpoints).values():
             with suppress(OSError, KeyError, UsageError):  # whoever needs a damaged one will name it
@@ -293,8 +293,8 @@ class RunFolder:
         for path, origin in self.origins().items():
             if origin not in own:
                 raise DamagedError(
-                    f"{path} and {self._record} are from different runs. Restore the wrong one from a copy, "
-                    "or move it away. To start from another run's weights, use init_from=RUN."
+                    f"{path} and {self._record} are from different runs, or from different copies of one. "
+                    "Restore the wrong one, or move it away. To start from another run's weights, use init_from=RUN."
                 )
 
     def log_sizes(self) -> dict[str, int]:

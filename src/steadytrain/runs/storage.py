@@ -24,7 +24,7 @@ from steadytrain.files import read_json, sha256, sync, writing
 from steadytrain.limits import LimitError
 from steadytrain.processes import Processes
 from steadytrain.runs import checksums
-from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format
+from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_name
 from steadytrain.tensors import is_sharded, tensors_in
 
 # In shared.pt, a tensor that lies in the run's frozen/ is the list [_FROZEN, its file, dtype, shape, owner].
@@ -194,6 +194,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
         check_format(manifest, path / "manifest.json")
         if not checksums.is_sealed(manifest):
             raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum.")
+        if re.fullmatch(_STEP, path.name) and path.name != step_name(manifest["step"]):
+            raise DamagedError(f"{path} is damaged: it holds the files of step {manifest['step']}.")
         if any(name.startswith("/") or ".." in name for name in manifest["files"]) or not all(
             re.fullmatch("[0-9a-f]+", name) for name in manifest.get("frozen", ())
         ):
