@@ -165,6 +165,16 @@ def test_a_resume_takes_it_from_the_variable_that_it_names_or_typed_again():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("again", [["resume=run"], ["branch=run@3", "run_dir=branch"]])
+def test_a_setting_that_was_a_secret_is_one_again_whatever_its_name(again):
+    train(*REMOTE, f"+data.train.login=${{oc.env:UNSET_TOKEN,{SECRET}}}", "until=3", "run_dir=run")
+    said = train(*again, f"data.train.login={SECRET}").err
+    assert "Remote got its secret" in said
+    assert SECRET not in said
+    assert holding(SECRET) == []
+
+
+@pytest.mark.slow
 def test_swept_secrets_stay_apart():
     train("-m", *REMOTE, f"+data.train.api_key={SECRET},another-key-1", "run_dir=sweep")
     assert sorted("got its secret" in (job / "train.log").read_text() for job in jobs("sweep")) == [

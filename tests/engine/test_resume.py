@@ -286,3 +286,9 @@ def test_changed_data_is_refused_before_the_first_checkpoint_too():
     config.write_text(config.read_text().replace("size: 90", "size: 91"))
     drop_config_copy("run")  # as in an older run, whose edit only the data's length shows
     assert "data has changed" in refused("train", "resume=run", "optimizer.lr=0.1")
+
+
+@pytest.mark.parametrize("key", ["resume", "branch", "replay"])
+def test_an_unset_shell_variable_starts_no_new_run(key):
+    assert f"{key}= names no folder" in refused("train", *POINTS, f"{key}=")
+    assert not list(Path().iterdir())

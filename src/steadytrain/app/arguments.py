@@ -149,6 +149,8 @@ class Arguments:
     def start_from_saved_config(self) -> Config | None:
         """For `resume`, `branch` and `replay`, makes the saved config the one that Hydra composes, and returns it."""
         resume, replay, trust = self.value("resume"), self.value("replay"), self.is_on("trust")
+        if empty := [key for key in ("resume", "branch", "replay") if self.value(key) == ""]:
+            raise UsageError(f"{empty[0]}= names no folder. Is a shell variable unset?")
         if len(given := [key for key in ("resume", "branch", "replay") if self.value(key)]) > 1:
             raise UsageError(f"{given[0]} and {given[1]} exclude each other.")
         if (resume or replay) and self.is_sweep:
@@ -208,8 +210,10 @@ class Arguments:
         saved["policy"] = entries(saved, "policy")
         first_command = (record.get("provenance", {}).get("command") or "").replace("'", "").split()
         defaults: list[Any] = [{"policy": []}, "hydra_settings", "_self_"]
-        overrides = []
-        for override in self.overrides:
+        overrides, safe = [], hide_in_overrides(self.overrides, saved)
+        hidden = {key_of(one): one for one in safe if one not in self.overrides}
+        self.words = [hidden.get(key_of(word), word) for word in self.words]
+        for override in safe:
             key, _, value = override.lstrip("+").partition("=")
             if key == "parallel":
                 saved.pop("parallel", None)

@@ -129,9 +129,9 @@ def _hand_to_hydra(arguments: Arguments, invocation: Invocation, conf: Path) -> 
     invocation.program = shlex.join(
         [*program, *(flag for flag in arguments.flags if flag not in ("-m", "--multirun"))]
     )
-    invocation.command = shlex.join([*program, *sys.argv[1:]])
     invocation.overridden, invocation.flags = tuple(map(key_of, arguments.overrides)), tuple(arguments.flags)
     invocation.saved_keys = tuple(arguments.start_from_saved_config() or ())
+    invocation.command = shlex.join([*program, *arguments.words])
     register_resolvers(invocation)
     sys.argv[1:] = [
         *arguments.overrides,

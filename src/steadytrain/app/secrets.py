@@ -125,9 +125,18 @@ def _with_references(node: Any, keys: Keys, exported: dict[str, str]) -> Any:
     return text
 
 
-def hide_in_overrides(overrides: list[str]) -> list[str]:
-    """Returns a command's overrides with a reference for each secret. Hydra stores them in many places."""
+def hide_in_overrides(overrides: list[str], saved: Any = None) -> list[str]:
+    """Returns a command's overrides with a reference for each secret. Hydra stores them in many places.
+
+    A setting that was a secret in the `saved` config is one again, whatever it looks like.
+    """
     parser, exported = OverridesParser.create(), _exported_keys()
+    were_secret = {keys for keys, text in texts_in(saved) if _REFERENCE.fullmatch(text)}
+
+    def made_safe(value: Any, keys: Keys) -> Any:
+        if keys in were_secret and isinstance(value, str) and "${" not in value:
+            return _move_to_environment(value, keys)
+        return _with_references(value, keys, exported)
 
     def hidden(word: str) -> str:
         try:
@@ -141,9 +150,7 @@ def hide_in_overrides(overrides: list[str]) -> list[str]:
             ]
         else:
             values = [] if override.is_sweep_override() else [override.value()]
-        safe = [
-            _with_references(value, tuple(override.key_or_group.split(".")), exported) for value in values
-        ]
+        safe = [made_safe(value, tuple(override.key_or_group.split("."))) for value in values]
         is_guess = not names_a_secret(key.rpartition(".")[2])
         if is_guess and len(set(map(repr, without_variable_names(safe)))) < len(set(map(repr, values))):
             raise UsageError(
