@@ -26,7 +26,8 @@ from steadytrain.runs.code import KeptCode
 
 log = logging.getLogger(__name__)
 
-_ONE_PATH = ("run_dir", "resume", "branch", "replay")
+_FROM_SAVED = ("resume", "branch", "replay")
+_ONE_PATH = ("run_dir", *_FROM_SAVED)
 _SWEEPABLE_PATHS = ("init_from", "data.path", "data.target", "model.name")
 _FIXED_GROUPS = (
     "experiment",
@@ -149,9 +150,9 @@ class Arguments:
     def start_from_saved_config(self) -> Config | None:
         """For `resume`, `branch` and `replay`, makes the saved config the one that Hydra composes, and returns it."""
         resume, replay, trust = self.value("resume"), self.value("replay"), self.is_on("trust")
-        if empty := [key for key in ("resume", "branch", "replay") if self.value(key) == ""]:
+        if empty := [key for key in _FROM_SAVED if self.value(key) == ""]:
             raise UsageError(f"{empty[0]}= names no folder. Is a shell variable unset?")
-        if len(given := [key for key in ("resume", "branch", "replay") if self.value(key)]) > 1:
+        if len(given := [key for key in _FROM_SAVED if self.value(key)]) > 1:
             raise UsageError(f"{given[0]} and {given[1]} exclude each other.")
         if (resume or replay) and self.is_sweep:
             raise UsageError(
@@ -206,14 +207,20 @@ class Arguments:
         check_usable(kept, self.is_on("trust"), "trust=true")
         return kept
 
+    def _hide_secrets_of(self, saved: Config) -> None:
+        """Hides the secrets that `parse` could not know as such, since only the saved config shows it."""
+        safe = hide_in_overrides(self.overrides, saved)
+        hidden = {key_of(one): one for one in safe if one not in self.overrides}
+        self.words = [hidden.get(key_of(word), word) for word in self.words]
+        self.overrides = safe
+
     def _compose_from(self, saved: Config, record: dict[str, Any], kind: str = "resume") -> None:
         saved["policy"] = entries(saved, "policy")
         first_command = (record.get("provenance", {}).get("command") or "").replace("'", "").split()
         defaults: list[Any] = [{"policy": []}, "hydra_settings", "_self_"]
-        overrides, safe = [], hide_in_overrides(self.overrides, saved)
-        hidden = {key_of(one): one for one in safe if one not in self.overrides}
-        self.words = [hidden.get(key_of(word), word) for word in self.words]
-        for override in safe:
+        self._hide_secrets_of(saved)
+        overrides = []
+        for override in self.overrides:
             key, _, value = override.lstrip("+").partition("=")
             if key == "parallel":
                 saved.pop("parallel", None)

@@ -102,7 +102,8 @@ class Chronicle:
             fields = {"provenance": here, "resumes": []}
         # A branch, or a run whose record is rebuilt, takes on the checkpoints that are there.
         earlier = self.past.record.get("origins") or sorted(set(folder.origins().values()))
-        fields["origins"] = [*earlier, os.urandom(8).hex()]  # for each start, as copies of a run may part
+        # Each start gets its own, so that two copies of a run that train on separately can be told apart.
+        fields["origins"] = [*earlier, os.urandom(8).hex()]
         if not job.owns_process:
             fields["undriven"] = trainer.bindings.undriven
         folder.update(status="running", reason=None, log_sizes=None, **standing(trainer), **fields)

@@ -87,6 +87,7 @@ class JsonLines:
                 elif stands(record):
                     file.write(text + b"\n")
                     kept.append(checksums.checksum_of(text))
+            # Each `in` uses the list up to its match, so lines count as listed only while they keep its order.
             remaining = iter(checksums.listed(self.path) or ())
             unlisted = list(dropwhile(lambda checksum: checksum in remaining, kept))
             checksums.add_to_list(self.path, unlisted or kept[-1:])  # both end with the same line
