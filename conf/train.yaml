@@ -30,18 +30,19 @@ trust: false     # lets a saved config name any code
 trainer:
   _target_: steadytrain.engine.Trainer
   # The run ends at whichever limit comes first; null for none.
-  max_epochs: ${if_pretrained:3,10}
+  max_epochs: ${if_max_steps:null,${.default_epochs}}
   max_steps: null
+  default_epochs: ${if_pretrained:3,10}  # the data's file may set another
   steps_per_epoch: null  # default: an epoch is a pass over the data
   log_every: 50
   log_samples: 3         # texts that a language or translation model writes after each epoch
   accumulate: 1          # batches per step
-  clip_norm: null        # each optimizer's file sets one
+  clip_norm: null        # the optimizer's file may set one
   device: auto           # auto, cpu, cuda, cuda:N, mps
   precision: fp32        # fp32, bf16, fp16; auto is bf16 where the hardware has it
   compile: false
   threads: null          # default: torch's choice
-  deterministic: false   # deterministic GPU kernels, which exact resume needs there; warn allows the others
+  deterministic: auto    # deterministic kernels where torch has them; true refuses the others; false
   tf32: null             # true, false; default: torch's, on for convolutions and recurrent layers only
   validate: true
   validate_every: null      # also every so many steps, as val/loss_step and so on

@@ -6,12 +6,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from steadytrain.contracts import Output, Task
+from steadytrain.contracts import Mean, Output, Task
 
 
 class OwnLoss(Task):
     def step(self, model, batch):
-        return Output(*model.loss(*batch))
+        total, count = model.loss(*batch)
+        return Mean(total / count, count) if hasattr(model, "mixes_samples") else Output(total, count)
 
 
 def summed(logits, y):
@@ -36,6 +37,8 @@ class VAE(nn.Module):
 
 
 class Contrastive(nn.Module):
+    mixes_samples = True
+
     def __init__(self):
         super().__init__()
         self.project, self.log_scale = nn.Linear(4, 4), nn.Parameter(torch.zeros(()))
@@ -47,6 +50,8 @@ class Contrastive(nn.Module):
 
 class MomentumQueue(nn.Module):
     """As MoCo: `forward` moves a frozen copy, and a queue that `state_dict` leaves out."""
+
+    mixes_samples = True
 
     def __init__(self):
         super().__init__()
@@ -88,6 +93,8 @@ class SparseEmbeddings(nn.Module):
 class Experts(nn.Module):
     """Each step leaves some experts without a gradient."""
 
+    mixes_samples = True
+
     def __init__(self):
         super().__init__()
         self.router, self.experts = nn.Linear(4, 12), nn.ModuleList(nn.Linear(4, 3) for _ in range(12))
@@ -103,6 +110,8 @@ class Experts(nn.Module):
 
 class Graph(nn.Module):
     """The batch is one sparse graph, of which only some nodes are labelled."""
+
+    mixes_samples = True
 
     def __init__(self):
         super().__init__()

@@ -160,8 +160,8 @@ class Mistaken(Update):
             step.gradients()
             step.parameters()[0].grad += torch.randn(8, 4)
             step.apply()
-        elif self.mistake == "bare loss":
-            step.gradients(lambda model, batch: model(batch[0]).mean())
+        elif self.mistake == "float loss":
+            step.gradients(lambda model, batch: model(batch[0]).mean().item())
         return None
 
 

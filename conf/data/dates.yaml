@@ -20,4 +20,4 @@ task:
   scores: [exact_match]
   label_smoothing: 0.1
 trainer:
-  max_epochs: 5
+  default_epochs: 5

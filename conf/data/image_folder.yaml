@@ -17,4 +17,4 @@ data:
   split_seed: null      # default: 0, whatever `seed` is
   sampler: null         # balanced, weighted
 trainer:
-  max_epochs: ${if_pretrained:3,20}
+  default_epochs: ${if_pretrained:3,20}

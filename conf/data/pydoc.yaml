@@ -12,4 +12,4 @@ data:
   variable_windows: ${if_model:[AWDLSTM],true,false}
   shuffle: ${if_pretrained:true,${if_model:[Transformer],true,false}}  # only for models that carry no state
 trainer:
-  max_epochs: ${if_pretrained:1,24}
+  default_epochs: ${if_pretrained:1,24}

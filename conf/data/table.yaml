@@ -28,4 +28,4 @@ data:
   split_seed: null      # default: 0, whatever `seed` is
   sampler: null         # balanced, weighted
 trainer:
-  max_epochs: ${if_pretrained:3,30}
+  default_epochs: ${if_pretrained:3,30}

@@ -19,11 +19,10 @@ from steadytrain.app.borrowing import borrowed_process
 from steadytrain.app.building import build
 from steadytrain.app.checking import interpolated_keys, resolve
 from steadytrain.app.components import Config, timeout_in
-from steadytrain.app.composing import compose_config
+from steadytrain.app.composing import compose_config, settle
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
 from steadytrain.app.lazy import lazy_names, materialise
-from steadytrain.app.origins import trace_origins
 from steadytrain.app.resolvers import register_resolvers
 from steadytrain.app.saved_config import read_config
 from steadytrain.app.script import ROOT, load_script
@@ -44,6 +43,8 @@ from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
 from steadytrain.runs.snapshots import Copier
 from steadytrain.runs.storage import read_manifest, scored_weights
+from steadytrain.state.loans import noting_changes, take_back
+from steadytrain.state.snapshot import Snapshot
 from steadytrain.tools.saved_run import SavedRun
 
 
@@ -105,14 +106,19 @@ class Run:
         model, task = saved.model, saved.task
         with borrowed_process():
             saved.check_split(split)
-            present, replaced = _state_of(model, task), apply_attributes(attributes, model=model, task=task)
+            objects = saved.objects
+            present, found = _state_of(model, task), Snapshot(objects)
             try:
+                for one in objects.values():
+                    take_back(one)
                 # The state would not fit another class of task than the run's.
-                load_for_scoring(model, task if saved.has_its_task else None, state, state["shared"]["model"])
+                its_task = task if saved.has_its_task else None
+                load_for_scoring(model, its_task, objects, state, state["shared"]["model"])
+                apply_attributes(attributes, model=model, task=task)
                 return saved.evaluate(split)
             finally:
-                load_for_scoring(model, task, present, present["shared"]["model"])
-                apply_attributes(replaced, model=model, task=task)
+                load_for_scoring(model, task, {}, present, present["shared"]["model"])
+                found.put_back()
 
     def history(self, tag: str) -> list[float]:
         """Each value that was logged under the tag."""
@@ -176,11 +182,11 @@ def fit(
         saved_keys = arguments.start_from_saved_config() or ()
         register_resolvers(invocation)
         cfg = compose_config(arguments, ROOT / "conf")
-        origins, config = trace_origins(cfg, arguments.overrides, invocation), resolve(cfg)
+        secrets, config = settle(cfg, arguments.overrides, invocation), resolve(cfg)
         processes = connect(timeout_in(config))
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
         with _lending(objects, config, RunFolder(str(path))):
-            job = Job(config, Path(str(path)), processes, invocation, origins)
+            job = Job(config, Path(str(path)), processes, invocation, secrets)
             job.execute(load_script("train").train, {*interpolated_keys(cfg), *saved_keys})
     run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
     if model is not None and step_folders(job.folder.checkpoints):
@@ -249,6 +255,8 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
             "parallel=fsdp would take your model object apart. Name its class in the config instead."
         )
     model = objects.get("model", nn.Module())
+    if step_folders(folder.checkpoints) or config.get("branch"):  # the weights will be replaced too
+        take_back(model)
     with suppress(UsageError):  # the folder may hold a run of another model, which the job refuses
         apply_attributes(folder.record().get("undriven", {}), model=objects.get("model"))
     for key, content in sorted(objects.items(), key=lambda item: item[0] == "model"):
@@ -262,9 +270,11 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
     before = _state_of(model, spared=frozen_tensors(model))
     trainable = {one: one.requires_grad for one in model.parameters()}
     try:
-        yield
+        with noting_changes(objects):
+            yield
     finally:
         for parameter, flag in trainable.items():
             parameter.requires_grad, parameter.grad = flag, None
         if not step_folders(folder.checkpoints):  # so that repeating the call starts where this one did
-            load_for_scoring(model, None, before, before["shared"]["model"])
+            take_back(model)
+            load_for_scoring(model, None, {}, before, before["shared"]["model"])

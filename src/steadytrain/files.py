@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import re
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -233,3 +234,12 @@ def _release_inherited_locks() -> None:
 
 
 os.register_at_fork(after_in_child=_release_inherited_locks)
+
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_installed(path: Any) -> bool:
+    """Returns whether the file belongs to Python or to an installed package, and so is not the user's code."""
+    parts = str(path).split(os.sep)
+    return str(path).startswith(_STANDARD_LIBRARY) or "site-packages" in parts or "dist-packages" in parts

@@ -61,6 +61,9 @@ class Improvement:
         self._waited = self._waited + 1 if self._waited < patience else 0
         return self._waited == 0
 
+    def forget(self) -> None:
+        self._best, self._waited = math.inf, 0
+
     def _margin(self) -> float:
         if not math.isfinite(self._best):
             return 0.0

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import sys
 from collections import UserDict, UserList
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,7 +68,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
         if not isinstance(leaf, Tensor):
             own = copy.copy(leaf)  # many move in place, and a dataset may hand out the same object again
             return own if (moved := own.to(device)) is None else moved
-        if leaf.dtype == torch.float64 and not _has_float64(device):
+        if leaf.dtype == torch.float64 and not has_float64(device):
             leaf = leaf.float()
         if device.type == "cuda" and leaf.is_cpu and leaf.layout == torch.strided:
             # Pinning keeps the strides, which an expanded tensor could not be written through.
@@ -84,7 +84,7 @@ def _moves_itself(value: Any) -> bool:
 
 
 @functools.cache
-def _has_float64(device: torch.device) -> bool:
+def has_float64(device: torch.device) -> bool:
     """MPS has none, while NumPy and Python's floats make it the default of many datasets."""
     try:
         torch.empty(1, dtype=torch.float64, device=device)
@@ -135,4 +135,24 @@ def _bytes(tensor: Tensor) -> Tensor:
         .contiguous()
         .view(-1)
         .view(torch.uint8)
+    )
+
+
+def nodes_behind(result: Tensor) -> Iterator[Any]:
+    """Yields each node of the graph that its backward pass would run."""
+    pending: list[Any] = [result.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def is_dense(value: Any) -> bool:
+    """Returns whether it is a tensor of the ordinary kind, whose values can be copied and compared."""
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested or nn.parameter.is_lazy(value))
     )

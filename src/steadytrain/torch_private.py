@@ -1,6 +1,7 @@
 """All that we use of torch's private parts. Where a torch lacks one, a slower public way takes its place."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from functools import partial
 from inspect import getmodule
@@ -109,6 +110,15 @@ _counts_writes = _find(Tensor, "_version") is not None
 def write_count(tensor: Tensor) -> int | None:
     """It grows with each change in place. None if torch does not tell."""
     return tensor._version if _counts_writes else None
+
+
+_set_deterministic = _find(torch, "_C._set_deterministic_algorithms")
+
+
+def use_deterministic_algorithms(mode: bool, warn_only: bool) -> None:
+    """torch's public form also tells its compiler, and imports it to do so: as slow as importing torch."""
+    is_needed = not _set_deterministic or "torch._inductor.config" in sys.modules
+    (torch.use_deterministic_algorithms if is_needed else _set_deterministic)(mode, warn_only=warn_only)
 
 
 # Modules

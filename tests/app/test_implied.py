@@ -108,7 +108,7 @@ def test_defaults_do_not_follow_a_bare_name():
         "optimizer=sgd",
         "+mine='${if_model:[ordinary.LSTM],1,0}'",
     )
-    assert (own["optimizer"]["lr"], own["trainer"]["clip_norm"], own["mine"]) == (0.3, 1, 1)
+    assert (own["optimizer"]["lr"], own["trainer"]["clip_norm"], own["mine"]) == (0.3, None, 1)
     assert own["parallel"]["find_unused_parameters"]
 
 
@@ -127,19 +127,29 @@ def test_a_recipes_rate_stays_with_its_optimizer(overrides, rate):
     assert shown(*overrides.split())["optimizer"]["lr"] == rate
 
 
-def test_an_experiment_that_names_a_class_says_that_it_wins():
+def an_experiment_that_names_classes():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/own.yaml").write_text(
-        "# @package _global_\noptimizer: {_target_: torch.optim.RMSprop}\n"
+        "# @package _global_\n"
+        "optimizer: {_target_: torch.optim.RMSprop, lr: 0.05}\n"
+        "scheduler: {_target_: steadytrain.optim.Linear}\n"
     )
-    shown = train("experiment=own", "optimizer=sgd", "--config-dir", "mine", "--cfg", "job")
-    assert "so optimizer=sgd does not choose one" in shown.err
+    return ("experiment=own", "--config-dir", "mine")
 
 
-def test_the_same_command_finds_a_run_that_began_with_the_former_defaults():
-    run = (*OWN, "model._target_=ordinary.LSTM", "optimizer=asgd", "trainer.max_epochs=1", "run_dir=run")
-    train(*run, "optimizer.lr=20", "trainer.clip_norm=0.25", "parallel.find_unused_parameters=false")
-    assert "nothing to do" in train(*run).err
+@pytest.mark.parametrize("choice", ["optimizer=sgd", "optimizer=sgd optimizer.lr=1", "scheduler=cosine"])
+def test_a_choice_that_the_experiments_class_would_overrule_is_refused(choice):
+    error = refused("train", *choice.split(), *an_experiment_that_names_classes())
+    assert f"would take the place of {choice.split()[0]}" in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "keeps_the_rate"), [("RMSprop", True), ("SGD", False)])
+def test_the_class_that_the_command_names_settles_it(name, keeps_the_rate):
+    words = ("optimizer=sgd", f"optimizer._target_=torch.optim.{name}", *an_experiment_that_names_classes())
+    optimizer = shown(*words)["optimizer"]
+    assert optimizer["_target_"] == f"torch.optim.{name}"
+    assert (optimizer["lr"] == 0.05) == keeps_the_rate
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What users' code saves comes back, and what it does not save is named."""
+"""What users' code saves comes back."""
 
 import collections
 import json
@@ -103,7 +103,7 @@ RESTLESS = (
 
 
 def test_the_start_up_check_leaves_no_trace_and_a_resume_restores_all(monkeypatch):
-    assert "not saved" not in train(*RESTLESS, "run_dir=run").err
+    train(*RESTLESS, "run_dir=run")
     data = Points(90, 0)
     first = ordinary.RunningMean()(seeded(ordinary.Codebook)(data.points[:16]), data.labels[:16])
     assert values("run", "train/loss_step")[0] == pytest.approx(first.item(), rel=1e-6)
@@ -175,14 +175,11 @@ def test_dropping_the_freeze_policy_on_a_resume_thaws():
     assert not state("run")["shared"]["model"]["head.bias"].equal(frozen)
 
 
-def test_unsaved_attributes_are_named_once_but_not_a_constant_or_a_driven_one():
+def test_plain_attributes_resume_beside_a_driven_one(monkeypatch):
     driven = ("+policy=exponential", "policy.exponential.target=model.gain")
-    log = train(*OWN, "model._target_=ordinary.Counting", *driven, "run_dir=run").err
-    assert (
-        log.count("not saved")
-        == log.count("not saved: model.calls, model.carried, model.random, model.recent. ")
-        == 1
-    )
+    run = (*OWN, "model._target_=ordinary.Counting", *driven, SIGNALLER)
+    train(*run, "run_dir=run")
+    stop_and_resume(monkeypatch, 8, *run, like="run")
     data = Points(90, 0)
     first = F.cross_entropy(seeded(ordinary.Counting)(data.points[:16]), data.labels[:16])
     assert values("run", "train/loss_step")[0] == pytest.approx(first.item(), rel=1e-6)
@@ -198,5 +195,5 @@ def test_evaluate_and_the_test_restore_the_tasks_state():
 
 def test_a_tasks_own_parameters_are_refused_by_name_unless_they_are_a_teachers():
     own = (*POINTS, "task=custom", "task._target_=ordinary.OwnLayer")
-    assert "task.heads.extra.weight is a parameter of the task" in refused("train", *own)
+    assert "task.heads['extra'].weight is a parameter of the task" in refused("train", *own)
     train(*own, "+task.teacher=true")

@@ -37,22 +37,11 @@ class PlainTask(Task):
 
 
 class WarmsUp(Plain):
-    def __init__(self):
-        super().__init__()
-        self.calls = 0
+    calls = 0
 
     def features(self, x):
-        self.calls += self.training
-        return super().features(x) * min(1, self.calls / 20)
-
-
-class OwnNoise(PlainTask):
-    def __init__(self):
-        self.generator = torch.Generator().manual_seed(0)
-
-    def step(self, model, batch):
-        noise = 0.1 * torch.randn(batch[0].shape, generator=self.generator) if model.training else 0
-        return super().step(model, (batch[0] + noise, batch[1]))
+        WarmsUp.calls += self.training
+        return super().features(x) * (1 + self.calls / 100)
 
 
 class WrongReshape(Plain):

@@ -128,7 +128,7 @@ def test_an_operation_without_a_deterministic_form_is_named_with_the_way_out():
     )
     said = on_device(*run, "trainer.deterministic=true", expect=2)
     assert "no deterministic form of cumsum_cuda_kernel" in said
-    assert "trainer.deterministic=warn" in said
+    assert "trainer.deterministic=auto" in said
     assert "Traceback" not in said
     on_device(*run, "trainer.deterministic=warn")
 

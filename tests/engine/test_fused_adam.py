@@ -70,7 +70,7 @@ def test_it_gives_way(monkeypatch):
 def test_a_run_has_a_plain_loops_bits():
     train(*OWN, "model._target_=toys.Net", "trainer.clip_norm=null", "trainer.max_epochs=3", "run_dir=run")
     model = seeded(Net)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.003, (0.9, 0.99), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.003, fused=True)
     for _, inputs, labels in plain_batches():
         optimizer.zero_grad()
         F.cross_entropy(model(inputs), labels).backward()

@@ -152,8 +152,7 @@ def test_iterable_datasets(dataset, monkeypatch):
         "model.input_size=4",
         SIGNALLER,
     )
-    result = train(*overrides, "run_dir=straight")
-    assert ("has no state_dict" in result.err) == (dataset == "Stream")
+    train(*overrides, "run_dir=straight")
     assert [line["step"] for line in lines("straight", "epoch")] == [6, 12]
     assert interrupt_at(monkeypatch, [2, 6, 9], *overrides) == 3
     assert_same_run("straight", "stopped")

@@ -41,7 +41,7 @@ def test_a_gan_equals_a_plain_loop(every):
     train(*GAN, NOISY, f"+update.every.main={every}", "run_dir=run")
 
     model, task = seeded(Pair, noisy=True), Adversarial()
-    generator = torch.optim.Adam(model.generator.parameters(), lr=0.003, betas=(0.9, 0.99))
+    generator = torch.optim.Adam(model.generator.parameters(), lr=0.003)
     critic = torch.optim.SGD(model.critic.parameters(), lr=0.1, momentum=0.5)
     expected = {
         tag: []
@@ -79,7 +79,7 @@ def test_a_loss_leaves_the_other_optimizers_gradients_alone():
     train(*GAN, "update=plain", "update._target_=methods.Simultaneous", "trainer.max_epochs=1", "run_dir=run")
 
     model, task = seeded(Pair), Adversarial()
-    generator = torch.optim.Adam(model.generator.parameters(), lr=0.003, betas=(0.9, 0.99))
+    generator = torch.optim.Adam(model.generator.parameters(), lr=0.003)
     critic = torch.optim.SGD(model.critic.parameters(), lr=0.1, momentum=0.5)
     for _, *batch in islice(plain_batches(), 6):
         model.zero_grad()
@@ -155,12 +155,11 @@ def test_fine_tuning_with_two_rates_and_a_thaw_equals_a_plain_loop():
         }
         for name, weight in model.named_parameters()
     ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
+    optimizer = torch.optim.AdamW(groups)
     for epoch, x, y in plain_batches():
         model.backbone.requires_grad_(epoch >= 1).train(epoch >= 1)
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
     assert_weights("run", model)
@@ -213,8 +212,8 @@ def test_an_update_logs_what_it_returns_and_its_rehearsal_does_not_count():
     assert values("run", "update/calls_step") == [1, 2, 3]
 
 
-def test_a_critic_that_trains_on_the_main_loss_is_pointed_out():
-    assert "use update=alternating" in train(*GAN, "update=plain", "trainer.max_steps=1").err
+def test_a_critic_that_would_train_on_the_main_loss_is_refused():
+    assert "Add update=alternating" in refused("train", *GAN, "update=plain")
     assert "Warning" not in train(*GAN, "trainer.max_steps=1").err
 
 
@@ -451,7 +450,7 @@ def test_a_resume_changes_a_further_optimizers_rate_but_not_its_parameters_or_th
         ((*PLAIN, "update._target_=toys.Counter"), "subclass of steadytrain.contracts.Update"),
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:apply first}"), "needs step.gradients"),
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:unknown name}"), "'critics', which is not in"),
-        ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:bare loss}"), "must return Output"),
+        ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:float loss}"), "must be a tensor"),
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:nothing}"), "did not call step.gradients"),
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:name as loss}"), "step.gradients(of='main')"),
         ((*PLAIN, "+update={_target_:methods.Mistaken,mistake:returns a tensor}"), "not a dict of scalars"),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import POINTS, Process, train
+from helpers import POINTS, train
 from swept import jobs, leaderboard
 
 MINE = "# @package _global_\nseed: ${oc.decode:${oc.env:MY_SEED}}\nmodel:\n  dropout: ${optimizer.lr}\n"
@@ -58,13 +58,3 @@ def test_groups_references_and_hydras_own_settings_are_passed_over_too():
     Path("mine/experiment/mine.yaml").write_text(MINE + "hydra: {sweeper: {params: {seed: '0,1'}}}\n")
     assert sweep(*more, "hydra.sweeper.max_batch_size=5").count("Launching") == 2
     assert "Launching" not in sweep(*more) and len(jobs("sweep")) == 8
-
-
-@pytest.mark.slow
-def test_changed_code_is_named_once():
-    words = ("train", *SWEEP, "optimizer.lr=0.1,0.2", "model._target_=swept_net.Net", "--config-dir", "mine")
-    for body in "pass", "changed = True":
-        Path("swept_net.py").write_text(f"from steadytrain.models import MLP\nclass Net(MLP): {body}\n")
-        (process := Process(*words)).wait(0)
-    assert "Launching" not in process.output
-    assert process.output.count("since this run was trained: swept_net.py") == 1

@@ -3,14 +3,18 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import TensorDataset
 
 from helpers import OWN, POINTS, lines, seeded, train, values
 from ordinary import PARTLY_LABELLED, WEIGHTS, Assorted, Partly, masked_by_hand
-from steadytrain.contracts import Batch, Output
+from steadytrain.contracts import Mean, Output, Shard
+from steadytrain.data import Datasets
 from steadytrain.engine import Parallel
 from steadytrain.engine.evaluation import Evaluator
+from steadytrain.engine.probe import Probe
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
+from steadytrain.state.attributes import Attributes
 from steadytrain.tasks import Classification, Regression
 
 
@@ -20,7 +24,6 @@ from steadytrain.tasks import Classification, Regression
         "+data.train.as_dict=true +data.valid.as_dict=true task.target_key=label model.input_size=4",
         "data.collate=toys.collate_as_dict task.input_key=x",
         "+task.loss={_target_:torch.nn.CrossEntropyLoss}",
-        "+task.loss={_target_:torch.nn.CrossEntropyLoss,reduction:sum}",
         "task.loss=torch.nn.functional.cross_entropy",
     ],
 )
@@ -59,11 +62,11 @@ def over_split(task, prediction, target, size):
     """The means that a validation logs, for a model that returns its input."""
     parallel = Parallel(Processes())
     parallel.distribute(torch.nn.PReLU(init=1.0).to(prediction.dtype), task, torch.device("cpu"))
-    batches = [
-        Batch(pair, range(len(pair[0])))
-        for pair in zip(prediction.split(size), target.split(size), strict=True)
-    ]
-    return Evaluator(parallel, "fp32", None).run("valid", batches).metrics
+    data = Datasets(train=TensorDataset(prediction, target), batch_size=size, shuffle=False)
+    evaluator = Evaluator(parallel, "fp32", None, Attributes({"model": parallel.model, "task": task}))
+    rewound = partial(data.stream, "train", 0, Shard())
+    Probe(evaluator, data, 0).check_evaluation("train", rewound)
+    return evaluator.run("valid", rewound().one_pass()).metrics
 
 
 @pytest.mark.parametrize("size", [1, 4, 7])
@@ -91,7 +94,7 @@ def test_ignored_labels_and_class_weights_give_the_whole_splits_value(loss, labe
     assert not caplog.text
 
 
-def test_a_mean_that_is_masked_by_hand_is_warned_of_and_may_give_its_count(caplog):
+def test_a_mean_that_is_masked_by_hand_is_refused_and_may_give_its_count():
     def counted(prediction, target):
         return Output(F.cross_entropy(prediction, target, reduction="none"), (target >= 0).sum())
 
@@ -99,9 +102,39 @@ def test_a_mean_that_is_masked_by_hand_is_warned_of_and_may_give_its_count(caplo
     logits, target = torch.randn(12, 3), torch.tensor([-100, -100, 0, 1, 2, 0] * 2)
     whole = pytest.approx(F.cross_entropy(logits, target).item())
     assert over_split(Classification(loss=counted), logits, target, 8)["val/loss"] == whole
-    assert not caplog.text
-    over_split(Classification(loss=masked_by_hand), logits, target, 6)
-    assert "depend on the batch size" in caplog.text
+    with pytest.raises(UsageError, match=r"return Mean\(loss, over=mask.sum\(\)\)"):
+        over_split(Classification(loss=masked_by_hand), logits, target, 6)
+    declared = Classification(loss=lambda *pair: Mean(masked_by_hand(*pair), over=(pair[1] >= 0).sum()))
+    assert over_split(declared, logits, target, 8)["val/loss"] == whole
+
+
+def test_accuracy_leaves_out_a_label_that_the_loss_masks_by_hand():
+    def without_padding(logits, target):
+        return Output(
+            F.multi_margin_loss(logits, target, reduction="none") * (target != 0), (target != 0).sum()
+        )
+
+    torch.manual_seed(0)
+    logits, target = 5 * torch.randn(40, 3), torch.randint(3, (40,))
+    expected = (logits.argmax(1) == target)[target != 0].float().mean().item()
+    assert over_split(Classification(loss=without_padding), logits, target, 8)[
+        "val/accuracy"
+    ] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("missing", [-999.0, 0.0, torch.nan])
+def test_the_errors_leave_out_the_targets_that_the_loss_masks_but_not_those_where_it_is_flat(missing):
+    def insensitive(prediction, target):
+        known = ~target.isnan() & (target != missing)
+        errors = (prediction - target.nan_to_num()).abs().sub(0.5).relu() * known
+        return Output(errors.sum(), known.sum(), objective=errors.sum() + prediction.square().sum())
+
+    torch.manual_seed(0)
+    (prediction, target), known = torch.randn(2, 20, 3), torch.rand(20, 3) < 0.6
+    metrics = over_split(Regression(loss=insensitive), prediction, target.masked_fill(~known, missing), 7)
+    errors = (prediction - target)[known]
+    assert metrics["val/mae"] == pytest.approx(errors.abs().mean().item())
+    assert metrics["val/rmse"] == pytest.approx(errors.square().mean().sqrt().item())
 
 
 def test_a_penalty_beside_the_loss_does_not_set_the_count():

@@ -162,7 +162,7 @@ class Arguments:
             check_trusted(point.config, point.source.config, point.source.path, trust, "trust=true")
             self.overrides = [one for one in self.overrides if key_of(one) != "branch"]
             saved = {**point.config, "branch": point.name, "run_dir": None}
-            self._compose_from(saved, point.source.record(), "branch")
+            self._compose_from(_with_default_length(saved), point.source.record(), "branch")
             return saved
         if replay:
             incident = Path(replay).expanduser().resolve()
@@ -185,7 +185,7 @@ class Arguments:
         else:
             return None
         saved = read_trusted(path, folder.path, trust, "trust=true")
-        self._compose_from({**saved, "run_dir": str(folder.path)}, folder.record())
+        self._compose_from({**_with_default_length(saved), "run_dir": str(folder.path)}, folder.record())
         return saved
 
     def _branch_point(self) -> BranchPoint | None:
@@ -258,3 +258,12 @@ class Arguments:
                 overrides.append(f"++{key}={value}")  # the config check knows which keys are valid
         ConfigStore.instance().store("saved_run", {"defaults": defaults, **saved})
         self.flags, self.overrides = [*self.flags, "--config-name", "saved_run"], overrides
+
+
+def _with_default_length(saved: Config) -> Config:
+    """A `max_epochs` that is the default goes on following `max_steps`, or lifting that limit would leave none."""
+    trainer = saved.get("trainer") or {}
+    default = None if trainer.get("max_steps") else trainer.get("default_epochs")
+    if "default_epochs" not in trainer or trainer.get("max_epochs") != default:
+        return saved
+    return {**saved, "trainer": trainer | {"max_epochs": "${if_max_steps:null,${.default_epochs}}"}}

@@ -1,5 +1,6 @@
 """What src/train.py is handed while it builds a run."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,21 +11,24 @@ from torch import nn
 
 from steadytrain.app.components import PLAIN, Config
 from steadytrain.app.cuts import settle_splits
+from steadytrain.app.dependencies import fingerprint_of_data, listed
 from steadytrain.app.initial_weights import find_origin, load_initial
 from steadytrain.app.lazy import lazy_names, materialise
 from steadytrain.app.pretrained import offered_source
 from steadytrain.contracts import Data
 from steadytrain.engine import Trainer
 from steadytrain.engine.bindings import apply_attributes
-from steadytrain.engine.hardware import naming_nondeterminism, using_tf32
+from steadytrain.engine.determinism import naming_nondeterminism
+from steadytrain.engine.hardware import using_tf32
 from steadytrain.engine.requests import Signals
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
 from steadytrain.redaction import redacted_values
 from steadytrain.runs import RunFolder
+from steadytrain.state.fingerprint import Fingerprint, differences, of_data
 
 
-class Assembly:
+class Assembly(ABC):
     """The config, and the steps of building that depend on what a run has saved. A subclass's `run` gets the trainer."""
 
     def __init__(self, config: Config, folder: RunFolder, processes: Processes, owns_process: bool) -> None:
@@ -34,6 +38,8 @@ class Assembly:
         self.past: RunFolder | None = None  # the run whose vocabulary and data checksums hold
         self.has_state = False  # the weights will come from one of its checkpoints
         self.initial_weights: Path | None = None  # where `init_from` has led
+        self.fingerprint: Fingerprint = {}
+        self.nondeterministic: set[str] = set()  # operations that have run without a deterministic kernel
 
     @cached_property
     def pretrained(self) -> dict[str, Any]:
@@ -59,6 +65,11 @@ class Assembly:
         if changed := sorted(name for name in {*saved, *found} if saved.get(name) != found.get(name)):
             where = f" in {path}" if (path := self.config["data"].get("path")) else ""
             self._meet_changed_data(f"{', '.join(changed)}{where}")
+        self._compare_fingerprints(data)
+
+    @abstractmethod
+    def _compare_fingerprints(self, data: Data) -> None:
+        """Holds what the run is built from against what it was built from before."""
 
     def _vocabulary_source(self) -> RunFolder | None:
         if self.has_state:
@@ -68,7 +79,7 @@ class Assembly:
     def _meet_changed_data(self, parts: str) -> None:
         raise UsageError(
             f"The data has changed since this run began: {parts}.\n"
-            "Put the original back, or start a new run from these weights with init_from=RUN."
+            "Put the original back, or choose another run_dir. To start from these weights there, add init_from=RUN."
         )
 
     def initialise(self, model: nn.Module) -> None:
@@ -82,7 +93,7 @@ class Assembly:
     @contextmanager
     def _computing(self, trainer: Trainer) -> Iterator[None]:
         """For all that is done with a trainer."""
-        with using_tf32(trainer.tf32), naming_nondeterminism():
+        with using_tf32(trainer.tf32), naming_nondeterminism(self.nondeterministic):
             yield
 
     def _check_built(self, trainer: Trainer) -> None:
@@ -134,3 +145,10 @@ class Trial(Assembly):
         if not self._allows_changed_data:
             super()._meet_changed_data(parts)
         self.changed_data = parts
+
+    def _compare_fingerprints(self, data: Data) -> None:
+        before = self.past.record().get("fingerprint") if self.past and self._allows_changed_data else None
+        if before and not self.changed_data:
+            self.changed_data = (
+                listed(differences(of_data(before), fingerprint_of_data(self.config, data))) or None
+            )

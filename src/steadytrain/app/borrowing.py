@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from steadytrain.app.console import console_handler
-from steadytrain.engine.hardware import determinism, set_determinism
+from steadytrain.engine.determinism import determinism_preserved
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved
 from steadytrain.redaction import redacted
@@ -25,9 +25,7 @@ def borrowed_process() -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(set_determinism, determinism())
-        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
-            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        undo.enter_context(determinism_preserved())
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())

@@ -80,9 +80,11 @@ def _other_causes(result: Result, history: History, order: Order) -> Iterator[st
     if stretch.start["threads"] > (os.cpu_count() or 1):
         yield f"threads: the run had {stretch.start['threads']}, which is more than this machine has cores."
     if any(str(one).endswith(" samples") for one in history.starts[0]["data_checksums"].values()):
-        yield "data: only its length is recorded, so a change in it cannot be told. Give the dataset a checksum."
-    if result.device != "cpu" and stretch.config["trainer"]["deterministic"] is not True:
-        yield "a GPU's kernels, since trainer.deterministic is not true."
+        yield "data: only a part of it is compared, so a change in it may go untold. Give the dataset a checksum."
+    if operations := history.folder.record().get("nondeterministic"):
+        yield f"kernels: torch has no deterministic form of {', '.join(operations)}."
+    elif result.device != "cpu" and not stretch.config["trainer"]["deterministic"]:
+        yield "a GPU's kernels, since trainer.deterministic is false."
     if stretch.config.get("init_from") and not order.start and last_same is None:
         yield "the weights that init_from names may have been replaced."
     yield "the record was edited, or the code reads a clock or a generator that has no seed."

@@ -46,6 +46,7 @@ def resolve(cfg: DictConfig) -> Config:
                 f"A resume also takes the setting again: {error.full_key}=..."
             )
         raise UsageError(f"{error.full_key}: {problem}") from error
+    config.pop("tuned", None)  # its values now stand where they are used
     return config
 
 

@@ -10,6 +10,7 @@ from steadytrain.app import live
 from steadytrain.app.assembly import Assembly
 from steadytrain.app.components import Config
 from steadytrain.app.continuing import Changes, Past
+from steadytrain.app.dependencies import fingerprint_of_objects
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import CodeKeeper
 from steadytrain.app.provenance import provenance
@@ -20,6 +21,7 @@ from steadytrain.engine import Outcome, Trainer
 from steadytrain.redaction import redacted, redacted_values
 from steadytrain.runs import checksums
 from steadytrain.runs.folder import starts_in
+from steadytrain.state.fingerprint import without_moved
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Chronicle:
         self.code = CodeKeeper(job.folder, train)
         self.past = Past()
         self._record_at_start: dict[str, Any] = {}
+        self._named: set[str] = set()  # of the job's nondeterministic operations
 
     @property
     def config(self) -> Config:
@@ -84,6 +87,11 @@ class Chronicle:
                 log.warning(
                     "Not the same %s as before, so this resume may not be bit-exact.", " and ".join(differing)
                 )
+            if operations := self.past.record.get("nondeterministic"):
+                log.warning(
+                    "This resume may not be bit-exact: torch has no deterministic form of %s.",
+                    ", ".join(operations),
+                )
             if changes and self.past.config:
                 checksums.write(folder.config_before(len(starts)), as_yaml(self.past.config))
             progress = trainer.progress
@@ -104,12 +112,28 @@ class Chronicle:
         earlier = self.past.record.get("origins") or sorted(set(folder.origins().values()))
         # Each start gets its own, so that two copies of a run that train on separately can be told apart.
         fields["origins"] = [*earlier, os.urandom(8).hex()]
+        fields["fingerprint"] = job.fingerprint
         if not job.owns_process:
             fields["undriven"] = trainer.bindings.undriven
         folder.update(status="running", reason=None, log_sizes=None, **standing(trainer), **fields)
         self._record_at_start = folder.record()
         if starts:
             self.write_config()
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Records what training has shown since the start: later imports, and nondeterministic operations."""
+        self.code.add_late_imports()
+        if new := self._job.nondeterministic - self._named:
+            self._named |= new
+            log.info(
+                "torch has no deterministic form of %s, so a rerun may round otherwise.",
+                ", ".join(sorted(new)),
+            )
+            if self._job.processes.is_main:
+                self._folder.update(
+                    nondeterministic=sorted({*self._named, *self.past.record.get("nondeterministic", ())})
+                )
 
     def _save_data(self, trainer: Trainer) -> None:
         def save(folder: Path) -> None:
@@ -132,11 +156,20 @@ class Chronicle:
         folder.update(**{**self._record_at_start, "checkpoints": []})
         return folder.path
 
+    def note_moved(self) -> None:
+        """A caller's objects and globals keep what the run did to them, which a repeat must not take for an edit."""
+        job = self._job
+        if not job.owns_process:
+            self._folder.update(
+                fingerprint=without_moved(job.fingerprint, fingerprint_of_objects(job.config))
+            )
+
     def end(self, trainer: Trainer, outcome: Outcome) -> None:
         if not self._folder.config.exists():
             log.warning("%s was moved or deleted in mid-run, and is written again.", self._folder.config)
             self.write_config()
-        self.code.add_late_imports()
+        self.catch_up()
+        self.note_moved()
         reason = outcome.reason and redacted(outcome.reason)
         self._folder.update(
             status=outcome.status, reason=reason, log_sizes=self._folder.log_sizes(), **standing(trainer)

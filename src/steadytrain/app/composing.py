@@ -13,38 +13,70 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadytrain.app.arguments import Arguments, key_of
+from steadytrain.app.invocation import Invocation
+from steadytrain.app.secrets import Secrets
 from steadytrain.errors import UsageError, suggest
 from steadytrain.values import leaves
 
 log = logging.getLogger(__name__)
 
 _NOT_A_NAME = "Config group override must be a string"  # a plain ValueError of Hydra's
+_CLASS_GROUPS = ("data", "task", "model", "optimizer", "scheduler", "update")
 
 
-def own_rate(overrides: Sequence[str], arguments: Arguments, conf: Path) -> list[str]:
-    """The override that keeps an experiment's rate from an optimizer that it was not tuned for, if one is needed."""
+def settle(cfg: DictConfig, overrides: Sequence[str], invocation: Invocation) -> Secrets:
+    """Does what must come before a config is resolved: finds its secrets, and upholds the groups that were chosen."""
+    secrets = Secrets(cfg)
+    if invocation.conf and (
+        rate := uphold_choices(overrides, Arguments(list(invocation.flags), []), invocation.conf)
+    ):
+        cfg.merge_with_dotlist(rate)
+        log.info(
+            "The experiment's rate is for another optimizer, so this one takes its own. Set optimizer.lr to change it."
+        )
+    return secrets
+
+
+def uphold_choices(overrides: Sequence[str], arguments: Arguments, conf: Path) -> list[str]:
+    """In Hydra an experiment's values win over a group that the command chose, which would mislabel the run.
+
+    This refuses a class that is overruled, and returns the override that gives an optimizer its own rate.
+    """
     chosen = {key_of(one): one for one in overrides}
-    if not {"experiment", "optimizer"} <= chosen.keys() or "optimizer.lr" in chosen:
+    groups = [group for group in _CLASS_GROUPS if group in chosen]
+    if "experiment" not in chosen or not groups:
         return []
 
-    def optimizer_with(*keys: str) -> Any:
+    def nodes_with(*keys: str) -> dict[str, Any]:
         cfg = _compose(
             arguments.flag("--config-name") or "train", [chosen[key] for key in keys], arguments, conf
         )
-        return OmegaConf.to_container(cfg.optimizer)
+        config: Any = OmegaConf.to_container(cfg)
+        return {group: config.get(group) or {} for group in groups}
 
-    both, own = optimizer_with("experiment", "optimizer"), optimizer_with("optimizer")
-    if both["_target_"] != own["_target_"]:
-        if own["_target_"] and "optimizer._target_" not in chosen:
-            log.warning(
-                "The experiment names the class %s, so %s does not choose one.",
-                both["_target_"],
-                chosen["optimizer"],
-            )
+    both, own = nodes_with("experiment", *groups), nodes_with(*groups)
+    classes = {group: _class_of(group, both[group], own[group], chosen) for group in groups}
+    if "optimizer" not in groups or "optimizer.lr" in chosen:
         return []
-    if both.get("lr") == own.get("lr") or optimizer_with("experiment")["_target_"] == own["_target_"]:
+    rate = own["optimizer"].get("lr")
+    if both["optimizer"].get("lr") == rate:
         return []
-    return [f"optimizer.lr={'null' if own.get('lr') is None else repr(own['lr'])}"]
+    if nodes_with("experiment")["optimizer"]["_target_"] == classes["optimizer"]:
+        return []
+    return [f"optimizer.lr={'null' if rate is None else repr(rate)}"]
+
+
+def _class_of(group: str, with_experiment: Any, alone: Any, chosen: dict[str, str]) -> str | None:
+    """Returns the class that a chosen group ends up with, and refuses one that the experiment has put in its place."""
+    if override := chosen.get(f"{group}._target_"):
+        return override.partition("=")[2]
+    named: str | None = with_experiment.get("_target_")
+    if (meant := alone.get("_target_")) and named != meant:
+        raise UsageError(
+            f"{chosen['experiment']} names the class {named}, which would take the place of {chosen[group]}. "
+            f"Say which you mean: {group}._target_={meant} or {group}._target_={named}."
+        )
+    return named
 
 
 def compose_config(arguments: Arguments, conf: Path) -> DictConfig:

@@ -4,6 +4,7 @@ Hydra takes 0.3 s for that. Jobs that differ only in plain values share one comp
 Only a job whose saved config is exactly the result is passed over. Any other is started, and decides for itself.
 """
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -17,13 +18,19 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from steadytrain.app.arguments import key_of, quoted
+from steadytrain.app.assembly import Trial
+from steadytrain.app.building import build
 from steadytrain.app.checking import resolve
+from steadytrain.app.components import Config
+from steadytrain.app.composing import settle
+from steadytrain.app.dependencies import refusal_of_sweep
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
-from steadytrain.app.origins import trace_origins
 from steadytrain.app.paths import make_paths_absolute
 from steadytrain.app.saved_config import differences
 from steadytrain.app.secrets import Secrets
+from steadytrain.processes import Processes
+from steadytrain.randomness import generators_preserved, seed_everything
 from steadytrain.redaction import without_known_secrets
 from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import ENDED
@@ -51,6 +58,7 @@ class GridJob:
     path: Path | None = None
     until: int | None = None
     is_unchanged: bool = False  # it has begun, and with the config that it would get now
+    config: Config | None = None  # that one, if it is unchanged
 
     def is_done(self, until: int | None) -> bool:
         if not (self.is_unchanged and self.path):
@@ -90,22 +98,41 @@ def look_at(
             del cfg["hydra"]
         secrets = Secrets(cfg)
         with suppress(Exception):  # here and below: the job will meet the same error, and report it
-            trace_origins(cfg, alike[0].overrides, invocation)  # which may give the optimizer its own rate
+            settle(cfg, alike[0].overrides, invocation)  # which may give the optimizer its own rate
         for job in alike:
             with suppress(Exception):
                 for override in filter(None, map(if_plain, job.overrides)):
                     OmegaConf.update(cfg, override.key_or_group, override.value())
                 job.identity = identity_of(cfg, OmegaConf.create(job.overrides, parent=cfg))
                 job.path, job.until = sweep.path_of(job.identity), cfg.get("until")
-                job.is_unchanged = _has_config(RunFolder(job.path), cfg, secrets)
+                job.config = _config_if_same(RunFolder(job.path), cfg, secrets)
+                job.is_unchanged = job.config is not None
     return jobs
 
 
-def _has_config(folder: RunFolder, cfg: DictConfig, secrets: Secrets) -> bool:
-    """As a job would find it, and with no edit by hand."""
+def _config_if_same(folder: RunFolder, cfg: DictConfig, secrets: Secrets) -> Config | None:
+    """Returns it as a job would find it, if that is the folder's and has no edit by hand."""
     if not (folder.record() and folder.config.exists()) or folder.is_config_edited():
-        return False
+        return None
     config, saved = resolve(cfg), folder.settings()
     make_paths_absolute(config)
     fill_in(config, saved, ())
-    return not differences(saved, secrets.hidden_in(config))
+    return None if differences(saved, secrets.hidden_in(config)) else config
+
+
+def refuse_other_data(jobs: Sequence[GridJob], sweep: SweepFolder) -> None:
+    """Finished jobs are not started again, so each source of data is read here, once, in their place."""
+    done = {}
+    for job in jobs:
+        if job.config and job.path and job.is_done(None):
+            source = {key: one for key, one in job.config["data"].items() if not isinstance(one, int | float)}
+            done[repr(source)] = job.config, job.path
+    for config, path in done.values():
+        with tempfile.TemporaryDirectory() as scratch, generators_preserved():
+            trial = Trial(config, Path(scratch), Processes(), allows_changed_data=True)
+            trial.past, trial.has_state = RunFolder(path), True
+            with suppress(Exception):  # the data may lie only where the jobs run
+                seed_everything(config["seed"])
+                trial.prepare_data(build("data", config["data"], **trial.pretrained))
+        if trial.changed_data:
+            raise refusal_of_sweep(sweep.path, [f"the data ({trial.changed_data})"])

@@ -2,22 +2,20 @@
 
 import logging
 import os
-import pickle
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from steadytrain.app.components import Config
+from steadytrain.app.foreign_weights import read_foreign_weights
 from steadytrain.app.weights import choose_checkpoint, naming_misfits, read_weights
 from steadytrain.boundary import modes
 from steadytrain.contracts import State
-from steadytrain.errors import UsageError, import_extra, suggest
+from steadytrain.errors import UsageError, suggest
 from steadytrain.runs import RunFolder
 
 log = logging.getLogger(__name__)
@@ -49,7 +47,7 @@ def find_origin(config: Config) -> Origin | None:
 def load_initial(model: nn.Module, origin: Origin, skip: str | Sequence[str] | None) -> Path:
     """All must fit, but for what `skip` matches. Returns the checkpoint or the file."""
     checkpoint = origin.run and choose_checkpoint(origin.run, origin.checkpoint)
-    weights = read_weights(checkpoint) if checkpoint else _read_file(origin.path, model)
+    weights = read_weights(checkpoint) if checkpoint else read_foreign_weights(origin.path, model)
     with modes.as_saved(model):
         own = model.state_dict(keep_vars=True)
         skipped = _matching([skip] if isinstance(skip, str) else skip or (), [*own, *weights])
@@ -104,31 +102,3 @@ def _check_fit(own: State, weights: State, lacking: Collection[str], origin: Ori
             f"The weights of init_from={origin.path} do not fit the model's settings:{listed}\n"
             "To go on without some of them, name those, as in 'init_skip=head.*'."
         )
-
-
-def _read_file(path: Path, model: nn.Module) -> State:
-    load: Any = partial(torch.load, map_location="cpu", weights_only=True)
-    if path.suffix == ".safetensors":
-        load = import_extra("safetensors.torch", "export", "A .safetensors file").load_file
-    try:
-        weights = load(path)
-    except Exception as error:  # each library has its own
-        is_unpickled = isinstance(error, pickle.UnpicklingError)
-        cause = "it is damaged, or holds more than tensors" if is_unpickled else error
-        raise UsageError(f"init_from: {path} cannot be read as weights: {cause}") from error
-    for key in ("state_dict", "model_state_dict", "model"):  # as other trainers wrap them
-        if isinstance(weights, Mapping) and isinstance(weights.get(key), Mapping):
-            weights = weights[key]
-    if not (isinstance(weights, dict) and weights and all(isinstance(name, str) for name in weights)):
-        raise UsageError(f"init_from: {path} holds no state_dict.")
-    own_names = model.state_dict().keys()
-    for prefix in ("module.", "_orig_mod.", "model."):  # of DDP, torch.compile and Lightning
-        if all(name.startswith(prefix) and name not in own_names for name in weights):
-            weights = {name.removeprefix(prefix): value for name, value in weights.items()}
-    return weights if weights.keys() & own_names else _within_its_part(weights, model)
-
-
-def _within_its_part(weights: State, model: nn.Module) -> State:
-    """A backbone's own file has none of the model's names."""
-    parts = [name for name, part in model.named_children() if part.state_dict().keys() & weights.keys()]
-    return {f"{parts[0]}.{name}": value for name, value in weights.items()} if len(parts) == 1 else weights

@@ -16,15 +16,16 @@ from steadytrain.app.chronicle import Chronicle, standing
 from steadytrain.app.components import Config
 from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.continuing import Changes, Past, compare, read_past
+from steadytrain.app.dependencies import fingerprint_of_data, fingerprint_of_objects, listed, refusal_of_run
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
-from steadytrain.app.keeping_code import name_changes
-from steadytrain.app.origins import Origins
+from steadytrain.app.keeping_code import edited_files, name_changes
 from steadytrain.app.paths import make_paths_absolute, refuse_folder_in_data
 from steadytrain.app.saved_code import code_in_use
 from steadytrain.app.saved_config import describe
-from steadytrain.app.secrets import variables_in
+from steadytrain.app.secrets import Secrets, variables_in
 from steadytrain.app.trust import check_trusted, first_untrusted
+from steadytrain.contracts import Data
 from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.replay import replay, starting_state
 from steadytrain.engine.requests import InterruptedAtStart
@@ -36,8 +37,13 @@ from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
+from steadytrain.state.fingerprint import differences
 
 log = logging.getLogger(__name__)
+
+
+class _Compared(Exception):
+    """Leaves src/train.py once it has built the data of a run that has nothing left to do."""
 
 
 class Job(Assembly):
@@ -49,7 +55,7 @@ class Job(Assembly):
         path: Path,
         processes: Processes,
         invocation: Invocation | None = None,
-        origins: Origins | None = None,
+        secrets: Secrets | None = None,
     ) -> None:
         refuse_url(config.get("init_from") or "")
         make_paths_absolute(config)
@@ -60,9 +66,9 @@ class Job(Assembly):
         self._moves: Changes = {}
         self._changed_code: list[str] = []
         self._next_change: planned.Change | None = None  # of a branch's parent
-        self._origins = origins or Origins()
+        self._secrets = secrets or Secrets()
         self._watchdog = Watchdog(processes, self._record_hang)
-        self._created = self._branched = self._begun = self._is_change_due = False
+        self._only_compares = self._created = self._branched = self._begun = self._is_change_due = False
         self._log = LogFile()
 
     def execute(self, train: Callable[[Any], Outcome], own_keys: Collection[str] = ()) -> Outcome:
@@ -72,7 +78,7 @@ class Job(Assembly):
         check_config(self.config, own_keys)
         if self.config.get("saved_code") and not code_in_use():
             raise UsageError("saved_code=true works only on the command line, with resume or branch.")
-        self._chronicle = Chronicle(self, self._origins.secrets, train)
+        self._chronicle = Chronicle(self, self._secrets, train)
         with log_file() as self._log, self.signals, self._watchdog:
             try:
                 return self._replay(train) if self.config.get("replay") else self._train(train)
@@ -134,7 +140,9 @@ class Job(Assembly):
         self.past = folder if past.record or past.has_state else None
         self._settle_config(past)
         self.processes.on_main(folder.warn_of_losses)
-        if "provenance" in record:
+        if self._is_repeat(past) and (edited := self.processes.on_main(lambda: edited_files(folder, train))):
+            raise refusal_of_run(folder.path, edited, record.get("status") in ENDED)
+        if "provenance" in record and not self._is_repeat(past):
             self._changed_code = self.processes.on_main(
                 lambda: name_changes(folder, "For the code that it kept, add saved_code=true.", train)
             )
@@ -142,17 +150,48 @@ class Job(Assembly):
         if (outcome := self._outcome_without_work(record)) and not (
             self._changes or self._moves or is_mended
         ):
+            if self._is_repeat(past):
+                self._only_compares = True
+                with suppress(_Compared):
+                    train(self)
             log.info("%s has already %s; nothing to do.", folder.path, _told(outcome))
             return outcome
         revisions = [entry["changes"] for entry in record.get("resumes", ())]
         self.revision = sum(map(bool, [*revisions, self._changes]))
         return train(self)
 
+    def _is_repeat(self, past: Past) -> bool:
+        """Returns whether the command finds its own run with something to lose, and does not ask to change it.
+
+        A run that has failed is waiting to be mended, so any command that finds it resumes it.
+        """
+        record, status = past.record, past.record.get("status")
+        has_begun = branching.has_begun(record) if "branch" in record else "provenance" in record
+        is_at_stake = status in ENDED or (past.has_state and status != "failed")
+        return has_begun and is_at_stake and not self.config.get("resume")
+
+    def _compare_fingerprints(self, data: Data) -> None:
+        past = self._chronicle.past
+        self.fingerprint = self.processes.on_main(
+            lambda: fingerprint_of_objects(self.config) | fingerprint_of_data(self.config, data)
+        )
+        before = past.record.get("fingerprint", self.fingerprint)
+        if changes := differences(before, self.fingerprint):
+            if self._is_repeat(past):
+                raise refusal_of_run(self.folder.path, changes, past.record.get("status") in ENDED)
+            if past.has_state:
+                log.warning("Changed since this run was trained: %s.", listed(changes))
+                self._changed_code += changes
+        if self._only_compares:
+            raise _Compared
+        self.fingerprint |= {
+            name: None for name, one in before.items() if one is None and " samples " not in name
+        }
+
     def _outcome_without_work(self, record: dict[str, Any]) -> Outcome | None:
         return Outcome(record["status"], record["reason"]) if record.get("status") in ENDED else None
 
     def _settle_config(self, past: Past) -> None:
-        self._origins.keep_former(self.config, past.config)
         expected: Collection[str] | None
         expected, self._next_change = planned.follow(self.config, self.folder)
         if expected:
@@ -187,6 +226,7 @@ class Job(Assembly):
         return outcome
 
     def _prepare_and_fit(self, trainer: Trainer) -> Outcome:
+        trainer.probe.is_distrusted = bool(self._changed_code)
         trainer.prepare()
         if (until := self.config.get("until")) is not None and until < trainer.progress.step:
             raise UsageError(
@@ -196,7 +236,7 @@ class Job(Assembly):
         withdrawn = self._check_best(trainer) if self._changed_code and self.has_state else None
         self.signals.deferring = True
         self.processes.on_main(lambda: self._begin(trainer, withdrawn))
-        self._begun, trainer.before_saving = True, self._chronicle.code.add_late_imports
+        self._begun, trainer.before_saving = True, self._chronicle.catch_up
         with chdir(self.folder.path) if self._chronicle.trains_in_folder(self.invocation) else nullcontext():
             return self._fit(trainer, until)
 
@@ -287,6 +327,8 @@ class Job(Assembly):
                 if not (self._begun and self.folder.config.exists()):
                     self._chronicle.write_config()
                 self.folder.update(status="failed", reason=outcome.reason)
+                if self._begun:
+                    self._chronicle.note_moved()
             self._log.begin(self.folder.log)
             log.error("The run has failed.", exc_info=error, extra={"file_only": True})
         if self._begun and step_folders(self.folder.checkpoints):

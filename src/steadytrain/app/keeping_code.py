@@ -17,7 +17,7 @@ from steadytrain.app.sources import (
 )
 from steadytrain.errors import UsageError
 from steadytrain.limits import CODE_BYTES
-from steadytrain.runs.code import KeptCode, Listed
+from steadytrain.runs.code import SCRIPT, KeptCode, Listed, does_the_same
 from steadytrain.runs.folder import RunFolder, starts_in
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,30 @@ def name_changes(folder: RunFolder, way_out: str = "", train: Callable[..., Any]
     if changed := changed_files(kept, present_sources(kept, train)):
         log.warning("The code has changed since this run was trained: %s. %s", ", ".join(changed), way_out)
     return changed
+
+
+def edited_files(folder: RunFolder, train: Callable[..., Any] | None = None) -> list[str]:
+    """Returns the changed files that forbid a repeat.
+
+    The script that calls `fit` is not among them. What a run takes from it is in its fingerprint, and the rest, such
+    as the plots after the call, may change.
+    """
+    try:
+        kept = KeptCode.latest(folder)
+    except UsageError:
+        return []
+    present = present_sources(kept, train)
+    return [
+        name
+        for name in changed_files(kept, present)
+        if (kept.files[name].module not in (None, _script_module()) or name == SCRIPT)
+        and not (name in present and does_the_same(kept.content(name), present[name].content))
+    ]
+
+
+def _script_module() -> str | None:
+    """Returns its name if it was started as `python -m NAME`."""
+    return getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", None)
 
 
 class CodeKeeper:

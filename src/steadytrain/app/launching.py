@@ -20,7 +20,7 @@ from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.checking import interpolated_keys, resolve
 from steadytrain.app.collector import present_objects_frozen
 from steadytrain.app.components import timeout_in
-from steadytrain.app.composing import explain, is_config_error, own_rate
+from steadytrain.app.composing import explain, is_config_error, settle, uphold_choices
 from steadytrain.app.console import (
     import_from_working_folder,
     log_to_console,
@@ -30,7 +30,6 @@ from steadytrain.app.console import (
 )
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
-from steadytrain.app.origins import trace_origins
 from steadytrain.app.resolvers import register_resolvers
 from steadytrain.app.saved_code import code_in_use, switch_to
 from steadytrain.app.script import COMMAND, load_script
@@ -66,7 +65,7 @@ def _single_job(cfg: DictConfig, hydra: HydraConf, invocation: Invocation) -> Jo
     overrides: Any = OmegaConf.to_container(hydra.overrides.task)
     if "search=halving" in overrides:
         raise UsageError("search=halving chooses among the jobs of a sweep. Add -m.")
-    origins = trace_origins(cfg, overrides, invocation)
+    secrets = settle(cfg, overrides, invocation)
     config = resolve(cfg)
     processes, default = connect(timeout_in(config)), invocation.new_folder
     if os.path.abspath(hydra.run.dir) != hydra.runtime.cwd:  # a config file has set it
@@ -74,7 +73,7 @@ def _single_job(cfg: DictConfig, hydra: HydraConf, invocation: Invocation) -> Jo
         with suppress(OSError):  # Hydra has made it; if it is empty, that is for the job to do
             os.rmdir(default)
     path = processes.on_main(lambda: config.get("run_dir") or default)
-    return Job(config, Path(str(path)), processes, invocation, origins)
+    return Job(config, Path(str(path)), processes, invocation, secrets)
 
 
 @outliving_readers()
@@ -136,7 +135,7 @@ def _hand_to_hydra(arguments: Arguments, invocation: Invocation, conf: Path) -> 
     sys.argv[1:] = [
         *arguments.overrides,
         *(
-            own_rate(arguments.overrides, arguments, conf)
+            uphold_choices(arguments.overrides, arguments, conf)
             if only_shows
             else ["+hydra.invocation=${invocation:}"]
         ),

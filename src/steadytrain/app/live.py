@@ -18,6 +18,7 @@ from steadytrain.boundary.packing import copied
 from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.data import Datasets
 from steadytrain.errors import UsageError
+from steadytrain.state.loans import take_back
 from steadytrain.tensors import tensors_in
 
 Objects = Mapping[str, Any]  # by their keys in the config, such as "data.train"
@@ -113,6 +114,8 @@ def renew(content: Any) -> None:
     """Takes back what an earlier run taught it, which stayed in it for the caller to read."""
     if isinstance(content, nn.Module):
         _renew_modes(content)
+    if not isinstance(content, nn.Module) or isinstance(content, Task):  # a model's go with its weights
+        take_back(content)
     if not isinstance(content, Task | Update | Policy):
         return
     if id(content) in _FIRST_STATES:
@@ -125,9 +128,8 @@ def renew(content: Any) -> None:
 def _renew_modes(model: nn.Module) -> None:
     """A run leaves the whole model in eval mode, which hides the parts that its owner had put in it."""
     if model.training or model not in _FIRST_MODES:
-        _FIRST_MODES[model] = {
-            name for name, one in model.named_modules() if model.training and not one.training
-        }
+        resting = modes.left_in_eval(model)
+        _FIRST_MODES[model] = {name for name, one in model.named_modules() if one in resting}
     modes.start_training(model, {one for name, one in model.named_modules() if name in _FIRST_MODES[model]})
 
 

@@ -15,6 +15,7 @@ _SHIPPED = ("AWDLSTM", "CNN", "LSTM", "MLP", "Seq2Seq", "Transformer")
 _CONDITIONS: dict[str, Callable[[Any], bool]] = {
     "if_pretrained": lambda cfg: cfg.model.get("_target_") == PRETRAINED,
     "if_lora": lambda cfg: cfg.model.get("lora") is not None,
+    "if_max_steps": lambda cfg: cfg.trainer.get("max_steps") is not None,
     "if_regression": lambda cfg: str(cfg.task.get("_target_")).endswith("Regression"),
 }
 
@@ -41,18 +42,9 @@ def _choice_by(holds: Callable[[Any], bool]) -> Callable[..., Any]:
 def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
     """`${if_model:[LSTM,mine.Net],20,0.1}` is 20 for these models. The name of one of ours means that one alone."""
     target = str(_root_.model.get("_target_"))
-    return (
-        then
-        if target in names or (target.rpartition(".")[2] in names and not namesake(target))
-        else otherwise
-    )
-
-
-def namesake(target: str) -> str | None:
-    """The model of ours whose name this other class shares."""
     package, _, name = target.rpartition(".")
-    is_ours = f"{package}.".startswith("steadytrain.models.")
-    return f"steadytrain.models.{name}" if name in _SHIPPED and not is_ours else None
+    is_namesake = name in _SHIPPED and not f"{package}.".startswith("steadytrain.models.")
+    return then if target in names or (name in names and not is_namesake) else otherwise
 
 
 def _best_mode(*, _root_: Any) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import importlib.util
 import os
 import sys
-import sysconfig
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,10 +16,9 @@ from typing import Any
 import steadytrain
 from steadytrain.app.credentials import line_with_credential, named_for_credentials
 from steadytrain.app.script import script_path
+from steadytrain.files import is_installed
 from steadytrain.limits import SOURCE_BYTES
 from steadytrain.runs.code import SCRIPT, KeptCode, Listed, is_safe_name
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 @dataclass(frozen=True)
@@ -87,13 +85,13 @@ def _first_seen(name: str, attributes: dict[str, Any]) -> _Named:
 
 def _source_of(name: str, attributes: dict[str, Any]) -> _Named:
     loader, spec, home = attributes.get("__loader__"), attributes.get("__spec__"), attributes.get("__file__")
-    if not (isinstance(loader, SourceFileLoader) and str(home).endswith(".py")) or _is_installed(home):
+    if not (isinstance(loader, SourceFileLoader) and str(home).endswith(".py")) or is_installed(home):
         return {}
     module, kept_as = None, os.path.basename(str(home))
     if spec and name != SCRIPT:
         module = spec.name
         package = sys.modules.get(module.partition(".")[0])  # torch generates modules of its own elsewhere
-        if module in ("sitecustomize", "usercustomize") or _is_installed(getattr(package, "__file__", None)):
+        if module in ("sitecustomize", "usercustomize") or is_installed(getattr(package, "__file__", None)):
             return {}
         kept_as = module.replace(".", "/") + ("/__init__.py" if "__path__" in attributes else ".py")
     if os.path.basename(str(home)).startswith(".") or not is_safe_name(kept_as):
@@ -102,15 +100,10 @@ def _source_of(name: str, attributes: dict[str, Any]) -> _Named:
     return {kept_as: source} if source else {}
 
 
-def _is_installed(path: Any) -> bool:
-    parts = str(path).split(os.sep)
-    return str(path).startswith(_STANDARD_LIBRARY) or "site-packages" in parts or "dist-packages" in parts
-
-
 @cache
 def _own_package() -> _Named:
     root, home, found = Path(steadytrain.__path__[0]), Path(steadytrain.__file__).parent, {}
-    for path in () if _is_installed(root) else root.rglob("*.py"):
+    for path in () if is_installed(root) else root.rglob("*.py"):
         name = f"{steadytrain.__name__}/{path.relative_to(root)}"
         module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
         if is_safe_name(name) and (source := Source.read(path, module, str(home / path.relative_to(root)))):

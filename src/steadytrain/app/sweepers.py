@@ -19,13 +19,10 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from steadytrain.app.grid import GridJob, look_at
+from steadytrain.app.grid import GridJob, look_at, refuse_other_data
 from steadytrain.app.history import split_point
 from steadytrain.app.invocation import Invocation
-from steadytrain.app.keeping_code import name_changes
 from steadytrain.errors import UsageError
-from steadytrain.files import sha256
-from steadytrain.runs import RunFolder
 from steadytrain.sweeps import halving
 from steadytrain.sweeps.folder import REPEAT_KEYS, SweepFolder, SweepJob, has_reached, settings_of
 
@@ -58,7 +55,7 @@ class Grid(Sweeper):
 
     def __init__(self, max_batch_size: int | None, params: Mapping[str, str] | None = None) -> None:
         self._batch_size, self._params = max_batch_size, params or {}
-        self._launched, self._named_code = 0, set[frozenset[str]]()
+        self._launched = 0
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._config, self._loader = config, hydra_context.config_loader
@@ -72,7 +69,9 @@ class Grid(Sweeper):
             OverridesParser.create(self._loader).parse_overrides(words), None
         )
         OmegaConf.save(self._config, self._folder.path / "multirun.yaml")
-        return self._run(look_at(grid, self._config, self._loader, self._invocation))
+        jobs = look_at(grid, self._config, self._loader, self._invocation)
+        refuse_other_data(jobs, self._folder)
+        return self._run(jobs)
 
     def _run(self, jobs: list[GridJob]) -> Any:
         return self._launch(jobs, None)
@@ -95,10 +94,6 @@ class Grid(Sweeper):
     def _pass_over(self, job: GridJob) -> None:
         assert job.identity is not None
         path = self._folder.enter(job.identity, self._invocation.program, self._invocation.new_folder)
-        code = frozenset(map(sha256, RunFolder(path).code.glob("*.json")))
-        if code not in self._named_code:  # once for all jobs that kept the same
-            self._named_code.add(code)
-            name_changes(RunFolder(path))
         log.info("%s has come far enough; nothing to do.", path)
 
 

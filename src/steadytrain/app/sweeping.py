@@ -21,12 +21,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from steadytrain.app.arguments import added_policies
 from steadytrain.app.checking import resolve
+from steadytrain.app.composing import settle
 from steadytrain.app.console import report_error
+from steadytrain.app.dependencies import refusal_of_sweep
 from steadytrain.app.grid import identity_of
 from steadytrain.app.implied import sweep_criterion
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.job import Job
-from steadytrain.app.origins import trace_origins
+from steadytrain.app.keeping_code import edited_files
 from steadytrain.app.paths import refuse_folder_in_data
 from steadytrain.app.secrets import Secrets
 from steadytrain.app.sweepers import checked_plan, install_sweeper
@@ -35,6 +37,7 @@ from steadytrain.engine.hardware import DEFAULT_THREADS
 from steadytrain.engine.pause_score import best_at_pause
 from steadytrain.engine.requests import stop_signals
 from steadytrain.errors import UsageError, WriteError
+from steadytrain.files import sha256
 from steadytrain.limits import SWEEP_JOBS, LimitError
 from steadytrain.processes import Processes, end_with, under_torchrun
 from steadytrain.redaction import redacted
@@ -65,6 +68,7 @@ class SweepStart(Callback):
                 unresolved: Any = OmegaConf.to_container(config)
                 refuse_folder_in_data(unresolved, sweep.path)
             sweep.claim(bool(config.get("trust")))
+            _refuse_other_code(sweep)
         except (UsageError, WriteError) as error:
             sys.exit(
                 report_error(error, invocation.full_error)
@@ -73,6 +77,15 @@ class SweepStart(Callback):
         log.info("Sweep folder: %s", sweep.path)
         for number in stop_signals():
             signal.signal(number, partial(_stop_sweep, sweep))
+
+
+def _refuse_other_code(sweep: SweepFolder) -> None:
+    """Jobs that kept the same code are asked once."""
+    begun = (job.folder for job in sweep.jobs() if job.scored_steps or job.score() is not None)
+    by_code = {frozenset(map(sha256, folder.code.glob("*.json"))): folder for folder in begun}
+    if edited := sorted({name for folder in by_code.values() for name in edited_files(folder)}):
+        sweep.lock.release()
+        raise refusal_of_sweep(sweep.path, edited)
 
 
 def _check_grid(hydra: DictConfig) -> None:
@@ -159,8 +172,8 @@ def run_sweep_job(
             raise UsageError(
                 f"Hydra dropped +policy={name}, as the experiment overrides the list. Write +policy@policy.{name}={name}."
             )
-        origins = trace_origins(cfg, overrides, invocation)
-        job = _SweptJob(resolve(cfg), path, Processes(), invocation, origins)
+        secrets = settle(cfg, overrides, invocation)
+        job = _SweptJob(resolve(cfg), path, Processes(), invocation, secrets)
         outcome = job.execute(train, own_keys)
     except Exception as error:
         report_error(error, invocation.full_error)
@@ -207,7 +220,7 @@ def finish_sweep(invocation: Invocation, code: int) -> int:
     except UsageError as error:
         return report_error(error, invocation.full_error)
     jobs = [job for job in every_job if job.invocation == invocation.new_folder]
-    if jobs and all(job.refused for job in jobs):
+    if all(job.refused for job in jobs) and (jobs or code == 2):
         sweep.lock.release()
         return 2
     # What has become of a job since it was dropped is no part of this sweep.

@@ -20,10 +20,29 @@ def set_modes(model: nn.Module, resting: Collection[nn.Module]) -> None:
             module.train(not module.training)
 
 
+def left_in_eval(model: nn.Module) -> set[nn.Module]:
+    """Returns the parts that the model's owner means to stay in eval mode while the rest trains.
+
+    A model that is itself in eval mode has none. Nor does it count where `from_pretrained` has left a backbone,
+    unless all of that is frozen.
+    """
+    resting = in_eval(model) if model.training else set()
+    for module in model.modules():
+        if module in resting and _is_pretrained(module) and any(p.requires_grad for p in module.parameters()):
+            resting -= set(module.modules())
+    return resting
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    """Returns whether it has `from_pretrained`, as a whole model of the Hub has, or is a part of such a model."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+    return hasattr(module, "save_pretrained") or not libraries.isdisjoint({"transformers", "diffusers"})
+
+
 def start_training(model: nn.Module, resting: Collection[nn.Module] | None = None) -> None:
-    """`model.train()`, but for parts that were left in eval mode. A model that is itself in it has no such parts."""
+    """Calls `model.train()`, and puts these parts back in eval mode: by default, those that were left in it."""
     if resting is None:
-        resting = in_eval(model) if model.training else ()
+        resting = left_in_eval(model)
     model.train()
     set_modes(model, {*resting, *in_eval(model)})
 

@@ -57,7 +57,6 @@ class Buffers:
 
     def __init__(self, model: nn.Module, persistent_too: bool = False) -> None:
         self._model, self._persistent_too = model, persistent_too
-        self._settings = {module: _numbers(module) for module in model.modules()}
 
     def state_dict(self) -> State:
         return {
@@ -75,13 +74,8 @@ class Buffers:
                 saved = saved.for_loading_into(present)
             if present is not None and _shape(saved) == _shape(present) and present.is_contiguous():
                 present.detach().copy_(saved)
-            # A cache that has grown keeps its length in a plain attribute, which would not go back with it.
-            elif _shape(saved) == _shape(present) or self._settings.get(module) == _numbers(module):
+            else:
                 _replace(self._model, module, name, saved)
-
-
-def _numbers(module: nn.Module) -> State:
-    return {name: value for name, value in vars(module).items() if type(value) is int}
 
 
 def has_extra_state(owner: Any) -> bool:

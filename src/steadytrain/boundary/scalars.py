@@ -33,7 +33,7 @@ def check_output(output: Output, samples: int) -> None:
             raise UsageError(f"Output.metrics['{name}']: that name is taken. Choose another.")
         if not (isinstance(value, Tensor) and _is_summable(value, output, samples)):
             as_scalar(value, f"Output.metrics['{name}'], unless it is a tensor of one for each sample,")
-    if unknown := output.metric_counts.keys() - output.metrics.keys():
+    if unknown := output.metric_counts.keys() - {*output.metrics, *(f"parts/{one}" for one in output.parts)}:
         raise UsageError(f"Output.metric_counts has '{min(unknown)}', which is not in Output.metrics.")
 
 

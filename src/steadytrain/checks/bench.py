@@ -56,6 +56,7 @@ class Bench:
 
     def __init__(self, config: Config, train: Callable[[Any], Any], scratch: Path) -> None:
         self.config, self._train, self._scratch = config, train, scratch
+        self.refusals: list[Exception] = []  # of the probe, which would keep the run from training
 
     def with_trainer(self, purpose: Callable[[Trainer], T], folder: str, **replaced: Any) -> T:
         """One that is given the same `folder` as an earlier one resumes from what that has saved."""
@@ -68,6 +69,7 @@ class Bench:
                 task.beam, task.max_length_ratio = 1, 0.1  # or decoding would take longer than all else
             if saved := trainer.checkpoints.load_latest():
                 trainer.load(saved)
+            vars(trainer.probe)["refuse"] = self.refusals.append
             trainer.check()
             trainer.start_policies()
             return purpose(trainer)

@@ -56,9 +56,4 @@ def check_initial_loss(trainer: Trainer, batch: Batch) -> Result:
             f"The first batch's loss is {loss:.4g}, where {told}. The model's last layer is sure of wrong answers.",
             "Scale the inputs, and make that layer's initial weights smaller. With loaded weights, check the classes' order.",
         )
-    if reported > most and math.isclose(reported, loss * len(batch.samples), rel_tol=0.01):
-        return found(
-            f"The first batch's loss is {reported:.4g}, where {told}. It is the sum over {len(batch.samples)} samples.",
-            f"In {type(task).__name__}.step, let Output's count be the number of terms in that sum.",
-        )
     return ok(f"{loss:.3g}, where {told}")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadytrain.boundary.outputs import as_output
+from steadytrain.boundary.losses import run_loss
 from steadytrain.contracts import Batch, Output
 from steadytrain.engine import Trainer
 from steadytrain.tasks import Translation
@@ -83,7 +83,7 @@ def run_pass(
         torch.manual_seed(0)
         task.reset()
         data = cloned(trainer.evaluator.on_device(batch))
-        return Pass(as_output(task.step(model, data), data, "The task's step"), calls, seen)
+        return Pass(run_loss(None, task, model, data, len(batch.samples)), calls, seen)
     finally:
         for hook in hooks:
             hook.remove()

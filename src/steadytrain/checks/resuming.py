@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from steadytrain.boundary.media import apart
-from steadytrain.checks.attributes import fingerprints
+from steadytrain.checks.attributes import global_values
 from steadytrain.checks.bench import Bench, Result, found, inapplicable, listed, ok
 from steadytrain.checks.unused import GradientWatch
 from steadytrain.contracts import State, Values
@@ -66,7 +66,7 @@ def _run(trainer: Trainer, until: int) -> None:
 
 
 def _go_on(trainer: Trainer) -> _Course:
-    step, attributes, trainer.metrics_log = trainer.progress.step, fingerprints(trainer), _Lines(trainer)
+    step, attributes, trainer.metrics_log = trainer.progress.step, global_values(), _Lines(trainer)
     _run(trainer, _STEPS)
     return _Course(
         step, attributes, trainer.metrics_log.by_step, snapshot(trainer.parallel.model.state_dict())
@@ -95,12 +95,11 @@ def _compare(straight: _Course, resumed: _Course) -> Result:
     text = f"A fresh start from the checkpoint of step {straight.saved_at} gives other bits, first in {differences[0]}."
     if not lost:
         return found(
-            f"{text} No attribute shows why.",
-            "Look for state in a closure, a file or a library, for a clock, and for a generator without a seed. "
-            "On a GPU, set trainer.deterministic=true.",
+            f"{text} No global or class attribute shows why.",
+            "Look for state in an `untracked` attribute, a closure, a file or a library, for a clock, and for a generator without a seed. "
+            "On a GPU, trainer.deterministic=true names an operation that has no deterministic form.",
         )
     return found(
         f"{text} The checkpoint does not restore: {listed(lost)}.",
-        "In a module, make it a buffer or return it from get_extra_state. In a task, policy or update, return it from "
-        "state_dict. In a dataset, keep no state, and draw from the global generators, which are seeded for each sample.",
+        "Keep it in an attribute of the model, the task, a policy or a dataset, where a checkpoint finds it.",
     )

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from steadytrain.boundary.side_effects import attributes_of, held_by
 from steadytrain.checks.bench import Result, found, listed, ok
 from steadytrain.engine import Trainer
+from steadytrain.state.snapshot import Snapshot
 
 
 class GradientWatch:
@@ -64,16 +64,9 @@ class GradientWatch:
 
 
 def _unregistered(model: nn.Module) -> dict[Tensor, str]:
-    strays, registered = dict[Tensor, str](), set(model.parameters())
-    for prefix, module in model.named_modules(prefix="model"):
-        for path, value in held_by(attributes_of(module), prefix):
-            inner = value.named_parameters(path) if isinstance(value, nn.Module) else [(path, value)]
-            strays |= {
-                one: name.removeprefix("model.")
-                for name, one in inner
-                if isinstance(one, nn.Parameter)
-                and one.requires_grad
-                and one.is_leaf
-                and one not in registered
-            }
-    return strays
+    registered = set(model.parameters())
+    return {
+        one: path.removeprefix("model.")
+        for path, holder in Snapshot({"model": model}).holders.items()
+        if isinstance(one := holder.thing, nn.Parameter) and one.requires_grad and one not in registered
+    }

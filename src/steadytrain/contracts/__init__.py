@@ -27,7 +27,7 @@ from steadytrain.contracts.policies import (
     ValidationStarted,
     ValuePolicy,
 )
-from steadytrain.contracts.tasks import Output, Task
+from steadytrain.contracts.tasks import Mean, Output, Task
 from steadytrain.contracts.updates import MAIN, Loss, Step, StepResult, Update
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "LoggedRun",
     "Logger",
     "Loss",
+    "Mean",
     "Media",
     "Output",
     "Pause",

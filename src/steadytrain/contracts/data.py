@@ -1,5 +1,6 @@
 """What the engine asks of data."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,10 @@ class BatchStream(ABC):
     @abstractmethod
     def load_state_dict(self, state: State) -> None: ...
 
+    def position(self) -> State:
+        """Returns a state that further batches leave as it is. This is asked at every step, so it must be quick."""
+        return copy.deepcopy(self.state_dict())
+
     def length(self, pass_index: int) -> int | None:
         """The number of batches in a pass, if it is known."""
         return None
@@ -76,6 +81,10 @@ class Data(ABC):
     def plain_samples(self, split: str) -> Iterable[tuple[Any, Any]] | None:
         """Each one's index or name, and content, without augmentation or padding, for `check`. None leaves it to the batches."""
         return None
+
+    def datasets(self) -> dict[str, Any]:
+        """Returns the user's map-style datasets, by split. What training changes in their attributes is saved."""
+        return {}
 
     def checksums(self) -> dict[str, str]:
         """A run resumes only while these stay the same."""

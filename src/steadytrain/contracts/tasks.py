@@ -14,18 +14,27 @@ from steadytrain.values import Mode
 
 
 @dataclass(slots=True)
-class Output:
-    """A batch's result. Losses and metrics are sums: the engine divides once, by all counts together."""
+class Mean:
+    """A mean, where a sum would otherwise be expected: as a loss, a part or a metric.
 
-    loss: Tensor  # reported; one sum, or better one sum per sample, so that incidents can name samples
-    count: float | Tensor  # the tokens or samples summed over, or the sum of their weights; it may be 0
-    objective: Tensor | None = None  # optimised in place of `loss`
-    parts: Mapping[str, Tensor] = field(default_factory=dict)  # named terms of the objective
-    metrics: Mapping[str, Any] = field(default_factory=dict)  # each a sum, one per sample, or media
+    It is taken at its word, so it may also depend on the rest of its batch, as a contrastive loss does.
+    """
+
+    value: Tensor | float
+    over: float | Tensor | None = None  # how many items it is the mean of; by default the batch's samples
+
+
+@dataclass(slots=True)
+class Output:
+    """A batch's result. Each value is a sum or a `Mean`, so that the engine can give that of all batches together."""
+
+    loss: Any  # reported; a `Mean`, one sum, or better one sum per sample, so that incidents can name samples
+    count: Any = None  # of a sum: the tokens or samples in it, or the sum of their weights; it may be 0
+    objective: Any = None  # optimised in place of `loss`, with the same count
+    parts: Mapping[str, Any] = field(default_factory=dict)  # named terms of the objective
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # also media, or objects as in torchmetrics
     arrays: Mapping[str, Any] = field(default_factory=dict)  # in evaluation, for `arrays` and `metrics`
-    metric_counts: Mapping[str, float | Tensor] = field(
-        default_factory=dict
-    )  # where `count` is not a metric's
+    metric_counts: Mapping[str, float | Tensor] = field(default_factory=dict)  # for sums over something else
 
 
 class Task(ABC):
@@ -35,9 +44,11 @@ class Task(ABC):
     counts_tokens = False  # adds ppl, bpc and speed/tokens_per_second
     wants_arrays: bool | tuple[str, ...] = False  # turns `summarise` on, with all arrays or with these
     metric_modes: ClassVar[Mapping[str, Mode]] = {}  # by name, as in {"f1": "max"}: which way is better
+    untracked: ClassVar[tuple[str, ...]] = ("loss_forms",)  # attributes not to save; subclasses add their own
 
     @abstractmethod
-    def step(self, model: Any, batch: Any) -> Output: ...
+    def step(self, model: Any, batch: Any) -> Output | Mean | Tensor:
+        """Returns the batch's loss, which is optimised as it is; or an `Output`, to log more."""
 
     def reset(self) -> None:
         """Forgets carried state."""

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from steadytrain.contracts.common import State
 from steadytrain.contracts.media import Values
-from steadytrain.contracts.tasks import Output
+from steadytrain.contracts.tasks import Mean, Output
 
 MAIN = "main"  # the name of `optimizer`, beside those in `optimizers`
 
-Loss = Callable[[Any, Any], Output]  # of the model and a batch, as `Task.step` is
+Loss = Callable[[Any, Any], Output | Mean | Tensor]  # of the model and a batch, as `Task.step` is
 
 
 class StepResult(NamedTuple):
@@ -22,7 +22,7 @@ class StepResult(NamedTuple):
     objective: float  # the mean that was differentiated
     grad_norm: float  # before clipping
     sums: dict[str, float]  # count, examples, loss, parts/*, and the task's metrics
-    outputs: list[Output]  # this process's, one for each batch
+    outputs: list[Output]  # this process's, one for each batch, with every value as a sum
     optimizers: Sequence[str]  # whose parameters got the gradients
     overflow: bool  # the fp16 scaler's ordinary overflow
 
@@ -33,8 +33,11 @@ class StepResult(NamedTuple):
     @property
     def parts(self) -> dict[str, float]:
         """The mean of each named term of the objective."""
-        count = self.sums["count"] or 1
-        return {name[6:]: value / count for name, value in self.sums.items() if name[:6] == "parts/"}
+        return {
+            name[6:]: value / (self.sums.get(f"count/{name}", self.sums["count"]) or 1)
+            for name, value in self.sums.items()
+            if name[:6] == "parts/"
+        }
 
 
 class Step(Protocol):

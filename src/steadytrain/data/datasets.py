@@ -1,6 +1,5 @@
 """Any `torch.utils.data.Dataset` as a source of batches."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from steadytrain.contracts import BatchStream, Data, Shard
 from steadytrain.data.iterable_stream import IterableStream
@@ -21,9 +20,16 @@ from steadytrain.data.streams import HELD_OUT_SEED, Order, further_splits, note_
 from steadytrain.data.tensor_stream import TensorStream
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed
+from steadytrain.state.snapshot import preserved
 from steadytrain.values import Count, Natural, import_function
 
-log = logging.getLogger(__name__)
+
+def _as_tensors(dataset: Any) -> Any:
+    """A Hugging Face `Dataset` without a format gives lists, of which torch would make a column for each number."""
+    if type(dataset) is Subset and (inner := _as_tensors(dataset.dataset)) is not dataset.dataset:
+        return Subset(inner, dataset.indices)
+    is_plain = hasattr(dataset, "with_format") and getattr(dataset, "format", {}).get("type", ...) is None
+    return dataset.with_format("torch", columns=dataset.format["columns"]) if is_plain else dataset
 
 
 @dataclass(kw_only=True)
@@ -46,7 +52,8 @@ class Datasets(Splitting, Data):
 
     @cached_property
     def _labels(self) -> np.ndarray | None:
-        return class_labels(self.train, self.target_key)
+        with preserved({"data.train": self.train}):
+            return class_labels(self.train, self.target_key)
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
@@ -64,14 +71,17 @@ class Datasets(Splitting, Data):
             raise UsageError("data.train is missing: give a dataset, as in {_target_: my_project.Houses}.")
         if isinstance(self.collate, str):
             self.collate = import_function(self.collate, "data.collate")
-        for split, dataset in self._datasets.items():
+        if self.collate is None:
+            self.train, self.valid, self.test = map(_as_tensors, (self.train, self.valid, self.test))
+            self.valid_sets = {name: _as_tensors(one) for name, one in (self.valid_sets or {}).items()}
+        for split, dataset in self.every_dataset.items():
             self._check(split.replace("valid_", "valid_sets.", 1), dataset)
         if self.drop_last and len(self._rows.get("train", range(self.batch_size))) < self.batch_size:
             raise UsageError("Too little data: the samples that are not held out are too few for a batch.")
-        self.splits = list({**self._rows, **self._datasets})
+        self.splits = list({**self._rows, **self.every_dataset})
 
     @property
-    def _datasets(self) -> dict[str, Any]:
+    def every_dataset(self) -> dict[str, Any]:
         usual = {"train": self.train, "valid": self.valid, "test": self.test}
         return {split: one for split, one in usual.items() if one is not None} | further_splits(
             self.valid_sets
@@ -82,11 +92,6 @@ class Datasets(Splitting, Data):
             if self.num_workers:
                 raise UsageError(
                     f"data.{split} is an IterableDataset, whose position workers would hide: set data.num_workers=0."
-                )
-            if split == "train" and not hasattr(dataset, "state_dict"):
-                log.warning(
-                    "data.train has no state_dict: a resume reads the pass again up to where it stopped, "
-                    "and is exact only if the dataset yields the same samples in the same order."
                 )
         elif isinstance(dataset, str | Mapping) or not hasattr(dataset, "__getitem__"):
             raise UsageError(f"data.{split} must be a Dataset, as in {{_target_: my_project.Houses}}.")
@@ -100,7 +105,8 @@ class Datasets(Splitting, Data):
         if isinstance(self.train, IterableDataset):
             return {}
         try:
-            sample = self.train[0]
+            with preserved({"data.train": self.train}):
+                sample = self.train[0]
         except Exception as error:
             note_place(error, "train", "sample 0")
             raise
@@ -115,11 +121,16 @@ class Datasets(Splitting, Data):
                 facts["output_size"] = int(self.train.tensors[1].max()) + 1
         return facts
 
+    def datasets(self) -> dict[str, Any]:
+        return {
+            split: one for split, one in self.every_dataset.items() if not isinstance(one, IterableDataset)
+        }
+
     def checksums(self) -> dict[str, str]:
         """A dataset's `checksum` attribute if it has one; otherwise only its length is known."""
         return {
             split: str(dataset.checksum) if hasattr(dataset, "checksum") else f"{len(dataset)} samples"
-            for split, dataset in self._datasets.items()
+            for split, dataset in self.every_dataset.items()
             if hasattr(dataset, "checksum") or hasattr(dataset, "__len__")
         }
 
@@ -135,7 +146,7 @@ class Datasets(Splitting, Data):
         return not isinstance(dataset := self._dataset_of(split), IterableDataset) and is_random(dataset)
 
     def _dataset_of(self, split: str) -> Any:
-        return self._datasets["train" if split in self._rows else split]
+        return self.every_dataset["train" if split in self._rows else split]
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         dataset, training = self._dataset_of(split), split == "train"
@@ -156,5 +167,7 @@ class Datasets(Splitting, Data):
             self.collate or self.num_workers
         ):
             return TensorStream(dataset.tensors, order, size, drop_last, shard)
-        fetcher = Fetcher(dataset, self.collate, seed, shard, split)
+        fetcher = Fetcher(
+            dataset, self.collate, seed, shard, split, seeds_own_generators=bool(self.num_workers)
+        )
         return MapStream(fetcher, order, size, drop_last, self.num_workers)

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from steadytrain.boundary.packing import copied
 from steadytrain.contracts import Batch, BatchStream, Shard, State
 from steadytrain.data.streams import note_place, share
 from steadytrain.errors import UsageError
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.state.attributes import Attributes
 
 _END = object()
 
@@ -32,6 +34,11 @@ class IterableStream(BatchStream):
         self._position: State = {"pass": 0, "index": 0, "dataset": self._first_state}
         self._iterator: Iterator[Any] | None = None
         self._ahead: list[Any] = []
+        # A dataset without a state_dict is read again from the start of its pass, with the attributes it had then.
+        self._attributes = Attributes(
+            {"data.": dataset} if self._first_state is None else {}, is_strict=False
+        )
+        self._at_start: State = {}
 
     def _dataset_state(self) -> State | None:
         return copy.deepcopy(self._dataset.state_dict()) if hasattr(self._dataset, "state_dict") else None
@@ -54,6 +61,7 @@ class IterableStream(BatchStream):
     def _open(self, state: State | None) -> None:
         if state is not None:
             self._dataset.load_state_dict(copy.deepcopy(state))
+        self._at_start = copied(self._attributes.state_dict())
         seed_host(derive_seed(self._seed, self._position["pass"]))
         self._iterator = iter(self._dataset)
         for index in range(self._position["index"] if state is None else 0):
@@ -82,10 +90,15 @@ class IterableStream(BatchStream):
         return Batch(data, [index * self._size + place for place in places], last=last, filler=filler)
 
     def state_dict(self) -> State:
-        return dict(self._position)
+        attributes = self._attributes.state_dict() if self._iterator is None else self._at_start
+        return self._position | ({"attributes": attributes} if attributes else {})
+
+    def position(self) -> State:
+        return self.state_dict()
 
     def load_state_dict(self, state: State) -> None:
         self._position, self._iterator = dict(state), None
+        self._attributes.load_state_dict(self._position.pop("attributes", {}))
 
     def close(self) -> None:
         """Leaves the dataset where it was found, for another stream."""

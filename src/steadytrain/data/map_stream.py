@@ -17,6 +17,8 @@ from steadytrain.data.sample_seeds import SampleSeeds, Seed
 from steadytrain.data.streams import IndexedStream, Order, note_place, share
 from steadytrain.processes import end_with
 from steadytrain.randomness import derive_seed
+from steadytrain.state.holders import Object
+from steadytrain.state.snapshot import Snapshot
 from steadytrain.torch_private import stop_workers
 
 Entry = tuple[int, list[int]]  # the pass, and a global batch's draws, as `Order` gives them
@@ -31,9 +33,12 @@ class Fetcher(Dataset[Batch]):
     seed: int
     shard: Shard
     split: str = "train"
+    # Workers would each have a copy of a dataset's own generator, which no checkpoint could follow.
+    seeds_own_generators: bool = False
 
     def __post_init__(self) -> None:
         self._seeds = SampleSeeds()
+        self._generators = Snapshot({"data.": self.dataset}).generators() if self.seeds_own_generators else []
 
     def __getitem__(self, entry: Entry) -> Batch:
         pass_index, everyone = entry
@@ -50,6 +55,8 @@ class Fetcher(Dataset[Batch]):
             for draw, index in zip(draws, indices, strict=True):
                 if seed:
                     seed(derive_seed(self.seed, pass_index, draw))
+                for at, generator in enumerate(self._generators):
+                    generator.seed(derive_seed(self.seed, pass_index, draw, at))
                 samples.append(dataset[index])
             return (self.collate or default_collate)(samples)
         except Exception as error:
@@ -89,7 +96,10 @@ class MapStream(IndexedStream):
     def make(self, entry: Entry) -> Batch:
         if not self._workers:
             return self._fetcher[entry]
+        if self._loaded is not None and self._has_dataset_changed():
+            self.close()
         if self._loaded is None:
+            self._given = Snapshot({"data.": self._fetcher.dataset})
             # Workers run ahead through the same entries; only the consumed position is state.
             loader = DataLoader(
                 self._fetcher,
@@ -101,6 +111,11 @@ class MapStream(IndexedStream):
             )
             self._loaded = iter(loader)
         return next(self._loaded)
+
+    def _has_dataset_changed(self) -> bool:
+        """The workers' copies know nothing of what a policy has done since. Contents are compared once a pass."""
+        holders = self._given.holders.values()
+        return any(one.changed() for one in holders if self._index == 0 or isinstance(one, Object))
 
     def _entries_from(self, first_pass: int, first_index: int) -> Iterator[Entry]:
         for pass_index in count(first_pass):

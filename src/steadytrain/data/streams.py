@@ -100,5 +100,8 @@ class IndexedStream(BatchStream):
     def state_dict(self) -> State:
         return {"pass": self._pass, "index": self._index}
 
+    def position(self) -> State:
+        return self.state_dict()
+
     def load_state_dict(self, state: State) -> None:
         self._pass, self._index = state["pass"], state["index"]

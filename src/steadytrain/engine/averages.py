@@ -10,11 +10,11 @@ from torch import Tensor
 
 from steadytrain.boundary import modes
 from steadytrain.boundary.packing import copied
-from steadytrain.boundary.side_effects import as_found
 from steadytrain.contracts import Averager, BatchStream, State
 from steadytrain.engine.evaluation import Evaluator, using_averages
 from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.errors import describe_error
+from steadytrain.state.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -85,10 +85,8 @@ class Averages:
 
     def _measure(self, norms: list[Any]) -> dict[Tensor, Tensor]:
         """As `torch.optim.swa_utils.update_bn` does, on the first batches of the first pass."""
-        position, found = (
-            copied(self._stream.state_dict()),
-            as_found(self._model, self._evaluator.parallel.task, self._frozen.holds),
-        )
+        position, attributes = self._stream.position(), self._evaluator.attributes
+        found = Snapshot(attributes.roots, watches_weight=lambda weight: not self._frozen.holds(weight))
         try:
             with self._evaluator.isolated():
                 self._stream.load_state_dict(copied(self._start))
@@ -101,5 +99,5 @@ class Averages:
             measured = [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var)]
             return {buffer: buffer.clone() for buffer in measured}
         finally:
-            found.put_back()
+            found.put_back(attributes.caches)
             self._stream.load_state_dict(position)

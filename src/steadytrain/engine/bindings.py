@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -32,6 +33,7 @@ class Bindings:
         self._optimizers, self._roots = optimizers, roots
         self._writers: dict[str, str] = {}  # policy names, by target
         self.undriven: dict[str, float] = {}  # each attribute as it was before a policy wrote it
+        self.driven: set[tuple[int, str]] = set()  # those attributes again, as the owner's id and the name
         self._bindings = {
             name: self._bind(name, one) for name, one in policies.items() if isinstance(one, ValuePolicy)
         }
@@ -43,6 +45,7 @@ class Bindings:
             if policy.initial is None:
                 raise UsageError(f"policy.{name}.initial is needed when the policy has no target.")
             return _Binding(policy, policy.initial, lambda value: None)
+        write: Any
         target, rate_of = policy.target, None
         root, _, path = target.partition(".")
         try:
@@ -53,6 +56,7 @@ class Bindings:
             elif root in self._roots:
                 target, configured, write = _attribute(self._roots, root, path)
                 self.undriven[target] = configured
+                self.driven.add((id(write.args[0]), write.args[1]))
             else:
                 raise UsageError(
                     "it must start with optimizer., optimizers.NAME., model., task. or update. "
@@ -100,7 +104,7 @@ class Bindings:
         }
 
 
-def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, float, Callable[[float], None]]:
+def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, float, Any]:
     owner: Any = None
     value: Any = roots[root]
     reached, name = root, ""
@@ -116,7 +120,7 @@ def _attribute(roots: Mapping[str, Any], root: str, path: str) -> tuple[str, flo
         owner, name, value, reached = value, "p", value.p, f"{reached}.p"
     if not is_number(value):
         raise UsageError(f"it is a {type(value).__name__}, not a number.")
-    return reached, value, lambda new: setattr(owner, name, new)
+    return reached, value, partial(setattr, owner, name)
 
 
 def apply_attributes(values: Mapping[str, float], **roots: Any) -> dict[str, float]:

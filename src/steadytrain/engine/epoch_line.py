@@ -44,8 +44,9 @@ def report_epoch(trainer: "Trainer", evaluation: Evaluation) -> None:
 
 
 def train_scalars(trainer: "Trainer", sums: Mapping[str, Scalars], seconds: float) -> dict[str, float]:
+    whole = trainer.step.whole_metrics.compute("train")
     driven = {f"policy/{name}": value for name, value in trainer.bindings.values.items()}
-    return tags.epoch_scalars(sums, seconds, trainer.parallel.task.counts_tokens) | driven
+    return tags.epoch_scalars(sums, seconds, trainer.parallel.task.counts_tokens) | whole | driven
 
 
 def _best_scalars(trainer: "Trainer", line: Scalars) -> dict[str, float]:

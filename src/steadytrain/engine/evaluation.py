@@ -4,7 +4,8 @@ import io
 import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,18 +15,22 @@ from torch import Tensor
 
 from steadytrain.arrays import flatten, join
 from steadytrain.boundary import modes
+from steadytrain.boundary.losses import run_loss
 from steadytrain.boundary.media import apart, as_logged, take_media
-from steadytrain.boundary.outputs import as_output
 from steadytrain.boundary.packing import copied
 from steadytrain.boundary.scalars import check_output, read_sums
 from steadytrain.contracts import Batch, Media, Output
 from steadytrain.engine.custom_metrics import CustomMetric
 from steadytrain.engine.hardware import Precision
 from steadytrain.engine.parallel import Parallel
+from steadytrain.engine.state import dataset_key
 from steadytrain.engine.sums import add_batch, named_sums
 from steadytrain.engine.tags import gives_way, mean_scalars, prefix_of
+from steadytrain.engine.whole_metrics import WholeMetrics
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved, seed_everything
+from steadytrain.state.attributes import Attributes
+from steadytrain.state.snapshot import Snapshot, put_back
 from steadytrain.tensors import to_device
 
 
@@ -91,10 +96,18 @@ class _Results:
 class Evaluator:
     """Scores the weights that are in the model, on any batches."""
 
-    def __init__(self, parallel: Parallel, precision: Precision, metrics: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        parallel: Parallel,
+        precision: Precision,
+        metrics: Mapping[str, Any] | None,
+        attributes: Attributes,
+    ) -> None:
+        self.attributes = attributes
         self.parallel, self._task, self._device = parallel, parallel.task, parallel.device
-        self._autocast = parallel.autocast(precision)
+        self.autocast = parallel.autocast(precision)
         self._checked_names: set[str] = set()
+        self.whole_metrics = WholeMetrics(parallel)
         self._metrics = [
             CustomMetric(name, spec) for name, spec in (metrics or {}).items() if spec is not None
         ]
@@ -112,22 +125,76 @@ class Evaluator:
         gathering = keep_arrays or bool(self._task.wants_arrays or self._metrics)
         wanted = None if keep_arrays else self._wanted_arrays()
         media: dict[str, Any] = {}
-        results, is_stopped = _Results(self._device.type == "cpu"), False
-        with self.isolated(), modes.evaluating(self.parallel.model):
+        found, moved = self.attributes.snapshot(self._roots_for(split)), None
+        try:
+            with self.whole_metrics.preserved():
+                in_order = self._pass(batches, should_stop, partial(self._step, gathering, wanted, media))
+                if in_order is None:
+                    return None
+                whole = self.whole_metrics.compute(prefix_of(split))
+            # `summarise` may read what the steps have gathered, and what it changes itself is meant to last.
+            moved = found.changes(self.attributes.caches)
+            return self._summary(split, in_order, whole, media, gathering, keep_arrays, names_only)
+        finally:
+            put_back(found.changes(self.attributes.caches) if moved is None else moved)
+
+    def _roots_for(self, split: str) -> tuple[str, ...]:
+        """A split without a dataset of its own is cut from the training set."""
+        key = dataset_key(split)
+        return "model", "task", key if key in self.attributes.roots else "data.train"
+
+    def leaving_attributes(self) -> AbstractContextManager[Snapshot]:
+        """Undoes what is done inside to the attributes of the model, the task and the datasets."""
+        return self.attributes.preserved(("model", "task", "data"))
+
+    def meet_metrics(self, batch: Batch) -> None:
+        """Learns which whole-split metrics the task returns, since each pass must reset them before it begins."""
+        with self.leaving_attributes(), self.isolated(), modes.evaluating(self.parallel.model):
+            self.whole_metrics.take(self.forward(batch), may_be_new=True)
+
+    def _pass(
+        self, batches: Iterable[Batch], should_stop: Callable[[], Any], step: Callable[[Batch], Any]
+    ) -> list[tuple[Any, ...]] | None:
+        """Returns what `step` gave for the batches of all processes, in order."""
+        results, is_stopped, updates = _Results(self._device.type == "cpu"), False, list[Any]()
+        self.whole_metrics.reset()
+        with (
+            self.isolated(),
+            modes.evaluating(self.parallel.model),
+            self.whole_metrics.holding_back() as held,
+        ):
             for batch in batches:
                 if is_stopped := should_stop():
                     break
-                results.add(self._step(batch, gathering, wanted, media))
-        mine = None if is_stopped else results.read()
-        everyone: list[Any] = self.parallel.processes.gather(mine)
+                results.add(None if batch.filler else step(batch))
+                updates.append(held[:])
+                held.clear()
+        everyone: list[Any] = self.parallel.processes.gather(
+            None if is_stopped else (results.read(), updates)
+        )
         if None in everyone:
             return None
-        in_order = [result for result in chain.from_iterable(zip(*everyone, strict=True)) if result]
+        in_order, of_all = (
+            chain.from_iterable(zip(*each, strict=True)) for each in zip(*everyone, strict=True)
+        )
+        self.whole_metrics.apply(list(of_all))
+        return [result for result in in_order if result]
+
+    def _summary(
+        self,
+        split: str,
+        in_order: list[tuple[Any, ...]],
+        whole: dict[str, Any],
+        media: dict[str, Any],
+        gathering: bool,
+        keep_arrays: bool,
+        names_only: bool,
+    ) -> Evaluation:
         totals: dict[str, float] = {}
         for sums, *_ in in_order:
             add_batch(totals, sums)
         prefix = prefix_of(split)
-        values: dict[str, Any] = mean_scalars(prefix, totals, self._task.counts_tokens)
+        values: dict[str, Any] = mean_scalars(prefix, totals, self._task.counts_tokens) | whole
         values |= {f"{prefix}/{name}": one for name, one in media.items()}
         arrays: dict[str, np.ndarray] = {}
         if gathering:
@@ -205,25 +272,24 @@ class Evaluator:
         if batch.fresh:
             self._task.reset()
         data = self.on_device(batch)
-        with self._autocast:
-            return as_output(self._task.step(self.parallel.model, data), data, "The task's step")
+        with self.autocast:
+            return run_loss(None, self._task, self.parallel.model, data, len(batch.samples))
 
     def on_device(self, batch: Batch) -> Any:
         return batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
 
     def _step(
-        self, batch: Batch, gathering: bool, wanted: set[str] | None, media: dict[str, Any]
-    ) -> tuple[Any, ...] | None:
+        self, gathering: bool, wanted: set[str] | None, media: dict[str, Any], batch: Batch
+    ) -> tuple[Any, ...]:
         """Adds to `media` those that this batch is the first to give."""
-        if batch.filler:
-            return None
         sums = named_sums(output := self.forward(batch))
         if not sums.keys() <= self._checked_names:
             for name, one in take_media(output).items():
                 if name not in media:
                     media[name] = as_logged(one, f"Output.metrics['{name}']")
+            self.whole_metrics.take(output)
             check_output(output, len(batch.samples))
-            sums = named_sums(output)  # now without the media
+            sums = named_sums(output)  # now only the numbers
             self._checked_names.update(sums)
         if not gathering:
             return (sums,)

@@ -40,11 +40,12 @@ def score_test_split(trainer: "Trainer") -> dict[str, float] | None:
 
 def run_test(trainer: "Trainer", chosen: Checkpoint) -> Evaluation | None:
     task, shard = trainer.parallel.task, trainer.parallel.processes.shard
-    final_task = copied(task.state_dict())
+    final_task, final_attributes = copied(task.state_dict()), copied(trainer.attributes.state_dict())
     load_scored(trainer, chosen)
     stream = trainer.streams["test"] = trainer.data.stream("test", trainer.seed, shard)
     batches = islice(stream.one_pass(), trainer.validation.limits["test"])
     evaluation = trainer.evaluator.run("test", batches, should_stop=trainer.signals.any)
+    trainer.attributes.load_state_dict(final_attributes)
     task.load_state_dict(final_task)
     return evaluation
 
@@ -53,5 +54,6 @@ def load_scored(trainer: "Trainer", checkpoint: Checkpoint) -> None:
     """Puts into the model and the task all that the checkpoint's validation saw."""
     parallel, saved = trainer.parallel, storage.read_state(checkpoint.path, lazily=True)
     model, task = parallel.model, parallel.task
-    load_for_scoring(model, task, saved, storage.scored_weights(saved["shared"]), parallel.processes.rank)
+    weights = storage.scored_weights(saved["shared"])
+    load_for_scoring(model, task, trainer.attributes, saved, weights, parallel.processes.rank)
     apply_attributes(storage.read_manifest(checkpoint.path)["attributes"], model=model, task=task)

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from steadytrain.boundary.side_effects import is_dense
 from steadytrain.boundary.stored import Stored, checksum, is_sound, write_bytes
 from steadytrain.contracts import State
 from steadytrain.processes import Processes
 from steadytrain.runs import RunFolder
 from steadytrain.runs.snapshots import identity
 from steadytrain.runs.storage import map_weights
-from steadytrain.tensors import is_sharded, whole
+from steadytrain.tensors import is_dense, is_sharded, whole
 from steadytrain.torch_private import write_count
 
 log = logging.getLogger(__name__)

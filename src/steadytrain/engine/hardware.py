@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from steadytrain.contracts import State
+from steadytrain.engine.determinism import Determinism, set_determinism
 from steadytrain.errors import UsageError
 from steadytrain.kernels import has_fast_bfloat16
 from steadytrain.processes import under_torchrun
@@ -19,7 +20,6 @@ from steadytrain.processes import under_torchrun
 log = logging.getLogger(__name__)
 
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
-Determinism = bool | Literal["warn"]
 
 DEFAULT_THREADS = torch.get_num_threads()
 
@@ -80,34 +80,7 @@ def configure_torch(threads: int | None, deterministic: Determinism, owns_proces
         _keep_freed_memory()
     if threads or owns_process:
         torch.set_num_threads(threads or DEFAULT_THREADS)
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     set_determinism(deterministic)
-
-
-def determinism() -> Determinism:
-    is_on = torch.are_deterministic_algorithms_enabled()
-    return "warn" if is_on and torch.is_deterministic_algorithms_warn_only_enabled() else is_on
-
-
-def set_determinism(wanted: Determinism) -> None:
-    if wanted != determinism():  # the call imports the compiler
-        torch.use_deterministic_algorithms(bool(wanted), warn_only=wanted == "warn")
-
-
-@contextlib.contextmanager
-def naming_nondeterminism() -> Iterator[None]:
-    """torch's own message advises a call that the run would undo."""
-    try:
-        yield
-    except RuntimeError as error:
-        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
-        if not found:
-            raise
-        raise UsageError(
-            f"trainer.deterministic=true, but torch has no deterministic form of {operation}. Replace that operation "
-            "(docs/devices.md has ways), or use trainer.deterministic=warn, with which a resume is not bit-exact."
-        ) from error
 
 
 def tf32_in_force() -> dict[str, bool]:

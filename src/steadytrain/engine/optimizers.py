@@ -1,7 +1,8 @@
 """An optimizer with all that belongs to it: its scheduler, its clipping, and the settings that policies drive."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from operator import methodcaller
 from typing import Any
@@ -121,7 +122,8 @@ class ScheduledOptimizer:
 
         torch casts them to their parameter's type, and in bfloat16 a count of steps ends at 256.
         """
-        self.optimizer.load_state_dict(saved)
+        with _keeping_containers(self.optimizer):
+            self.optimizer.load_state_dict(saved)
         numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
         for number, parameter in zip(numbers, self.parameters, strict=False):
             slots, saved_slots = (
@@ -144,6 +146,21 @@ class ScheduledOptimizer:
             for key, value in now.items():
                 if key != "lr" and (value != then.get(key) or key in driven):
                     group[key] = value
+
+
+@contextmanager
+def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
+    """torch loads into new ones, and an optimizer inside this one, as Lookahead has, would still share the old."""
+    kept: Any = {name: getattr(optimizer, name) for name in ("state", "param_groups")}
+    yield
+    loaded: Any = {name: getattr(optimizer, name) for name in kept}
+    groups = zip(kept["param_groups"], loaded["param_groups"], strict=True)
+    for old, new in [(kept["state"], loaded["state"]), *groups]:
+        if old is not new:
+            old.clear()
+            old.update(new)
+    for one in [optimizer, *(inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer))]:
+        vars(one).update({name: kept[name] for name in kept if vars(one).get(name) is loaded[name]})
 
 
 def _numbers(group: State) -> dict[str, float]:

@@ -11,12 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from steadytrain.boundary.outputs import as_output
+from steadytrain.boundary.losses import has_our_step, run_loss
 from steadytrain.contracts import Loss, Output, Task
 from steadytrain.engine import recurrent, shard_guards
+from steadytrain.engine.determinism import tell_compiler_of_determinism
 from steadytrain.engine.hardware import Precision, autocast_dtype
 from steadytrain.errors import UsageError
 from steadytrain.processes import Processes
+from steadytrain.tensors import nodes_behind
 from steadytrain.torch_private import discard_wrapper
 from steadytrain.values import Positive
 
@@ -28,12 +30,15 @@ class _TaskStep(nn.Module):
         super().__init__()
         self.model = model
         self._parts = task, model  # sooner read than a submodule
+        self._gives_sums = has_our_step(task)
 
-    def forward(self, batch: Any, loss: Loss | None = None) -> tuple[Tensor, Output]:
+    def forward(self, batch: Any, samples: int, loss: Loss | None = None) -> tuple[Tensor, Output]:
         task, model = self._parts
-        output = (loss or task.step)(model, batch)
-        if not isinstance(output, Output):
-            output = as_output(output, batch, "A loss" if loss else "The task's step")
+        output: Any = (
+            task.step(model, batch)
+            if self._gives_sums and not loss
+            else run_loss(loss, task, model, batch, samples)
+        )
         return output.loss if output.objective is None else output.objective, output
 
 
@@ -84,6 +89,7 @@ class Parallel:
             self._share_buffers()
         if self.compiled and self.module not in self._compiled:
             self._compiled[self.module] = torch.compile(self.module)
+            tell_compiler_of_determinism()
         return self._compiled[self.module] if self.compiled else self.module
 
     def _wrap(self, module: _TaskStep) -> Any:
@@ -152,15 +158,7 @@ class Parallel:
 
 def _has_reentrant_checkpoint(objective: Tensor) -> bool:
     """The other kind of activation checkpointing leaves no node of its own."""
-    nodes: list[Any] = [objective.grad_fn]
-    seen = {None}
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            if "checkpoint" in node.name().lower():
-                return True
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return False
+    return any("checkpoint" in node.name().lower() for node in nodes_behind(objective))
 
 
 class FullySharded(Parallel):

@@ -1,26 +1,15 @@
 """What is worked out and checked before the first step."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import compress
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from steadytrain.boundary.packing import copied
-from steadytrain.boundary.side_effects import AsFound, as_found, held_by, modules_of
-from steadytrain.contracts import Averager, Batch, BatchStream, Data, Policy, Recording, Stateful, Update
+from steadytrain.contracts import Averager, BatchStream, Data, Policy, Recording, Update
 from steadytrain.engine.averages import ScheduleFree
-from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.engine.optimizers import Optimizers
-from steadytrain.engine.step import Step
-from steadytrain.engine.tags import on_step_axis, step_values
+from steadytrain.engine.tags import on_step_axis
 from steadytrain.errors import UsageError, suggest
 from steadytrain.improvement import Ranks, known_mode
-from steadytrain.processes import Processes
-from steadytrain.randomness import generators_preserved
 
 log = logging.getLogger(__name__)
 
@@ -103,70 +92,6 @@ def _only_one(role: str, candidates: Mapping[str, Any]) -> Any:
     if len(candidates) > 1:
         raise UsageError(f"{' and '.join(candidates)} both {role}. Keep one of them.")
     return next(iter(candidates.values()), None)
-
-
-@contextmanager
-def leaving_no_trace(
-    step: Step, stream: BatchStream, frozen: FrozenTensors, device: torch.device
-) -> Iterator[AsFound]:
-    """It leaves the tensors that `frozen` holds to the caller."""
-    parts: dict[str, Stateful] = {"The stream": stream, "task": step.task, "update": step.update}
-    states = {name: copied(part.state_dict(), f"{name}.state_dict()") for name, part in parts.items()}
-    found = as_found(step.model, step.task, frozen.holds, update=step.update)
-    with generators_preserved(device):
-        try:
-            yield found
-        finally:
-            step.model.zero_grad()
-            found.put_back()
-            for name, part in parts.items():
-                part.load_state_dict(states[name])
-
-
-def probe(step: Step, batch: Batch) -> dict[str, dict[str, float]]:
-    """Rehearses a step, and returns its sums by optimizer."""
-    own = _parameters_of_task(step)
-    for parameter in own.values():
-        parameter.grad = None
-    step.rehearse([batch])
-    step_values(step)  # refuses what it could not log
-    if untrained := [path for path, parameter in own.items() if parameter.grad is not None]:
-        raise UsageError(
-            f"{untrained[0]} is a parameter of the task, so it would be neither trained nor saved. Move it into the "
-            "model; or if it is meant to stay as it is, call requires_grad_(False) on it."
-        )
-    for name in step.optimizers:
-        if name not in step.turns or not step.turns[name].rates:
-            log.warning("The update's first step does not apply the optimizer '%s'.", name)
-        elif name not in step.results and hasattr(step.task, f"{name}_loss"):
-            log.warning(
-                "optimizers.%s trains on the main loss. For %s_loss, use update=alternating.", name, name
-            )
-    return {name: result.sums for name, result in step.results.items()}
-
-
-def moved_by_forward(found: AsFound, frozen: FrozenTensors, step: Step, processes: Processes) -> list[Tensor]:
-    """The parameters that the rehearsal has moved in any process. An update of the user's may move those it trains."""
-    moved = {*found.moved(), *frozen.put_back_changed()}
-    parameters = [one for one in step.model.parameters() if step.is_plain or not one.requires_grad]
-    return list(compress(parameters, processes.sum([float(one in moved) for one in parameters] or [0.0])))
-
-
-def _parameters_of_task(step: Step) -> dict[str, Tensor]:
-    """By path; but for the model's, those of its own optimizers, and those of modules that it has put in eval mode."""
-    held = dict(held_by(step.task, "task"))
-    for path, module in modules_of(step.task, step.model).items():
-        held |= dict(module.named_parameters(path, recurse=False)) if module.training else {}
-    optimizers = (one for one in held.values() if isinstance(one, torch.optim.Optimizer))
-    taken = {
-        *step.model.parameters(),
-        *(p for one in optimizers for group in one.param_groups for p in group["params"]),
-    }
-    return {
-        path: one
-        for path, one in held.items()
-        if isinstance(one, Tensor) and one.requires_grad and one.is_leaf and one not in taken
-    }
 
 
 def is_left_to_watcher(metric: str, validating: bool) -> bool:

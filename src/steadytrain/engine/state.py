@@ -16,14 +16,21 @@ from steadytrain.boundary.media import from_plain, to_plain
 from steadytrain.boundary.modules import Buffers, Flags, load_weights
 from steadytrain.boundary.packing import copied, pack
 from steadytrain.boundary.placement import paths_on_device, put_on_device
-from steadytrain.contracts import MAIN, State, Stateful, StepResult, Task
+from steadytrain.contracts import MAIN, Data, State, Stateful, StepResult, Task
 from steadytrain.engine.optimizers import Optimizers
 from steadytrain.improvement import is_step_tag
 from steadytrain.processes import Processes
+from steadytrain.state.attributes import Attributes
+from steadytrain.state.snapshot import Roots
 
 log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
+_FOR_ANY_COUNT = (
+    "stream",
+    "attributes",
+    "on_device",
+)  # what another number of processes takes from the first
 
 
 @dataclass
@@ -159,6 +166,7 @@ class Registry:
 
     model: nn.Module
     optimizers: Optimizers  # their keys stand beside those of `shared`
+    attributes: Attributes
     averages: Callable[[], Mapping[Tensor, Tensor]]
     shared: Mapping[str, Stateful]  # the same in every process
     per_rank: Mapping[str, Stateful]
@@ -181,13 +189,17 @@ class Registry:
             **self.optimizers.state_dict(),
             **{name: part.state_dict() for name, part in {**self._beside_weights, **self.shared}.items()},
         }
-        rank = {name: part.state_dict() for name, part in self.per_rank.items()}
+        rank = {
+            name: part.state_dict() for name, part in {**self.per_rank, "attributes": self.attributes}.items()
+        }
         return {"shared": _packed(shared, self.device), "rank": _packed(rank, self.device)}
 
     def load_state_dict(self, state: State) -> None:
         """Leaves `state` untouched, and shares nothing with it. A part that it lacks stays as it is."""
         shared = state["shared"]
-        _deal_out(shared, self._beside_weights, _HOST)  # first, since a change of mode may move weights
+        _deal_out(shared, self._beside_weights, _HOST)  # early, since a change of mode may move weights
+        # Before each part's own state, which has the last word.
+        _deal_out({"attributes": {}} | state["rank"], {"attributes": self.attributes}, self.device)
         load_weights(self.model, _with_extra_state_placed(shared["model"], shared, self.model, self.device))
         self.optimizers.load_state_dict({key: copied(shared.get(key)) for key in Optimizers.STATE_KEYS})
         _deal_out(shared, self.shared, self.device)
@@ -233,16 +245,35 @@ def _with_extra_state_placed(weights: State, shared: State, model: nn.Module, de
     return placed
 
 
+def scored_objects(model: nn.Module, task: Task, data: Data) -> dict[str, Any]:
+    """Returns those whose attributes a score can depend on, by their keys in the config."""
+    return {"model": model, "task": task} | {
+        dataset_key(split): one for split, one in data.datasets().items()
+    }
+
+
+def dataset_key(split: str) -> str:
+    return f"data.{split.replace('valid_', 'valid_sets.', 1)}"
+
+
 def load_for_scoring(
-    model: nn.Module, task: Task | None, saved: State, weights: State, rank: int = 0
+    model: nn.Module,
+    task: Task | None,
+    objects: Attributes | Roots,
+    saved: State,
+    weights: State,
+    rank: int = 0,
 ) -> None:
-    """Puts in all that a validation saw of a state from disk."""
+    """Puts in all that a validation saw of a state from disk. `objects` are as they were built, or are being watched."""
     shared, device = saved["shared"], next((one.device for one in model.parameters()), _HOST)
+    own = {"attributes": {}} | saved["ranks"][rank % len(saved["ranks"])]
     with modes.as_saved(model, shared.get("flags", {}).get("in_eval")):
+        attributes = objects if isinstance(objects, Attributes) else Attributes(objects)
+        _deal_out(own, {"attributes": attributes}, device)
         Buffers(model).load_state_dict(shared.get("buffers", {}))
         load_weights(model, _with_extra_state_placed(weights, shared, model, device))
     if task:
-        _deal_out(saved["ranks"][rank % len(saved["ranks"])], {"task": task}, device)
+        _deal_out(own, {"task": task}, device)
 
 
 def own_part(saved: State, processes: Processes) -> State:
@@ -256,4 +287,7 @@ def own_part(saved: State, processes: Processes) -> State:
         len(ranks),
         processes.count,
     )
-    return {"shared": saved["shared"], "rank": {"stream": ranks[0]["stream"]}}
+    return {
+        "shared": saved["shared"],
+        "rank": {key: one for key, one in ranks[0].items() if key in _FOR_ANY_COUNT},
+    }

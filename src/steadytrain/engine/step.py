@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadytrain.boundary.losses import notes_on
 from steadytrain.boundary.media import take_media
 from steadytrain.boundary.modes import allowing_one_sample
 from steadytrain.boundary.packing import copied
 from steadytrain.boundary.scalars import check_output, host_sum
-from steadytrain.boundary.side_effects import RunningState
 from steadytrain.contracts import MAIN, Batch, Loss, Media, Output, State, StepResult, Update
+from steadytrain.engine.determinism import make_attention_deterministic
 from steadytrain.engine.frozen import FrozenTensors
 from steadytrain.engine.hardware import LossScaler, Precision
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
 from steadytrain.engine.recurrent import recurrent_layers, reseed_dropout
+from steadytrain.engine.running_state import RunningState
 from steadytrain.engine.sums import OBJECTIVE, add_up
+from steadytrain.engine.whole_metrics import WholeMetrics
 from steadytrain.errors import UsageError
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
 from steadytrain.tensors import cloned, local_part, to_device
@@ -33,6 +36,7 @@ _Chosen = Mapping[str, ScheduledOptimizer]
 
 # Processes must divide by the same number before they know the total. A typical one keeps fp16 in range.
 _NOMINAL_COUNT = 256
+_NO_CONTEXT = nullcontext()
 
 
 @dataclass(slots=True)
@@ -72,9 +76,11 @@ class Step:
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
         self._autocast, self._on_host = parallel.autocast(precision), parallel.on_host
         self._recurrent = [] if parallel.on_host else recurrent_layers(self.model)
-        self._running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
+        self.running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
         self._checked_names: set[str] = set()
-        self._is_rehearsal = False
+        self.whole_metrics = WholeMetrics(parallel)
+        self.rehearsed_losses: dict[Loss | None, None] = {}  # in order; None is the task's step
+        self._is_rehearsal = self._is_repeat = self._has_attention = False
         self.media: dict[str, Media] = {}  # among the step's metrics, from the first batch that had them
         if not self.is_plain:
             parallel.allow_any_update()
@@ -96,9 +102,13 @@ class Step:
         for optimizer in chosen.values():
             for parameter in optimizer.parameters:
                 parameter.grad = None
+        loss = None if loss == self.task.step else loss
+        if self._is_rehearsal:
+            self.rehearsed_losses[loss] = None
         if self.is_plain:
             outputs, unit = self._forward_and_backward(loss)
         else:
+            self._is_repeat = loss in self._carried
             self._rewind_task_if_repeated(loss)
             with self._training_only(chosen):
                 outputs, unit = self._forward_and_backward(loss)
@@ -110,10 +120,11 @@ class Step:
             raise UsageError(f"Output.count must be 0 or more, not {count}.")
         if sums["count"] and not any(grads):
             raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
-        # The gradients hold sum / unit, scaled, and averaged over the processes. This makes them sum / count.
-        factor = unit * self._parallel.processes.count / (count * self.scaler.scale)
+        divisor = 1.0 if notes_on(outputs[-1]).is_undivided else count
+        # The gradients hold sum / unit, scaled, and averaged over the processes. This makes them sum / divisor.
+        factor = unit * self._parallel.processes.count / (divisor * self.scaler.scale)
         mean, norm, names = sums["loss"] / count, math.hypot(*norms) * factor, tuple(chosen)
-        objective = sums.pop(OBJECTIVE, sums["loss"]) / count
+        objective = sums.pop(OBJECTIVE, sums["loss"]) / divisor
         result = StepResult(
             mean, objective, norm, sums, outputs, names, self.scaler.is_on and self._is_overflow(mean, norm)
         )
@@ -149,12 +160,13 @@ class Step:
         if batch.fresh:
             self.task.reset()
         data = batch.data if self._on_host else to_device(batch.data, self._parallel.device)
-        with self._autocast:
-            objective, output = forward(data, loss)
+        with self._autocast, self._feeding_metrics(batch) if self.whole_metrics.objects else _NO_CONTEXT:
+            objective, output = forward(data, len(batch.samples), loss)
         if self._is_rehearsal:
             self._parallel.adapt_to(objective)
         if self._is_rehearsal or not output.metrics.keys() <= self._checked_names:
             self.media = take_media(output) | self.media
+            self.whole_metrics.take(output, may_be_new=self._is_rehearsal)
             check_output(output, len(batch.samples))
             self._checked_names.update(output.metrics)
         if self.is_plain:  # nothing reads them, and they would outlive the batch
@@ -162,10 +174,26 @@ class Step:
         count: Any = output.count
         if type(count) is not int:  # the host does not wait for one that is on the device
             count = host_sum(count) if getattr(count, "is_cpu", True) else _NOMINAL_COUNT
-        if count or self._parallel.processes.count > 1:  # the others wait for this one's backward pass
-            unit = unit or max(1, count)
-            self._backward(objective, self.scaler.scale / unit if count and not batch.filler else 0.0)
+        if count and not batch.filler:
+            unit = unit or (1 if notes_on(output).is_undivided else max(1, count))
+            self._backward(objective, self.scaler.scale / unit)
+        elif self._parallel.processes.count > 1:  # the others wait for this one's backward pass
+            with _zeroing_gradients(self.parameters(self.optimizers)):
+                self._backward(objective, 0.0)
         return output, unit
+
+    @contextmanager
+    def _feeding_metrics(self, batch: Batch) -> Iterator[None]:
+        """A metric of the whole epoch must see each sample once, and those of the other processes too."""
+        metrics = self.whole_metrics
+        if self._is_repeat or batch.filler:
+            with metrics.preserved():
+                yield
+            updates = []
+        else:
+            with metrics.holding_back() as updates:
+                yield
+        metrics.apply(self._parallel.processes.gather(updates))
 
     def apply(self, of: str | Sequence[str] = MAIN, closure: Callable[[], StepResult] | None = None) -> bool:
         chosen = self._all.named(of)
@@ -219,7 +247,7 @@ class Step:
         self.judged: list[StepResult] = []  # in order; a replay stops at one of them
         self.media = {}
         self._carried: dict[Loss | None, State] = {}  # the task's state before each loss first ran
-        self._running_state_before = self._running_state.copy()
+        self._running_state_before = self.running_state.copy()
         if self._recurrent:
             reseed_dropout(self._recurrent, self._parallel.device)
 
@@ -262,14 +290,16 @@ class Step:
 
     def undo_forward(self) -> None:
         """A dropped batch must leave nothing behind in running statistics or carried state."""
-        self._running_state.put_back(self._running_state_before)
+        self.running_state.put_back(self._running_state_before)
         self.task.reset()
 
     def _backward(self, objective: Tensor, weight: float) -> None:
-        if not objective.requires_grad:
+        if not getattr(objective, "requires_grad", False):
             raise UsageError(
                 "A loss depends on no parameter that it is to train. Are they frozen, or is something detached?"
             )
+        if not self._on_host and (self._is_rehearsal or self._has_attention):
+            self._has_attention |= make_attention_deterministic(objective)
         backward(objective, _filled(objective.shape, weight, objective.dtype, self._parallel.device))
 
     def _grads_of(self, chosen: _Chosen) -> list[list[Tensor]]:
@@ -301,7 +331,6 @@ class Step:
             raise UsageError(
                 f"step.gradients takes a loss first. For an optimizer, write step.gradients(of='{loss}')."
             )
-        loss = None if loss == self.task.step else loss
         if loss in self._carried:
             self.task.load_state_dict(copied(self._carried[loss]))
         else:
@@ -357,6 +386,15 @@ class Step:
             evaluate()
         self.turns[name].norm, self.turns[name].rates = norms[0], rates
         return True
+
+
+@contextmanager
+def _zeroing_gradients(parameters: list[Tensor]) -> Iterator[None]:
+    """A mean over nothing gives gradients of NaN, even with a weight of 0."""
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            hooks.enter_context(parameter.register_hook(torch.zeros_like))
+        yield
 
 
 def _divide_and_clip(turn: Turn, clip_norm: float | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadytrain.boundary.losses import notes_on
 from steadytrain.boundary.scalars import host_sum, read_sums
 from steadytrain.contracts import Batch, Output
 from steadytrain.engine.parallel import Parallel
@@ -17,6 +18,7 @@ from steadytrain.torch_private import norm_of_each
 # Keys among the sums. The slash keeps them apart from a task's metrics.
 OBJECTIVE = "objective/"
 COUNT_OF = "count/"  # and the name of a metric that has a count of its own
+ADDS_PARTS = f"{COUNT_OF}/adds parts"  # present if the loss is to be reported as the sum of its parts' means
 
 
 def named_sums(output: Output) -> dict[str, Any]:
@@ -25,17 +27,19 @@ def named_sums(output: Output) -> dict[str, Any]:
         sums[f"parts/{name}"] = part
     for name, count in output.metric_counts.items():
         sums[COUNT_OF + name] = count
+    if notes_on(output).adds_its_parts:
+        sums[ADDS_PARTS] = 1
     return sums
 
 
 def add_batch(totals: dict[str, float], sums: dict[str, float], counts: bool = True) -> None:
     """A sum over nothing adds nothing, even if it is NaN. Its name is entered all the same."""
-    is_whole = counts and sums["count"]
-    if is_whole and not totals:
+    if counts and not totals and all(sums.values()):  # the usual case, sooner done
         totals.update(sums)
         return
+    count = sums["count"]
     for name, value in sums.items():
-        if not is_whole and not (counts and (name.startswith(COUNT_OF) or sums.get(COUNT_OF + name))):
+        if not (counts and (sums.get(COUNT_OF + name, count) or name.startswith(COUNT_OF))):
             value = 0.0
         totals[name] = totals[name] + value if name in totals else value
 

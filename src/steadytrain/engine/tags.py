@@ -7,13 +7,17 @@ from typing import Any
 from steadytrain.boundary.media import as_logged
 from steadytrain.contracts import MAIN, Scalars
 from steadytrain.engine.step import Step
-from steadytrain.engine.sums import COUNT_OF
+from steadytrain.engine.sums import ADDS_PARTS, COUNT_OF
 from steadytrain.errors import UsageError
 
 
 def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, float]:
     count = sums.get("count", 0.0)
     loss = sums["loss"] / count if count else math.nan
+    if ADDS_PARTS in sums:
+        loss = sum(
+            total / (sums[COUNT_OF + name] or 1) for name, total in sums.items() if name[:6] == "parts/"
+        )
     scalars = {f"{prefix}/loss": loss}
     if counts_tokens:
         scalars[f"{prefix}/ppl"] = math.inf if loss > 709 else math.exp(loss)

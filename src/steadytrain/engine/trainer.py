@@ -15,7 +15,6 @@ from steadytrain.boundary import modes
 from steadytrain.boundary.media import apart
 from steadytrain.boundary.modules import Buffers, ExtraState
 from steadytrain.boundary.packing import copied
-from steadytrain.boundary.unsaved import UnsavedAttributes
 from steadytrain.contracts import (
     MAIN,
     Batch,
@@ -41,17 +40,19 @@ from steadytrain.contracts import (
 from steadytrain.engine import debugging, startup, tags
 from steadytrain.engine.averages import Averages
 from steadytrain.engine.bindings import Bindings
+from steadytrain.engine.determinism import Determinism
 from steadytrain.engine.epoch_line import report_epoch
 from steadytrain.engine.evaluation import Evaluation, Evaluator
 from steadytrain.engine.final_test import score_test_split
 from steadytrain.engine.first_check import check_first_step
 from steadytrain.engine.frozen import FrozenTensors
-from steadytrain.engine.hardware import Determinism, Precision, synchronize
+from steadytrain.engine.hardware import Precision, synchronize
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.parallel import Parallel
+from steadytrain.engine.probe import Probe
 from steadytrain.engine.requests import Outcome, Policies, Requests, Signals
 from steadytrain.engine.salvage import save_last_whole_step
-from steadytrain.engine.state import Progress, Registry, Timing, own_part
+from steadytrain.engine.state import Progress, Registry, Timing, own_part, scored_objects
 from steadytrain.engine.step import Step
 from steadytrain.engine.validation import Validation, batch_limits
 from steadytrain.errors import WriteError
@@ -61,10 +62,12 @@ from steadytrain.recorder.incidents import Incidents, StepLine
 from steadytrain.recorder.recorder import Evidence, Recorder
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
 from steadytrain.runs.best import Best, is_withdrawn
+from steadytrain.runs.catalog import read_rescored
 from steadytrain.runs.checkpoints import Checkpoints
 from steadytrain.runs.folder import FINISHED, FolderLost
 from steadytrain.runs.snapshots import Copier
 from steadytrain.runs.storage import remove_unused_frozen
+from steadytrain.state.attributes import Attributes
 from steadytrain.tensors import local_part
 from steadytrain.values import Count, Natural, Positive
 
@@ -92,6 +95,7 @@ class Trainer:
     # conf/train.yaml explains these.
     max_epochs: Count | None = None
     max_steps: Count | None = None
+    default_epochs: Count | None = None  # only the config reads it
     steps_per_epoch: Count | None = None
     log_every: Count = 50
     accumulate: Count = 1
@@ -102,7 +106,7 @@ class Trainer:
     test: bool = True
     device: str = "auto"
     threads: Count | None = None
-    deterministic: Determinism = False
+    deterministic: Determinism = "auto"
     tf32: bool | None = None
     validate_every: Count | None = None
     validation_batches: Count | None = None
@@ -135,8 +139,10 @@ class Trainer:
         self.bindings = Bindings(
             self.dispatch.by_name, optimizers, {"model": model, "task": task, "update": update}
         )
-        self._set_up_data()
         modes.start_training(model)
+        roots = {**scored_objects(model, task, self.data), "update": update, **self.watchers}
+        self.attributes = Attributes(roots, self.bindings.driven)
+        self._set_up_data()
 
         # A resume is exact for what is named here, and for nothing else.
         shared: dict[str, Stateful] = {
@@ -144,6 +150,7 @@ class Trainer:
             "policies": self.dispatch,
             "progress": self.progress,
             "timing": self.timing,
+            "probe": self.probe,
         }
         if self.recorder.is_on:
             shared["recorder"] = self.recorder
@@ -158,8 +165,9 @@ class Trainer:
             per_rank["extra_state"] = ExtraState(model)
         if self.parallel.shards_gradients:  # DDP gives every process the first one's buffers; FSDP does not
             per_rank["buffers"] = Buffers(model, persistent_too=True)
-        self.registry = Registry(model, optimizers, self.averages, shared, per_rank, self.parallel.device)
-        self.unsaved = UnsavedAttributes(model, task, self.bindings.undriven)
+        self.registry = Registry(
+            model, optimizers, self.attributes, self.averages, shared, per_rank, self.parallel.device
+        )
 
         self.total_steps = startup.count_steps(
             self.streams["train"], self.max_epochs, self.max_steps, self.steps_per_epoch, self.accumulate
@@ -271,6 +279,7 @@ class Trainer:
         progress = self.progress
         if progress.phase == "between":
             progress.begin_epoch()
+            self.step.whole_metrics.reset()
             self.apply_value_policies()
             self.dispatch.emit("epoch_started", EpochStarted(progress.step, progress.epoch), progress.scalars)
         self._step_began, batches = perf_counter(), self._fetch()
@@ -285,7 +294,7 @@ class Trainer:
 
     def _fetch(self) -> list[Batch]:
         stream, processes = self.streams["train"], self.parallel.processes
-        position, failure = copied(stream.state_dict()), None
+        position, failure = stream.position(), None
         try:
             batches = [next(stream)]
             while len(batches) < self.accumulate and (self.steps_per_epoch or not batches[-1].last):
@@ -294,7 +303,9 @@ class Trainer:
             failure = error
         if processes.any(failure is not None) if processes.count > 1 else failure:
             stream.load_state_dict(position)
-            self.failed_between_steps = self.progress.epoch_steps > 0  # or the epoch has been announced
+            # Not if the epoch has been announced, or the half-read batch may have moved a dataset's attributes.
+            has_moved = any(one.path.startswith("data.") for one in self.attributes.lasting_changes())
+            self.failed_between_steps = self.progress.epoch_steps > 0 and not processes.any(has_moved)
             processes.raise_together(failure)
         return batches
 
@@ -471,7 +482,6 @@ class Trainer:
         self.checkpoints.check_folder()  # also waits until the copier's buffers are free
         if not self.is_saving or self._saved_position == progress.position:
             return
-        self.unsaved.warn()
         statistics = self._averages.statistics_to_save(progress.step)
         state = self._state_to_copy()
         state["shared"]["averages"] |= statistics
@@ -501,11 +511,24 @@ class Trainer:
         ranking = str(self.checkpoints.criterion)
         if self.progress.ranking != ranking or is_withdrawn(self.progress.best, self.checkpoints.folder):
             self.progress.ranking, self.progress.best = ranking, self.checkpoints.best_record()
+        if self.progress.step <= read_rescored(self.checkpoints.folder)["step"]:
+            for watcher in self.watchers.values():
+                if hasattr(watcher, "forget_scores"):
+                    watcher.forget_scores()
+
+    @property
+    def watchers(self) -> dict[str, Any]:
+        """Returns all that may read a validation's scores, by key in the config."""
+        optimizers = self.all_optimizers
+        return optimizers.by_key("optimizer") | optimizers.by_key("scheduler") | startup.by_key(self.policies)
 
     def load(self, saved: State) -> None:
         """Restores a state from disk."""
         state = own_part(saved, self.parallel.processes)
+        self.probe.is_distrusted |= state["shared"].get("revision") != self.revision
         self.restore(state)
+        if "task" not in state["rank"]:  # what it carries was for batches of another size
+            self.parallel.task.reset()
         self.recorder.take_from_checkpoint(
             state, same_config=state["shared"].get("revision") == self.revision
         )
@@ -546,11 +569,13 @@ class Trainer:
         self.streams = {split: self.data.stream(split, self.seed, shard) for split in ("train", *splits)}
         if self.debug == "overfit":
             self.streams["train"] = debugging.Repeated(self.streams["train"])
-        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics)
+        self.evaluator = Evaluator(self.parallel, self.precision, self.metrics, self.attributes)
+        self.probe = Probe(self.evaluator, self.data, self.seed)
         averagers = startup.find_averagers(self.all_optimizers, self.policies)
         self._averages = Averages(averagers, self.evaluator, self.streams["train"], self.frozen)
         self.validation = Validation(
             self.evaluator,
+            self.probe,
             {split: self.streams[split] for split in splits},
             lambda: self._averages.with_statistics(self.progress.step),
             keep_arrays=any(policy.wants_arrays for policy in self.policies.values()),
@@ -630,7 +655,8 @@ class Trainer:
             parallel.processes.is_main,
             clock_start,
         )
-        with generators_preserved(parallel.device):  # this event comes again at every resume
+        # This event comes again at every resume.
+        with generators_preserved(parallel.device), self.attributes.setting_up():
             self.dispatch.emit("run_started", event, progress.scalars)
         self.recorder.snapshot_if_due(progress.step, self._state_to_copy, first=True)
 
@@ -659,7 +685,7 @@ class Trainer:
         policies = copied(self.dispatch.state_dict(), "The state of policies")
         scalars, stop_reason = dict(progress.scalars), progress.stop_reason
         try:
-            with generators_preserved(self.parallel.device):
+            with generators_preserved(self.parallel.device), self.attributes.preserved():
                 self._emit_validation_started()
                 self.requests.agree()
                 if evaluation := self.validate_now():

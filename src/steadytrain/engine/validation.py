@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from steadytrain.boundary.media import apart
 from steadytrain.contracts import Batch, BatchStream, Media, Task, Text
 from steadytrain.engine.debugging import FEW
 from steadytrain.engine.evaluation import Evaluation, Evaluator, using_averages
+from steadytrain.engine.probe import Probe
 from steadytrain.engine.tags import on_step_axis, refuse_taken
 from steadytrain.errors import describe_error
 
@@ -32,6 +34,7 @@ class Validation:
     """A run's validation sets. They are scored on the averaged weights, where there are any."""
 
     evaluator: Evaluator
+    probe: Probe
     streams: Mapping[str, BatchStream]  # by split
     averages: Callable[[], Mapping[Tensor, Tensor]]
     keep_arrays: bool  # of "valid", at an epoch's end
@@ -50,6 +53,8 @@ class Validation:
 
     def tags(self) -> set[str]:
         """Those of an epoch. It runs one batch of each set to learn them."""
+        for split in self.streams:
+            self.probe.check_evaluation(split, partial(self._rewound, split))
         passes = (
             self.evaluator.run(split, self._batches(split, 1), names_only=True) for split in self.streams
         )
@@ -69,6 +74,7 @@ class Validation:
                 )
                 if one is None:
                     return None
+                self.probe.check_unproven(split, partial(self._rewound, split), one.metrics)
                 for tag, value in {**one.metrics, **one.media}.items():
                     values[on_step_axis(tag) if by_step else tag] = value
                 arrays.update(one.arrays)
@@ -85,7 +91,7 @@ class Validation:
     def _examples(self) -> dict[str, Media]:
         """Nobody has asked for them, so a model that cannot give them must not lose its run."""
         parallel, text = self.evaluator.parallel, ""
-        with self.evaluator.isolated(), modes.evaluating(parallel.model):
+        with self.evaluator.leaving_attributes(), self.evaluator.isolated(), modes.evaluating(parallel.model):
             try:
                 batch = self.evaluator.on_device(next(self._batches("valid", 1)))
                 text = "\n\n".join(parallel.task.examples_to_log(parallel.model, batch, self.samples))
@@ -96,5 +102,8 @@ class Validation:
         return {"val/samples": Text(text)} if text else {}
 
     def _batches(self, split: str, limit: int | None) -> Iterator[Batch]:
+        return islice(self._rewound(split).one_pass(), limit)
+
+    def _rewound(self, split: str) -> BatchStream:
         self.streams[split].load_state_dict(self._starts[split])
-        return islice(self.streams[split].one_pass(), limit)
+        return self.streams[split]

@@ -3,12 +3,14 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from torch.optim import Optimizer, lr_scheduler
 
+from steadytrain.boundary.packing import pack
 from steadytrain.contracts import Scalars, Scheduler, State
 from steadytrain.errors import UsageError
 from steadytrain.improvement import Improvement, Ranks
@@ -166,6 +168,9 @@ class Plateau(_Factor, Ranks):
         self.step_validated(metrics)
         super().epoch_finished(metrics)
 
+    def forget_scores(self) -> None:
+        self._improvement.forget()
+
     def state_dict(self) -> State:
         return {**super().state_dict(), "scale": self._scale, "improvement": self._improvement.state_dict()}
 
@@ -193,6 +198,17 @@ def _usual_interval(scheduler: Any) -> _Interval:
     members = map(_usual_interval, members_of(scheduler))
     by_step = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) or "step" in members
     return "step" if by_step else "epoch"
+
+
+def _plain_part(state: State) -> State:
+    """torch's `state_dict` is all of a scheduler's attributes. Objects among them are saved as anyone's attributes are."""
+    plain = {}
+    for name, value in state.items():
+        is_members = isinstance(value, list) and all(type(one) is dict for one in value)
+        with suppress(UsageError):
+            pack(value := list(map(_plain_part, value)) if is_members else value, name)
+            plain[name] = value
+    return plain
 
 
 class TorchScheduler(Scheduler):
@@ -223,8 +239,12 @@ class TorchScheduler(Scheduler):
         if self.interval == "epoch":
             self._scheduler.step()
 
+    def forget_scores(self) -> None:
+        if isinstance(plateau := self._scheduler, lr_scheduler.ReduceLROnPlateau):
+            plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0
+
     def state_dict(self) -> State:
-        return {"configured": self._configured, "scheduler": self._scheduler.state_dict()}
+        return {"configured": self._configured, "scheduler": _plain_part(self._scheduler.state_dict())}
 
     def load_state_dict(self, state: State) -> None:
         if state["configured"] != self._configured:

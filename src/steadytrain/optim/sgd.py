@@ -154,6 +154,9 @@ class NTASGD(ASGD):
                 log.info("NT-ASGD: triggered after epoch %d; averaging from here on.", len(self._losses) - 1)
         return {"optimizer/averaging": float(self.triggered)}
 
+    def forget_scores(self) -> None:
+        self._losses = [math.inf] * len(self._losses)
+
     def _fires(self) -> bool:
         losses, n, latest = self._losses, self._n, len(self._losses) - 1
         if self._rule == "reference":

@@ -13,6 +13,8 @@ from steadytrain.values import Fraction
 class EMA(Policy):
     """Starts at the first iterate. Buffers are not averaged; the engine measures batch norm's statistics anew."""
 
+    untracked = ("_averages",)  # state_dict has them
+
     def __init__(self, model: nn.Module, decay: Fraction = 0.999, warmup: bool = True) -> None:
         self._weights = dict(model.named_parameters())
         self._decay, self._warmup = decay, warmup

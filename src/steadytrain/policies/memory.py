@@ -28,6 +28,18 @@ class Memory(Policy):
     growth_checks: Count = 5  # warn after growth at this many checks in a row
     growth_megabytes: Positive = 100.0  # that comes to this much in all
 
+    untracked = (
+        "_process",
+        "_points",
+        "_stride",
+        "_seen",
+        "_levels",
+        "_warned",
+        "_painter",
+        "_plot_due",
+        "_checked_step",
+    )
+
     def __post_init__(self) -> None:
         self._points: list[tuple[int, dict[str, float]]] = []
         self._stride = self._seen = 1

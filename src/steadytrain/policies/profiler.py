@@ -29,6 +29,8 @@ class Profiler(Policy):
     trace_from: Count | None = None  # the first step of the trace
     trace_steps: Count = 5
 
+    untracked = ("_trace",)
+
     def __post_init__(self) -> None:
         self._trace: Any = None
 

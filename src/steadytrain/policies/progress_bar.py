@@ -44,6 +44,8 @@ class Progress(Policy):
     every_epochs: Count = 1
     plain_seconds: Positive = 30.0  # between lines, where there is no terminal
 
+    untracked = ("_bar", "_due")
+
     def run_started(self, event: RunStarted) -> None:
         self._run, self._started = event, monotonic()
         self._bar: Any = None

@@ -92,6 +92,8 @@ class Spike(Policy):
     max_rollbacks: Natural = 20
     max_skips: Count = 50
 
+    untracked = ("_baselines",)  # state_dict has them
+
     def __post_init__(self) -> None:
         self.recording = Recording(**{name: getattr(self, name) for name in Recording.__annotations__})
         self._baselines: defaultdict[str, _Baseline] = defaultdict(partial(_Baseline, self.window))

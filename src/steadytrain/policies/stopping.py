@@ -41,6 +41,9 @@ class LossStop(Policy):
             return Stop(f"loss_stop: the mean train loss rose to {loss:.5g} from {lowest:.5g}")
         return None
 
+    def forget_scores(self) -> None:
+        self._lowest = math.inf
+
     def state_dict(self) -> State:
         return {"lowest": self._lowest}
 
@@ -72,6 +75,9 @@ class EarlyStop(Policy, Ranks):
             return Stop(f"early_stop: {self.metric} has not improved for {self.patience} {unit}")
         return None
 
+    def forget_scores(self) -> None:
+        self._improvement.forget()
+
     def state_dict(self) -> State:
         return self._improvement.state_dict()
 
@@ -85,6 +91,13 @@ class TimeLimit(Policy):
 
     minutes: Positive
     margin_minutes: NonNegative = 0.0  # left for saving
+
+    untracked = (
+        "_deadline",
+        "_mark",
+        "_validation_seconds",
+        "_step_seconds",
+    )  # each process has its own clock
 
     def __post_init__(self) -> None:
         self._start_clock((torchrun_agent() or psutil.Process()).create_time())

@@ -1,5 +1,6 @@
 """RUN/code/: each version of the source that a run has had, in N/, with its listing in N.json."""
 
+import ast
 import hashlib
 import json
 from collections.abc import Mapping
@@ -20,6 +21,24 @@ SCRIPT = "src/train.py"  # the name of the script that built the run, whatever i
 def is_safe_name(name: str) -> bool:
     """A Python file within the folder, and neither hidden nor in a folder that is."""
     return name.endswith(".py") and all(part and part[0] != "." for part in name.split("/"))
+
+
+def does_the_same(one: bytes | None, other: bytes | None) -> bool:
+    """Returns whether two versions of a file differ in nothing but comments, docstrings and layout."""
+    with suppress(SyntaxError, ValueError):
+        return one is not None and other is not None and _statements(one) == _statements(other)
+    return False
+
+
+def _statements(source: bytes) -> str:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if (
+            isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+            and ast.get_docstring(node) is not None
+        ):
+            del node.body[0]
+    return ast.dump(tree)
 
 
 @dataclass(frozen=True)

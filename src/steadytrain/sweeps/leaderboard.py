@@ -11,6 +11,7 @@ from typing import Any
 from steadytrain.files import write_text
 from steadytrain.runs.folder import INVOCATION_KEYS, step_name
 from steadytrain.spreadsheets import write_rows
+from steadytrain.sweeps.comparable import with_outdated_unscored
 from steadytrain.sweeps.folder import REPEAT_KEYS, SweepFolder, SweepJob
 from steadytrain.sweeps.hparams import write_hparams
 from steadytrain.sweeps.ranking import CONFIDENCE, Difference, Row, common_criterion, ranked
@@ -26,7 +27,7 @@ class Leaderboard:
     """A sweep's settings, best first, each averaged over its repeats."""
 
     def __init__(self, jobs: Sequence[SweepJob]) -> None:
-        self.jobs = jobs
+        self.jobs = jobs = with_outdated_unscored(jobs)
         keys = dict.fromkeys(key for job in jobs for key in job.settings)
         self.swept = [key for key in keys if len({job.settings.get(key) for job in jobs}) > 1]
         self.columns = [key for key in self.swept if key not in REPEAT_KEYS]

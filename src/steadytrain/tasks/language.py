@@ -22,6 +22,7 @@ class Language(Task):
 
     domain = "text"
     counts_tokens = True
+    untracked = ("_carried", "tokenizer")
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,10 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steadytrain.boundary.losses import as_sums, form_key, forms_of
+from steadytrain.boundary.modules import Buffers
 from steadytrain.boundary.outputs import logits_of
+from steadytrain.boundary.torch_losses import Call, Watching
 from steadytrain.contracts import Output, State, Task, Text, Values
 from steadytrain.errors import UsageError, suggest
-from steadytrain.tasks import losses, scores
+from steadytrain.randomness import generators_preserved
+from steadytrain.state.snapshot import preserved
+from steadytrain.tasks import scores
 from steadytrain.values import Fraction, Mode, import_function
 
 
@@ -25,8 +31,6 @@ class _Supervised(Task):
     target_key: str = "target"
 
     domain = "samples"
-    _moved = losses.MovedBuffers(nn.Module())
-    _unchecked = iter(list[bool]())
 
     def __post_init__(self) -> None:
         if isinstance(self.loss, str):
@@ -37,24 +41,17 @@ class _Supervised(Task):
             raise UsageError(
                 "task.loss has parameters, which would not be trained. Move them into the model."
             )
-        if isinstance(self.loss, nn.Module):
-            self._moved = losses.MovedBuffers(self.loss)
-        self._unchecked = iter(
-            [True]
-        )  # the start-up check would put a flag back, and the warning would come twice
-
-    def state_dict(self) -> State:
-        return self._moved.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        self._moved.load_state_dict(state)
+        if isinstance(self.loss, nn.Module):  # format 2 had its moved buffers here
+            Buffers(self.loss, persistent_too=True).load_state_dict(state)
 
     @abstractmethod
-    def _score(self, prediction: Tensor, target: Tensor) -> Output: ...
+    def _score(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output: ...
 
     def step(self, model: Any, batch: Any) -> Output:
         if isinstance(batch, (tuple, list)) and len(batch) >= 2:
-            return self._score(self._as_scored(model(*batch[:-1])), batch[-1])
+            return self._score(self._as_scored(model(*batch[:-1])), batch[-1], model.training)
         if isinstance(batch, Mapping):
             for key, name in (("target_key", self.target_key), ("input_key", self.input_key)):
                 if name is not None and name not in batch:
@@ -64,7 +61,7 @@ class _Supervised(Task):
                 prediction = model(inputs[self.input_key or next(iter(inputs))])
             else:
                 prediction = model(**inputs)
-            return self._score(self._as_scored(prediction), batch[self.target_key])
+            return self._score(self._as_scored(prediction), batch[self.target_key], model.training)
         raise UsageError("The data does not fit the task: samples must be (input, target) pairs or dicts.")
 
     def _as_scored(self, prediction: Any) -> Any:
@@ -73,10 +70,20 @@ class _Supervised(Task):
             return prediction
         return logits_of(prediction)
 
-    def _custom_loss(self, prediction: Tensor, target: Tensor) -> losses.Scored:
-        if not torch.is_grad_enabled() and next(self._unchecked, None):
-            losses.warn_if_batching_matters(self.loss, prediction, target)
-        return losses.score(self.loss, prediction, target)
+    def _own_loss(self, prediction: Tensor, target: Tensor, is_training: bool) -> tuple[Output, list[Call]]:
+        """Also returns the calls that it made to torch's losses."""
+        if torch.compiler.is_compiling():  # which could not follow what is done with the calls
+            return torch.compiler.disable(self._own_loss)(prediction, target, is_training)
+        with Watching(keeps_terms=True) as watching:
+            result = self.loss(prediction, target)
+        key = form_key("task.loss", is_training)
+        return as_sums(result, len(target), watching.calls, forms_of(self), key), watching.calls
+
+    def _slopes(self, prediction: Tensor, target: Tensor, by: Tensor) -> Tensor:
+        """Returns where the user's loss changes with `by`, which is one of the two. This shows what it leaves out."""
+        with torch.enable_grad(), generators_preserved(by.device), preserved({"task.loss": self.loss}):
+            loss = self._own_loss(prediction, target, False)[0].loss.sum()
+            return torch.autograd.grad(loss, by, materialize_grads=True)[0].nan_to_num(0) != 0
 
 
 @dataclass(kw_only=True)
@@ -88,6 +95,8 @@ class Classification(_Supervised):
 
     wants_arrays = ("_labels", "_margin")
     metric_modes: ClassVar[Mapping[str, Mode]] = {"macro_f1": "max", "mcc": "max", "auroc": "max"}
+    untracked = ("_counted_classes",)
+    _counted_classes = torch.empty(0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,9 +105,9 @@ class Classification(_Supervised):
                 "task.label_smoothing applies to the built-in loss only; set it on your task.loss."
             )
 
-    def _score(self, prediction: Tensor, target: Tensor) -> Output:
+    def _score(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output:
         if self.loss is not None:
-            return self._score_by_own_loss(prediction, target)
+            return self._score_by_own_loss(prediction, target, is_training)
         shape, kind = prediction.shape, target.dtype
         if len(shape) != 2 or target.shape != (shape[0],) or kind.is_floating_point:
             raise UsageError(
@@ -121,8 +130,10 @@ class Classification(_Supervised):
             )
         return output
 
-    def _score_by_own_loss(self, prediction: Tensor, target: Tensor) -> Output:
-        output, ignored, takes_logits = self._custom_loss(prediction, target)
+    def _score_by_own_loss(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output:
+        output, calls = self._own_loss(prediction, target, is_training)
+        ignored = {call.ignored for call in calls if call.ignored is not None}
+        takes_logits = any(call.input is prediction and call.ignored is not None for call in calls)
         shape, output.arrays = prediction.shape, {"logits": prediction, "target": target}
         # Past two axes, the classes may be on another than the second.
         has_classes = len(shape) == 2 or (len(shape) > 2 and takes_logits)
@@ -131,8 +142,10 @@ class Classification(_Supervised):
         output.arrays["prediction"] = likeliest = prediction.argmax(1)
         if shape[1] > 1 and "accuracy" not in output.metrics:  # one logit has no likeliest class
             labels = target.long()
-            # A loss on labels cannot have counted one past the last class.
-            counted = (labels >= 0) & (labels < shape[1]) if ignored else labels >= 0
+            if len(self._counted_classes) != shape[1]:
+                self._counted_classes = self._find_counted_classes(prediction, target)
+            known = labels.clamp(0, shape[1] - 1)
+            counted = (known == labels) & self._counted_classes.to(labels.device)[known]
             for label in ignored:
                 counted &= labels != label
             output.metrics = {**output.metrics, "accuracy": (likeliest == labels) & counted}
@@ -140,6 +153,28 @@ class Classification(_Supervised):
             if len(shape) == 2:
                 output.arrays |= _for_summary(prediction, labels.masked_fill(~counted, -1))
         return output
+
+    def _find_counted_classes(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Returns for each class whether the user's loss learns from that label, or masks it as padding or unknown."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._find_counted_classes)(prediction, target)
+        classes, places = prediction.shape[1], torch.arange(target.numel(), device=target.device)
+        # An undecided prediction is in the domain of any loss, and no loss is flat there.
+        undecided = torch.full_like(prediction, 1 / classes, requires_grad=True)
+        counted = torch.zeros(classes, dtype=torch.bool, device=target.device)
+
+        def try_labels(labels: Tensor) -> None:
+            labels = labels.view(target.shape)
+            counted[labels[self._slopes(undecided, labels.to(target.dtype), undecided).any(1)]] = True
+
+        try:
+            for first in range(0, classes, len(places)):
+                try_labels((places + first) % classes)
+            for label in (~counted).nonzero().flatten().tolist():  # alone, for a loss that picks hard samples
+                try_labels(torch.full_like(places, label))
+        except Exception:  # it takes only real labels
+            return torch.ones_like(counted)
+        return counted if counted.any() else ~counted
 
     def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
         if "_labels" not in arrays:
@@ -185,7 +220,7 @@ class Regression(_Supervised):
         mean, scale = self.target_scaling
         return prediction.float() * scale + mean
 
-    def _score(self, prediction: Tensor, target: Tensor) -> Output:
+    def _score(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output:
         prediction = self.in_own_units(prediction)
         # (batch, 1) against (batch,) would broadcast to a square and train on nonsense.
         matches = prediction.squeeze().shape == target.squeeze().shape
@@ -193,7 +228,7 @@ class Regression(_Supervised):
             kind = torch.promote_types(prediction.dtype, torch.float32)
             prediction, target = prediction.reshape(target.shape).to(kind), target.to(kind)
         if self.loss is not None:
-            output = self._custom_loss(prediction, target).output
+            output = self._own_loss(prediction, target, is_training)[0]
         elif matches:
             output = Output((prediction - target).square().reshape(len(target), -1).mean(1), len(target))
             if self.target_scaling:  # so that the gradients, and what clips them, do not depend on the unit
@@ -206,11 +241,27 @@ class Regression(_Supervised):
         output.arrays = {"prediction": prediction, "target": target}
         if matches and not torch.is_grad_enabled():
             errors = (prediction - target).reshape(len(target), -1)
-            output.arrays["_errors"] = torch.stack([errors.abs().mean(1), errors.square().mean(1)], 1)
+            used = self._targets_in_use(prediction, target).reshape(errors.shape)
+            errors = errors.where(used, 0)
+            means = [errors.abs().mean(1), errors.square().mean(1), used.to(errors.dtype).mean(1)]
+            output.arrays["_errors"] = torch.stack(means, 1)
         return output
+
+    def _targets_in_use(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Returns those that the loss does not mask. Where it is flat at the prediction, other points are tried."""
+        used = torch.full_like(target, self.loss is None, dtype=torch.bool)
+        if self.loss is None:
+            return used
+        given, far = target.clone().requires_grad_(), 100 * (1 + target.nan_to_num(0).abs())
+        for trial in (prediction, target + 1e-3 * (1 + target.abs()), target + far, target - far):
+            with suppress(Exception):  # the point may lie outside its domain
+                used |= self._slopes(trial.nan_to_num(0), given, given)
+            if used.all():
+                break
+        return used
 
     def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
         if "_errors" not in arrays:
             return {}
-        absolute, squared = arrays["_errors"].astype(float).mean(0)
-        return {"mae": absolute, "rmse": squared**0.5}
+        absolute, squared, used = arrays["_errors"].astype(float).mean(0)
+        return {"mae": absolute / used, "rmse": (squared / used) ** 0.5} if used else {}

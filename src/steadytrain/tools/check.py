@@ -4,22 +4,22 @@ import logging
 import tempfile
 import textwrap
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from steadytrain.app import live
 from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.checking import check_config, interpolated_keys, resolve
 from steadytrain.app.components import Config
-from steadytrain.app.composing import compose_config
+from steadytrain.app.composing import compose_config, settle
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
-from steadytrain.app.origins import trace_origins
 from steadytrain.app.paths import make_paths_absolute
 from steadytrain.app.resolvers import register_resolvers
 from steadytrain.app.script import ROOT, load_script
 from steadytrain.boundary import modes
 from steadytrain.checks.batch_mixing import check_batch_mixing
-from steadytrain.checks.bench import Bench, Result
+from steadytrain.checks.bench import Bench, Result, found
 from steadytrain.checks.future_leak import check_future_leak
 from steadytrain.checks.initial_loss import check_initial_loss
 from steadytrain.checks.overfitting import check_overfit
@@ -46,7 +46,7 @@ def main(options: Namespace) -> int:
     ours = logging.getLogger(__name__.partition(".")[0])
     with tempfile.TemporaryDirectory(prefix="check-") as scratch:
         bench, level = Bench(config, load_script("train").train, Path(scratch)), ours.level
-        results |= _shown(bench.with_trainer(_look_at_first_batch, "first"))
+        results |= _shown(bench.with_trainer(partial(_look_at_first_batch, bench), "first"))
         ours.setLevel(logging.ERROR)  # the first trainer has said all that there is to say
         try:
             results |= _shown(check_resume(bench))
@@ -60,13 +60,16 @@ def main(options: Namespace) -> int:
     return FOUND_FAULT if findings else 0
 
 
-def _look_at_first_batch(trainer: Trainer) -> dict[str, Result]:
+def _look_at_first_batch(bench: Bench, trainer: Trainer) -> dict[str, Result]:
     batch = next(trainer.streams["train"])
     results = {"initial-loss": check_initial_loss(trainer, batch)}
     with ready_to_probe(trainer):
         with modes.evaluating(trainer.parallel.model):
             results["batch-mixing"] = check_batch_mixing(trainer, batch)
         results["future-leak"] = check_future_leak(trainer, batch)
+    if bench.refusals and results["batch-mixing"].verdict != "found":
+        text, _, advice = str(bench.refusals[0]).rpartition("\n")[0].partition(" Say ")
+        results["initial-loss"] = found(text, f"Say {advice}")
     return results | {"split-overlap": check_overlap(trainer.data)}
 
 
@@ -79,7 +82,10 @@ def _shown(results: dict[str, Result]) -> dict[str, Result]:
 
 
 def _paragraph(text: str) -> str:
-    return textwrap.indent(textwrap.fill(text, 98, break_long_words=False, break_on_hyphens=False), "  ")
+    lines = (
+        textwrap.fill(one, 98, break_long_words=False, break_on_hyphens=False) for one in text.split("\n")
+    )
+    return textwrap.indent("\n".join(lines), "  ")
 
 
 def _compose(words: list[str]) -> Config:
@@ -102,7 +108,7 @@ def _compose(words: list[str]) -> Config:
     saved_keys = arguments.start_from_saved_config() or ()
     register_resolvers(invocation)
     cfg = compose_config(arguments, ROOT / "conf")
-    trace_origins(cfg, arguments.overrides, invocation)
+    settle(cfg, arguments.overrides, invocation)
     config = resolve(cfg)
     if absent := live.descriptions(config):
         raise live.not_given(absent, "fit")

@@ -17,12 +17,14 @@ from steadytrain.app.secrets import Secrets
 from steadytrain.app.trust import read_trusted
 from steadytrain.app.weights import Weights, naming_misfits, weights_in
 from steadytrain.arrays import save_arrays
-from steadytrain.contracts import Output, Shard, State, Task
+from steadytrain.contracts import BatchStream, Output, Shard, State, Task
 from steadytrain.engine import Parallel
 from steadytrain.engine.bindings import apply_attributes
+from steadytrain.engine.determinism import naming_nondeterminism
 from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.hardware import choose_device, configure_torch, using_tf32
-from steadytrain.engine.state import load_for_scoring
+from steadytrain.engine.probe import Probe
+from steadytrain.engine.state import dataset_key, load_for_scoring, scored_objects
 from steadytrain.errors import UsageError, suggest
 from steadytrain.processes import Processes
 from steadytrain.randomness import seed_everything
@@ -31,6 +33,8 @@ from steadytrain.runs import RunFolder
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.folder import step_name
 from steadytrain.runs.storage import read_manifest, read_state
+from steadytrain.state.attributes import Attributes
+from steadytrain.state.loans import noting_changes, take_back
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +60,7 @@ class SavedRun:
     ) -> None:
         """`objects` come from `load`, whose caller owns the process."""
         self.folder = RunFolder.existing(path, trust)
-        name_changes(
+        self._has_new_code = name_changes(
             self.folder, "" if objects is not None else "For the code that it kept, add --saved-code."
         )
         self.config = read_trusted(
@@ -102,6 +106,7 @@ class SavedRun:
             self.model, self.task, choose_device(device, "--device" if objects is None else "device")
         )
         self.model.eval()
+        self._findings: State | None = None  # of the run's probe, if they hold for this code
 
     def _read_secrets(self) -> None:
         """Only those of the parts that are built here."""
@@ -124,13 +129,21 @@ class SavedRun:
             live.put(self.config, key, live.node_of(content, {}))
         return dict(saved.get("data.train", {}).get("facts", {}))
 
+    @property
+    def objects(self) -> dict[str, Any]:
+        return scored_objects(self.model, self.task, self.data)
+
     def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> State:
         """Returns the state that it has read."""
         task = None if self._has_live_task else self.task  # its owner may use it for another run
         saved = read_state(checkpoint.path, lazily=True)
-        with naming_misfits(str(checkpoint.path)):
-            load_for_scoring(self.model, task, saved, weights_in(saved, weights))
-        apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, task=task)
+        self._findings = None if self._has_new_code or self._has_live_task else saved["shared"].get("probe")
+        own = {key: one for key, one in self.objects.items() if key == "model" or key not in self._given}
+        for one in own.values():
+            take_back(one)
+        with naming_misfits(str(checkpoint.path)), noting_changes(own):
+            load_for_scoring(self.model, task, own, saved, weights_in(saved, weights))
+            apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, task=task)
         return saved
 
     @property
@@ -144,7 +157,7 @@ class SavedRun:
     def check_split(self, split: str) -> None:
         if split not in self.data.splits:
             raise UsageError(f"This run's data has no {split} split. {suggest(split, self.data.splits)}")
-        key = f"data.{split.replace('valid_', 'valid_sets.', 1)}"
+        key = dataset_key(split)
         if needed := self._absent & {"task", key}:
             raise live.not_given(sorted(needed), "load")
         if not self.data.is_restored(split):
@@ -172,14 +185,34 @@ class SavedRun:
     def evaluate(self, split: str, arrays_of_step: int | None = None) -> dict[str, float]:
         """Scores the loaded weights, and saves their arrays if a step number is given for the file."""
         configure_torch(*self._settings)
-        evaluator = Evaluator(self._parallel, self.config["trainer"]["precision"], self.config["metrics"])
-        stream = self.data.stream(split, self.config["seed"], Shard())
+        evaluator = Evaluator(
+            self._parallel,
+            self.config["trainer"]["precision"],
+            self.config["metrics"],
+            Attributes(self.objects),
+        )
+        stream, probe = (
+            self.data.stream(split, self.config["seed"], Shard()),
+            Probe(evaluator, self.data, self.config["seed"]),
+        )
+        start = stream.position()
+
+        def rewound() -> BatchStream:
+            stream.load_state_dict(start)
+            return stream
+
+        if self._findings:
+            probe.load_state_dict(self._findings)
         try:
-            with self.rounding():
-                evaluation = evaluator.run(split, stream.one_pass(), keep_arrays=arrays_of_step is not None)
+            with self.rounding(), naming_nondeterminism(set()):
+                probe.check_evaluation(split, rewound)
+                evaluation = evaluator.run(
+                    split, rewound().one_pass(), keep_arrays=arrays_of_step is not None
+                )
+                assert evaluation is not None
+                probe.check_unproven(split, rewound, evaluation.metrics)
         finally:
             stream.close()
-        assert evaluation is not None
         if arrays_of_step is not None:
             save_arrays(
                 self.folder.path / "arrays" / split / f"{step_name(arrays_of_step)}.npz", evaluation.arrays

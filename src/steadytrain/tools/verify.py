@@ -57,10 +57,17 @@ def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -
     if result.difference:
         print(report_of(result, history, order, "--saved-code"))
         return FOUND_FAULT
-    print(
-        f"Verified: steps {start + 1} to {end} give the same bits, in {result.values:,} logged values "
-        f"and the weights of {result.checkpoints} checkpoint{'s' * (result.checkpoints != 1)}."
+    compared = (
+        f"in {result.values:,} logged values "
+        f"and the weights of {result.checkpoints} checkpoint{'s' * (result.checkpoints != 1)}"
     )
+    if operations := folder.record().get("nondeterministic"):
+        print(
+            f"This rerun of steps {start + 1} to {end} shows no difference {compared}. Another may, "
+            f"since torch has no deterministic form of {', '.join(operations)}."
+        )
+    else:
+        print(f"Verified: steps {start + 1} to {end} give the same bits, {compared}.")
     if changes := list(changes_since(result, history, order)):
         print("That is in spite of:", *changes, sep="\n  ")
     return 0

@@ -1,0 +1,1 @@
+"""The attributes of users' objects: how they are walked, put back, saved and fingerprinted."""

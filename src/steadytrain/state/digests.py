@@ -1,0 +1,116 @@
+"""A short text that stands for a value, is the same in every process, and takes a bounded time to make."""
+
+import hashlib
+import os
+from collections.abc import Callable, Collection, Iterable
+from enum import Enum
+from functools import partial
+from itertools import islice
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from steadytrain.state.holders import ATOMS, CONTAINERS, attributes_of, bytes_of, is_table, parts_of
+from steadytrain.state.snapshot import ignored_in, is_entered
+from steadytrain.tensors import is_dense, local_part
+
+_NUMBERS = ATOMS - {str}
+_MOST_BYTES = 2**27
+_BLOCKS, _BLOCK_VALUES = 32, 2**12  # of an array that is not read whole
+
+
+class Digester:
+    """All the values that one of these is given share an allowance. Past that, a sample stands for the whole."""
+
+    def __init__(
+        self, on_code: Callable[[Any], None] = lambda code: None, apart: Collection[int] = ()
+    ) -> None:
+        """`on_code` gets each function that is met, and each object's class. `apart` has the ids of what to pass over."""
+        self._on_code, self._apart = on_code, apart
+        self.bytes_read, self._items = 0, 2**17  # of arrays; the items are those that are left
+
+    def __call__(self, value: Any) -> str:
+        self._hash, self._above = hashlib.sha256(), set[int]()
+        self._add(value)
+        return self._hash.hexdigest()[:12]
+
+    def _write(self, *parts: Any) -> None:
+        self._hash.update(repr(parts).encode(errors="backslashreplace"))
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, str | PurePath):  # data may move, as to each job's scratch disk
+            self._write(os.path.basename(value) if os.path.isabs(value) else str(value))
+        elif type(value) in ATOMS or isinstance(value, Enum | np.generic | range):
+            self._write(value)
+        elif id(value) in self._apart:
+            self._write(type(value).__name__)
+        elif is_dense(value) or isinstance(value, np.ndarray):
+            self._add_array(local_part(value.detach()) if isinstance(value, Tensor) else value)
+        elif id(value) not in self._above and len(self._above) < 16 and self._items > -(2**16):
+            self._above.add(id(value))
+            self._add_compound(value)
+            self._above.remove(id(value))
+
+    def _add_compound(self, value: Any) -> None:
+        self._items -= 1
+        if isinstance(value, CONTAINERS):
+            self._write(len(value))
+            self._add_items(value)
+        elif isinstance(value, type | FunctionType | BuiltinFunctionType):
+            self._write(value.__qualname__)
+            self._on_code(value)
+        elif isinstance(value, MethodType):
+            self._add((value.__func__, value.__self__))
+        elif isinstance(value, partial):
+            self._add((value.func, value.args, value.keywords))
+        elif is_entered(value):
+            self._add(type(value))
+            self._add(settings_of(value) | (parts_of(value) if isinstance(value, nn.Module) else {}))
+        elif is_table(value):
+            self._add(value[:: int(np.prod(value.shape)) // 2**20 + 1].to_numpy())
+        else:
+            self._add(np.asarray(value) if hasattr(type(value), "__array_interface__") else type(value))
+
+    def _add_items(self, container: Any) -> None:
+        if isinstance(container, set | frozenset):  # whose order differs between processes
+            container = sorted(repr(one) for one in container if type(one) in ATOMS)
+        elif isinstance(container, dict):
+            self._add_items(container.keys())
+            container = container.values()
+        if len(container) <= 2**20 and _NUMBERS.issuperset(map(type, container)):
+            self._write(list(container))
+            return
+        step = len(container) // max(64, self._items // 4) + 1
+        self._items -= len(container) // step
+        for item in islice(container, 0, None, step):
+            self._add(item)
+
+    def _add_array(self, array: Any) -> None:
+        self._write(tuple(array.shape), str(array.dtype))
+        if isinstance(array, np.ndarray) and array.dtype.hasobject:
+            self._add_items(array.ravel().tolist())
+        elif array.nbytes <= max(2**20, (_MOST_BYTES - self.bytes_read) // 2):
+            self.bytes_read += array.nbytes
+            self._hash.update(bytes_of(array).data)
+        else:
+            for block in _blocks_of(array):
+                self._hash.update(bytes_of(block).data)
+
+
+def _blocks_of(array: Any) -> Iterable[Any]:
+    """Runs of values, since one that is mapped from a file is slow to read at many places."""
+    flat = array.reshape(-1) if isinstance(array, Tensor) else array.flat
+    return (flat[start : start + _BLOCK_VALUES] for start in range(0, len(flat), len(flat) // _BLOCKS + 1))
+
+
+def settings_of(owner: Any) -> dict[str, Any]:
+    """Returns its attributes, without torch's own and those that its class has listed as `untracked`."""
+    ignored = ignored_in(owner)
+    return {name: value for name, value in sorted(attributes_of(owner).items()) if name not in ignored}
+
+
+def digest(value: Any) -> str:
+    return Digester()(value)

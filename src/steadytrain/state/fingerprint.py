@@ -1,0 +1,262 @@
+"""What a run depends on besides its config and its files of code: its objects' attributes and code, and its data."""
+
+import dis
+import inspect
+import os
+import random
+import time
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.redaction import is_secret, redacted
+from steadytrain.state.digests import Digester, digest, settings_of
+from steadytrain.state.holders import ATOMS, Generator, parts_of
+from steadytrain.state.snapshot import Roots, is_entered, is_from_library, preserved
+
+# By name, a number as it is written or a digest. None stands for what says nothing, such as a value that training moves.
+Fingerprint = dict[str, str | None]
+
+_SAMPLE_SECONDS, _MOST_SAMPLES = 0.1, 1023  # for each dataset
+_FILE_BYTES = 2**22  # from each end of a file
+
+
+def differences(before: Mapping[str, str | None], now: Mapping[str, str | None]) -> list[str]:
+    """Returns the names that differ, with both values if they are numbers."""
+    found = []
+    for name in {**before, **now}:
+        old, new = before.get(name, ""), now.get(name, "")
+        if old == new or old is None or new is None:
+            continue
+        dataset, is_of_samples, _ = name.partition(" samples ")
+        if not is_of_samples:
+            found.append(f"{name} ({old} -> {new})" if _is_number(old) and _is_number(new) else name)
+        elif old and new:  # a slower start has read fewer
+            found.append(f"the samples of {dataset}")
+    return list(dict.fromkeys(found))
+
+
+def _is_number(entry: str | None) -> bool:
+    return bool(entry) and not str(entry).startswith("#")
+
+
+def of_data(fingerprint: Mapping[str, str | None]) -> Fingerprint:
+    return {name: one for name, one in fingerprint.items() if name.startswith(("data", "the file data"))}
+
+
+def without_moved(first: Fingerprint, last: Fingerprint) -> Fingerprint:
+    """Returns `first` with None for what a run has changed, but for a number that the next run will put back."""
+
+    def is_put_back(name: str) -> bool:
+        return name.startswith(("task.", "update.", "policy.", "data.")) and _is_number(first.get(name))
+
+    return first | {
+        name: None for name, now in last.items() if first.get(name) != now and not is_put_back(name)
+    }
+
+
+class Fingerprinter:
+    """Gathers `entries`. Code is followed from the objects' classes and functions to the globals that those name."""
+
+    def __init__(self, roots: Roots) -> None:
+        """No root, and no weight of the model, counts as a part of whatever else refers to it."""
+        self.entries: Fingerprint = {}
+        self._code: dict[int, Any] = {}
+        self._pending: list[Any] = []
+        model = roots.get("model", nn.Module())
+        apart = {
+            id(one) for one in (*roots.values(), *model.modules(), *model.parameters(), *model.buffers())
+        }
+        self._new_digester = partial(Digester, self._meet_code, apart)
+        self._digest = self._new_digester()
+
+    def add_object(self, key: str, thing: Any, with_settings: bool = True) -> int:
+        """Returns how many bytes of arrays it has read.
+
+        Without `with_settings` it leaves out single numbers and texts, for an object that has those from the config.
+        """
+        self._digest = self._new_digester()  # each object has an allowance of its own
+        self._meet_code(type(thing))
+        if not is_entered(thing):
+            self.entries[key] = f"#{digest(thing)}"
+            return 0
+        for name, value in (
+            settings_of(thing) | (parts_of(thing) if isinstance(thing, nn.Module) else {})
+        ).items():
+            if with_settings or not (type(value) in ATOMS or isinstance(value, PurePath)):
+                self._add(f"{key}.{name}", value)
+        bytes_held = self._digest.bytes_read
+        self._follow_code()
+        return bytes_held
+
+    def add_model(self, model: nn.Module) -> None:
+        """Its weights are left out, since they are trained in place and a resume replaces them."""
+        of_libraries, self._digest = [], self._new_digester()
+        for path, module in model.named_modules(prefix="model"):
+            self._meet_code(type(module))
+            if is_from_library(type(module).__module__):
+                of_libraries.append(
+                    {name: one for name, one in settings_of(module).items() if name[0] != "_"}
+                )
+            else:
+                for name, value in settings_of(module).items():
+                    self._add(f"{path}.{name}", value)
+        flags = [one.requires_grad for one in model.parameters()], [one.training for one in model.modules()]
+        self._add("the settings of the model's layers", list(map(self._digest, of_libraries)))
+        self._add("which parts of the model are frozen", flags)
+        self._follow_code()
+
+    def add_code(self, code: Any) -> None:
+        self._digest(code)
+        self._follow_code()
+
+    def _add(self, name: str, value: Any) -> None:
+        if isinstance(
+            value, Namespace | SimpleNamespace
+        ):  # of settings, so that the one that has changed is named
+            for setting, one in vars(value).items():
+                self._add(f"{name}.{setting}", [one] if isinstance(one, Namespace | SimpleNamespace) else one)
+            return
+        if _is_clock_reading(value):
+            self.entries[name] = None
+            return
+        if isinstance(value, str):  # a key may be replaced, and must not be guessed from its digest
+            value = None if is_secret(name.rpartition(".")[2], value) else redacted(value)
+        self.entries[name] = repr(value) if type(value) in (bool, int, float) else f"#{self._digest(value)}"
+
+    def _meet_code(self, code: Any) -> None:
+        for one in code.__mro__ if isinstance(code, type) else [inspect.unwrap(code)]:
+            module = str(getattr(one, "__module__", None))
+            # This package's files are compared whole.
+            if (
+                id(one) not in self._code
+                and not is_from_library(module)
+                and module.partition(".")[0] != "steadytrain"
+            ):
+                self._code[id(one)] = one
+                self._pending.append(one)
+
+    def _follow_code(self) -> None:
+        while self._pending:
+            code = self._pending.pop(0)
+            if isinstance(code, type):
+                self._add_class(code)
+            elif isinstance(code, FunctionType):
+                self._add_function(code)
+
+    def _add_class(self, kind: type) -> None:
+        for name, member in vars(kind).items():
+            parts = [getattr(member, part, None) for part in ("__func__", "fget", "fset")]
+            held: list[Any] = [member.func] if isinstance(member, cached_property) else [member, *parts]
+            if functions := [one for one in held if isinstance(one, FunctionType)]:
+                for function in functions:
+                    self._meet_code(function)
+            elif not name.startswith(("__", "_abc_")):
+                self._add(f"the class attribute {kind.__name__}.{name}", member)
+
+    def _add_function(self, function: FunctionType) -> None:
+        name = function.__qualname__.rpartition("<locals>.")[2]
+        instructions = _instructions(function.__code__, function.__doc__)
+        earlier = self.entries.get(entry := f"the code of {name}")  # of another function of that name
+        self.entries[entry] = (
+            f"#{self._digest((earlier, instructions, function.__defaults__, function.__kwdefaults__))}"
+        )
+        values = {
+            one: function.__globals__[one]
+            for one in _names_in(function.__code__)
+            if one in function.__globals__
+        }
+        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                values[variable] = cell.cell_contents
+        for variable, value in values.items():
+            if not isinstance(value, ModuleType) and variable != "__class__":
+                self._add(f"the variable {variable} in {name}", value)
+
+    def add_dataset(self, key: str, dataset: Any, with_settings: bool) -> None:
+        """Also adds the files that its attributes name, and its samples unless the attributes hold them."""
+        bytes_held = self.add_object(key, dataset, with_settings)
+        if isinstance(dataset, list | tuple):
+            return
+        paths = {name: one for name, one in settings_of(dataset).items() if isinstance(one, str | PurePath)}
+        files = {name: (path, _file_digest(path)) for name, path in paths.items() if os.path.isfile(path)}
+        if not isinstance(dataset, IterableDataset):
+            self.entries |= _sample_digests(key, dataset, bytes_held)
+        for name, (path, before) in files.items():  # one that it writes to is no input
+            self.entries[f"the file {key}.{name}"] = before if _file_digest(path) == before else None
+
+
+def _is_clock_reading(value: Any) -> bool:
+    """Returns whether it is a time at which this process was running, such as a script notes at its start."""
+    if type(value) is not float or value == round(value, 3):
+        return False
+    age = time.time() - psutil.Process().create_time() + 1
+    return any(0 <= clock() - value <= age for clock in (time.time, time.monotonic, time.perf_counter))
+
+
+def _instructions(code: CodeType, docstring: str | None = None) -> Any:
+    """Returns all that decides what it does, and so neither comments nor the numbers of its lines."""
+    constants = (None if one is docstring else one for one in code.co_consts)
+    parts = [_instructions(one) if isinstance(one, CodeType) else one for one in constants]
+    return code.co_code, code.co_names, parts
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Yields the globals that it reads."""
+    yield from (
+        one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
+    for inner in code.co_consts:
+        yield from _names_in(inner) if isinstance(inner, CodeType) else ()
+
+
+def _file_digest(path: Any) -> str | None:
+    with suppress(OSError), open(path, "rb") as file:
+        start, size = file.read(_FILE_BYTES), file.seek(0, os.SEEK_END)
+        file.seek(max(len(start), size - _FILE_BYTES))
+        return f"#{digest([size, *(np.frombuffer(part, np.uint8) for part in (start, file.read()))])}"
+    return None
+
+
+def _sample_digests(key: str, dataset: Any, bytes_held: int) -> Fingerprint:
+    """Each entry is for twice as many samples as the one before. There is none if a second reading gives others."""
+    order = random.Random(0).sample(range(len(dataset)), min(len(dataset), _MOST_SAMPLES))
+    entries, first = Fingerprint(), 0
+    with generators_preserved(), preserved({key: dataset}) as found:
+        read, deadline = partial(_read, dataset, found.generators()), time.monotonic() + _SAMPLE_SECONDS
+        if bytes_held >= len(dataset) * _bytes_of_a_sample(dataset) > 0:
+            return {}
+        while first < len(order) and (first < 3 or time.monotonic() < deadline):
+            samples = read(indices := order[first : 2 * first + 1])
+            if samples and samples[:16] != read(indices[:16]):
+                return {}
+            entries[f"{key} samples {first} to {2 * first}"] = f"#{digest(samples)}" if samples else None
+            first = 2 * first + 1
+    return entries
+
+
+def _bytes_of_a_sample(dataset: Any) -> int:
+    digester = Digester()
+    with suppress(Exception):
+        digester(dataset[0])
+    return digester.bytes_read
+
+
+def _read(dataset: Any, generators: list[Generator], indices: Iterable[int]) -> list[str]:
+    """Returns their digests; or none if one cannot be read, which the run reports, and may be mended."""
+    seed_host(0)
+    for at, generator in enumerate(generators):
+        generator.seed(derive_seed(at))
+    with suppress(Exception):
+        return [digest(dataset[index]) for index in indices]
+    return []

@@ -1,0 +1,311 @@
+"""The things that can change in place: objects, containers, arrays, random generators and iterators.
+
+A `Holder` remembers what one of them held, tells what has changed since, and can put it back.
+"""
+
+import copy
+import gc
+import math
+import operator
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steadytrain.errors import UsageError
+from steadytrain.tensors import local_part
+from steadytrain.torch_private import buffers_of, write_count
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ABSENT: Any = object()  # the value of an attribute that an object does not have
+
+# Of an array that is too large to compare. A tensor needs fewer, since it counts most writes itself.
+_SAMPLED_VALUES, _SAMPLED_OF_TENSOR = 2**12, 2**8
+
+
+def is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in ATOMS and one == other)
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """Returns those in its `__dict__` and in its slots."""
+    state: Any = object.__getstate__(owner)
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
+
+
+class Holder:
+    """Knows a thing by its path. This base class does not watch it, because it cannot change or is saved elsewhere."""
+
+    def __init__(self, path: str, thing: Any) -> None:
+        self.path, self.thing = path, thing
+        self.is_strict = True  # a change that cannot be saved is refused, and not left to the owner
+
+    def children(self) -> Iterable[tuple[str, Any]]:
+        """Returns what it holds, each with the ending of its path."""
+        return ()
+
+    def changed(self) -> list[str | None]:
+        """Returns the names of the attributes that have changed, or [None] if its contents have."""
+        return []
+
+    def get(self, name: Any) -> Any:
+        raise NotImplementedError
+
+    def set(self, name: Any, value: Any) -> None:
+        raise NotImplementedError
+
+    def put_back(self, name: Any) -> None:
+        raise NotImplementedError
+
+
+class Object(Holder):
+    """Holds attributes. A module's parameters, buffers and parts count among them if `whole` is true."""
+
+    def __init__(self, path: str, thing: Any, ignored: Collection[str], whole: bool) -> None:
+        super().__init__(path, thing)
+        self._ignored, self._has_weights = ignored, whole and isinstance(thing, nn.Module)
+        self.was = self._attributes()
+
+    def _attributes(self) -> dict[str, Any]:
+        found = {name: one for name, one in attributes_of(self.thing).items() if name not in self._ignored}
+        return found | parts_of(self.thing) if self._has_weights else found
+
+    def children(self) -> Iterable[tuple[str, Any]]:
+        return ((f".{name}", one) for name, one in self.was.items())
+
+    def changed(self) -> list[str | None]:
+        now, was = self._attributes(), self.was
+        if list(now) == list(was) and all(map(operator.is_, now.values(), was.values())):  # sooner told
+            return []
+        return [name for name in {**was, **now} if not is_same(now.get(name, ABSENT), was.get(name, ABSENT))]
+
+    def get(self, name: str) -> Any:
+        return self._attributes().get(name, ABSENT)
+
+    def set(self, name: str, value: Any) -> None:
+        owner = self.thing
+        is_part = self._has_weights and (
+            name in parts_of(owner) or isinstance(value, nn.Parameter | nn.Module)
+        )
+        if value is ABSENT:
+            if self.get(name) is not ABSENT:
+                (delattr if is_part else object.__delattr__)(owner, name)
+        elif is_part and name in buffers_of(owner):
+            buffers_of(owner)[name] = value
+        else:  # past the guard of a frozen dataclass
+            (setattr if is_part else object.__setattr__)(owner, name, value)
+
+    def put_back(self, name: str) -> None:
+        self.set(name, self.was.get(name, ABSENT))
+
+
+def parts_of(module: nn.Module) -> dict[str, Any]:
+    """Returns its own parameters, buffers and modules, by name."""
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return dict(chain(parameters, buffers_of(module).items(), module.named_children()))
+
+
+class Container(Holder):
+    """A list, dict, set or deque, or a tuple for what it holds. A dict's contents are its keys and values in turn."""
+
+    def __init__(self, path: str, thing: Any) -> None:
+        super().__init__(path, thing)
+        self.was = self.get(None)
+
+    def children(self) -> Iterable[tuple[str, Any]]:
+        if isinstance(self.thing, set | frozenset):  # whose order gives no path
+            return ()
+        if not isinstance(self.thing, dict):
+            return ((f"[{at}]", one) for at, one in enumerate(self.was))
+        pairs = enumerate(zip(self.was[::2], self.was[1::2], strict=True))
+        return ((f"[{key!r}]" if type(key) in ATOMS else f"[#{at}]", one) for at, (key, one) in pairs)
+
+    def changed(self) -> list[str | None]:
+        if isinstance(self.thing, tuple | frozenset):
+            return []
+        if isinstance(self.thing, set):
+            return [] if self.thing == set(self.was) else [None]
+        now, was = self.get(None), self.was
+        is_intact = len(now) == len(was) and (all(map(operator.is_, now, was)) or all(map(is_same, now, was)))
+        return [] if is_intact else [None]
+
+    def get(self, name: None) -> list[Any]:
+        return list(chain.from_iterable(self.thing.items()) if isinstance(self.thing, dict) else self.thing)
+
+    def set(self, name: None, value: list[Any]) -> None:
+        self.thing.clear()
+        if isinstance(self.thing, dict):
+            for key, item in zip(value[::2], value[1::2], strict=True):
+                self.thing[key] = item
+        else:
+            (self.thing.update if isinstance(self.thing, set) else self.thing.extend)(value)
+
+    def put_back(self, name: None) -> None:
+        self.set(None, self.was)
+
+
+CONTAINERS = (list, dict, set, deque, tuple, frozenset)
+
+
+class Array(Holder):
+    """A tensor or a NumPy array. Unless it is compared whole, torch's count of writes and a sample of values tell."""
+
+    def __init__(self, path: str, thing: Any, is_copied: bool, is_compared_whole: bool) -> None:
+        super().__init__(path, thing)
+        self._copy: Any = _host_copy(thing) if is_copied else None
+        self._mark = None if is_copied and is_compared_whole else _mark(thing)
+
+    def changed(self) -> list[str | None]:
+        if self._mark is not None:
+            return [] if _mark(self.thing) == self._mark else [None]
+        now = local_part(self.thing.detach()) if isinstance(self.thing, Tensor) else self.thing
+        if isinstance(now, Tensor) and now.is_cpu and now.equal(self._copy):  # sooner told, but not of NaN
+            return []
+        is_intact = now.shape == self._copy.shape and np.array_equal(bytes_of(now), bytes_of(self._copy))
+        return [] if is_intact else [None]
+
+    def get(self, name: None) -> Any:
+        return self.thing.detach() if isinstance(self.thing, Tensor) else self.thing.view(np.ndarray)
+
+    def set(self, name: None, value: Any) -> None:
+        if not isinstance(self.thing, Tensor):
+            self.thing[...] = value
+        elif (present := local_part(self.thing.detach())).shape == value.shape and 0 not in present.stride():
+            present.copy_(value)
+        else:
+            self.thing.data = value.to(self.thing.device, copy=True)
+
+    def put_back(self, name: None) -> None:
+        if self._copy is None:
+            raise UsageError(
+                f"{self.path} has changed in place, and is too large for its first values to have been kept. "
+                "Make it a buffer of the model, or return it from state_dict and list it under `untracked`."
+            )
+        self.set(None, self._copy)
+        self._mark = self._mark and _mark(self.thing)  # that was one more write
+
+    @property
+    def can_put_back(self) -> bool:
+        return self._copy is not None
+
+
+def _host_copy(array: Any) -> Any:
+    return local_part(array.detach()).to("cpu", copy=True) if isinstance(array, Tensor) else np.array(array)
+
+
+def bytes_of(array: Any) -> np.ndarray:
+    """Returns its values as bytes, in which NaN equals itself."""
+    if isinstance(array, Tensor):
+        flat = array.detach().cpu().resolve_conj().reshape(-1)
+        return (
+            (flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat))
+            .view(torch.uint8)
+            .numpy()
+        )
+    return np.frombuffer(array.tobytes(), np.uint8)
+
+
+def sample_of(array: Any, count: int) -> Any:
+    """Returns about so many of its values, at even steps."""
+    step = math.prod(array.shape) // count + 1
+    if not isinstance(array, Tensor):
+        return array.flat[::step]
+    values = local_part(array.detach())
+    if values.is_contiguous():
+        return values.view(-1)[::step]
+    return values[torch.unravel_index(torch.arange(0, values.numel(), step), values.shape)]
+
+
+def _mark(array: Any) -> tuple[Any, ...]:
+    writes = write_count(array) if isinstance(array, Tensor) and not array.is_inference() else None
+    sample = sample_of(array, _SAMPLED_VALUES if writes is None else _SAMPLED_OF_TENSOR)
+    return array.shape, writes, bytes_of(sample).tobytes()
+
+
+def is_generator(value: Any) -> bool:
+    return type(value) is random.Random or isinstance(
+        value, torch.Generator | np.random.Generator | np.random.RandomState
+    )
+
+
+class Generator(Holder):
+    """A random generator of Python's, NumPy's or torch's."""
+
+    def __init__(self, path: str, thing: Any) -> None:
+        super().__init__(path, thing)
+        self._was = self.get(None)
+
+    def changed(self) -> list[str | None]:
+        now = self.get(None)
+        is_intact = (
+            now.equal(self._was) if isinstance(now, Tensor) else pickle.dumps(now) == pickle.dumps(self._was)
+        )
+        return [] if is_intact else [None]
+
+    def get(self, name: None) -> Any:
+        if isinstance(self.thing, np.random.Generator):
+            return self.thing.bit_generator.state
+        return self.thing.getstate() if isinstance(self.thing, random.Random) else self.thing.get_state()
+
+    def set(self, name: None, value: Any) -> None:
+        if isinstance(self.thing, np.random.Generator):
+            self.thing.bit_generator.state = value
+        else:
+            (self.thing.setstate if isinstance(self.thing, random.Random) else self.thing.set_state)(value)
+
+    def put_back(self, name: None) -> None:
+        self.set(None, copy.copy(self._was))
+
+    def seed(self, seed: int) -> None:
+        if isinstance(self.thing, np.random.Generator):
+            self.set(None, type(self.thing.bit_generator)(seed).state)
+        elif isinstance(self.thing, torch.Generator):
+            self.thing.manual_seed(seed)
+        else:
+            self.thing.seed(seed % 2**32)
+
+
+def is_table(value: Any) -> bool:
+    """Returns whether it is a data frame, or a column of one."""
+    return hasattr(type(value), "to_numpy") and hasattr(value, "shape")
+
+
+class Opaque(Holder):
+    """An iterator, or a library's table. That it has changed can be seen, but it can be neither saved nor put back."""
+
+    def __init__(self, path: str, thing: Any) -> None:
+        super().__init__(path, thing)
+        self._was = _position(thing)
+
+    def changed(self) -> list[str | None]:
+        return [] if _position(self.thing) == self._was else [None]
+
+    def get(self, name: None) -> Any:
+        return self.thing
+
+    def put_back(self, name: None) -> None:
+        pass
+
+
+def _position(thing: Any, depth: int = 3) -> Any:
+    """Python has no way to ask an iterator where it stands, so this takes all that shows from outside."""
+    if type(thing) in ATOMS:
+        return repr(thing)
+    if isinstance(thing, list):
+        return len(thing)
+    if is_table(thing):
+        return thing.shape, math.prod(thing.shape) <= _SAMPLED_VALUES and repr(thing.to_numpy().tolist())
+    if not (depth and isinstance(thing, Iterator | dict)):
+        return id(thing)
+    show: Callable[[Any], Any] = len if isinstance(thing, dict) else repr
+    return (
+        show(thing),
+        operator.length_hint(thing),
+        [_position(one, depth - 1) for one in gc.get_referents(thing)],
+    )

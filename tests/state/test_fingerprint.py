@@ -1,0 +1,165 @@
+"""A repeat is the same run, or is refused."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import steadytrain
+from helpers import COMMON, Process
+from steadytrain.errors import UsageError
+from steadytrain.state.digests import digest
+
+CELL = """
+import numpy as np, time, torch, steadytrain
+from steadytrain.contracts import Task
+
+SCALE, SETTINGS, seen = 1.0, {"power": 2}, []
+
+def squash(x):
+    return x.tanh()
+
+class Net(torch.nn.Linear):
+    def __init__(self, gain):
+        super().__init__(4, 1)
+        self.gain, self.calls = gain, 0
+
+    def forward(self, x):
+        "Scores."
+        self.calls += 1
+        seen.append(len(x))
+        return super().forward(squash(x)) * self.gain * SCALE
+
+class Error(Task):
+    weight = 1.0
+
+    def __init__(self, margin):
+        self.margin, self.made = margin, time.time() + 1e-6
+
+    def step(self, model, batch):
+        return self.weight * ((model(batch[0]) - batch[1]).abs() + self.margin).pow(SETTINGS["power"]).mean()
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.x, self.noise = np.arange(160, dtype="f4").reshape(40, 4), np.random.default_rng()
+        self.x[7, 2] = 0
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.x[index] + np.float32(self.noise.random()), np.load(f"{index % 2}.npy")
+
+model = Net(0.5)
+objects = dict(model=model, task=Error(0.1), train=Rows())
+"""
+SHORT = ("trainer.max_epochs=2", "run_dir=run", *COMMON)
+
+
+def cell(text=CELL):
+    """The objects that it makes, from code that lies in no file."""
+    exec(text, names := {"__name__": "__main__"})
+    return names["objects"]
+
+
+@pytest.fixture
+def labels():
+    for label in (0, 1):
+        np.save(f"{label}.npy", np.float32([label]))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("* self.gain * SCALE", "* self.gain + SCALE", "the code of Net.forward"),
+        ("x.tanh()", "x.relu()", "the code of squash"),
+        ("1.0, {", "2.0, {", r"the variable SCALE in Net.forward \(1.0 -> 2.0\)"),
+        ('"power": 2', '"power": 1', "the variable SETTINGS"),
+        ("weight = 1.0", "weight = 3.0", "the class attribute Error.weight"),
+        ("Error(0.1)", "Error(0.2)", r"task.margin \(0.1 -> 0.2\)"),
+        ("Net(0.5)", "Net(0.7)", "model.gain"),
+        ("model = Net(0.5)", "model = Net(0.5); model.bias.requires_grad = False", "frozen"),
+        ("train=Rows())", "train=Rows()); objects['train'].x[7, 2] = 1", "data.train.x"),
+        ("model = Net", "np.save('1.npy', np.float32([5])); model = Net", "the samples of data.train"),
+    ],
+)
+def test_an_edit_in_a_notebook_is_named(old, new, named, labels):
+    steadytrain.fit(*SHORT, "until=2", **cell())
+    with pytest.raises(UsageError, match=rf"(?s){named}.*another run_dir.*resume="):
+        steadytrain.fit(*SHORT, **cell(CELL.replace(old, new)))
+
+
+def test_what_changes_no_result_is_no_edit_and_a_resume_takes_one(labels, caplog):
+    objects = cell()
+    steadytrain.fit(*SHORT, "until=1", **objects)
+    steadytrain.fit(*SHORT, "until=2", **objects)
+    steadytrain.fit(*SHORT, "until=3", **cell("# Mine\n" + CELL.replace("Scores.", "Predicts.")))
+    edited = CELL.replace("Error(0.1)", "Error(0.2)")
+    assert steadytrain.fit("resume=run", **cell(edited)).status == "completed"
+    assert "Changed since this run was trained: task.margin" in caplog.text
+    assert steadytrain.fit(*SHORT, **cell(edited)).status == "completed"
+    with pytest.raises(UsageError, match=r"task\.margin"):
+        steadytrain.fit(*SHORT, **cell())
+
+
+def test_a_digest_reads_a_bounded_part_of_what_is_huge():
+    huge = torch.zeros(1).expand(2**20, 2**20)
+    assert digest(huge) != digest(torch.ones(1).expand(2**20, 2**20))
+
+
+LAB = """import torch
+class Rows(torch.utils.data.TensorDataset):
+    def __init__(self):
+        super().__init__(torch.arange(80.0).view(40, 2) / 80, torch.load("labels.pt"))
+class Net(torch.nn.Sequential):
+    def __init__(self, width):
+        super().__init__(torch.nn.Linear(2, width), torch.nn.ReLU(), torch.nn.Linear(width, 2))
+"""
+ON_LAB = (
+    *("data=dataset", "+data.train._target_=lab.Rows", "+data.valid._target_=lab.Rows"),
+    *("model=custom", "model._target_=lab.Net", "trainer.max_epochs=2", "run_dir=out", *COMMON),
+)
+
+
+def said(*words, expect):
+    (process := Process("train", *ON_LAB, *words)).wait(expect)
+    return process.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [("+model.width=4",), ("-m", "+model.width=4,8")], ids=["run", "sweep"])
+def test_a_command_is_refused_after_an_edit_of_code_or_data(first):
+    Path("lab.py").write_text(LAB)
+    torch.save(torch.arange(40) % 2, "labels.pt")
+    said(*first, expect=0)
+    Path("lab.py").write_text(f'"""My lab."""\n{LAB}# The end\n')
+    assert "nothing to do" in said(*first, expect=0)
+    Path("lab.py").write_text(LAB.replace("ReLU", "Tanh"))
+    assert "a change in: lab.py" in said(*first, expect=2)
+    Path("lab.py").write_text(LAB)
+    torch.save(torch.arange(40) // 20, "labels.pt")
+    assert "data.train.tensors" in said(*first, expect=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", ["code", "data"])
+def test_a_leaderboard_never_ranks_jobs_from_before_and_after(edit):
+    Path("lab.py").write_text(LAB)
+    torch.save(torch.arange(40) % 2, "labels.pt")
+    said("-m", "+model.width=4,8", expect=0)
+    if edit == "code":
+        Path("lab.py").write_text(LAB.replace("ReLU", "Tanh"))
+        (job,) = (one.parent for one in Path("out").glob("*/config.yaml") if "width: 8" in one.read_text())
+        Process("train", f"resume={job}", "trainer.max_epochs=3").wait(0)
+        (report := Process("report", "out")).wait(0)
+        told, ranked = report.output, "8"
+    else:
+        torch.save(torch.arange(40) // 20, "labels.pt")
+        told, ranked = said("-m", "+model.width=16", expect=0), "16"
+        assert [
+            row["model.width"] for row in csv.DictReader(Path("out/leaderboard.csv").read_text().splitlines())
+        ] == ["16"]
+    assert "outdated: model.width=4: it was trained before a change" in told
+    assert f"Winner: model.width={ranked}" in told
