@@ -7,15 +7,17 @@ import enum
 import itertools
 import random
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import IterableDataset
 
-from steadytrain.contracts import Policy, Task
+from steadytrain.contracts import Mean, Output, Policy, Task
 from toys import Points
 
 Remembered = collections.namedtuple("Remembered", "logits step")
@@ -248,3 +250,65 @@ class Curriculum(Policy):
         if event.step == 3:
             self.dataset.level = 2.0
         return {"steps": len(self.losses)}
+
+
+class Growing(nn.Module):
+    """At its third and its ninth training pass, its habit changes what it is made of."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.body, self.head, self.habit, self.passes = nn.Linear(4, 8), nn.Linear(8, 3), habit, 0
+        self.blocks = nn.ModuleList()
+        if habit == "unpruning":
+            prune.l1_unstructured(self.body, "weight", 0.3)
+
+    def forward(self, x):
+        self.passes += self.training
+        if self.training and self.passes in (3, 9):
+            getattr(self, f"by_{self.habit}")(x)
+        if self.training and hasattr(self, "shift"):
+            self.shift.data.lerp_(x.mean(0), 0.3)
+        hidden = self.body(x - getattr(self, "shift", 0)).tanh()
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return self.head(hidden)
+
+    def by_buffer(self, x):
+        self.register_buffer("shift", x.mean(0))
+
+    def by_unsaved_buffer(self, x):
+        self.register_buffer("shift", x.mean(0), persistent=False)
+
+    def by_parameter(self, x):
+        self.shift = nn.Parameter(x.mean(0), requires_grad=False)
+
+    def by_layer(self, x):
+        self.blocks.append(constant_layer(8, 8, x))
+
+    def by_replacement(self, x):
+        self.head = constant_layer(8, 3, x)
+
+    def by_pruning(self, x):
+        prune.l1_unstructured(self.body, "weight", 0.3)
+
+    def by_unpruning(self, x):
+        (prune.remove if self.passes == 3 else partial(prune.l1_unstructured, amount=0.5))(
+            self.body, "weight"
+        )
+
+
+GROWTHS = ("buffer", "unsaved_buffer", "parameter", "layer", "replacement", "pruning", "unpruning")
+
+
+class Early(Task):
+    """Its metric is best at the first validation."""
+
+    def step(self, model, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        return Output(Mean(loss), metrics={"early": Mean(torch.tensor(1 / (1 + model.passes)))})
+
+
+def constant_layer(inputs, outputs, x):
+    layer = nn.Linear(inputs, outputs, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.linspace(-1, 1, inputs * outputs).view(outputs, inputs).sin() * x.std())
+    return layer

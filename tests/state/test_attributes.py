@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import stateful
 import steadytrain
@@ -82,6 +83,54 @@ def test_two_processes_resume_them_and_the_tools_find_them(parallel):
     two_processes(*run, "run_dir=paused")
     assert_same_run("run", "paused")
     assert steadytrain.load("run", "last").model.blocks[0].centre is not None
+
+
+def growing(habit):
+    return *OWN, "model._target_=stateful.Growing", f"+model.habit={habit}", *PLAIN_SGD
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", stateful.GROWTHS)
+def test_a_model_that_gains_or_loses_parts_equals_a_plain_loop_resumes_and_loads(habit, monkeypatch):
+    train(*growing(habit), "run_dir=run")
+    model = seeded(lambda: stateful.Growing(habit))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _, x, labels in plain_batches(2):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+    assert_weights("run", model)
+    torch.testing.assert_close(steadytrain.load("run", "last").model(x), model.eval()(x))
+    stop_and_resume(monkeypatch, 8, *growing(habit), like="run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", stateful.GROWTHS)
+def test_a_rollback_takes_away_the_parts_that_a_model_has_gained(habit):
+    alarm = "+policy.asker={_target_:toys.Asker,request:alarm,step:5}"
+    run = (*growing(habit), alarm, "policy.spike.action=rollback", "policy.spike.lookback=0")
+    for every in (1, 100):
+        train(*run, f"policy.spike.every={every}", f"run_dir=every_{every}")
+    assert values("every_100", "train/loss_step") == values("every_1", "train/loss_step")
+
+
+@pytest.mark.parametrize("habit", stateful.GROWTHS)
+def test_fit_returns_a_model_as_it_was_at_a_best_from_before_it_grew(habit):
+    settings = ("trainer.steps_per_epoch=2", "trainer.max_epochs=5", "checkpoint.mode=max", *COMMON)
+    model, valid = seeded(lambda: stateful.Growing(habit)), Points(41, 1)
+    names = set(model.state_dict())
+    run = steadytrain.fit(
+        *settings,
+        "checkpoint.metric=val/early",
+        model=model,
+        task=stateful.Early(),
+        train=Points(90, 0),
+        valid=valid,
+        test=valid,
+    )
+    assert run.best["step"] == 2 and set(model.state_dict()) == names and not hasattr(model, "shift")
+    loss = F.cross_entropy(model(valid.points), valid.labels).item()
+    assert [run.history("val/loss")[0], run.metrics["test/loss"]] == pytest.approx([loss, loss])
 
 
 def test_a_dropped_step_leaves_no_trace_in_a_running_mean():

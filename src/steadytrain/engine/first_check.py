@@ -19,6 +19,7 @@ from steadytrain.engine.epoch_line import train_scalars
 from steadytrain.errors import UsageError
 from steadytrain.randomness import generators_preserved, seed_everything, seed_host
 from steadytrain.state.holders import Array, Generator
+from steadytrain.state.slots import pruned_in
 from steadytrain.state.snapshot import Change, Snapshot, is_within
 
 if TYPE_CHECKING:
@@ -58,9 +59,8 @@ def _check_whole_metrics(trainer: "Trainer", logged: set[str]) -> None:
             raise UsageError(
                 f"Output.metrics['{name}'] gets no update. Call its update(...) in the task's step."
             )
-        if name in trained and not trainer.attributes.knows(
-            metric
-        ):  # a global, whose state a resume needs too
+        # It may be a global, whose state a resume needs too.
+        if name in trained and not trainer.attributes.knows(metric):
             metric.reset()
             trainer.attributes.include(f"metrics.{name}", metric)
 
@@ -143,7 +143,7 @@ def _rehearse(trainer: "Trainer", batch: Batch, found: Snapshot) -> dict[str, di
                 "Add update=alternating; or if that is meant, give the method another name."
             )
     parallel.moved_by_forward[:] = _moved_by_forward(trainer, found)
-    step.running_state.attributes = _running_statistics(step.model, found)
+    step.running_state.follow(step.model, _running_statistics(step.model, found))
     sums = {name: result.sums for name, result in step.results.items()}
     trainer.attributes.find_caches(
         found, rehearse, parallel.processes.any, within=("model", "task", "update")
@@ -162,7 +162,8 @@ def _moved_by_forward(trainer: "Trainer", found: Snapshot) -> list[Tensor]:
 
 def _running_statistics(model: nn.Module, found: Snapshot) -> list[Change]:
     """Returns the arrays that have moved among the plain attributes of the model and the task."""
-    weights = set(map(id, chain(model.parameters(), model.buffers())))
+    pruned = (getattr(module, name) for module in model.modules() for name in pruned_in(module))
+    weights = set(map(id, chain(model.parameters(), model.buffers(), pruned)))
     return [
         one
         for one in found.changes()

@@ -10,7 +10,6 @@ from steadytrain.boundary.modules import buffer_slots
 from steadytrain.boundary.packing import copied
 from steadytrain.state.snapshot import Change
 from steadytrain.tensors import is_dense
-from steadytrain.torch_private import buffers_of
 
 
 class Files(Protocol):
@@ -24,14 +23,16 @@ class RunningState:
     """What every forward pass moves: buffers, these parameters, and the tensors among `attributes`. Cheap enough to keep at each step."""
 
     def __init__(self, model: nn.Module, parameters: list[Tensor], files: Files) -> None:
-        self._slots: list[tuple[Any, str]] = [
-            (buffers_of(module), name) for _, module, name in buffer_slots(model)
-        ]
         self._parameters, self._files = parameters, files
-        self.attributes: list[Change] = []  # of the model and the task; the start-up check finds them
+        self.follow(model, [])
+
+    def follow(self, model: nn.Module, attributes: list[Change]) -> None:
+        """Takes the buffers that the model has now, and the attributes that a rehearsal has seen move."""
+        self._slots = [(module, name) for _, module, name in buffer_slots(model)]
+        self.attributes = attributes
 
     def _tensors(self) -> list[Tensor | None]:
-        return [buffers[name] for buffers, name in self._slots] + [*self._parameters]
+        return [getattr(module, name, None) for module, name in self._slots] + [*self._parameters]
 
     def copy(self) -> tuple[list[Tensor | None], list[Any]]:
         if not (self._slots or self._parameters or self.attributes):

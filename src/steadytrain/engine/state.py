@@ -26,11 +26,8 @@ from steadytrain.state.snapshot import Roots
 log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
-_FOR_ANY_COUNT = (
-    "stream",
-    "attributes",
-    "on_device",
-)  # what another number of processes takes from the first
+# What another number of processes takes from the first.
+_FOR_ANY_COUNT = ("stream", "attributes", "on_device")
 
 
 @dataclass
@@ -197,9 +194,11 @@ class Registry:
     def load_state_dict(self, state: State) -> None:
         """Leaves `state` untouched, and shares nothing with it. A part that it lacks stays as it is."""
         shared = state["shared"]
-        _deal_out(shared, self._beside_weights, _HOST)  # early, since a change of mode may move weights
-        # Before each part's own state, which has the last word.
+        # Early, since a change of mode may move weights and attributes.
+        _deal_out(shared, {"flags": self._beside_weights["flags"]}, _HOST)
+        # Before each part's own state, which has the last word. They may give the model more buffers and layers.
         _deal_out({"attributes": {}} | state["rank"], {"attributes": self.attributes}, self.device)
+        _deal_out(shared, self._beside_weights, _HOST)
         load_weights(self.model, _with_extra_state_placed(shared["model"], shared, self.model, self.device))
         self.optimizers.load_state_dict({key: copied(shared.get(key)) for key in Optimizers.STATE_KEYS})
         _deal_out(shared, self.shared, self.device)

@@ -121,9 +121,7 @@ class Fingerprinter:
         self._follow_code()
 
     def _add(self, name: str, value: Any) -> None:
-        if isinstance(
-            value, Namespace | SimpleNamespace
-        ):  # of settings, so that the one that has changed is named
+        if isinstance(value, Namespace | SimpleNamespace):  # so that the setting that has changed is named
             for setting, one in vars(value).items():
                 self._add(f"{name}.{setting}", [one] if isinstance(one, Namespace | SimpleNamespace) else one)
             return

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.errors import UsageError
+from steadytrain.state.slots import is_slot, set_slot, slots_of
 from steadytrain.tensors import local_part
 from steadytrain.torch_private import buffers_of, write_count
 
@@ -65,16 +66,27 @@ class Holder:
 
 
 class Object(Holder):
-    """Holds attributes. A module's parameters, buffers and parts count among them if `whole` is true."""
+    """Holds attributes. A module's layers and slots count among them, and so do its weights if `whole` is true."""
 
     def __init__(self, path: str, thing: Any, ignored: Collection[str], whole: bool) -> None:
         super().__init__(path, thing)
-        self._ignored, self._has_weights = ignored, whole and isinstance(thing, nn.Module)
+        self._ignored, self._is_module, self._is_whole = ignored, isinstance(thing, nn.Module), whole
+        self._first_weights = () if whole else {name.removesuffix("_orig") for name in parts_of(thing)}
         self.was = self._attributes()
 
     def _attributes(self) -> dict[str, Any]:
         found = {name: one for name, one in attributes_of(self.thing).items() if name not in self._ignored}
-        return found | parts_of(self.thing) if self._has_weights else found
+        return slots_of(self.thing) | found | self._parts() if self._is_module else found
+
+    def _parts(self) -> dict[str, Any]:
+        """Returns those that are watched here. Of the model's weights, these are only the parameters that it has gained."""
+        return {
+            name: part
+            for name, part in parts_of(self.thing).items()
+            if self._is_whole
+            or isinstance(part, nn.Module)
+            or (isinstance(part, nn.Parameter) and name.removesuffix("_orig") not in self._first_weights)
+        }
 
     def children(self) -> Iterable[tuple[str, Any]]:
         return ((f".{name}", one) for name, one in self.was.items())
@@ -83,17 +95,18 @@ class Object(Holder):
         now, was = self._attributes(), self.was
         if list(now) == list(was) and all(map(operator.is_, now.values(), was.values())):  # sooner told
             return []
-        return [name for name in {**was, **now} if not is_same(now.get(name, ABSENT), was.get(name, ABSENT))]
+        names = sorted({**was, **now}, key=is_slot, reverse=True)  # a slot decides where the rest go
+        return [name for name in names if not is_same(now.get(name, ABSENT), was.get(name, ABSENT))]
 
     def get(self, name: str) -> Any:
         return self._attributes().get(name, ABSENT)
 
     def set(self, name: str, value: Any) -> None:
         owner = self.thing
-        is_part = self._has_weights and (
-            name in parts_of(owner) or isinstance(value, nn.Parameter | nn.Module)
-        )
-        if value is ABSENT:
+        is_part = self._is_module and (name in parts_of(owner) or isinstance(value, nn.Parameter | nn.Module))
+        if self._is_module and is_slot(name):
+            set_slot(owner, name, None if value is ABSENT else value)
+        elif value is ABSENT:
             if self.get(name) is not ABSENT:
                 (delattr if is_part else object.__delattr__)(owner, name)
         elif is_part and name in buffers_of(owner):

@@ -34,6 +34,7 @@ from steadytrain.state.holders import (
     is_table,
     parts_of,
 )
+from steadytrain.state.slots import pruned_in
 from steadytrain.tensors import is_dense, local_part
 
 Roots = Mapping[str, Any]  # by key in the config, such as "model", "policy.ema" or "data.train"
@@ -130,6 +131,8 @@ class Snapshot:
 
     def _ignored(self, owner: Any, is_whole: bool) -> Collection[str]:
         names = ignored_in(owner) | self._saved_elsewhere(owner)
+        if isinstance(owner, nn.Module):  # the next pruning ranks the weight as the last pass has left it
+            names -= set(pruned_in(owner))
         return names - {"training"} if is_whole else names
 
     def _saved_elsewhere(self, thing: Any) -> frozenset[str]:
