@@ -1,6 +1,7 @@
 """A repeat is the same run, or is refused."""
 
 import csv
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import steadytrain
-from helpers import COMMON, Process
+from helpers import COMMON, OWN, Process, refused, train
 from steadytrain.errors import UsageError
 from steadytrain.state.digests import digest
 
@@ -163,3 +164,74 @@ def test_a_leaderboard_never_ranks_jobs_from_before_and_after(edit):
         ] == ["16"]
     assert "outdated: model.width=4: it was trained before a change" in told
     assert f"Winner: model.width={ranked}" in told
+
+
+FROM_FILES = """import torch
+from steadytrain.contracts import Task
+class Distil(Task):
+    def __init__(self, teacher, notes):
+        self.teacher, self.notes = torch.load(teacher), notes
+    def step(self, model, batch):
+        with open(self.notes, "a") as file:
+            print(len(batch[0]), file=file)
+        return (model(batch[0]) - self.teacher).square().mean()
+"""
+
+
+def save_start(value):
+    torch.save({"weight": torch.full((3, 4), value), "bias": torch.zeros(3)}, "start.pt")
+
+
+LINEAR = (*OWN, "model._target_=stateful.Centred")
+
+
+@pytest.mark.parametrize("origin", ["start.pt", "parent", "parent@last"])
+def test_a_repeat_is_refused_once_init_from_leads_to_other_weights(origin, caplog):
+    def make_origin(seed):
+        save_start(float(seed))
+        shutil.rmtree("parent", ignore_errors=True)
+        train(*LINEAR, f"seed={seed}", "run_dir=parent")
+
+    run = (*LINEAR, f"init_from={origin}", "run_dir=run")
+    make_origin(1)
+    train(*run, "until=2")
+    train(*run, "until=3")
+    make_origin(2)
+    assert "a change in: the contents of init_from=" in refused("train", *run)
+    train("resume=run", "until=4")
+    assert "Changed since" not in caplog.text
+    shutil.rmtree("parent")
+    Path("start.pt").unlink()
+    train(*run)
+
+
+@pytest.mark.slow
+def test_a_file_that_the_task_reads_is_compared_and_one_that_it_writes_is_not():
+    Path("lab.py").write_text(LAB + FROM_FILES)
+    Path("notes.txt").write_text("from another run")
+    torch.save(torch.arange(40) % 2, "labels.pt")
+    torch.save(torch.zeros(2), "teacher.pt")
+    run = (
+        "+model.width=4",
+        "task=custom",
+        "task._target_=lab.Distil",
+        "+task.teacher=teacher.pt",
+        "+task.notes=notes.txt",
+    )
+    said(*run, expect=0)
+    assert "nothing to do" in said(*run, expect=0)
+    torch.save(torch.ones(2), "teacher.pt")
+    assert "a change in: the contents of task.teacher=teacher.pt." in said(*run, expect=2)
+
+
+@pytest.mark.slow
+def test_a_leaderboard_never_ranks_jobs_that_began_from_other_contents_of_one_file():
+    sweep = ("train", "-m", *LINEAR, "init_from=start.pt", "run_dir=out")
+    save_start(1.0)
+    Process(*sweep, "optimizer.lr=0.1,0.2").wait(0)
+    save_start(2.0)
+    (later := Process(*sweep, "optimizer.lr=0.3")).wait(0)
+    assert (
+        "outdated: optimizer.lr=0.1: it was trained before a change in the contents of init_from"
+        in later.output
+    )

@@ -10,7 +10,7 @@ from steadytrain.app import live
 from steadytrain.app.assembly import Assembly
 from steadytrain.app.components import Config
 from steadytrain.app.continuing import Changes, Past
-from steadytrain.app.dependencies import fingerprint_of_objects
+from steadytrain.app.dependencies import fingerprint_of_files, fingerprint_of_objects
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import CodeKeeper
 from steadytrain.app.provenance import provenance
@@ -112,6 +112,8 @@ class Chronicle:
         earlier = self.past.record.get("origins") or sorted(set(folder.origins().values()))
         # Each start gets its own, so that two copies of a run that train on separately can be told apart.
         fields["origins"] = [*earlier, os.urandom(8).hex()]
+        # A file that the start-up check has written to is no input.
+        job.fingerprint = without_moved(job.fingerprint, fingerprint_of_files(job.config))
         fields["fingerprint"] = job.fingerprint
         if not job.owns_process:
             fields["undriven"] = trainer.bindings.undriven

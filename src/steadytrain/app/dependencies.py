@@ -1,17 +1,24 @@
 """Takes a run's fingerprint, and words the refusal of a repeat whose code, objects or data are not the run's."""
 
+import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from steadytrain.app import live
 from steadytrain.app.checking import locate
 from steadytrain.app.components import Config
+from steadytrain.app.initial_weights import find_origin
+from steadytrain.app.paths import named_sources
+from steadytrain.app.weights import choose_checkpoint
 from steadytrain.contracts import Data
 from steadytrain.data import Datasets
 from steadytrain.engine.state import dataset_key
 from steadytrain.errors import UsageError
-from steadytrain.state.fingerprint import Fingerprint, Fingerprinter, of_data
+from steadytrain.redaction import is_secret, redacted
+from steadytrain.state.digests import digest
+from steadytrain.state.fingerprint import OF_FILE, Fingerprint, Fingerprinter, file_digest, of_data
 from steadytrain.values import leaves
 
 _NAMED = 8
@@ -40,6 +47,35 @@ def fingerprint_of_data(config: Config, data: Data) -> Fingerprint:
     if not (roots or data.checksums()):
         taker.add_object("data", data, with_settings=False)
     return of_data(taker.entries)
+
+
+def fingerprint_of_files(config: Config) -> Fingerprint:
+    """Returns that of the weights that the run starts from, and of the files that the model's and the task's settings name."""
+    found: Fingerprint = {}
+    for key, path in named_sources(live.described(config)):
+        if key.startswith("data.") or is_secret(key.rpartition(".")[2], str(path)):
+            continue
+        if files := _files_of_origin(config) if key == "init_from" else _files_at(path):
+            found[redacted(f"{OF_FILE}{key}={path}")] = f"#{digest(list(map(file_digest, files)))}"
+    return found
+
+
+def _files_at(path: Path) -> list[Path]:
+    """Of a folder, only a pretrained model's weights count."""
+    if os.path.isdir(path):
+        return sorted(one for kind in ("*.safetensors", "pytorch_model*.bin") for one in path.glob(kind))
+    return [path] if os.path.isfile(path) else []
+
+
+def _files_of_origin(config: Config) -> list[Path]:
+    """Returns none if the weights are gone, since a run that has begun no longer needs them."""
+    with suppress(UsageError):
+        if not ((origin := find_origin(config)) and origin.run):
+            return [origin.path] if origin else []
+        for which in [origin.checkpoint] if origin.checkpoint else ["best", "last"]:
+            with suppress(UsageError):
+                return [choose_checkpoint(origin.run, which).path / "manifest.json"]
+    return []
 
 
 def listed(changes: Sequence[str]) -> str:

@@ -16,7 +16,13 @@ from steadytrain.app.chronicle import Chronicle, standing
 from steadytrain.app.components import Config
 from steadytrain.app.console import LogFile, log_file, report_error
 from steadytrain.app.continuing import Changes, Past, compare, read_past
-from steadytrain.app.dependencies import fingerprint_of_data, fingerprint_of_objects, listed, refusal_of_run
+from steadytrain.app.dependencies import (
+    fingerprint_of_data,
+    fingerprint_of_files,
+    fingerprint_of_objects,
+    listed,
+    refusal_of_run,
+)
 from steadytrain.app.implied import fill_in
 from steadytrain.app.invocation import Invocation
 from steadytrain.app.keeping_code import edited_files, name_changes
@@ -37,7 +43,7 @@ from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
-from steadytrain.state.fingerprint import differences
+from steadytrain.state.fingerprint import OF_FILE, differences
 
 log = logging.getLogger(__name__)
 
@@ -173,13 +179,18 @@ class Job(Assembly):
     def _compare_fingerprints(self, data: Data) -> None:
         past = self._chronicle.past
         self.fingerprint = self.processes.on_main(
-            lambda: fingerprint_of_objects(self.config) | fingerprint_of_data(self.config, data)
+            lambda: (
+                fingerprint_of_objects(self.config)
+                | fingerprint_of_data(self.config, data)
+                | fingerprint_of_files(self.config)
+            )
         )
         before = past.record.get("fingerprint", self.fingerprint)
         if changes := differences(before, self.fingerprint):
             if self._is_repeat(past):
                 raise refusal_of_run(self.folder.path, changes, past.record.get("status") in ENDED)
-            if past.has_state:
+            changes = [one for one in changes if not one.startswith(f"{OF_FILE}init_from=")]  # not read again
+            if past.has_state and changes:
                 log.warning("Changed since this run was trained: %s.", listed(changes))
                 self._changed_code += changes
         if self._only_compares:

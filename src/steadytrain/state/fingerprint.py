@@ -27,6 +27,8 @@ from steadytrain.state.snapshot import Roots, is_entered, is_from_library, prese
 # By name, a number as it is written or a digest. None stands for what says nothing, such as a value that training moves.
 Fingerprint = dict[str, str | None]
 
+OF_FILE = "the contents of "  # begins the name of a file that the config names
+
 _SAMPLE_SECONDS, _MOST_SAMPLES = 0.1, 1023  # for each dataset
 _FILE_BYTES = 2**22  # from each end of a file
 
@@ -39,10 +41,10 @@ def differences(before: Mapping[str, str | None], now: Mapping[str, str | None])
         if old == new or old is None or new is None:
             continue
         dataset, is_of_samples, _ = name.partition(" samples ")
-        if not is_of_samples:
+        if not (is_of_samples or name.startswith(OF_FILE)):
             found.append(f"{name} ({old} -> {new})" if _is_number(old) and _is_number(new) else name)
-        elif old and new:  # a slower start has read fewer
-            found.append(f"the samples of {dataset}")
+        elif old and new:  # a slower start has read fewer samples, and a file may have been cleared away
+            found.append(f"the samples of {dataset}" if is_of_samples else name)
     return list(dict.fromkeys(found))
 
 
@@ -120,17 +122,21 @@ class Fingerprinter:
         self._digest(code)
         self._follow_code()
 
-    def _add(self, name: str, value: Any) -> None:
+    def _add(self, name: str, value: Any, place: str = "") -> None:
         if isinstance(value, Namespace | SimpleNamespace):  # so that the setting that has changed is named
             for setting, one in vars(value).items():
-                self._add(f"{name}.{setting}", [one] if isinstance(one, Namespace | SimpleNamespace) else one)
+                self._add(
+                    f"{name}.{setting}", [one] if isinstance(one, Namespace | SimpleNamespace) else one, place
+                )
             return
         if _is_clock_reading(value):
-            self.entries[name] = None
+            self.entries[name + place] = None
             return
         if isinstance(value, str):  # a key may be replaced, and must not be guessed from its digest
             value = None if is_secret(name.rpartition(".")[2], value) else redacted(value)
-        self.entries[name] = repr(value) if type(value) in (bool, int, float) else f"#{self._digest(value)}"
+        self.entries[name + place] = (
+            repr(value) if type(value) in (bool, int, float) else f"#{self._digest(value)}"
+        )
 
     def _meet_code(self, code: Any) -> None:
         for one in code.__mro__ if isinstance(code, type) else [inspect.unwrap(code)]:
@@ -179,7 +185,7 @@ class Fingerprinter:
                 values[variable] = cell.cell_contents
         for variable, value in values.items():
             if not isinstance(value, ModuleType) and variable != "__class__":
-                self._add(f"the variable {variable} in {name}", value)
+                self._add(f"the variable {variable}", value, place=f" in {name}")
 
     def add_dataset(self, key: str, dataset: Any, with_settings: bool) -> None:
         """Also adds the files that its attributes name, and its samples unless the attributes hold them."""
@@ -187,11 +193,11 @@ class Fingerprinter:
         if isinstance(dataset, list | tuple):
             return
         paths = {name: one for name, one in settings_of(dataset).items() if isinstance(one, str | PurePath)}
-        files = {name: (path, _file_digest(path)) for name, path in paths.items() if os.path.isfile(path)}
+        files = {name: (path, file_digest(path)) for name, path in paths.items() if os.path.isfile(path)}
         if not isinstance(dataset, IterableDataset):
             self.entries |= _sample_digests(key, dataset, bytes_held)
         for name, (path, before) in files.items():  # one that it writes to is no input
-            self.entries[f"the file {key}.{name}"] = before if _file_digest(path) == before else None
+            self.entries[f"the file {key}.{name}"] = before if file_digest(path) == before else None
 
 
 def _is_clock_reading(value: Any) -> bool:
@@ -218,7 +224,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
         yield from _names_in(inner) if isinstance(inner, CodeType) else ()
 
 
-def _file_digest(path: Any) -> str | None:
+def file_digest(path: Any) -> str | None:
     with suppress(OSError), open(path, "rb") as file:
         start, size = file.read(_FILE_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(len(start), size - _FILE_BYTES))

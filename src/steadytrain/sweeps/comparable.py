@@ -1,4 +1,4 @@
-"""Keeps out of a ranking the jobs that had other code or other data than the latest."""
+"""Keeps out of a ranking the jobs that had other code, data or first weights than the latest."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Any
 from steadytrain.errors import UsageError
 from steadytrain.runs.code import KeptCode, does_the_same
 from steadytrain.runs.folder import starts_in
-from steadytrain.state.fingerprint import differences, of_data
+from steadytrain.state.fingerprint import OF_FILE, differences, of_data
 from steadytrain.sweeps.folder import SweepJob
 
 _BATCHING = ("batch_size", "eval_batch_size", "num_workers", "shuffle", "drop_last")  # these choose no data
@@ -22,6 +22,7 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
     ]
     code: dict[str, KeptCode] = {}  # by a file's name, that of the latest job that has imported it
     data: dict[str, dict[str, Any]] = {}  # by the settings that choose the data, the latest job's
+    files: dict[str, str | None] = {}  # by a setting that names a file, the latest job's digest
     outdated = {}
     for job in sorted(scored, key=_latest_start, reverse=True):
         found = of_data(job.record.get("fingerprint", {})) | job.record["provenance"].get(
@@ -29,7 +30,12 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
         )
         source = {key: one for key, one in job.config["data"].items() if key not in _BATCHING}
         settings = repr((source, job.config["seed"], job.config["model"].get("name")))
-        if changes := _changed_code(job, code) + differences(data.setdefault(settings, found), found):
+        named = {
+            name: one for name, one in job.record.get("fingerprint", {}).items() if name.startswith(OF_FILE)
+        }
+        files = named | files
+        changes = differences(data.setdefault(settings, found), found) + differences(files, named)
+        if changes := _changed_code(job, code) + changes:
             reason = f"it was trained before a change in {', '.join(changes)}"
             outdated[job.folder.path] = {"status": "outdated", "reason": reason}
     return [
