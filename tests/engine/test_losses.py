@@ -291,3 +291,20 @@ def test_a_compiled_step_still_counts_ignored_labels():
     assert values("compiled", "train/loss_step") == pytest.approx(
         values("plain", "train/loss_step"), rel=1e-4
     )
+
+
+@pytest.mark.parametrize("is_over_labels", [True, False])
+def test_a_mean_of_several_losses_is_over_their_labels_only_if_that_is_seen_to_hold(is_over_labels):
+    def loss(logits, labels):
+        other = F.cross_entropy(2 * logits, labels) if is_over_labels else logits.square().mean()
+        return F.cross_entropy(logits, labels) + 0.4 * other
+
+    data, model = losses.Masked(48, 0, 0.5), seeded(losses.Drifting, pace=0)
+    settings = ("trainer.max_epochs=1", "data.shuffle=false", "data.batch_size=16", "trainer.accumulate=3")
+    task = Written(lambda *pair: Mean(loss(*pair)))
+    run = steadytrain.fit(*settings, *SGD, *COMMON, model=model, task=task, train=data, valid=data)
+    plain, size = seeded(losses.Drifting, pace=0), 48 if is_over_labels else 16
+    batches = zip(data.points.split(size), data.labels.split(size), strict=True)
+    torch.stack([loss(plain(x), y) for x, y in batches]).mean().backward()
+    torch.optim.SGD(plain.parameters(), 0.02).step()
+    assert_weights(run.path, plain)

@@ -289,3 +289,35 @@ def test_a_key_that_a_policy_reads_in_training_is_not_stored():
 def test_a_checkpoint_cannot_name_a_librarys_class():
     with pytest.raises(LookupError):
         decode(("__attribute__", "object", "subprocess.Popen", [], {}), {})
+
+
+def test_a_dataset_that_changes_its_length_ends_the_run():
+    class Halving(Policy):
+        def epoch_finished(self, event):
+            data.points, data.labels = data.points[:45], data.labels[:45]
+
+    data = Points(90, 0)
+    with pytest.raises(UsageError, match="length of the train dataset has changed from 90 to 45"):
+        steadytrain.fit(
+            "trainer.max_epochs=2", *COMMON, model=stateful.Centred(), train=data, policies=[Halving()]
+        )
+
+
+def test_an_averaged_model_that_a_policy_makes_in_mid_run_resumes():
+    class Averaging(Policy):
+        def __init__(self, model):
+            self.model, self.average = model, None
+
+        def step_finished(self, event):
+            self.average = self.average or torch.optim.swa_utils.AveragedModel(self.model)
+            self.average.update_parameters(self.model)
+
+    def average(*words):
+        policy = Averaging(model := seeded(lambda: torch.nn.Linear(4, 3)))
+        steadytrain.fit(
+            "trainer.max_epochs=2", *COMMON, *words, model=model, train=Points(90, 0), policies=[policy]
+        )
+        return policy.average.state_dict()
+
+    average("run_dir=run", "until=2")
+    torch.testing.assert_close(average("run_dir=run"), average(), rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """A repeat is the same run, or is refused."""
 
 import csv
+import re
 import shutil
 from pathlib import Path
 
@@ -235,3 +236,14 @@ def test_a_leaderboard_never_ranks_jobs_that_began_from_other_contents_of_one_fi
         "outdated: optimizer.lr=0.1: it was trained before a change in the contents of init_from"
         in later.output
     )
+
+
+@pytest.mark.slow
+def test_more_seeds_are_not_averaged_with_those_from_other_labels_though_each_draws_its_own_inputs():
+    drawn = "super().__init__(torch.randn(40, 2), torch.zeros(40).long())\n        self.labels = torch.load('labels.pt')"
+    Path("lab.py").write_text(re.sub(r"super\(\).__init__\(torch.arange.*", drawn, LAB))
+    torch.save(torch.arange(40) % 2, "labels.pt")
+    assert "outdated" not in said("-m", "+model.width=4", "seed=0,1", expect=0)
+    torch.save(torch.arange(40) // 20, "labels.pt")
+    told = said("-m", "+model.width=4", "seed=2", expect=0)
+    assert told.count("it was trained before a change in data.train.labels") == 2

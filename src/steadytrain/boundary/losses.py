@@ -26,8 +26,8 @@ class Bare(NamedTuple):
 
     value: Tensor
     divisor: Tensor | int | None  # of the torch loss that it comes from
-    likeliest: Form
-    is_certain: bool  # it is that loss's own result
+    forms: tuple[Form, ...]  # those that it may have, the likeliest first
+    is_excused: bool  # it may depend on the cut: it is that loss's own result, or a `Mean`
     key: str  # of its form among the task's
 
 
@@ -140,25 +140,30 @@ class _Reader:
 
     def read(self, name: str, value: Any, over: Any = None) -> tuple[Any, Any]:
         """Returns its sum and its count."""
-        if isinstance(value, Mean):
+        if is_mean := isinstance(value, Mean):
             self.sums.declared.add(name)
-            is_torchs = any(call.result is value.value and call.reduction == "mean" for call in self.calls)
-            if not (is_torchs and over is None and value.over is None):
+            if not (over is None and value.over is None and self._may_be_counted(name, value.value)):
                 return self._read_mean(name, value, over)
-            value = value.value  # which knows best what it is the mean of
+            value = value.value
         if not isinstance(value, Tensor):
             raise UsageError(f"A loss must be a tensor, a Mean or an Output, not a {type(value).__name__}.")
         if value.numel() != 1:  # a value for each sample or element
             return self._by_sample(value), value.numel()
-        self.sums.bare[name] = bare = self._as_bare(value, self.key + name)
-        form = self.forms.get(bare.key) or bare.likeliest
+        self.sums.bare[name] = bare = self._as_bare(value, self.key + name, is_mean)
+        form = self.forms.get(bare.key) or bare.forms[0]
         if name == "loss":
             self.sums.is_undivided = form == "sum"
         total, count = in_form(bare, form, self.samples)
         call = next((call for call in self.calls if call.result is value), None)
-        if call and call.terms is not None and form == bare.likeliest:
+        if call and call.terms is not None and form == bare.forms[0]:
             return self._by_sample(call.terms), count
         return total, count
+
+    def _may_be_counted(self, name: str, value: Any) -> bool:
+        """Returns whether it is the mean from one of torch's losses, or a loss that may be made of those on labels."""
+        is_loss = name.partition("/")[0] in ("loss", "parts") and isinstance(value, Tensor) and not value.ndim
+        means = (call for call in self.calls if call.reduction == "mean")
+        return any(call.result is value or (is_loss and call.ignored is not None) for call in means)
 
     def _read_mean(self, name: str, mean: Mean, over: Any) -> tuple[Any, Any]:
         value, over = mean.value, over if mean.over is None else mean.over
@@ -172,14 +177,16 @@ class _Reader:
         fits = values.shape[:1] == (self.samples,) and values.numel()
         return values.reshape(self.samples, -1).sum(1) if fits else values.sum()
 
-    def _as_bare(self, value: Tensor, key: str) -> Bare:
+    def _as_bare(self, value: Tensor, key: str, is_mean: bool) -> Bare:
         reduced = [call for call in self.calls if call.reduction != "none"]
         own = [call for call in reduced if call.result is value]
         means = [call for call in own or reduced if call.reduction == "mean"]
-        if not means:
-            return Bare(value, None, "sum" if reduced else "mean", bool(own), key)
+        forms: tuple[Form, ...] = ("sum", "mean") if reduced else ("mean", "sum")
+        if means:
+            forms = ("mean", "counted") if is_mean and not own else ("counted", "mean", "sum")
         on_labels = [call for call in means if call.ignored is not None]
-        return Bare(value, (on_labels or means)[0].divisor, "counted", bool(own), key)
+        divisor = (on_labels or means)[0].divisor if means else None
+        return Bare(value, divisor, forms[:1] if own else forms, is_mean or bool(own), key)
 
     def beside_loss(self, name: str, value: Any, count: Any) -> Any:
         """Returns a part or a metric as a sum. `count` is the one that the user has given for sums, if any."""

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from steadytrain.contracts import Batch, Shard, State
 from steadytrain.data.sample_seeds import SampleSeeds, Seed
 from steadytrain.data.streams import IndexedStream, Order, note_place, share
+from steadytrain.errors import UsageError
 from steadytrain.processes import end_with
 from steadytrain.randomness import derive_seed
 from steadytrain.state.holders import Object
@@ -94,6 +95,12 @@ class MapStream(IndexedStream):
         return _Cuts(pass_index, self._order.draws(pass_index), self._size, self._length)
 
     def make(self, entry: Entry) -> Batch:
+        if (size := len(self._fetcher.dataset)) != self._order.size:
+            raise UsageError(
+                f"The length of the {self._fetcher.split} dataset has changed from {self._order.size} to {size}, but "
+                "the order and the schedule are planned at the start. Keep its length, and let __getitem__ choose among "
+                "the rows in use, as with `index % self.in_use`. Or make it an IterableDataset."
+            )
         if not self._workers:
             return self._fetcher[entry]
         if self._loaded is not None and self._has_dataset_changed():

@@ -151,7 +151,8 @@ class Probe:
         if forms == [None]:
             return
         earlier = self._forms.get(trials.keys[name].replace("train/", "eval/", 1))
-        ranked = sorted(holding or forms, key=lambda form: form != earlier)
+        # A `Mean`, which cannot be a sum, is over the samples unless something else is seen to hold.
+        ranked = sorted(holding or (forms if "sum" in forms else forms[:1]), key=lambda form: form != earlier)
         # Noise may let the likeliest hold though it is far off, and the nearest is then the true one.
         gap_of = {form: gaps.get((name, form), 0.0) for form in ranked}
         form = ranked[0] if gap_of[ranked[0]] < _FAR_OFF else min(ranked, key=gap_of.__getitem__)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -177,10 +177,9 @@ class Trials:
         for name, own in self._sums_in(output).items():
             claims: dict[Any, Any] = {None: own}
             if bare := notes_on(output).bare.get(name):
-                others = () if bare.is_certain else get_args(Form)[bare.divisor is None :]
-                claims = {form: in_form(bare, form, samples) for form in (bare.likeliest, *others)}
+                claims = {form: in_form(bare, form, samples) for form in bare.forms}
                 self.keys[name] = bare.key
-                self.excused.update([name] if bare.is_certain else [])
+                self.excused.update([name] if bare.is_excused else [])
             # A piece may show fewer forms than its batch, as when the loss of its one sample looks like a scalar.
             for form in self.claims.setdefault(name, list(claims)):
                 total, count = claims.get(form, own)

@@ -75,7 +75,7 @@ class Attributes:
                 return _LEFT_OUT
             raise self.refusal(
                 change,
-                f"a checkpoint cannot hold a {type(culprit).__name__}. Keep what matters of it as numbers, tensors "
+                f"a checkpoint cannot hold the {type(culprit).__name__} in it. Keep what matters of it as numbers, tensors "
                 "or plain objects, such as an index in place of an iterator, or a list in place of a table",
             ) from None
 

@@ -22,6 +22,7 @@ _MARK = "__attribute__"
 _PLAIN_LIBRARIES = (
     "torch.nn.modules.",
     "torch.distributions.",
+    "torch.optim.swa_utils.AveragedModel",
     "transformers.modeling_outputs.",
     "types.SimpleNamespace",
 )

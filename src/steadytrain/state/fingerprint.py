@@ -42,13 +42,15 @@ def differences(before: Mapping[str, str | None], now: Mapping[str, str | None])
             continue
         dataset, is_of_samples, _ = name.partition(" samples ")
         if not (is_of_samples or name.startswith(OF_FILE)):
-            found.append(f"{name} ({old} -> {new})" if _is_number(old) and _is_number(new) else name)
+            found.append(
+                f"{name} ({old} -> {new})" if is_number_entry(old) and is_number_entry(new) else name
+            )
         elif old and new:  # a slower start has read fewer samples, and a file may have been cleared away
             found.append(f"the samples of {dataset}" if is_of_samples else name)
     return list(dict.fromkeys(found))
 
 
-def _is_number(entry: str | None) -> bool:
+def is_number_entry(entry: str | None) -> bool:
     return bool(entry) and not str(entry).startswith("#")
 
 
@@ -60,7 +62,7 @@ def without_moved(first: Fingerprint, last: Fingerprint) -> Fingerprint:
     """Returns `first` with None for what a run has changed, but for a number that the next run will put back."""
 
     def is_put_back(name: str) -> bool:
-        return name.startswith(("task.", "update.", "policy.", "data.")) and _is_number(first.get(name))
+        return name.startswith(("task.", "update.", "policy.", "data.")) and is_number_entry(first.get(name))
 
     return first | {
         name: None for name, now in last.items() if first.get(name) != now and not is_put_back(name)

@@ -1,5 +1,6 @@
 """Keeps out of a ranking the jobs that had other code, data or first weights than the latest."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from steadytrain.errors import UsageError
 from steadytrain.runs.code import KeptCode, does_the_same
 from steadytrain.runs.folder import starts_in
-from steadytrain.state.fingerprint import OF_FILE, differences, of_data
+from steadytrain.state.fingerprint import OF_FILE, Fingerprint, differences, is_number_entry, of_data
 from steadytrain.sweeps.folder import SweepJob
 
 _BATCHING = ("batch_size", "eval_batch_size", "num_workers", "shuffle", "drop_last")  # these choose no data
@@ -21,26 +22,50 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
         job for job in jobs if (job.scored_steps or job.score() is not None) and job.folder.config.exists()
     ]
     code: dict[str, KeptCode] = {}  # by a file's name, that of the latest job that has imported it
-    data: dict[str, dict[str, Any]] = {}  # by the settings that choose the data, the latest job's
-    files: dict[str, str | None] = {}  # by a setting that names a file, the latest job's digest
+    latest: dict[tuple[Any, ...], Fingerprint] = {}  # by `_inputs`' keys, that of the latest job
+    unseeded = _same_for_two_seeds(scored)
     outdated = {}
     for job in sorted(scored, key=_latest_start, reverse=True):
-        found = of_data(job.record.get("fingerprint", {})) | job.record["provenance"].get(
-            "data_checksums", {}
-        )
-        source = {key: one for key, one in job.config["data"].items() if key not in _BATCHING}
-        settings = repr((source, job.config["seed"], job.config["model"].get("name")))
-        named = {
-            name: one for name, one in job.record.get("fingerprint", {}).items() if name.startswith(OF_FILE)
-        }
-        files = named | files
-        changes = differences(data.setdefault(settings, found), found) + differences(files, named)
-        if changes := _changed_code(job, code) + changes:
+        inputs = _inputs(job, unseeded).items()
+        changes = [one for key, found in inputs for one in differences(latest.setdefault(key, found), found)]
+        if changes := _changed_code(job, code) + list(dict.fromkeys(changes)):
             reason = f"it was trained before a change in {', '.join(changes)}"
             outdated[job.folder.path] = {"status": "outdated", "reason": reason}
     return [
         replace(job, record=outdated[job.folder.path]) if job.folder.path in outdated else job for job in jobs
     ]
+
+
+def _data_of(job: SweepJob) -> tuple[str, Fingerprint]:
+    """Returns the settings that choose its data, apart from the seed, and what that data was."""
+    source = {key: one for key, one in job.config["data"].items() if key not in _BATCHING}
+    found = of_data(job.record.get("fingerprint", {})) | job.record["provenance"].get("data_checksums", {})
+    return repr((source, job.config["model"].get("name"))), found
+
+
+def _same_for_two_seeds(jobs: Sequence[SweepJob]) -> set[tuple[str, str]]:
+    """Data may be drawn or split by the seed. Returns the settings and the name of each part that is seen not to be."""
+    seeds: dict[tuple[str, str, str], set[int]] = defaultdict(set)
+    for job in jobs:
+        settings, found = _data_of(job)
+        for name, one in found.items():
+            if one and not is_number_entry(one):  # two draws of a small number may agree by chance
+                seeds[settings, name, repr(one)].add(job.config["seed"])
+    return {(settings, name) for (settings, name, _), some in seeds.items() if len(some) > 1}
+
+
+def _inputs(job: SweepJob, unseeded: set[tuple[str, str]]) -> dict[tuple[Any, ...], Fingerprint]:
+    """Returns the parts of its fingerprint, each under a key that the jobs share which should agree in that part."""
+    settings, found = _data_of(job)
+    shared = {
+        name: one
+        for name, one in found.items()
+        if name.startswith("the file ") or (settings, name) in unseeded
+    }
+    files = {name: one for name, one in job.record.get("fingerprint", {}).items() if name.startswith(OF_FILE)}
+    return {(settings, job.config["seed"]): found, (settings,): shared} | {
+        (name,): {name: one} for name, one in files.items()
+    }
 
 
 def _latest_start(job: SweepJob) -> tuple[float, float]:
