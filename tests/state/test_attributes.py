@@ -133,6 +133,17 @@ def test_fit_returns_a_model_as_it_was_at_a_best_from_before_it_grew(habit):
     assert [run.history("val/loss")[0], run.metrics["test/loss"]] == pytest.approx([loss, loss])
 
 
+@pytest.mark.parametrize("habit", ["layer", "pruning", "unpruning"])
+def test_a_paused_fit_goes_on_with_the_same_model_though_that_has_grown(habit):
+    def losses_of(model, *words):
+        settings = ("trainer.max_epochs=2", "data.batch_size=16", *COMMON, *words)
+        return steadytrain.fit(*settings, model=model, train=Points(90, 0)).history("train/loss_step")
+
+    model, twin = (seeded(lambda: stateful.Growing(habit)) for _ in range(2))
+    losses_of(model, "run_dir=run", "until=7")
+    assert losses_of(model, "run_dir=run") == losses_of(twin)
+
+
 def test_a_dropped_step_leaves_no_trace_in_a_running_mean():
     data = Points(90, 0)
     data.points[40] = torch.nan

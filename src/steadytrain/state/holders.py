@@ -95,7 +95,8 @@ class Object(Holder):
         now, was = self._attributes(), self.was
         if list(now) == list(was) and all(map(operator.is_, now.values(), was.values())):  # sooner told
             return []
-        names = sorted({**was, **now}, key=is_slot, reverse=True)  # a slot decides where the rest go
+        # Slots come first, since they decide where the rest go.
+        names = sorted({**was, **now}, key=lambda name: (0, name) if is_slot(name) else (1, ""))
         return [name for name in names if not is_same(now.get(name, ABSENT), was.get(name, ABSENT))]
 
     def get(self, name: str) -> Any:

@@ -1,12 +1,17 @@
-"""Which buffers a module has, and which of its weights are pruned. Training may change both.
+"""Which buffers a module has, which of its weights are pruned, and their order. Training may change all three.
 
 Each such fact passes for an attribute, with a name like "(buffer) mean". So it is saved and put back as any other is.
 """
+
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import prune
 
 from steadytrain.torch_private import buffers_of, is_persistent
+
+# Slots are set in the order of their names. This one comes last, since pruning moves a weight to the end.
+_ORDER = "(weights)"
 
 
 def is_slot(name: str) -> bool:
@@ -18,29 +23,49 @@ def pruned_in(module: nn.Module) -> list[str]:
     return [name for name in masked if hasattr(module, f"{name}_orig")]
 
 
-def slots_of(module: nn.Module) -> dict[str, bool]:
+def slots_of(module: nn.Module) -> dict[str, Any]:
     """A buffer's value says whether it is persistent."""
     pruned = pruned_in(module)
     masks = [f"{name}_mask" for name in pruned]
     buffers = (name for name, _ in buffers_of(module).items() if name not in masks)
-    return {f"(pruned) {name}": True for name in pruned} | {
-        f"(buffer) {name}": is_persistent(module, name) for name in buffers
+    return {
+        **{f"(buffer) {name}": is_persistent(module, name) for name in buffers},
+        **{f"(pruned) {name}": True for name in pruned},
+        _ORDER: ".".join(_weights_of(module)),
     }
 
 
-def set_slot(module: nn.Module, slot: str, value: bool | None) -> None:
+def set_slot(module: nn.Module, slot: str, value: Any) -> None:
     """None removes it. A new buffer or mask is blank, and gets its values when the weights are loaded."""
     if slots_of(module).get(slot) == value:
         return
     kind, _, name = slot.partition(" ")
     if kind == "(pruned)":
         (prune.identity if value else _undo_pruning)(module, name)
-        return
+    elif kind == "(buffer)":
+        _set_buffer(module, name, value)
+    else:
+        _put_in_order(module, value.split("."))
+
+
+def _weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
+def _set_buffer(module: nn.Module, name: str, persistent: bool | None) -> None:
     present = getattr(module, name, None)
     if hasattr(module, name):
         delattr(module, name)
-    if value is not None:
-        module.register_buffer(name, present, persistent=value)
+    if persistent is not None:
+        module.register_buffer(name, present, persistent)
+
+
+def _put_in_order(module: nn.Module, names: list[str]) -> None:
+    """An optimizer that is built on the model later knows its weights by their order."""
+    weights = _weights_of(module)
+    for name in filter(weights.__contains__, names):
+        delattr(module, name)
+        setattr(module, name, weights[name])
 
 
 def _undo_pruning(module: nn.Module, name: str) -> None:
