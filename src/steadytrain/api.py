@@ -43,6 +43,7 @@ from steadytrain.runs import RunFolder
 from steadytrain.runs.folder import step_folders
 from steadytrain.runs.snapshots import Copier
 from steadytrain.runs.storage import read_manifest, scored_weights
+from steadytrain.state.first_values import FirstValues
 from steadytrain.state.loans import noting_changes, take_back
 from steadytrain.state.snapshot import Snapshot
 from steadytrain.tools.saved_run import SavedRun
@@ -177,6 +178,7 @@ def fit(
         conf=ROOT / "conf",
         trains_in_folder=arguments.is_on("hydra.job.chdir") if arguments.value("hydra.job.chdir") else None,
     )
+    first_values = FirstValues(model)
     with borrowed_process():
         arguments.check_files(ROOT / "conf")
         saved_keys = arguments.start_from_saved_config() or ()
@@ -187,6 +189,7 @@ def fit(
         path = processes.on_main(lambda: config.get("run_dir") or invocation.new_folder)
         with _lending(objects, config, RunFolder(str(path))):
             job = Job(config, Path(str(path)), processes, invocation, secrets)
+            job.first_values = first_values
             job.execute(load_script("train").train, {*interpolated_keys(cfg), *saved_keys})
     run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
     if model is not None and step_folders(job.folder.checkpoints):

@@ -1,6 +1,7 @@
 """A repeat is the same run, or is refused."""
 
 import csv
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ import steadytrain
 from helpers import COMMON, OWN, Process, refused, train
 from steadytrain.errors import UsageError
 from steadytrain.state.digests import digest
+from toys import Points
 
 CELL = """
 import numpy as np, time, torch, steadytrain
@@ -247,3 +249,59 @@ def test_more_seeds_are_not_averaged_with_those_from_other_labels_though_each_dr
     torch.save(torch.arange(40) // 20, "labels.pt")
     told = said("-m", "+model.width=4", "seed=2", expect=0)
     assert told.count("it was trained before a change in data.train.labels") == 2
+
+
+class Probed(torch.nn.Module):
+    """Its queue is drawn at random, and training moves it."""
+
+    def __init__(self, backbone=1.0, std=1.0, head=1.0):
+        super().__init__()
+        self.backbone, self.head = (
+            torch.nn.Linear(4, 4, bias=False).requires_grad_(False),
+            torch.nn.Linear(4, 3),
+        )
+        self.backbone.weight.copy_(backbone * torch.eye(4))
+        self.head.weight.data *= head
+        self.register_buffer("std", torch.tensor(std))
+        self.register_buffer("queue", torch.randn(4))
+
+    def forward(self, x):
+        if self.training:
+            self.queue.lerp_(x.mean(0), 0.1)
+        return self.head(self.backbone(x / self.std))
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_seeded", "named"),
+    [
+        ("backbone", False, "the frozen weights"),
+        ("std", False, "model.std"),
+        ("head", True, "the model's weights"),
+    ],
+)
+def test_a_repeat_with_a_model_that_starts_from_other_values_is_refused(edit, is_seeded, named):
+    def build(**settings):
+        torch.manual_seed(0 if is_seeded else next(seeds))
+        return Probed(**settings)
+
+    def fit(model, *words):
+        return steadytrain.fit(*SHORT, *words, model=model, train=Points(90, 0))
+
+    seeds = itertools.count()
+    fit(model := build(), "until=1")
+    fit(model, "until=2")
+    fit(build(), "until=3")
+    edited = build(**{edit: 2.0})
+    for _ in range(2):
+        with pytest.raises(UsageError, match=rf"a change in: the first values of {named}\."):
+            fit(edited)
+    assert fit(build()).status == "completed"
+
+
+def test_a_seed_that_is_set_after_the_model_was_built_does_not_stop_a_resume():
+    for seed, words in enumerate([["until=1"], []]):
+        torch.manual_seed(seed)
+        model = Probed()
+        torch.manual_seed(7)
+        run = steadytrain.fit(*SHORT, *words, model=model, train=Points(90, 0))
+    assert run.status == "completed"

@@ -26,6 +26,7 @@ from steadytrain.processes import Processes
 from steadytrain.redaction import redacted_values
 from steadytrain.runs import RunFolder
 from steadytrain.state.fingerprint import Fingerprint, differences, of_data
+from steadytrain.state.first_values import FirstValues
 
 
 class Assembly(ABC):
@@ -39,6 +40,7 @@ class Assembly(ABC):
         self.has_state = False  # the weights will come from one of its checkpoints
         self.initial_weights: Path | None = None  # where `init_from` has led
         self.fingerprint: Fingerprint = {}
+        self.first_values = FirstValues()  # of a model that `fit` was given
         self.nondeterministic: set[str] = set()  # operations that have run without a deterministic kernel
 
     @cached_property

@@ -162,9 +162,8 @@ class Chronicle:
         """A caller's objects and globals keep what the run did to them, which a repeat must not take for an edit."""
         job = self._job
         if not job.owns_process:
-            self._folder.update(
-                fingerprint=without_moved(job.fingerprint, fingerprint_of_objects(job.config))
-            )
+            fingerprint = without_moved(job.fingerprint, fingerprint_of_objects(job.config))
+            self._folder.update(fingerprint=fingerprint | job.first_values.unmoved())
 
     def end(self, trainer: Trainer, outcome: Outcome) -> None:
         if not self._folder.config.exists():

@@ -43,7 +43,7 @@ from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
-from steadytrain.state.fingerprint import OF_FILE, differences
+from steadytrain.state.fingerprint import OF_FILE, OF_FIRST_VALUES, differences
 
 log = logging.getLogger(__name__)
 
@@ -177,7 +177,7 @@ class Job(Assembly):
         return has_begun and is_at_stake and not self.config.get("resume")
 
     def _compare_fingerprints(self, data: Data) -> None:
-        past = self._chronicle.past
+        past, given = self._chronicle.past, self.first_values
         self.fingerprint = self.processes.on_main(
             lambda: (
                 fingerprint_of_objects(self.config)
@@ -186,18 +186,24 @@ class Job(Assembly):
             )
         )
         before = past.record.get("fingerprint", self.fingerprint)
-        if changes := differences(before, self.fingerprint):
+        if changes := differences(before, self.fingerprint | given.constants | given.seeded):
             if self._is_repeat(past):
                 raise refusal_of_run(self.folder.path, changes, past.record.get("status") in ENDED)
-            changes = [one for one in changes if not one.startswith(f"{OF_FILE}init_from=")]  # not read again
+            # A checkpoint replaces the weights that the run began with.
+            changes = [
+                one for one in changes if not one.startswith((f"{OF_FILE}init_from=", OF_FIRST_VALUES))
+            ]
             if past.has_state and changes:
                 log.warning("Changed since this run was trained: %s.", listed(changes))
                 self._changed_code += changes
+        given.note_used()
         if self._only_compares:
             raise _Compared
         self.fingerprint |= {
             name: None for name, one in before.items() if one is None and " samples " not in name
         }
+        began_with = {name: one for name, one in before.items() if name.startswith(OF_FIRST_VALUES)}
+        self.fingerprint |= began_with if past.has_state else given.seeded
 
     def _outcome_without_work(self, record: dict[str, Any]) -> Outcome | None:
         return Outcome(record["status"], record["reason"]) if record.get("status") in ENDED else None

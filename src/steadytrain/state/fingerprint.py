@@ -27,7 +27,8 @@ from steadytrain.state.snapshot import Roots, is_entered, is_from_library, prese
 # By name, a number as it is written or a digest. None stands for what says nothing, such as a value that training moves.
 Fingerprint = dict[str, str | None]
 
-OF_FILE = "the contents of "  # begins the name of a file that the config names
+# How some names begin. These entries are compared only if both fingerprints have them.
+OF_FILE, OF_FIRST_VALUES = "the contents of ", "the first values of "
 
 _SAMPLE_SECONDS, _MOST_SAMPLES = 0.1, 1023  # for each dataset
 _FILE_BYTES = 2**22  # from each end of a file
@@ -41,12 +42,12 @@ def differences(before: Mapping[str, str | None], now: Mapping[str, str | None])
         if old == new or old is None or new is None:
             continue
         dataset, is_of_samples, _ = name.partition(" samples ")
-        if not (is_of_samples or name.startswith(OF_FILE)):
+        if not (is_of_samples or name.startswith((OF_FILE, OF_FIRST_VALUES))):
             found.append(
                 f"{name} ({old} -> {new})" if is_number_entry(old) and is_number_entry(new) else name
             )
         elif old and new:  # a slower start has read fewer samples, and a file may have been cleared away
-            found.append(f"the samples of {dataset}" if is_of_samples else name)
+            found.append(f"the samples of {dataset}" if is_of_samples else name.partition(" @")[0])
     return list(dict.fromkeys(found))
 
 

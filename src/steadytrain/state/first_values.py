@@ -1,0 +1,44 @@
+"""The fingerprint of the weights and buffers with which a caller's model comes to `fit`.
+
+A script without a seed draws other weights at each start, and must still resume. So trained weights are compared only
+if torch's generator stands where it did, and any other tensor only once a run is seen to have left it alone.
+"""
+
+import weakref
+
+import torch
+from torch import nn
+
+from steadytrain.state.digests import Digester, digest
+from steadytrain.state.fingerprint import OF_FIRST_VALUES, Fingerprint
+
+_USED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # their weights are an earlier run's
+
+
+class FirstValues:
+    """Make it before the call has drawn a random number or touched the model."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._model = nn.Module() if model is None else model
+        self._frozen = [one for one in self._model.parameters() if not one.requires_grad]
+        self.constants, self.seeded = self._constants(), Fingerprint()
+        if model is not None and _USED.isdisjoint(model.modules()) and _has_drawn_since_seeding():
+            name = f"{OF_FIRST_VALUES}the model's weights @{digest(torch.get_rng_state())}"
+            self.seeded[name] = f"#{digest([one for one in model.parameters() if one.requires_grad])}"
+
+    def note_used(self) -> None:
+        """Call it once the run has accepted the model. One that is refused keeps its values."""
+        _USED.update(self._model.modules())
+
+    def _constants(self) -> Fingerprint:
+        tensors = {f"model.{name}": one for name, one in self._model.named_buffers()}
+        digester, frozen = Digester(), {"the frozen weights": self._frozen} if self._frozen else {}
+        return {OF_FIRST_VALUES + name: f"#{digester(one)}" for name, one in (frozen | tensors).items()}
+
+    def unmoved(self) -> Fingerprint:
+        return {name: one for name, one in self._constants().items() if self.constants.get(name) == one}
+
+
+def _has_drawn_since_seeding() -> bool:
+    """If nothing has, the seed was set after the model was built, and says nothing of its weights."""
+    return not torch.Generator().manual_seed(torch.initial_seed()).get_state().equal(torch.get_rng_state())
