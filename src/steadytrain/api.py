@@ -258,6 +258,7 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
             "parallel=fsdp would take your model object apart. Name its class in the config instead."
         )
     model = objects.get("model", nn.Module())
+    live.refuse_modes_left_by_a_run(model)
     if step_folders(folder.checkpoints) or config.get("branch"):  # the weights will be replaced too
         take_back(model)
     with suppress(UsageError):  # the folder may hold a run of another model, which the job refuses
@@ -270,6 +271,7 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
             data.prepare()
             materialise(model, data, config)
         live.put(config, key, live.node_of(content, live.describe(key, content)))
+    live.note_trained(model)
     before = _state_of(model, spared=frozen_tensors(model))
     trainable = {one: one.requires_grad for one in model.parameters()}
     try:

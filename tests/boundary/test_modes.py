@@ -5,11 +5,13 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.optim.swa_utils import update_bn
 
 import ordinary
 import steadytrain
 from helpers import (
+    COMMON,
     OWN,
     SIGNALLER,
     assert_weights,
@@ -21,6 +23,7 @@ from helpers import (
     two_processes,
     values,
 )
+from steadytrain.errors import UsageError
 from toys import Points
 
 SGD = (*OWN, "optimizer=sgd", "trainer.clip_norm=null", SIGNALLER)
@@ -168,3 +171,24 @@ def test_activation_checkpointing_and_lazy_modules_on_two_processes(reentrant):
     two_processes(*run, "run_dir=two")
     for tag in ("train/loss_step", "train/grad_norm", "val/loss", "val/accuracy"):
         assert values("two", tag) == pytest.approx(values("one", tag), rel=1e-5)
+
+
+def test_a_part_that_an_earlier_run_left_in_eval_mode_is_refused_until_its_owner_chooses():
+    def batches_counted(model):
+        before = int(backbone[1].num_batches_tracked)
+        steadytrain.fit("trainer.max_steps=2", *COMMON, model=model, train=Points(90, 0))
+        return int(backbone[1].num_batches_tracked) - before
+
+    def with_new_head():
+        return nn.Sequential(backbone, nn.Linear(8, 3))
+
+    backbone = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
+    assert batches_counted(with_new_head()) == 2
+    with pytest.raises(UsageError, match=r"model\.0 is in eval mode.*model\.train\(\)"):
+        batches_counted(with_new_head())
+    assert batches_counted(with_new_head().train()) == 2
+    model = with_new_head().train()
+    backbone[1].eval()
+    assert batches_counted(model) == 0
+    backbone.requires_grad_(False)
+    assert batches_counted(with_new_head()) == 0

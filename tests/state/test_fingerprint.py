@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
+import stateful
 import steadytrain
 from helpers import COMMON, OWN, Process, refused, train
 from steadytrain.errors import UsageError
@@ -305,3 +307,18 @@ def test_a_seed_that_is_set_after_the_model_was_built_does_not_stop_a_resume():
         torch.manual_seed(7)
         run = steadytrain.fit(*SHORT, *words, model=model, train=Points(90, 0))
     assert run.status == "completed"
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda one: Subset(one, range(60)), lambda one: Subset(ConcatDataset([one, one]), range(60))]
+)
+def test_a_cache_inside_a_wrapped_dataset_does_not_hide_its_other_attributes(wrap):
+    def fit(level):
+        data = stateful.Noisy(90, 0)
+        data.level = level
+        return steadytrain.fit(*SHORT, model=stateful.Centred(), train=wrap(data))
+
+    fit(0.1)
+    fit(0.1)
+    with pytest.raises(UsageError, match=r"\.level \(0.1 -> 2.0\)"):
+        fit(2.0)

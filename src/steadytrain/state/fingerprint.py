@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import psutil
 from torch import nn
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
 from steadytrain.redaction import is_secret, redacted
 from steadytrain.state.digests import Digester, digest, settings_of
-from steadytrain.state.holders import ATOMS, Generator, parts_of
+from steadytrain.state.holders import ATOMS, CONTAINERS, Generator, parts_of
 from steadytrain.state.snapshot import Roots, is_entered, is_from_library, preserved
 
 # By name, a number as it is written or a digest. None stands for what says nothing, such as a value that training moves.
@@ -31,6 +31,7 @@ Fingerprint = dict[str, str | None]
 OF_FILE, OF_FIRST_VALUES = "the contents of ", "the first values of "
 
 _SAMPLE_SECONDS, _MOST_SAMPLES = 0.1, 1023  # for each dataset
+_DEPTH, _PARTS = 4, 16  # how far one attribute is taken apart
 _FILE_BYTES = 2**22  # from each end of a file
 
 
@@ -79,10 +80,10 @@ class Fingerprinter:
         self._code: dict[int, Any] = {}
         self._pending: list[Any] = []
         model = roots.get("model", nn.Module())
-        apart = {
+        self._apart = {
             id(one) for one in (*roots.values(), *model.modules(), *model.parameters(), *model.buffers())
         }
-        self._new_digester = partial(Digester, self._meet_code, apart)
+        self._new_digester = partial(Digester, self._meet_code, self._apart)
         self._digest = self._new_digester()
 
     def add_object(self, key: str, thing: Any, with_settings: bool = True) -> int:
@@ -125,12 +126,11 @@ class Fingerprinter:
         self._digest(code)
         self._follow_code()
 
-    def _add(self, name: str, value: Any, place: str = "") -> None:
-        if isinstance(value, Namespace | SimpleNamespace):  # so that the setting that has changed is named
-            for setting, one in vars(value).items():
-                self._add(
-                    f"{name}.{setting}", [one] if isinstance(one, Namespace | SimpleNamespace) else one, place
-                )
+    def _add(self, name: str, value: Any, place: str = "", depth: int = _DEPTH) -> None:
+        parts = _compared_apart(value, is_variable=bool(place)) if depth else {}
+        if parts and id(value) not in self._apart:
+            for ending, part in parts.items():
+                self._add(name + ending, part, place, depth - 1)
             return
         if _is_clock_reading(value):
             self.entries[name + place] = None
@@ -201,6 +201,23 @@ class Fingerprinter:
             self.entries |= _sample_digests(key, dataset, bytes_held)
         for name, (path, before) in files.items():  # one that it writes to is no input
             self.entries[f"the file {key}.{name}"] = before if file_digest(path) == before else None
+
+
+def _compared_apart(value: Any, is_variable: bool) -> dict[str, Any]:
+    """Returns its parts by the endings of their names, if each is to have an entry.
+
+    Then the one that has changed is named, and one that training moves, such as a cache, does not hide the others.
+    """
+    if isinstance(value, CONTAINERS):
+        is_joined = (
+            type(value) is list and len(value) <= _PARTS and all(isinstance(x, Dataset) for x in value)
+        )
+        return {"": list} | {f"[{at}]": one for at, one in enumerate(value)} if value and is_joined else {}
+    is_users = is_entered(value) and not is_from_library(type(value).__module__)
+    if isinstance(value, Namespace | SimpleNamespace | Dataset) or (is_users and not is_variable):
+        parts = settings_of(value) | (parts_of(value) if isinstance(value, nn.Module) else {})
+        return {"": type(value)} | {f".{name}": one for name, one in parts.items()}
+    return {}
 
 
 def _is_clock_reading(value: Any) -> bool:
