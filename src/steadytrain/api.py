@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
-from steadytrain.app import live
+from steadytrain.app import live, live_modes
 from steadytrain.app.arguments import Arguments, key_of
 from steadytrain.app.borrowing import borrowed_process
 from steadytrain.app.building import build
@@ -258,7 +258,7 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
             "parallel=fsdp would take your model object apart. Name its class in the config instead."
         )
     model = objects.get("model", nn.Module())
-    live.refuse_modes_left_by_a_run(model)
+    live_modes.refuse_modes_left_by_a_run(model)
     if step_folders(folder.checkpoints) or config.get("branch"):  # the weights will be replaced too
         take_back(model)
     with suppress(UsageError):  # the folder may hold a run of another model, which the job refuses
@@ -271,7 +271,7 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder) -> Iterat
             data.prepare()
             materialise(model, data, config)
         live.put(config, key, live.node_of(content, live.describe(key, content)))
-    live.note_trained(model)
+    live_modes.note_trained(model)
     before = _state_of(model, spared=frozen_tensors(model))
     trainable = {one: one.requires_grad for one in model.parameters()}
     try:

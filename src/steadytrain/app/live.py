@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from steadytrain.app.components import COMPONENTS, Config
-from steadytrain.boundary import modes
+from steadytrain.app.live_modes import renew_modes
 from steadytrain.boundary.packing import copied
 from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.data import Datasets
@@ -26,9 +26,6 @@ Objects = Mapping[str, Any]  # by their keys in the config, such as "data.train"
 _MARK = "_live_"
 # By the id of each task, update or policy that has served in a run, and is still alive.
 _FIRST_STATES: dict[int, State] = {}
-_FIRST_MODES: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
-# By module, a token of the latest run that has had it in train mode.
-_TRAINED_IN: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
 
 
 class _Held:
@@ -115,7 +112,7 @@ def _named(policies: Any) -> dict[str, Any]:
 def renew(content: Any) -> None:
     """Takes back what an earlier run taught it, which stayed in it for the caller to read."""
     if isinstance(content, nn.Module):
-        _renew_modes(content)
+        renew_modes(content)
     if not isinstance(content, nn.Module) or isinstance(content, Task):  # a model's go with its weights
         take_back(content)
     if not isinstance(content, Task | Update | Policy):
@@ -125,42 +122,6 @@ def renew(content: Any) -> None:
     else:
         _FIRST_STATES[id(content)] = copied(content.state_dict(), f"{type(content).__name__}.state_dict()")
         weakref.finalize(content, _FIRST_STATES.pop, id(content))
-
-
-def _renew_modes(model: nn.Module) -> None:
-    """A run leaves the whole model in eval mode, which hides the parts that its owner had put in it."""
-    if model.training or model not in _FIRST_MODES:
-        resting = modes.left_in_eval(model)
-        _FIRST_MODES[model] = {name for name, one in model.named_modules() if one in resting}
-    modes.start_training(model, {one for name, one in model.named_modules() if name in _FIRST_MODES[model]})
-
-
-def refuse_modes_left_by_a_run(model: nn.Module) -> None:
-    """A part of an earlier run's model is in eval mode whether its owner wants that or not, so they must say."""
-    resting = modes.left_in_eval(model)
-    awake = {_TRAINED_IN.get(one) for one in model.modules() if one.training}
-    unclear = {
-        name: one
-        for name, one in model.named_modules(prefix="model")
-        if one in resting
-        and _TRAINED_IN.get(one) not in {None, *awake}
-        and any(p.requires_grad for p in one.parameters())
-    }
-    if unclear:
-        before = modes.in_eval(model)
-        model.train()  # which its class may have overridden, to say just that
-        names = [name for name, one in unclear.items() if one.training]
-        modes.set_modes(model, before)
-        if names:
-            raise UsageError(
-                f"{names[0]} is in eval mode, as an earlier run has left it. To train it with its dropout and batch "
-                "norm, call model.train() first. To keep it as it is, freeze it with requires_grad_(False)."
-            )
-
-
-def note_trained(model: nn.Module) -> None:
-    run = object()
-    _TRAINED_IN.update((one, run) for one in model.modules() if one.training)
 
 
 def describe(key: str, content: Any) -> Config:

@@ -198,7 +198,7 @@ class Registry:
         _deal_out(shared, {"flags": self._beside_weights["flags"]}, _HOST)
         # Before each part's own state, which has the last word. They may give the model more buffers and layers.
         _deal_out({"attributes": {}} | state["rank"], {"attributes": self.attributes}, self.device)
-        _deal_out(shared, self._beside_weights, _HOST)
+        _deal_out(shared, self._beside_weights, _HOST)  # the flags again, for the parts that are new
         load_weights(self.model, _with_extra_state_placed(shared["model"], shared, self.model, self.device))
         self.optimizers.load_state_dict({key: copied(shared.get(key)) for key in Optimizers.STATE_KEYS})
         _deal_out(shared, self.shared, self.device)

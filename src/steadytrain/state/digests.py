@@ -68,7 +68,7 @@ class Digester:
             self._add((value.func, value.args, value.keywords))
         elif is_entered(value):
             self._add(type(value))
-            self._add(settings_of(value) | (parts_of(value) if isinstance(value, nn.Module) else {}))
+            self._add(settings_and_parts_of(value))
         elif is_table(value):
             self._add(value[:: int(np.prod(value.shape)) // 2**20 + 1].to_numpy())
         else:
@@ -110,6 +110,11 @@ def settings_of(owner: Any) -> dict[str, Any]:
     """Returns its attributes, without torch's own and those that its class has listed as `untracked`."""
     ignored = ignored_in(owner)
     return {name: value for name, value in sorted(attributes_of(owner).items()) if name not in ignored}
+
+
+def settings_and_parts_of(owner: Any) -> dict[str, Any]:
+    """Also returns a module's own parameters, buffers and layers."""
+    return settings_of(owner) | (parts_of(owner) if isinstance(owner, nn.Module) else {})
 
 
 def digest(value: Any) -> str:

@@ -20,8 +20,8 @@ from torch.utils.data import Dataset, IterableDataset
 
 from steadytrain.randomness import derive_seed, generators_preserved, seed_host
 from steadytrain.redaction import is_secret, redacted
-from steadytrain.state.digests import Digester, digest, settings_of
-from steadytrain.state.holders import ATOMS, CONTAINERS, Generator, parts_of
+from steadytrain.state.digests import Digester, digest, settings_and_parts_of, settings_of
+from steadytrain.state.holders import ATOMS, CONTAINERS, Generator
 from steadytrain.state.snapshot import Roots, is_entered, is_from_library, preserved
 
 # By name, a number as it is written or a digest. None stands for what says nothing, such as a value that training moves.
@@ -96,9 +96,7 @@ class Fingerprinter:
         if not is_entered(thing):
             self.entries[key] = f"#{digest(thing)}"
             return 0
-        for name, value in (
-            settings_of(thing) | (parts_of(thing) if isinstance(thing, nn.Module) else {})
-        ).items():
+        for name, value in settings_and_parts_of(thing).items():
             if with_settings or not (type(value) in ATOMS or isinstance(value, PurePath)):
                 self._add(f"{key}.{name}", value)
         bytes_held = self._digest.bytes_read
@@ -215,8 +213,7 @@ def _compared_apart(value: Any, is_variable: bool) -> dict[str, Any]:
         return {"": list} | {f"[{at}]": one for at, one in enumerate(value)} if value and is_joined else {}
     is_users = is_entered(value) and not is_from_library(type(value).__module__)
     if isinstance(value, Namespace | SimpleNamespace | Dataset) or (is_users and not is_variable):
-        parts = settings_of(value) | (parts_of(value) if isinstance(value, nn.Module) else {})
-        return {"": type(value)} | {f".{name}": one for name, one in parts.items()}
+        return {"": type(value)} | {f".{name}": one for name, one in settings_and_parts_of(value).items()}
     return {}
 
 

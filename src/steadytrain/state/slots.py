@@ -3,6 +3,7 @@
 Each such fact passes for an attribute, with a name like "(buffer) mean". So it is saved and put back as any other is.
 """
 
+import sys
 from typing import Any
 
 from torch import nn
@@ -31,7 +32,8 @@ def slots_of(module: nn.Module) -> dict[str, Any]:
     return {
         **{f"(buffer) {name}": is_persistent(module, name) for name in buffers},
         **{f"(pruned) {name}": True for name in pruned},
-        _ORDER: ".".join(_weights_of(module)),
+        # Interned, so that a snapshot tells by identity alone that nothing has changed.
+        _ORDER: sys.intern(".".join(_weights_of(module))),
     }
 
 

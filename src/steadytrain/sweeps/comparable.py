@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
 from steadytrain.errors import UsageError
 from steadytrain.runs.code import KeptCode, does_the_same
@@ -22,13 +21,30 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
         job for job in jobs if (job.scored_steps or job.score() is not None) and job.folder.config.exists()
     ]
     code: dict[str, KeptCode] = {}  # by a file's name, that of the latest job that has imported it
-    latest: dict[tuple[Any, ...], Fingerprint] = {}  # by `_inputs`' keys, that of the latest job
+    data: dict[
+        tuple[str, int | None], Fingerprint
+    ] = {}  # by settings and seed, or None for any, the latest job's
+    files: Fingerprint = {}  # of each file that a setting names, the latest job's entry
     unseeded = _same_for_two_seeds(scored)
     outdated = {}
     for job in sorted(scored, key=_latest_start, reverse=True):
-        inputs = _inputs(job, unseeded).items()
-        changes = [one for key, found in inputs for one in differences(latest.setdefault(key, found), found)]
-        if changes := _changed_code(job, code) + list(dict.fromkeys(changes)):
+        settings, found = _data_of(job)
+        shared = {
+            name: one
+            for name, one in found.items()
+            if name.startswith("the file ") or (settings, name) in unseeded
+        }
+        named = {
+            name: one for name, one in job.record.get("fingerprint", {}).items() if name.startswith(OF_FILE)
+        }
+        files = named | files
+        changes = [
+            *_changed_code(job, code),
+            *differences(data.setdefault((settings, job.config["seed"]), found), found),
+            *differences(data.setdefault((settings, None), shared), shared),
+            *differences(files, named),
+        ]
+        if changes := list(dict.fromkeys(changes)):
             reason = f"it was trained before a change in {', '.join(changes)}"
             outdated[job.folder.path] = {"status": "outdated", "reason": reason}
     return [
@@ -52,20 +68,6 @@ def _same_for_two_seeds(jobs: Sequence[SweepJob]) -> set[tuple[str, str]]:
             if one and not is_number_entry(one):  # two draws of a small number may agree by chance
                 seeds[settings, name, repr(one)].add(job.config["seed"])
     return {(settings, name) for (settings, name, _), some in seeds.items() if len(some) > 1}
-
-
-def _inputs(job: SweepJob, unseeded: set[tuple[str, str]]) -> dict[tuple[Any, ...], Fingerprint]:
-    """Returns the parts of its fingerprint, each under a key that the jobs share which should agree in that part."""
-    settings, found = _data_of(job)
-    shared = {
-        name: one
-        for name, one in found.items()
-        if name.startswith("the file ") or (settings, name) in unseeded
-    }
-    files = {name: one for name, one in job.record.get("fingerprint", {}).items() if name.startswith(OF_FILE)}
-    return {(settings, job.config["seed"]): found, (settings,): shared} | {
-        (name,): {name: one} for name, one in files.items()
-    }
 
 
 def _latest_start(job: SweepJob) -> tuple[float, float]:
