@@ -1,9 +1,10 @@
 """A repeat is the same run, or is refused."""
 
 import csv
-import itertools
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import stateful
 import steadytrain
-from helpers import COMMON, OWN, Process, refused, train
+from helpers import COMMON, OWN, Process, refused, torchrun, train
 from steadytrain.errors import UsageError
 from steadytrain.state.digests import digest
 from toys import Points
@@ -95,6 +96,17 @@ def test_an_edit_in_a_notebook_is_named(old, new, named, labels):
     steadytrain.fit(*SHORT, "until=2", **cell())
     with pytest.raises(UsageError, match=rf"(?s){named}.*another run_dir.*resume="):
         steadytrain.fit(*SHORT, **cell(CELL.replace(old, new)))
+
+
+@pytest.mark.slow
+def test_an_edit_is_seen_in_a_script_that_a_profiler_runs(labels):
+    def profile(text):
+        Path("script.py").write_text(f"{text}steadytrain.fit(*{SHORT}, **objects)\n")
+        words = [sys.executable, "-m", "cProfile", "-o", "profile", "script.py"]
+        return subprocess.run(words, capture_output=True, text=True).stderr
+
+    profile(CELL)
+    assert "a change in: model.gain (0.5 -> 0.7)" in profile(CELL.replace("Net(0.5)", "Net(0.7)"))
 
 
 def test_what_changes_no_result_is_no_edit_and_a_resume_takes_one(labels, caplog):
@@ -283,13 +295,12 @@ class Probed(torch.nn.Module):
 )
 def test_a_repeat_with_a_model_that_starts_from_other_values_is_refused(edit, is_seeded, named):
     def build(**settings):
-        torch.manual_seed(0 if is_seeded else next(seeds))
+        torch.manual_seed(0) if is_seeded else torch.seed()
         return Probed(**settings)
 
     def fit(model, *words):
         return steadytrain.fit(*SHORT, *words, model=model, train=Points(90, 0))
 
-    seeds = itertools.count()
     fit(model := build(), "until=1")
     fit(model, "until=2")
     fit(build(), "until=3")
@@ -298,6 +309,37 @@ def test_a_repeat_with_a_model_that_starts_from_other_values_is_refused(edit, is
         with pytest.raises(UsageError, match=rf"a change in: the first values of {named}\."):
             fit(edited)
     assert fit(build()).status == "completed"
+
+
+@pytest.mark.parametrize("seeds", [(0, 1), (None, 1), (0, None)])
+def test_a_repeat_with_a_model_from_another_seed_is_refused(seeds):
+    def fit(seed):
+        torch.seed() if seed is None else torch.manual_seed(seed)
+        return steadytrain.fit(*SHORT, model=torch.nn.Linear(4, 3), train=Points(90, 0))
+
+    fit(seeds[0])
+    with pytest.raises(UsageError, match=r"a change in: .* \(another torch.manual_seed\)\."):
+        fit(seeds[1])
+    assert fit(seeds[0]).status == "completed"
+
+
+def test_a_notebook_cell_that_builds_its_model_again_resumes():
+    torch.manual_seed(0)
+    for words in (["until=1"], []):
+        run = steadytrain.fit(*SHORT, *words, model=torch.nn.Linear(4, 3), train=Points(90, 0))
+    assert run.status == "completed"
+
+
+@pytest.mark.slow
+def test_a_script_that_seeds_each_process_differently_resumes():
+    Path("script.py").write_text(
+        "import os, sys, torch, steadytrain, toys\n"
+        "torch.manual_seed(int(os.environ['RANK']))\n"
+        "model = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 3))\n"
+        f"print(steadytrain.fit(*{SHORT}, *sys.argv[1:], model=model, train=toys.Points(90, 0)).status)\n"
+    )
+    torchrun("until=1", script="script.py")
+    assert torchrun(script="script.py").out.count("completed") == 2
 
 
 def test_a_seed_that_is_set_after_the_model_was_built_does_not_stop_a_resume():

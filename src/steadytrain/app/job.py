@@ -186,7 +186,9 @@ class Job(Assembly):
             )
         )
         before = past.record.get("fingerprint", self.fingerprint)
-        if changes := differences(before, self.fingerprint | given.constants | given.seeded):
+        # Each process may have seeded its model in its own way, and all start from the first one's.
+        first_values = self.processes.on_main(lambda: given.constants | given.seeded)
+        if changes := differences(before, self.fingerprint | first_values):
             if self._is_repeat(past):
                 raise refusal_of_run(self.folder.path, changes, past.record.get("status") in ENDED)
             # A checkpoint replaces the weights that the run began with.

@@ -1,7 +1,8 @@
 """The fingerprint of the weights and buffers with which a caller's model comes to `fit`.
 
-A script without a seed draws other weights at each start, and must still resume. So trained weights are compared only
-if torch's generator stands where it did, and any other tensor only once a run is seen to have left it alone.
+A script without a seed draws other weights at each start, and so does a notebook's cell that is run again. Both must
+still resume. So the seed is compared, trainable weights only if torch's generator stands where it did, and any other
+tensor only once a run is seen to have left it alone.
 """
 
 import weakref
@@ -13,6 +14,7 @@ from steadytrain.state.digests import Digester, digest
 from steadytrain.state.fingerprint import OF_FIRST_VALUES, Fingerprint
 
 _USED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # their weights are an earlier run's
+_CHOSEN_SEEDS = range(2**32)  # one that torch picks for itself has 64 random bits
 
 
 class FirstValues:
@@ -23,8 +25,12 @@ class FirstValues:
         self._frozen = [one for one in self._model.parameters() if not one.requires_grad]
         self.constants, self.seeded = self._constants(), Fingerprint()
         if model is not None and _USED.isdisjoint(model.modules()) and _has_drawn_since_seeding():
-            name = f"{OF_FIRST_VALUES}the model's weights @{digest(torch.get_rng_state())}"
-            self.seeded[name] = f"#{digest([one for one in model.parameters() if one.requires_grad])}"
+            name, seed = f"{OF_FIRST_VALUES}the model's weights", torch.initial_seed()
+            trainable = [one for one in model.parameters() if one.requires_grad]
+            self.seeded = {
+                f"{name} (another torch.manual_seed)": repr(seed) if seed in _CHOSEN_SEEDS else "#random",
+                f"{name} @{digest(torch.get_rng_state())}": f"#{digest(trainable)}",
+            }
 
     def note_used(self) -> None:
         """Call it once the run has accepted the model. One that is refused keeps its values."""

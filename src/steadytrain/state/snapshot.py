@@ -213,6 +213,8 @@ def _untracked_of(kind: type) -> frozenset[str]:
 
 @cache
 def is_from_library(module: str) -> bool:
+    if module == "__main__":  # a profiler that runs the user's script keeps its own file under this name
+        return False
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
     file = getattr(sys.modules.get(module), "__file__", None)
     return is_installed(file) if file else is_standard
