@@ -43,7 +43,7 @@ from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
-from steadytrain.state.fingerprint import OF_FILE, OF_FIRST_VALUES, differences
+from steadytrain.state.fingerprint import OF_FILE, OF_FIRST_VALUES, Fingerprint, differences
 
 log = logging.getLogger(__name__)
 
@@ -201,11 +201,15 @@ class Job(Assembly):
         given.note_used()
         if self._only_compares:
             raise _Compared
+        self._inherit_fingerprint(before)
+
+    def _inherit_fingerprint(self, before: Fingerprint) -> None:
+        """Keeps what only earlier starts could know: which entries training moves, and how the model began."""
         self.fingerprint |= {
             name: None for name, one in before.items() if one is None and " samples " not in name
         }
         began_with = {name: one for name, one in before.items() if name.startswith(OF_FIRST_VALUES)}
-        self.fingerprint |= began_with if past.has_state else given.seeded
+        self.fingerprint |= began_with if self._chronicle.past.has_state else self.first_values.seeded
 
     def _outcome_without_work(self, record: dict[str, Any]) -> Outcome | None:
         return Outcome(record["status"], record["reason"]) if record.get("status") in ENDED else None

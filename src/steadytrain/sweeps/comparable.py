@@ -21,9 +21,8 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
         job for job in jobs if (job.scored_steps or job.score() is not None) and job.folder.config.exists()
     ]
     code: dict[str, KeptCode] = {}  # by a file's name, that of the latest job that has imported it
-    data: dict[
-        tuple[str, int | None], Fingerprint
-    ] = {}  # by settings and seed, or None for any, the latest job's
+    # The latest job's data, by its settings and its seed. Under None is the part that all seeds share.
+    data: dict[tuple[str, int | None], Fingerprint] = {}
     files: Fingerprint = {}  # of each file that a setting names, the latest job's entry
     unseeded = _same_for_two_seeds(scored)
     outdated = {}
