@@ -52,7 +52,8 @@ class OpenPage:
     def hover(self, title, x, y):
         chart = self.show(title)
         self.browser.mouse.move(*chart.evaluate(_PLACE, [x, y]), steps=2)
-        self.browser.wait_for_timeout(200)  # Plotly answers the mouse only so often
+        # Plotly answers the mouse on a timer. A longer one in the page fires after it, however busy the machine.
+        self.browser.evaluate("() => new Promise((done) => setTimeout(done, 200))")
         return chart.locator(".hovertext").text_content()
 
     def zoom(self, title):
@@ -62,6 +63,18 @@ class OpenPage:
         mouse.down()
         mouse.move(area["x"] + area["width"] * 3 / 4, area["y"] + area["height"] * 3 / 4, steps=2)
         mouse.up()
+        self.settle()
+
+    def double_click(self, title):
+        """Plotly pairs clicks by the clock, and would count a drag just before as the first of them.
+
+        So the page's clock is set a minute ahead, and stands still for the two clicks.
+        """
+        chart = self.show(title)
+        later = self.browser.evaluate("() => Date.now() / 1000 + 60")
+        self.browser.clock.set_fixed_time(later)
+        chart.dblclick(position={"x": 300, "y": 100}, delay=20)
+        self.browser.clock.set_system_time(later)
         self.settle()
 
     def column(self, table, number):

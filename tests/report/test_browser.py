@@ -50,7 +50,7 @@ def test_one_run():
         jumps = [pstdev(b - a for a, b in pairwise(one)) for one in (smooth, losses)]
         assert jumps[0] < jumps[1] / 5 and mean(smooth) == pytest.approx(mean(losses), rel=0.05)
         assert page.axis("Loss", "x")["range"] == zoomed
-        page.show("Loss").dblclick(position={"x": 300, "y": 100}, delay=20)
+        page.double_click("Loss")
         page.browser.wait_for_function("() => document.querySelector('.chart').layout.xaxis.range[1] >= 48")
 
         assert page.axis("Loss", "y")["type"] == "linear"
