@@ -39,25 +39,26 @@ class Fetcher(Dataset[Batch]):
 
     def __post_init__(self) -> None:
         self._seeds = SampleSeeds()
+        self._size = len(self.dataset)  # the stream refuses a change to it
         self._generators = Snapshot({"data.": self.dataset}).generators() if self.seeds_own_generators else []
 
     def __getitem__(self, entry: Entry) -> Batch:
         pass_index, everyone = entry
         draws, filler = share(everyone, self.shard)
-        size = len(self.dataset)
-        indices = [draw % size for draw in draws]
+        indices = [draw % self._size for draw in draws]
         return Batch(
             self._seeds.read(partial(self._read, pass_index, draws, indices)), indices, filler=filler
         )
 
     def _read(self, pass_index: int, draws: list[int], indices: list[int], seed: Seed | None) -> Any:
-        dataset, samples = self.dataset, []
+        dataset, generators, samples = self.dataset, self._generators, []
         try:
             for draw, index in zip(draws, indices, strict=True):
                 if seed:
                     seed(derive_seed(self.seed, pass_index, draw))
-                for at, generator in enumerate(self._generators):
-                    generator.seed(derive_seed(self.seed, pass_index, draw, at))
+                if generators:  # even an empty loop shows in a small model's step
+                    for at, generator in enumerate(generators):
+                        generator.seed(derive_seed(self.seed, pass_index, draw, at))
                 samples.append(dataset[index])
             return (self.collate or default_collate)(samples)
         except Exception as error:
