@@ -3,7 +3,9 @@
 import os
 import random
 import signal
+import sys
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from steadytrain.contracts import Alarm, Output, Policy, Save, SkipUpdate, Stop, Task
 from steadytrain.contracts.policies import ignores_gradients
+from steadytrain.engine.trainer import Trainer
 
 
 class Points(Dataset):
@@ -113,10 +116,19 @@ class SlopeTask(Task):
         )
 
 
+def finish_saving():
+    """Saves run in the background. Without this, what a test finds in the folder depends on the disk's speed."""
+    if not os.environ.get("IN_A_SAVE"):
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+        next(one for one in callers if isinstance(one, Trainer)).checkpoints.wait()
+
+
 class Signaller(Policy):
-    """SIGNAL_AT lists steps after which this process sends itself SIGNAL; HOLD_AT waits for the file `go`,
-    or for HOLD_UNTIL_SIGNAL;
-    FAIL_AT raises in the middle of a step.
+    """Does what the environment says, at the steps that it names.
+
+    After each step in SIGNAL_AT, this process sends itself SIGNAL. After HOLD_AT it waits for the file `go`,
+    or for HOLD_UNTIL_SIGNAL. FAIL_AT raises in the middle of a step.
+    A hold or a SIGKILL lets the save in hand finish first, unless IN_A_SAVE is set.
     """
 
     def step_finished(self, event):
@@ -131,9 +143,13 @@ class Signaller(Policy):
                 if Path(once).exists():
                     return
                 Path(once).touch()
-            os.kill(os.getpid(), getattr(signal, os.environ.get("SIGNAL", "SIGUSR1")))
+            number = getattr(signal, os.environ.get("SIGNAL", "SIGUSR1"))
+            if number == signal.SIGKILL:
+                finish_saving()
+            os.kill(os.getpid(), number)
 
     def hold(self, name):
+        finish_saving()
         if name:  # which is then passed on to the run's own handler
             number = getattr(signal, name)
             handler = signal.signal(number, lambda *caught: (handler(*caught), Path("go").touch()))

@@ -137,7 +137,7 @@ def test_an_error_in_one_processs_data_saves_all():
 @pytest.mark.slow
 @pytest.mark.parametrize(("rank", "mode"), [(1, "auto"), (0, "fsdp")])
 def test_the_others_name_a_process_that_hangs_and_end(rank, mode):
-    hanging = ("+policy.hangs._target_=ordinary.Hangs", f"parallel={mode}", "parallel.timeout_minutes=0.05")
+    hanging = ("+policy.hangs._target_=ordinary.Hangs", f"parallel={mode}", "parallel.timeout_minutes=0.2")
     said = torchrun(*OWN, "model._target_=toys.Net", *hanging, "run_dir=run", expect=1, HANGING_RANK=rank).err
     assert f"for process {rank} (last seen at step 8)" in said
     assert (record("run")["status"], checkpoint_steps("run")) == ("failed", [6])

@@ -308,7 +308,7 @@ def test_a_published_model_is_killed_resumed_offline_and_exported(kind, name, mo
     train(*overrides, "run_dir=straight")
     assert len(record("straight")["provenance"]["pretrained"]["revision"]) == 40
     process = Process("train", *overrides, "run_dir=killed", HOLD_AT=3)
-    wait_until(lambda: any(Path().glob("holding-*")) and any(Path("killed/checkpoints").glob("step_*")))
+    wait_until(lambda: any(Path().glob("holding-*")))
     process.kill()
     Process("train", "resume=killed", prepare=without_a_network, HF_HOME="empty", HF_HUB_CACHE="empty").wait(
         0

@@ -149,7 +149,7 @@ UNVALIDATED = (
 
 def start_held():
     trainer = Process("train", *UNVALIDATED, HOLD_AT=7)
-    wait_until(lambda: any(Path().glob("holding-*")) and checkpoint_steps("run"))
+    wait_until(lambda: any(Path().glob("holding-*")))
     return trainer
 
 

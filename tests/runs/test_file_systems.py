@@ -27,7 +27,10 @@ def finished(process, code):
 @pytest.fixture
 def holder(request):
     stalls = getattr(request, "param", False)
-    process = Process(*RUN, prepare=stalling_in_a_save, HOLD_AT=9) if stalls else on("first", *RUN, HOLD_AT=9)
+    if stalls:
+        process = Process(*RUN, prepare=stalling_in_a_save, HOLD_AT=9, IN_A_SAVE=1)
+    else:
+        process = on("first", *RUN, HOLD_AT=9)
     wait_until(lambda: Path(f"holding-{process.pid}").exists() and (not stalls or Path("written").exists()))
     yield process
     process.kill()

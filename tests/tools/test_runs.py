@@ -120,8 +120,7 @@ def test_torch_is_never_imported():
 def test_a_killed_run_is_told_from_a_live_one():
     process = Process("train", *POINTS, SIGNALLER, "run_dir=outputs/run", HOLD_AT=8)
     try:
-        wait_until(lambda: list(Path().glob("holding-*")) and Path("outputs/run/checkpoints").exists())
-        wait_until(lambda: record("outputs/run").get("checkpoints"))
+        wait_until(lambda: any(Path().glob("holding-*")))
         assert [(run["status"], run["step"]) for run in listed()] == [("running", 6)]
     finally:
         process.kill()
