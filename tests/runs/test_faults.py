@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,6 @@ def test_a_second_ctrl_c_leaves_at_once(straight):
 @pytest.mark.slow
 def test_a_second_process_is_refused_but_a_dead_one_does_not_block(straight):
     process = held("data.num_workers=1")
-    wait_until(lambda: record("run")["step"] == 4)
     before = fingerprint("run")
     assert "Another process" in refused("train", "resume=run")
     assert fingerprint("run") == before
@@ -135,7 +135,6 @@ def test_a_folder_that_vanishes_ends_the_run_with_its_state_saved(vanish, saves,
 @pytest.mark.slow
 def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
     process = held()
-    wait_until(lambda: record("run")["step"] == 4)
     Path("run").rename("renamed")
     train(*RUN, "seed=1", "run_dir=run")
     before = fingerprint("run")
@@ -148,11 +147,17 @@ def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6, 7, 8, 17, 18])
-def test_a_kill_at_a_rename(count, straight):
-    Process("train", *RUN, "run_dir=run", prepare=partial(die_at_rename, count)).wait(-9)
-    train(*RUN, "run_dir=run")
-    assert_same_run(straight, "run")
+def test_a_kill_at_each_rename_until_the_fourth_save_is_done(straight):
+    for number in count(1):
+        run = f"run{number}"
+        Process("train", *RUN, f"run_dir={run}", prepare=partial(die_at_rename, number)).wait(-9)
+        left = record(run) if Path(run, "run.json").exists() else {}
+        if left.get("checkpoints"):
+            assert left["step"] == left["checkpoints"][-1]["step"]
+        train(*RUN, f"run_dir={run}")
+        assert_same_run(straight, run)
+        if left.get("step") == 8:
+            break
 
 
 @pytest.mark.slow

@@ -115,8 +115,7 @@ class Checkpoints(Ranks):
         def tidy() -> None:
             started, self._put_off = time.monotonic(), None
             self._discard_after(step)
-            self.prune(rollback_steps)
-            self.folder.update(step=step, epoch=epoch, best=summary["best"])
+            self.prune(rollback_steps, step=step, epoch=epoch, best=summary["best"])
             self._next_pruning = started + (time.monotonic() - started) / _PRUNING_SHARE
 
         def write() -> None:
@@ -171,7 +170,8 @@ class Checkpoints(Ranks):
                     self.folder.lock.check()  # after the listing, which may show a new owner's
                     storage.remove(path)
 
-    def prune(self, rollback_steps: Sequence[int] = ()) -> None:
+    def prune(self, rollback_steps: Sequence[int] = (), **progress: Any) -> None:
+        """`progress` goes to run.json in the same write as the list, so that no kill leaves the two at odds."""
         checkpoints = list_checkpoints(self.folder)
         # Each of these may yet become the whole history: by a rollback, or by extending a run cut short.
         histories = [checkpoints, [one for one in checkpoints if not one.cut_short]]
@@ -182,7 +182,8 @@ class Checkpoints(Ranks):
         )
         self._known = listed = [one for one in checkpoints if one.step in kept]
         self.folder.update(
-            checkpoints=[{"step": one.step, "epoch": one.epoch, "metrics": one.metrics} for one in listed]
+            checkpoints=[{"step": one.step, "epoch": one.epoch, "metrics": one.metrics} for one in listed],
+            **progress,
         )
         with writing(self.folder.checkpoints):
             for checkpoint in checkpoints:
