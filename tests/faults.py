@@ -79,15 +79,21 @@ def hide_private_methods():
     torch_private._find = lambda owner, path: None
 
 
-def stalling_in_a_save():
-    """Its checkpoint is written, and the folder is yet to be tidied."""
-    plain_file_system("first")
+def stall_in_a_save(moment, machine=None):
+    """Until the file `go` appears, "before" or "after" the checkpoint is written. The folder is yet to be tidied."""
+    if machine:
+        plain_file_system(machine)
     write_state = storage.write_state
 
+    def stall_at(now):
+        if now == moment:
+            Path("stalled").touch()
+            while not Path("go").exists():
+                time.sleep(0.01)
+
     def write_and_stall(*arguments):
+        stall_at("before")
         write_state(*arguments)
-        Path("written").touch()
-        while not Path("go").exists():
-            time.sleep(0.01)
+        stall_at("after")
 
     storage.write_state = write_and_stall

@@ -375,6 +375,14 @@ class Indiscreet(Policy):
         return [Alarm(self.token), Stop(self.token)] if event.step == 7 else None
 
 
+class SwapsFoldersAndFails(Policy):
+    def step_started(self, event):
+        if event.step == 2 and os.path.exists("other"):
+            os.rename("run", "renamed")
+            os.rename("other", "run")
+            raise ZeroDivisionError
+
+
 class Hangs(Policy):
     def step_started(self, event):
         if event.step == 8 and os.environ.get("HANGING_RANK") == os.environ["RANK"]:

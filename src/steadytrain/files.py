@@ -208,11 +208,6 @@ class Lock:
     def is_lost(self) -> bool:
         return self._lease is not None and self._lease.is_lost()
 
-    def check(self) -> None:
-        """For just before a change: a lease may have been taken over while this process stood still."""
-        if self.is_lost():
-            raise WriteError(f"Another process has taken over {self._path.parent}.")
-
 
 def _try_lock(descriptor: int, kind: int) -> bool | None:
     """None if the file system has no locks."""

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from faults import die_at_rename, limit_file_size
+from faults import die_at_rename, limit_file_size, stall_in_a_save
 from helpers import (
     LANGUAGE,
     POINTS,
@@ -141,6 +141,33 @@ def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
     Path("go").touch()
     process.wait(1)
     assert (fingerprint("run"), checkpoint_steps("renamed")) == (before, [2, 4])
+    (rescued,) = Path().glob("run_rescued_*")
+    train(f"resume={rescued}")
+    assert_same_run(straight, rescued)
+
+
+@pytest.mark.slow
+def test_so_does_one_that_fails_before_it_notices():
+    train(*RUN, "seed=1", "run_dir=other")
+    before = fingerprint("other")
+    said = train(*RUN, "+policy.swaps._target_=ordinary.SwapsFoldersAndFails", "run_dir=run", expect=1).err
+    assert "ZeroDivisionError" in said and "resume=" not in said
+    assert fingerprint(Path("run").rename("other")) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_so_does_a_save_that_was_in_hand(moment, straight):
+    process = Process(
+        "train", *RUN, "run_dir=run", prepare=partial(stall_in_a_save, moment), HOLD_AT=3, IN_A_SAVE=1
+    )
+    wait_until(lambda: any(Path().glob("holding-*")) and Path("stalled").exists())
+    Path("run").rename("renamed")
+    train(*RUN, "seed=1", "run_dir=run")
+    before = fingerprint("run")
+    Path("go").touch()
+    process.wait(1)
+    assert fingerprint("run") == before
     (rescued,) = Path().glob("run_rescued_*")
     train(f"resume={rescued}")
     assert_same_run(straight, rescued)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from faults import plain_file_system, stalling_in_a_save
-from helpers import POINTS, SIGNALLER, Process, assert_same_run, record, train, wait_until
+from faults import plain_file_system, stall_in_a_save
+from helpers import POINTS, SIGNALLER, Process, assert_same_run, fingerprint, record, train, wait_until
 from steadytrain.leases import LAPSE_SECONDS
 
 RUN = ("train", *POINTS, "model.dropout=0.1", SIGNALLER, "run_dir=run")
@@ -26,12 +26,11 @@ def finished(process, code):
 
 @pytest.fixture
 def holder(request):
-    stalls = getattr(request, "param", False)
-    if stalls:
-        process = Process(*RUN, prepare=stalling_in_a_save, HOLD_AT=9, IN_A_SAVE=1)
+    if moment := getattr(request, "param", None):
+        process = Process(*RUN, prepare=partial(stall_in_a_save, moment, "first"), HOLD_AT=9, IN_A_SAVE=1)
     else:
         process = on("first", *RUN, HOLD_AT=9)
-    wait_until(lambda: Path(f"holding-{process.pid}").exists() and (not stalls or Path("written").exists()))
+    wait_until(lambda: Path(f"holding-{process.pid}").exists() and (not moment or Path("stalled").exists()))
     yield process
     process.kill()
 
@@ -54,15 +53,17 @@ def test_a_run_warns_once_keeps_others_out_and_resumes_after_a_kill(holder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("holder", [False, True], ids=["in a step", "in a save"], indirect=True)
+@pytest.mark.parametrize("holder", [None, "before", "after"], indirect=True)
 def test_another_machine_takes_over_a_lapsed_lease_and_its_holder_leaves_the_folder_alone(holder):
     os.kill(holder.pid, signal.SIGSTOP)
     assert "running" in finished(on("second", "runs", "."), 0)
     let_the_lease_lapse()
     finished(on("second", *RUN), 0)
+    before = fingerprint("run/checkpoints"), record("run")
     Path("go").touch()
     os.kill(holder.pid, signal.SIGCONT)
     assert "run_rescued_" in finished(holder, 1)
+    assert (fingerprint("run/checkpoints"), record("run")) == before
     train(*RUN[1:], "run_dir=straight")
     assert_same_run("straight", "run")
 

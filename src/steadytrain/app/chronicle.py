@@ -151,6 +151,7 @@ class Chronicle:
         if folder.config.exists() or not folder.lock.acquire():
             folder.point_at(f"{folder.path}_rescued_{os.urandom(3).hex()}")
             folder.lock.acquire()
+        folder.pin()
         self._job.config["run_dir"] = str(folder.path)
         self._save_data(trainer)
         self.write_config()

@@ -345,6 +345,8 @@ class Job(Assembly):
         outcome = Outcome("failed", redacted(describe_error(error)))
         if self.owns_process:
             report_error(error, self.invocation.full_error, is_first_to_say)
+        if self.folder.is_lost():  # whatever is at its path now is not this run
+            return outcome
         if self.processes.is_main and (self._begun or (self._created and not self._branched)):
             with suppress(WriteError, LimitError, DamagedError):
                 if not (self._begun and self.folder.config.exists()):

@@ -57,8 +57,9 @@ class MetricsLog:
 
     def rewind(self, stands: Callable[[dict[str, Any]], bool], step: int) -> None:
         """Keeps only the lines that stand, which are those up to that step."""
-        self.close()
         folder = self._folder
+        folder.check_is_ours()
+        self.close()
         # The folder has another path once it has been rescued.
         self._scalars, self._media = metrics_file(folder.metrics), media_file(folder.media)
         self._scalars.rewind(stands)

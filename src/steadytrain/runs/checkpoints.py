@@ -120,7 +120,7 @@ class Checkpoints(Ranks):
 
         def write() -> None:
             before()
-            storage.write_state(path, state, summary | self._origin, self._writers)
+            storage.write_state(path, state, summary | self._origin, self._writers, self.folder.check_is_ours)
             if not self.processes.is_main:
                 return
             if (
@@ -167,7 +167,7 @@ class Checkpoints(Ranks):
         with writing(self.folder.checkpoints):
             for later, path in reversed(step_folders(self.folder.checkpoints).items()):
                 if later > step:
-                    self.folder.lock.check()  # after the listing, which may show a new owner's
+                    self.folder.check_is_ours()  # after the listing, which may show a new owner's
                     storage.remove(path)
 
     def prune(self, rollback_steps: Sequence[int] = (), **progress: Any) -> None:

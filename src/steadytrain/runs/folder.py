@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from steadytrain.errors import DamagedError, UsageError
+from steadytrain.errors import DamagedError, UsageError, WriteError
 from steadytrain.files import Lock, holds_anything, is_same_file, read_json, write_json, writing
 from steadytrain.limits import CONFIG_BYTES, JSON_BYTES, check_yaml, parse_yaml, read_limited
 from steadytrain.runs import checksums
@@ -207,6 +207,11 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             return True
 
+    def check_is_ours(self) -> None:
+        """For just before a change: while this process waited for the disk, another run may have taken the path."""
+        if self.is_lost():
+            raise WriteError(f"{self.path} was moved, deleted or taken over in mid-run.")
+
     def check_links(self, trust: bool) -> None:
         """A folder that holds no run yet is the user's own choice, whatever it links to."""
         if (
@@ -264,7 +269,7 @@ class RunFolder:
             record = {**self.record(), **fields, "format_version": FORMAT_VERSION}
             # An older run gets checksums only when it trains on. Until then its kept code may write here too.
             write = checksums.write_json if (self.path / checksums.FOLDER).exists() else write_json
-            write(self._record, record, self.lock.check)
+            write(self._record, record, self.check_is_ours)
 
     def lost_checkpoints(self) -> dict[int, Path]:
         """Returns those that run.json lists and the folder lacks. Another process may be pruning, and then none counts."""

@@ -44,7 +44,13 @@ _OF_AN_INCIDENT = (
 _STEP = r"step_\d{9}"
 
 
-def write_state(path: Path, state: State, summary: dict[str, Any], processes: Processes) -> None:
+def write_state(
+    path: Path,
+    state: State,
+    summary: dict[str, Any],
+    processes: Processes,
+    last_check: Callable[[], None] = lambda: None,
+) -> None:
     """`state` is packed, and has a "shared" part and this process's "rank" part. Every process must call this."""
     partial = path.with_name(f".partial-{path.name}")
     (shared, frozen), ranks = _refer_to_frozen(state["shared"]), processes.gather(state["rank"])
@@ -62,6 +68,7 @@ def write_state(path: Path, state: State, summary: dict[str, Any], processes: Pr
             files["ranks.pt"] = _save(ranks, partial / "ranks.pt")
             manifest = {"format_version": FORMAT_VERSION, **summary, "files": files, "frozen": frozen}
             checksums.write_json(partial / "manifest.json", manifest)
+            last_check()
             publish(partial, path)
     finally:
         if processes.is_main:
