@@ -132,36 +132,8 @@ def test_a_folder_that_vanishes_ends_the_run_with_its_state_saved(vanish, saves,
     assert_same_run(straight, "run")
 
 
-@pytest.mark.slow
-def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
-    process = held()
-    Path("run").rename("renamed")
-    train(*RUN, "seed=1", "run_dir=run")
-    before = fingerprint("run")
-    Path("go").touch()
-    process.wait(1)
-    assert (fingerprint("run"), checkpoint_steps("renamed")) == (before, [2, 4])
-    (rescued,) = Path().glob("run_rescued_*")
-    train(f"resume={rescued}")
-    assert_same_run(straight, rescued)
-
-
-@pytest.mark.slow
-def test_so_does_one_that_fails_before_it_notices():
-    train(*RUN, "seed=1", "run_dir=other")
-    before = fingerprint("other")
-    said = train(*RUN, "+policy.swaps._target_=ordinary.SwapsFoldersAndFails", "run_dir=run", expect=1).err
-    assert "ZeroDivisionError" in said and "resume=" not in said
-    assert fingerprint(Path("run").rename("other")) == before
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("moment", ["before", "after"])
-def test_so_does_a_save_that_was_in_hand(moment, straight):
-    process = Process(
-        "train", *RUN, "run_dir=run", prepare=partial(stall_in_a_save, moment), HOLD_AT=3, IN_A_SAVE=1
-    )
-    wait_until(lambda: any(Path().glob("holding-*")) and Path("stalled").exists())
+def assert_it_gives_way_to_another_run(process, straight):
+    """Moves the held process's folder to `renamed`, trains another run at its path, and lets it go on."""
     Path("run").rename("renamed")
     train(*RUN, "seed=1", "run_dir=run")
     before = fingerprint("run")
@@ -171,6 +143,31 @@ def test_so_does_a_save_that_was_in_hand(moment, straight):
     (rescued,) = Path().glob("run_rescued_*")
     train(f"resume={rescued}")
     assert_same_run(straight, rescued)
+
+
+@pytest.mark.slow
+def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
+    assert_it_gives_way_to_another_run(held(), straight)
+    assert checkpoint_steps("renamed") == [2, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_save_in_hand_leaves_alone_a_run_that_has_taken_the_path(moment, straight):
+    process = Process(
+        "train", *RUN, "run_dir=run", prepare=partial(stall_in_a_save, moment), HOLD_AT=3, IN_A_SAVE=1
+    )
+    wait_until(lambda: any(Path().glob("holding-*")) and Path("stalled").exists())
+    assert_it_gives_way_to_another_run(process, straight)
+
+
+@pytest.mark.slow
+def test_a_failing_run_leaves_alone_another_that_has_taken_its_path():
+    train(*RUN, "seed=1", "run_dir=other")
+    before = fingerprint("other")
+    said = train(*RUN, "+policy.swaps._target_=ordinary.SwapsFoldersAndFails", "run_dir=run", expect=1).err
+    assert "ZeroDivisionError" in said and "resume=" not in said
+    assert fingerprint(Path("run").rename("other")) == before
 
 
 @pytest.mark.slow
