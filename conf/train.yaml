@@ -1,11 +1,11 @@
-# Later entries win. `data` comes after the groups for which it chooses a fitting option.
+# Later entries win. `model` and `data` come after the groups for which they choose a fitting option.
 defaults:
   - _self_
   - hydra_settings
   - task: language
-  - model: awd_lstm
   - optimizer: adamw
   - scheduler: constant
+  - model: awd_lstm
   - update: plain
   - policy: [progress, profiler, memory, spike]
   - logger: tensorboard
@@ -29,7 +29,7 @@ trust: false     # lets a saved config name any code
 
 trainer:
   _target_: steadytrain.engine.Trainer
-  # The run ends at whichever limit comes first; null for none.
+  # The run ends at whichever limit comes first; null for none. Epochs may be auto, to suit the size of a table or of images.
   max_epochs: ${if_max_steps:null,${.default_epochs}}
   max_steps: null
   default_epochs: ${if_pretrained:3,10}  # the data's file may set another

@@ -56,6 +56,11 @@ def check_name(key: str, name: Any) -> None:
         raise UsageError(f"{key}: the name {name!r} may have only letters, digits, _ and -.")
 
 
+def as_tag_name(name: str) -> str:
+    """Returns a user's name, such as a column's, as it stands in a tag."""
+    return re.sub(r"[^\w-]", "_", name)
+
+
 def import_function(path: str, key: str) -> Callable[..., Any]:
     """The callable at a dotted path, which the setting `key` holds."""
     try:

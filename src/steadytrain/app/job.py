@@ -36,13 +36,14 @@ from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.replay import replay, starting_state
 from steadytrain.engine.requests import InterruptedAtStart
 from steadytrain.engine.rescoring import rescore
+from steadytrain.engine.tags import prefix_of
 from steadytrain.engine.watchdog import Watchdog
 from steadytrain.errors import DamagedError, UsageError, WriteError, describe_error
 from steadytrain.limits import LimitError
 from steadytrain.processes import Processes, is_first_to_say
 from steadytrain.redaction import redacted
 from steadytrain.runs import RunFolder, checksums
-from steadytrain.runs.folder import ENDED, FolderLost, refuse_url, step_folders
+from steadytrain.runs.folder import ENDED, FINISHED, FolderLost, refuse_url, step_folders
 from steadytrain.state.fingerprint import OF_FILE, OF_FIRST_VALUES, Fingerprint, differences
 
 log = logging.getLogger(__name__)
@@ -321,6 +322,8 @@ class Job(Assembly):
         best = standing(trainer)["best"]
         summary = f" Best {best['metric']}: {best['value']:.5g} at step {best['step']}." if best else ""
         log.info("The run has %s.%s", _told(outcome), summary)
+        if outcome.status in FINISHED:
+            _compare_with_baseline(trainer)
         if outcome.status in ("interrupted", "paused", "failed"):
             log.info("Saved at step %d. To continue:\n  %s", trainer.progress.step, self._resume_command())
 
@@ -375,6 +378,15 @@ def _introduction(trainer: Trainer) -> str:
         f"{type(model).__name__} with {parameters:,} parameters{share} on {place}; "
         f"{type(trainer.optimizer).__name__}; the scheduler moves by {trainer.scheduler.interval}; {steps} steps."
     )
+
+
+def _compare_with_baseline(trainer: Trainer) -> None:
+    best = trainer.checkpoints.ranked()[:1]
+    for split, scores in ("valid", best[0].metrics if best else {}), ("test", trainer.test_metrics):
+        if scores and split in trainer.data.splits and (baseline := trainer.data.baseline(split)):
+            for name, trivial in baseline.scores.items():
+                if (tag := f"{prefix_of(split)}/{name}") in scores:
+                    log.info("%s is %.5g, where %s gives %.5g.", tag, scores[tag], baseline.name, trivial)
 
 
 def _told(outcome: Outcome) -> str:

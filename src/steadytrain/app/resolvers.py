@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from steadytrain.app.invocation import Invocation
 
 PRETRAINED = "steadytrain.huggingface.pretrained_model"  # the `_target_` of model=hf
-_SHIPPED = ("AWDLSTM", "CNN", "LSTM", "MLP", "Seq2Seq", "Transformer")
+_SHIPPED = ("AWDLSTM", "CNN", "LSTM", "MLP", "Seq2Seq", "Tabular", "Transformer")
 # `${if_lora:A,B}` is A if the condition holds of the config, and otherwise B.
 _CONDITIONS: dict[str, Callable[[Any], bool]] = {
     "if_pretrained": lambda cfg: cfg.model.get("_target_") == PRETRAINED,

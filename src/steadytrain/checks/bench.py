@@ -64,7 +64,7 @@ class Bench:
         def begin(trainer: Trainer) -> T:
             if self._is_heavy(trainer):
                 raise _TooHeavy
-            trainer.max_epochs, trainer.max_steps = None, trainer.total_steps  # its epochs may be made short
+            trainer.epoch_limit, trainer.max_steps = None, trainer.total_steps  # its epochs may be made short
             if isinstance(task := trainer.parallel.task, Translation):
                 task.beam, task.max_length_ratio = 1, 0.1  # or decoding would take longer than all else
             if saved := trainer.checkpoints.load_latest():

@@ -1,7 +1,7 @@
 """What the engine asks of users' code, and all that it knows of it. Import these names from here."""
 
 from steadytrain.contracts.common import Scalars, State, Stateful
-from steadytrain.contracts.data import Batch, BatchStream, Data, Shard
+from steadytrain.contracts.data import Baseline, Batch, BatchStream, Data, Shard
 from steadytrain.contracts.loggers import Line, LoggedRun, Logger, Sink
 from steadytrain.contracts.media import Histogram, Image, Media, Text, Values
 from steadytrain.contracts.optim import Averager, Scheduler, Watcher
@@ -34,6 +34,7 @@ __all__ = [
     "MAIN",
     "Alarm",
     "Averager",
+    "Baseline",
     "Batch",
     "BatchStream",
     "Data",

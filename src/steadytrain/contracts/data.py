@@ -30,6 +30,13 @@ class Batch:
     short: bool = False  # has fewer samples than usual, though it may not be the last
 
 
+class Baseline(NamedTuple):
+    """What a trivial model scores, to show how much a run has learnt."""
+
+    name: str  # such as "the commonest class"
+    scores: dict[str, float]  # by the name of the task's metric, such as accuracy
+
+
 class BatchStream(ABC):
     """Batches without end, pass after pass. Its state is the position of the next one."""
 
@@ -78,6 +85,14 @@ class Data(ABC):
     def facts(self) -> dict[str, Any]:
         """Values, such as `vocab_size`, for models and tasks whose constructors name them."""
         return {}
+
+    def usual_epochs(self) -> int:
+        """Returns the length of a run with `trainer.max_epochs=auto`."""
+        return 10
+
+    def baseline(self, split: str) -> Baseline | None:
+        """Returns what to print beside the run's score on a held-out split."""
+        return None
 
     def plain_samples(self, split: str) -> Iterable[tuple[Any, Any]] | None:
         """Each one's index or name, and content, without augmentation or padding, for `check`. None leaves it to the batches."""

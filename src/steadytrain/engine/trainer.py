@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -93,9 +93,9 @@ class Trainer:
     loggers: Mapping[str, Logger] | None = None
 
     # conf/train.yaml explains these.
-    max_epochs: Count | None = None
+    max_epochs: Count | Literal["auto"] | None = None
     max_steps: Count | None = None
-    default_epochs: Count | None = None  # only the config reads it
+    default_epochs: Count | Literal["auto"] | None = None  # only the config reads it
     steps_per_epoch: Count | None = None
     log_every: Count = 50
     accumulate: Count = 1
@@ -116,6 +116,7 @@ class Trainer:
     def __post_init__(self) -> None:
         model, task, processes = self.parallel.model, self.parallel.task, self.parallel.processes
         self.parallel.compiled = self.compile
+        self.epoch_limit = self.data.usual_epochs() if self.max_epochs == "auto" else self.max_epochs
         self.progress, self.timing = Progress(ranking=str(self.checkpoints.criterion)), Timing()
         self.requests = Requests(self.signals, processes, self.progress, self.revision)
         self.dispatch = Policies(self.policies, self.requests)
@@ -170,7 +171,7 @@ class Trainer:
         )
 
         self.total_steps = startup.count_steps(
-            self.streams["train"], self.max_epochs, self.max_steps, self.steps_per_epoch, self.accumulate
+            self.streams["train"], self.epoch_limit, self.max_steps, self.steps_per_epoch, self.accumulate
         )
         for optimizer in optimizers.values():
             optimizer.scheduler.plan(self.total_steps)
@@ -232,7 +233,7 @@ class Trainer:
         return (
             progress.stop_reason is not None
             or progress.step >= (self.max_steps or math.inf)
-            or progress.epoch >= (self.max_epochs or math.inf)
+            or progress.epoch >= (self.epoch_limit or math.inf)
         ) and not progress.validation_due
 
     # A step
@@ -649,7 +650,7 @@ class Trainer:
             progress.step,
             progress.epoch,
             self.total_steps,
-            self.max_epochs,
+            self.epoch_limit,
             self.checkpoints.folder.path,
             parallel.device,
             parallel.processes.is_main,

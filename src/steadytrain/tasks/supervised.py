@@ -18,8 +18,9 @@ from steadytrain.contracts import Output, State, Task, Text, Values
 from steadytrain.errors import UsageError, suggest
 from steadytrain.randomness import generators_preserved
 from steadytrain.state.snapshot import preserved
+from steadytrain.tasks import labels as several_labels
 from steadytrain.tasks import scores
-from steadytrain.values import Fraction, Mode, import_function
+from steadytrain.values import Fraction, Mode, as_tag_name, import_function
 
 
 @dataclass(kw_only=True)
@@ -51,6 +52,8 @@ class _Supervised(Task):
 
     def step(self, model: Any, batch: Any) -> Output:
         if isinstance(batch, (tuple, list)) and len(batch) >= 2:
+            if model.training and self.loss is None and getattr(model, "is_ensemble", False):
+                return self._score_members(model(*batch[:-1], by_member=True), batch[-1])
             return self._score(self._as_scored(model(*batch[:-1])), batch[-1], model.training)
         if isinstance(batch, Mapping):
             for key, name in (("target_key", self.target_key), ("input_key", self.input_key)):
@@ -63,6 +66,13 @@ class _Supervised(Task):
                 prediction = model(**inputs)
             return self._score(self._as_scored(prediction), batch[self.target_key], model.training)
         raise UsageError("The data does not fit the task: samples must be (input, target) pairs or dicts.")
+
+    def _score_members(self, predictions: Tensor, target: Tensor) -> Output:
+        """Reports the loss of an ensemble's mean prediction, and optimises the mean of its members' own losses."""
+        output = self._score(predictions.mean(0), target, True)
+        each = self._score(predictions.flatten(0, 1), torch.cat([target] * len(predictions)), True)
+        output.objective = (each.loss if each.objective is None else each.objective).sum() / len(predictions)
+        return output
 
     def _as_scored(self, prediction: Any) -> Any:
         """A loss of the user's gets what the model returned, unless that is transformers' wrapping."""
@@ -92,8 +102,9 @@ class Classification(_Supervised):
 
     label_smoothing: Fraction = 0.0  # optimised, but kept out of the reported loss
     class_names: Sequence[str] | None = None  # where the data knows them
+    label_names: Sequence[str] | None = None  # in their place, where a sample may have several labels
 
-    wants_arrays = ("_labels", "_margin")
+    wants_arrays = ("_labels", "_margin", "_by_label")
     metric_modes: ClassVar[Mapping[str, Mode]] = {"macro_f1": "max", "mcc": "max", "auroc": "max"}
     untracked = ("_counted_classes",)
     _counted_classes = torch.empty(0)
@@ -106,6 +117,12 @@ class Classification(_Supervised):
             )
 
     def _score(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output:
+        if self.label_names:
+            if self.loss is None:
+                output = several_labels.loss_of_labels(prediction, target, self.label_smoothing)
+            else:
+                output = self._own_loss(prediction, target, is_training)[0]
+            return several_labels.add_accuracy(output, prediction, target)
         if self.loss is not None:
             return self._score_by_own_loss(prediction, target, is_training)
         shape, kind = prediction.shape, target.dtype
@@ -177,6 +194,8 @@ class Classification(_Supervised):
         return counted if counted.any() else ~counted
 
     def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
+        if self.label_names:
+            return several_labels.summary_of_labels(arrays["_by_label"], self.label_names)
         if "_labels" not in arrays:
             return {}
         counted = arrays["_labels"][:, 0] >= 0
@@ -208,8 +227,9 @@ def _labels_in(target: Tensor) -> Tensor | int:
 class Regression(_Supervised):
     """The default loss is each sample's mean squared error. A whole split also gets `mae` and `rmse`."""
 
-    # A mean and a scale. With them the model predicts a standardised target, but all is reported in the target's units.
-    target_scaling: tuple[float, float] | None = None
+    # A mean and a scale, or a list of each. With them the model predicts standardised targets, which this turns back.
+    target_scaling: tuple[Any, Any] | None = None
+    target_names: Sequence[str] | None = None  # of a table's several targets, among which a missing one is NaN
 
     wants_arrays = ("_errors",)
     metric_modes: ClassVar[Mapping[str, Mode]] = {"mae": "min", "rmse": "min"}
@@ -218,6 +238,8 @@ class Regression(_Supervised):
         if self.target_scaling is None:
             return prediction
         mean, scale = self.target_scaling
+        if self.target_names:
+            mean, scale = (torch.tensor(values, device=prediction.device) for values in (mean, scale))
         return prediction.float() * scale + mean
 
     def _score(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output:
@@ -229,6 +251,11 @@ class Regression(_Supervised):
             prediction, target = prediction.reshape(target.shape).to(kind), target.to(kind)
         if self.loss is not None:
             output = self._own_loss(prediction, target, is_training)[0]
+        elif matches and self.target_names and self.target_scaling:
+            # In their own units, the target with the largest numbers would decide alone.
+            scale, is_known = prediction.new_tensor(self.target_scaling[1]), ~target.isnan()
+            errors = (prediction - target.nan_to_num()) * is_known / scale
+            output = Output(errors.square().sum(1), is_known.sum())
         elif matches:
             output = Output((prediction - target).square().reshape(len(target), -1).mean(1), len(target))
             if self.target_scaling:  # so that the gradients, and what clips them, do not depend on the unit
@@ -243,15 +270,15 @@ class Regression(_Supervised):
             errors = (prediction - target).reshape(len(target), -1)
             used = self._targets_in_use(prediction, target).reshape(errors.shape)
             errors = errors.where(used, 0)
-            means = [errors.abs().mean(1), errors.square().mean(1), used.to(errors.dtype).mean(1)]
-            output.arrays["_errors"] = torch.stack(means, 1)
+            parts = torch.stack([errors.abs(), errors.square(), used.to(errors.dtype)], 1)
+            output.arrays["_errors"] = parts if self.target_names else parts.mean(2)
         return output
 
     def _targets_in_use(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Returns those that the loss does not mask. Where it is flat at the prediction, other points are tried."""
-        used = torch.full_like(target, self.loss is None, dtype=torch.bool)
         if self.loss is None:
-            return used
+            return ~target.isnan()
+        used = torch.zeros_like(target, dtype=torch.bool)
         given, far = target.clone().requires_grad_(), 100 * (1 + target.nan_to_num(0).abs())
         for trial in (prediction, target + 1e-3 * (1 + target.abs()), target + far, target - far):
             with suppress(Exception):  # the point may lie outside its domain
@@ -263,5 +290,11 @@ class Regression(_Supervised):
     def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
         if "_errors" not in arrays:
             return {}
-        absolute, squared, used = arrays["_errors"].astype(float).mean(0)
-        return {"mae": absolute / used, "rmse": (squared / used) ** 0.5} if used else {}
+        means = arrays["_errors"].astype(float).mean(0).reshape(3, -1)
+        by_prefix = {f"{as_tag_name(name)}/": means[:, at] for at, name in enumerate(self.target_names or ())}
+        return {
+            f"{prefix}{name}": value
+            for prefix, (absolute, squared, used) in {"": means.mean(1), **by_prefix}.items()
+            if used
+            for name, value in {"mae": absolute / used, "rmse": (squared / used) ** 0.5}.items()
+        }

@@ -8,9 +8,10 @@ import statistics
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from steadytrain.data.cache import cached
-from steadytrain.data.images.pictures import ENDINGS, read_image
+from steadytrain.data.images.pictures import ENDINGS, WHITE, read_image, white_of
 from steadytrain.data.locating import SPLIT_WORDS, file_checksums, name_parts
 from steadytrain.errors import UsageError
 from steadytrain.files import read_json, write_json
@@ -123,17 +124,27 @@ def _has_subfolders(folder: Path) -> bool:
     return any(path.is_dir() for path in _entries(folder))
 
 
-def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> tuple[dict[str, str], int, list[str]]:
-    """Returns each split's checksum, the training images' usual shorter side, up to 64, and the checksum of each of those.
+class Checked(NamedTuple):
+    """What reading every image has shown."""
+
+    checksums: dict[str, str]  # by split
+    side: int  # the training images' usual longer one, up to 64
+    contents: list[str]  # each training image's checksum
+    white: int  # of the 16-bit files
+
+
+def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> Checked:
+    """Reads each image once.
 
     A damaged image must show now: taking it out in mid-run would change the data. The answer is cached.
     """
 
     def read_all(folder: Path) -> None:
-        sides, problems = {}, []
+        sides, problems, white = {}, [], 0
         for path in (path for paths in splits.values() for path in paths):
             try:
-                sides[path] = min(_CHECKED_SIDE, *read_image(path, _CHECKED_SIDE).size)
+                sides[path] = min(_CHECKED_SIDE, max(read_image(path, _CHECKED_SIDE).size))
+                white = max(white, white_of(path))
             except UsageError as error:
                 problems.append(str(error))
         if problems:
@@ -146,12 +157,9 @@ def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> tuple[dict
             of_files[split] = [named[class_key(str(path.relative_to(root)))][:16] for path in paths]
             checksums[split] = hashlib.sha256(ascii(named).encode()).hexdigest()
         side = statistics.median_low(map(sides.__getitem__, splits["train"]))
-        write_json(folder / "checked.json", [checksums, side, of_files["train"]])
+        write_json(folder / "checked.json", [checksums, side, of_files["train"], white or WHITE])
 
     listed = [list(map(str, paths)) for paths in splits.values()]
     stats = (os.stat(path) for paths in listed for path in paths if os.path.exists(path))
-    key = "with the checksum of each", listed, [(one.st_size, one.st_ctime_ns) for one in stats]
-    checksums, side, of_each = read_json(
-        cached(key, read_all, "images", "Checking the images") / "checked.json"
-    )
-    return checksums, side, of_each
+    key = Checked._fields, listed, [(one.st_size, one.st_ctime_ns) for one in stats]
+    return Checked(*read_json(cached(key, read_all, "images", "Checking the images") / "checked.json"))

@@ -13,14 +13,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from steadytrain.contracts import BatchStream, Data, Shard
+from steadytrain.contracts import Baseline, BatchStream, Data, Shard
+from steadytrain.data.baselines import baseline_of
 from steadytrain.data.cut import Rows, Source
+from steadytrain.data.images.exporting import intake_of
 from steadytrain.data.images.finding import check_images, find_images, images_under, in_natural_order, warn_of
-from steadytrain.data.images.pictures import ENDINGS, augmented, read_image, square_tensor
+from steadytrain.data.images.pictures import ENDINGS, WHITE, as_inputs, augmented, read_image, shifted, squared
 from steadytrain.data.labels import classes_to_use
 from steadytrain.data.locating import existing
 from steadytrain.data.map_stream import Fetcher, MapStream
-from steadytrain.data.predicting import Unlabelled
+from steadytrain.data.predicting import Intake, Unlabelled
 from steadytrain.data.row_keys import keys_of
 from steadytrain.data.splitting import Splitting, times_of_texts
 from steadytrain.data.streams import HELD_OUT_SEED, Order
@@ -33,6 +35,8 @@ from steadytrain.values import USUAL_HELD_OUT_SHARE, Count, Natural, Rule
 log = logging.getLogger(__name__)
 
 _Side = Annotated[Count, Rule(lambda side: side <= IMAGE_SIDE, f"at most {IMAGE_SIDE:,}")]
+_Augmentation = Literal["shift", "crop", "flip"]
+_LARGEST_BATCH = 128
 _REMEMBERED_BYTES = 2**28  # of decoded images, for each split and worker
 
 
@@ -42,8 +46,8 @@ class _Images:
 
     paths: Sequence[Path]
     labels: np.ndarray
-    least_side: int
-    to_tensor: Callable[[Image.Image], Tensor]
+    read: Callable[[Path], Image.Image]
+    square: Callable[[Image.Image], Image.Image]
     augment: Collection[str] = ()
     _remembered: dict[int, Image.Image] = field(default_factory=dict)
     _bytes: int = 0
@@ -51,13 +55,15 @@ class _Images:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         if (image := self._remembered.get(index)) is None:
-            image = read_image(self.paths[index], self.least_side)
+            image = self.read(self.paths[index])
             if self._bytes < _REMEMBERED_BYTES:
                 self._remembered[index], self._bytes = image, self._bytes + 4 * image.width * image.height
-        image = augmented(image, self.augment) if self.augment else image
-        return self.to_tensor(image), int(self.labels[index])
+        if "crop" in self.augment or "flip" in self.augment:
+            image = augmented(image, self.augment)
+        pixels = np.asarray(self.square(image))
+        return shifted(pixels) if "shift" in self.augment else pixels, int(self.labels[index])
 
 
 @dataclass(kw_only=True)
@@ -66,8 +72,9 @@ class ImageFolder(Splitting, Data):
 
     path: str | None = None
     size: _Side | None = None
-    augment: bool | Literal["crop", "flip"] | Sequence[Literal["crop", "flip"]] | None = ("crop",)
-    batch_size: Count = 32
+    fit: Literal["stretch", "crop"] = "crop"
+    augment: bool | _Augmentation | Sequence[_Augmentation] | None = ("crop",)
+    batch_size: Count | None = 32
     eval_batch_size: Count | None = None
     num_workers: Natural = 0
     pretrained: Any = None  # src/train.py passes it for model=hf
@@ -80,9 +87,11 @@ class ImageFolder(Splitting, Data):
         self._root = existing(self.path, "a folder with one subfolder of images for each class")
         found = find_images(self._root)
         self._paths = {split: [path for paths in found[split].values() for path in paths] for split in found}
-        self._checksums, usual_side, contents = check_images(self._root, self._paths)
+        self._checksums, usual_side, contents, white = check_images(self._root, self._paths)
         saved = vocabulary_from and vocabulary_from / "images.json"
         before: Any = read_json(saved) if saved and saved.exists() else {"classes": [], "size": usual_side}
+        # Weights keep the scale that they were trained on, unless new pictures are too bright for it.
+        self._white = max(white, before.get("white", 0 if self.is_new_run or not before["classes"] else WHITE))
         self._classes = classes_to_use(sorted(found["train"], key=in_natural_order), before["classes"])
         if self.pretrained:
             self._classes = self.pretrained.in_its_order(self._classes)
@@ -134,9 +143,27 @@ class ImageFolder(Splitting, Data):
 
     def _set_size(self, size: Any) -> None:
         self._size: int = self.pretrained.use_image_size(size) if self.pretrained else size
-        self._to_tensor = (
-            self.pretrained.pixel_values if self.pretrained else partial(square_tensor, size=self._size)
-        )
+        if self.pretrained and self.fit == "stretch":
+            self.pretrained.keep_whole_images(self._size)
+
+    def _read(self, path: Path) -> Image.Image:
+        """A stretched picture is decoded in full, which lets an export give the same pixels."""
+        if self.fit == "crop":
+            return read_image(path, 2 * self._size, self._white)
+        return self._square(read_image(path, white=self._white))
+
+    def _square(self, image: Image.Image) -> Image.Image:
+        """A pretrained model's processor does its own cropping."""
+        return image if self.pretrained and self.fit == "crop" else squared(image, self._size, self.fit)
+
+    def _as_inputs(self, pictures: Sequence[np.ndarray]) -> Tensor:
+        if self.pretrained:
+            return torch.stack([self.pretrained.pixel_values(Image.fromarray(pixels)) for pixels in pictures])
+        return as_inputs(pictures)
+
+    def _collate(self, samples: list[tuple[np.ndarray, int]]) -> list[Tensor]:
+        pictures, labels = zip(*samples, strict=True)
+        return [self._as_inputs(pictures), torch.tensor(labels)]
 
     def facts(self) -> dict[str, Any]:
         facts = {
@@ -145,6 +172,20 @@ class ImageFolder(Splitting, Data):
             "input_size": 3 * self._size**2,
         }
         return facts | ({"auto_class": "AutoModelForImageClassification"} if self.pretrained else {})
+
+    def _labels_in(self, split: str) -> np.ndarray:
+        return self._labels["train"][self._rows[split]] if split in self._rows else self._labels[split]
+
+    def usual_epochs(self) -> int:
+        """A few images need many passes to get enough steps, and many have them after a few."""
+        return int(np.clip(8 * (48_000 / len(self._labels_in("train"))) ** (1 / 3), 5, 40))
+
+    def baseline(self, split: str) -> Baseline:
+        return baseline_of(self._labels_in("train"), self._labels_in(split), self.facts())
+
+    @property
+    def _scoring_batch_size(self) -> int:
+        return self.eval_batch_size or self.batch_size or _LARGEST_BATCH
 
     def checksums(self) -> dict[str, str]:
         return self._checksums
@@ -157,13 +198,14 @@ class ImageFolder(Splitting, Data):
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         source, rows = "train" if split in self._rows else split, self._rows.get(split)
         paths, labels = self._paths[source], self._labels[source]
-        images, seed = _Images(paths, labels, 2 * self._size, self._to_tensor), derive_seed(seed, split)
-        order, size = Order(len(paths), rows, HELD_OUT_SEED), self.eval_batch_size or self.batch_size
+        images, seed = _Images(paths, labels, self._read, self._square), derive_seed(seed, split)
+        order, size = Order(len(paths), rows, HELD_OUT_SEED), self._scoring_batch_size
         if split == "train":
             kinds = ("crop", "flip") if self.augment is True else self.augment or ()
             images.augment = [kinds] if isinstance(kinds, str) else kinds
-            order, size = self._training_order(len(paths), rows, lambda: labels, None, seed), self.batch_size
-        return MapStream(Fetcher(images, None, seed, shard, split), order, size, False, self.num_workers)
+            order = self._training_order(len(paths), rows, lambda: labels, None, seed)
+            size = self.batch_size or int(np.clip(len(order) // 64, 16, _LARGEST_BATCH))
+        return MapStream(Fetcher(images, self._collate, seed, shard, split), order, size, False, self.num_workers)
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -171,12 +213,13 @@ class ImageFolder(Splitting, Data):
             names = (str(self._paths["train"][row].relative_to(self._root)) for row in self._rows["valid"])
             write_json(folder / "valid.json", list(names))
         write_json(
-            folder / "images.json", {"classes": self._classes, "size": self._size, "splits": self.splits}
+            folder / "images.json", {"classes": self._classes, "size": self._size, "white": self._white, "splits": self.splits}
         )
 
     def restore(self, folder: Path) -> None:
         saved = read_json(folder / "images.json")
         self._classes, self.splits, self._paths = saved["classes"], saved["splits"], {}
+        self._white = saved.get("white", WHITE)
         self._set_size(saved["size"])
 
     def is_restored(self, split: str) -> bool:
@@ -187,19 +230,26 @@ class ImageFolder(Splitting, Data):
             Path(str(self.path)).resolve()
         )
 
-    def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
-        if encoding or decimal:
-            raise UsageError("--encoding and --decimal are for tables, not images.")
+    def unlabelled(self, path: Path, flags: Mapping[str, Any]) -> Iterator[Unlabelled]:
+        if flags:
+            raise UsageError(f"--{min(flags).replace('_', '-')} is for tables, not images.")
         others: list[Path] = []
         root, paths = (path, images_under(path, others)) if path.is_dir() else (path.parent, [path])
         warn_of(others)
         if not paths:
             raise UsageError(f"{path} has no images.")
-        size = self.eval_batch_size or self.batch_size
+        size = self._scoring_batch_size
         for start in range(0, len(paths), size):
             some = paths[start : start + size]
-            images = torch.stack([self._to_tensor(read_image(one, 2 * self._size)) for one in some])
+            images = self._as_inputs([np.asarray(self._square(self._read(one))) for one in some])
             yield Unlabelled(images, {"file": [str(one.relative_to(root)) for one in some]})
+
+    def intake(self) -> Intake:
+        if self.pretrained and self.fit == "crop":
+            raise UsageError("This run's images are cropped by the model's own processor. Export it with --format hf.")
+        return intake_of(
+            self._size, self.fit, self._white, lambda image: np.asarray(self._square(image)), self._as_inputs
+        )
 
 
 def _parts_of(names: Sequence[str], pattern: str, setting: str) -> list[str]:

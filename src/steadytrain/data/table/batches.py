@@ -10,46 +10,20 @@ from torch import Tensor
 
 from steadytrain.contracts import Batch, Shard
 from steadytrain.data.streams import IndexedStream, Order, generator, share
-from steadytrain.data.table.fields import UNSEEN, Field, Parser
-from steadytrain.data.table.parsing import Column
+from steadytrain.data.table.encoder import Encoder
 
 _TEXTS_AT_ONCE = 4096
 _BATCHES_SORTED_TOGETHER = 50  # more would pad less, and leave a batch's rows less to chance
 
 
 class Features:
-    """Some rows' features. Categories are kept as codes, and become one-hot only a batch at a time."""
+    """Some rows' values. They are encoded only a batch at a time, since a category becomes many inputs."""
 
-    def __init__(self, fields: Sequence[Field], columns: Sequence[Column], parser: Parser) -> None:
-        size, starts = len(columns[0].cells), np.cumsum([0, *(one.width for one in fields)])
-        self._width = int(starts[-1])
-        quantities = [at for at, one in enumerate(fields) if one.kind != "category"]
-        marked = [at for at, one in enumerate(fields) if one.kind == "category" or one.has_gaps]
-        self._places = starts[quantities]
-        self._numbers = np.empty((size, len(quantities)), np.float32)
-        self._ones = np.empty((size, len(marked)), np.int32)  # the inputs that are 1; the width, for none
-        self.unseen: dict[str, int] = {}  # by column, the cells whose category has no input
-        number_at, one_at = ({at: place for place, at in enumerate(some)} for some in (quantities, marked))
-        for at, (one, column) in enumerate(zip(fields, columns, strict=True)):
-            gap = starts[at + 1] - 1 if one.has_gaps else self._width
-            if one.kind == "category":
-                codes = parser.codes(column, one)
-                self._ones[:, one_at[at]] = np.select(
-                    [codes >= 0, codes == UNSEEN], [starts[at] + codes, self._width], gap
-                )
-                if unseen := int((codes == UNSEEN).sum()):
-                    self.unseen[one.name] = unseen
-                continue
-            values = (parser.quantities(column, one) - one.mean) / one.scale
-            self._numbers[:, number_at[at]] = np.nan_to_num(values)
-            if one.has_gaps:
-                self._ones[:, one_at[at]] = np.where(np.isnan(values), gap, self._width)
+    def __init__(self, values: np.ndarray, encoder: Encoder) -> None:
+        self.values, self._encoder = values, encoder
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        inputs = np.zeros((len(rows), self._width + 1), np.float32)
-        inputs[:, self._places] = self._numbers[rows]
-        np.put_along_axis(inputs, self._ones[rows], 1, axis=1)
-        return torch.from_numpy(inputs[:, :-1].copy())
+        return self._encoder(torch.from_numpy(self.values[rows]))
 
 
 class Texts:

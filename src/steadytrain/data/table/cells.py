@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from steadytrain.data.table.choices import Unclear
 from steadytrain.errors import UsageError, suggest
 
 
@@ -17,7 +18,7 @@ def key_of(name: Any) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", str(name)).casefold().strip())
 
 
-class NoSuchColumn(UsageError):
+class NoSuchColumn(Unclear):
     """A file lacks a column that was asked for."""
 
 
@@ -37,7 +38,7 @@ class Cells:
     columns: dict[str, Any]  # Arrow arrays, by key
     names: dict[str, str]  # as the header spells them, by key
     stretches: Sequence[Stretch]
-    separator: str | None  # Parquet has none
+    separator: str | None  # only delimited text has one
 
     def __len__(self) -> int:
         return sum(stretch.length for stretch in self.stretches)

@@ -1,42 +1,67 @@
-"""How each column becomes numbers. It is fitted on the training rows alone, and saved with the run."""
+"""What each column is, and how it becomes numbers. That is fitted on the training rows alone, and saved with the run."""
 
 import logging
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from steadytrain.data.table import categories
 from steadytrain.data.table.cells import Cells
-from steadytrain.data.table.parsing import Column, is_number, label_key
-from steadytrain.errors import UsageError
+from steadytrain.data.table.choices import Choice, Unclear
+from steadytrain.data.table.dates import YEAR
+from steadytrain.data.table.parsing import MISSING, Column, is_number
 
 log = logging.getLogger(__name__)
 
-MOST_CATEGORIES = 100
-MOST_CLASSES = 10_000
+MOST_CATEGORIES = 50_000  # of one column
 _FEW = 20  # with fewer rows, all values may well differ
-_NAMES_AN_ID = re.compile(r"(?i:(^|[\W_])(id|index|idx|uuid|no|nr|row|unnamed)($|[\W_]))|[a-z]I[dD]$")
-UNSEEN = -2  # and -1 is missing
+_MOST_BINS, _BINS_OF_ALL_COLUMNS = 48, 2**15
+_NORMAL_QUARTILES = 1.349  # lie so many deviations apart
+_CYCLES = {"day": 1.0, "week": 7.0, "year": YEAR}
+_NAMES_AN_ID = re.compile(r"(^|_)(id|index|idx|uuid|no|nr|row|rownames|unnamed)($|_)|^$")
+NAMES_A_TIME = re.compile(r"(^|_)(time|timestamp|ts|datetime|date|year|month|week|day|hour|step|t)($|_)")
 
 
 @dataclass
 class Field:
-    """One feature, or the target."""
+    """One feature, or one target."""
 
     name: str
-    kind: Literal["number", "date", "category"]
-    mean: float = 0.0
+    kind: Literal["number", "date", "category", "label"]
+    mean: float = 0.0  # of a feature, the median
     scale: float = 1.0
     has_gaps: bool = False  # a further input then says where a value is missing
     date_format: str | None = None
     categories: list[str] = field(default_factory=list)
+    quantiles: list[float] = field(default_factory=list)  # at even steps, from the least value to the greatest
+    cycles: list[str] = field(default_factory=list)  # of a date. Each is two further inputs, a sine and a cosine.
 
     @property
     def width(self) -> int:
-        return (len(self.categories) if self.kind == "category" else 1) + self.has_gaps
+        return (len(self.categories) if self.kind == "category" else 1 + 2 * len(self.cycles)) + self.has_gaps
+
+    @property
+    def periods(self) -> list[float]:
+        """The length of each cycle, in days."""
+        return [_CYCLES[name] for name in self.cycles]
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The range of training, and half as much again on each side. A value beyond them counts as the nearer one."""
+        if not self.quantiles:
+            return -np.inf, np.inf
+        low, high = self.quantiles[0], self.quantiles[-1]
+        return low - (high - low) / 2, high + (high - low) / 2
+
+    @property
+    def middle_year(self) -> float | None:
+        """The one to which a year of two digits is taken to be nearest. It is None until the dates have been read."""
+        if self.quantiles:
+            return 1970 + sum(self.bounds) / 2 / YEAR
+        return 2018.5 if self.date_format else None
 
 
 @dataclass
@@ -68,141 +93,147 @@ class Parser:
         shown = "comma" if "comma" in marks else "point" if "point" in marks else None
         return replace(self, decimal=shown or usual, separator=separator)
 
-    def quantities(self, column: Column, field: Field) -> np.ndarray:
+    def values(self, column: Column, field: Field) -> np.ndarray:
+        """Returns numbers, days since 1970, or each category's index. NaN is missing, and -1 an unknown category."""
         if field.kind == "number":
             return column.numbers(self.decimal, self.is_decimal_stated)
-        days, spelling = column.days(self.date_format, field.date_format)
+        if field.kind == "label":
+            return column.truths()
+        if field.kind == "category":
+            codes, labels = column.labels()
+            known = np.array([*categories.codes_of(labels, field.categories), categories.MISSING_CODE])
+            return np.where(known == categories.MISSING_CODE, np.nan, known.clip(-1))[codes]
+        days, spelling = column.days(self.date_format, field.date_format, field.middle_year)
         field.date_format = field.date_format or spelling
         return days
 
-    def codes(self, column: Column, field: Field) -> np.ndarray:
-        codes, labels = column.labels()
-        known = {label_key(category): at for at, category in enumerate(field.categories)}
-        return np.array([*(known.get(label_key(label), UNSEEN) for label in labels), -1], np.int32)[codes]
+
+class Stated(NamedTuple):
+    """What the user has said of a column."""
+
+    is_wanted: bool  # it is named in data.features or data.numeric
+    is_numeric: bool
+    is_categorical: bool
+    ignores_case: bool
 
 
-def fit_feature(
-    column: Column, rows: np.ndarray, parser: Parser, is_category: bool, is_named: bool
-) -> Field | None:
-    """None, with a warning, for a column that is left out. One that the user has named is not taken for an identifier."""
-    if not (is_category or column.is_codes()) and (column.is_dates() or column.is_numeric()):
-        field = Field(column.name, "date" if column.is_dates() else "number")
-        values = parser.quantities(column, field)[rows]
-        if not is_named and field.kind == "number" and _is_row_number(column.name, values):
-            return _leave_out(column, "it looks like an identifier. To use it, name it in data.features")
-        if np.isnan(values).all():
+@dataclass
+class Fitting:
+    """Makes a field of each column, from the training rows."""
+
+    parser: Parser
+    rows: np.ndarray
+    targets: np.ndarray  # of those rows
+    column_count: int
+
+    def field(self, column: Column, stated: Stated) -> Field | None:
+        """Returns None for a column that is left out."""
+        is_quantity = not column.is_codes() and (column.is_dates() or column.is_numeric())
+        if stated.is_numeric or (is_quantity and not stated.is_categorical):
+            return self._quantity(column, stated)
+        return self._category(column, stated)
+
+    def _quantity(self, column: Column, stated: Stated) -> Field | None:
+        field = Field(column.name, "date" if column.is_dates() and not stated.is_numeric else "number")
+        everywhere = self.parser.values(column, field)
+        values = everywhere[self.rows]
+        if not stated.is_wanted and field.kind == "number" and self._is_identifier(column, everywhere):
+            return _leave_out(column, "it numbers the rows. To use it, name it in data.numeric")
+        present = values[~np.isnan(values)]
+        if not len(present):
             return _leave_out(column, "it has no values")
-        return standardised(field, values)
-    spellings, counts, missing = _tally(column, rows)
-    if not spellings:
-        return None if column.name.startswith("unnamed ") else _leave_out(column, "it has no values")
-    words = [one for one in spellings if not is_number(one.replace(",", "."))]
-    if not is_category and 0 < 4 * len(words) < len(spellings):
-        column.refuse(
-            np.isin(column.text.to_numpy(zero_copy_only=False), words),
-            "is not a number, as the column's other values are. "
-            "Add it to data.missing, or the column to data.categorical or data.ignore.",
-        )
-    if not is_category and len(spellings) > max(_FEW, counts.sum() / 2):
-        return _leave_out(
-            column,
-            f"its {len(spellings):,} different values look like identifiers or text. To use it, name it in "
-            "data.categorical, or in data.text for a pretrained model",
-        )
-    common = [spellings[at] for at in np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]]
-    if len(common) < len(spellings):
-        log.warning(
-            "Data: of the %s categories of '%s', the %d commonest are told apart.",
-            f"{len(spellings):,}",
-            column.name,
-            len(common),
-        )
-    return Field(column.name, "category", has_gaps=missing, categories=sorted(common, key=_natural))
+        bins = max(1, min(_MOST_BINS, int(len(present) ** 0.5 / 3), _BINS_OF_ALL_COLUMNS // self.column_count))
+        lower, field.mean, upper, *field.quantiles = np.quantile(
+            present, [0.25, 0.5, 0.75, *np.linspace(0, 1, bins + 1)]
+        ).tolist()
+        field.scale = (upper - lower) / _NORMAL_QUARTILES or _spread_beside(field.mean, present)
+        field.has_gaps = len(present) < len(values)
+        if field.kind == "date" and len(moments := np.unique(present)) > 1:
+            step, span = np.diff(moments).min(), moments[-1] - moments[0]
+            field.cycles = [name for name, days in _CYCLES.items() if 3 * step < days < span / 1.5]
+        return field
 
-
-def class_names(columns: Sequence[Column], parser: Parser, is_stated: bool) -> list[str]:
-    """Those of all splits. `is_stated` means that the user has called the target categorical."""
-    first, names = columns[0], dict[str, str]()
-    for column in columns:
-        if not is_stated and first.is_numeric() and not first.is_dates():
-            values = column.numbers(parser.for_file([column]).decimal, parser.is_decimal_stated)
-            if (fractional := values % 1 > 0).any():
-                column.refuse(
-                    fractional,
-                    "is no class. For quantities, add task=regression; or add the column to data.categorical.",
-                )
-        spellings, counts, _ = _tally(column, slice(None))
-        if column is first:
-            _check_classes(column.name, spellings, counts, is_stated)
-        names = {label_key(one): one for one in spellings} | names
-    if len(names) < 2:
-        raise UsageError(
-            f"data.target: '{first.name}' has {len(names)} different values, and classes need 2."
-        )
-    return sorted((key if key.lstrip("-").isdecimal() else name for key, name in names.items()), key=_natural)
-
-
-def _check_classes(name: str, spellings: list[str], counts: np.ndarray, is_stated: bool) -> None:
-    most = MOST_CLASSES if is_stated else min(MOST_CLASSES, max(_FEW, counts.sum() / 3))
-    if len(spellings) > most:
-        raise UsageError(
-            f"data.target: '{name}' has {len(spellings):,} different values in {counts.sum():,} rows. "
-            "For quantities, add task=regression. "
-            f"For classes, of which there may be {MOST_CLASSES:,}, add the column to data.categorical."
-        )
-    if lone := [one for one, count in zip(spellings, counts, strict=True) if count == 1]:
-        log.warning("Data: only one row has the class %s. Is it a slip, or a row of totals?", _some(lone))
-    if "?" in spellings:
-        log.warning("Data: '?' is read as a class. If it means that there is none, add it to data.missing.")
-
-
-def _tally(column: Column, rows: Any) -> tuple[list[str], np.ndarray, bool]:
-    """Each category's commonest spelling, its count, and whether any cell is missing."""
-    codes, labels = column.labels()
-    counts = np.bincount(codes[rows] + 1, minlength=len(labels) + 1)
-    groups: dict[str, list[int]] = {}
-    for at in np.argsort(-counts[1:], kind="stable")[: np.count_nonzero(counts[1:])]:
-        groups.setdefault(label_key(labels[at]), []).append(at)
-    if others := [(labels[group[1]], labels[group[0]]) for group in groups.values() if len(group) > 1]:
-        log.info(
-            "Data: in '%s', %r is read as %r%s.", column.name, *others[0], ", and so on" if others[1:] else ""
-        )
-    totals = np.array([sum(counts[at + 1] for at in group) for group in groups.values()], np.int64)
-    spellings = [unicodedata.normalize("NFC", labels[group[0]]) for group in groups.values()]
-    return spellings, totals, bool(counts[0])
-
-
-def _natural(label: str) -> tuple[float, str]:
-    key = label_key(label)
-    return float(key) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", key) else np.inf, key
-
-
-def _is_row_number(name: str, values: np.ndarray) -> bool:
-    if len(values) < _FEW or not all((some % 1 == 0).all() for some in (values[:_FEW], values)):
+    def _is_identifier(self, column: Column, values: np.ndarray) -> bool:
+        """A counter of another name is kept. But if it predicts the target, the file may just be sorted by that."""
+        if len(values) < _FEW and not column.name.startswith("unnamed "):
+            return False
+        if not all((some % 1 == 0).all() for some in (values[:_FEW], values)):
+            return False
+        is_years = 1500 < values.min() < values.max() < 2200 and not column.words.endswith("id")
+        if NAMES_A_TIME.search(column.words) or len(np.unique(values)) < len(values):
+            return False
+        if _NAMES_AN_ID.search(column.words) and not (is_years and column.words in ("index", "unnamed_1")):
+            return True
+        is_counting = np.median(np.diff(values)) == 1 and (np.diff(values) > 0).all()
+        if is_counting and not is_years and self.column_count > 1 and moves_gradually(self.targets):
+            raise Unclear(
+                f"The column '{column.name}' counts the rows, and the target follows it.",
+                Choice("ignore", [column.name], "if it is a row number, which would give the answer away"),
+                Choice("numeric", [column.name], "if it is a measurement"),
+            )
         return False
-    steps = np.diff(values)
-    is_counting = (steps > 0).all() and np.median(steps) == 1
-    return is_counting or (_NAMES_AN_ID.search(name) is not None and len(np.unique(values)) == len(values))
+
+    def _category(self, column: Column, stated: Stated) -> Field | None:
+        # A file that has empty cells for what is missing may mean something else by NA.
+        has_empty_cells = bool((column.labels()[0][self.rows] < 0).any())
+        counts, has_gaps = categories.tally(column, self.rows, keeps_na=has_empty_cells)
+        if not counts.keys() - set(MISSING):
+            return None if column.name.startswith("unnamed ") else _leave_out(column, "it has no values")
+        if not stated.is_categorical:
+            words = [label for label in counts if not is_number(label.replace(",", ".")) and label not in MISSING]
+            if 0 < 4 * len(words) < len(counts) and not column.is_codes():
+                is_word = np.isin(column.text.to_numpy(zero_copy_only=False), words)
+                column.refuse_cells(is_word, "is not a number, as the column's other values are.")
+            unique = sum(count == 1 for count in counts.values())
+            if unique > max(0 if column.name.startswith("unnamed ") else _FEW, counts.total() / 2):
+                return _leave_out(
+                    column,
+                    "most of its values occur only once, as identifiers and texts do. To use it, name it in "
+                    "data.categorical, or in data.text for a pretrained model",
+                )
+        if len(counts) > MOST_CATEGORIES:
+            raise Unclear(
+                f"The column '{column.name}' has {len(counts):,} categories, and the limit is {MOST_CATEGORIES:,}.",
+                Choice("ignore", [column.name], "to train without it"),
+            )
+        names = categories.with_case_settled(column.name, counts, stated.is_categorical, stated.ignores_case)
+        return Field(column.name, "category", has_gaps=has_gaps, categories=names)
 
 
-def standardised(field: Field, values: np.ndarray) -> Field:
-    present = values[~np.isnan(values)]
-    field.mean, field.has_gaps = float(present.mean()), len(present) < len(values)
-    field.scale = float(present.std()) if present.min() < present.max() else 1.0
-    return field
+def _spread_beside(usual: float, values: np.ndarray) -> float:
+    """Returns a scale for a column in which most values are one, such as 0: the usual distance of the others from it."""
+    return float(np.median(np.abs(values[values != usual] - usual))) if (values != usual).any() else 1.0
+
+
+def steps_between(targets: np.ndarray) -> np.ndarray:
+    """Returns how far each target is from the next. Classes are whole numbers, and are equal or not."""
+    return np.diff(targets.astype(np.float64)) ** 2 if targets.dtype.kind == "f" else np.diff(targets) != 0
+
+
+def step_by_chance(targets: np.ndarray) -> float:
+    if targets.dtype.kind == "f":
+        return 2 * float(targets.astype(np.float64).var())
+    return 1 - float(((np.bincount(targets) / len(targets)) ** 2).sum())
+
+
+def moves_gradually(targets: np.ndarray) -> bool:
+    return bool(steps_between(targets).mean() < 0.5 * step_by_chance(targets))
 
 
 def _leave_out(column: Column, why: str) -> Field | None:
-    log.warning("Data: the column '%s' is left out: %s.", column.name, why)
+    log.info("Data: the column '%s' is left out: %s.", column.name, why)
     return None
-
-
-def _some(labels: Sequence[str]) -> str:
-    return ", ".join(repr(label[:40]) for label in labels[:6]) + (", ..." if len(labels) > 6 else "")
 
 
 def describe(field: Field) -> str:
     if field.kind == "category":
-        return f"{len(field.categories)} categories: {_some(field.categories)}{'; some missing' * field.has_gaps}"
-    what = f"dates as {field.date_format}, in days" if field.kind == "date" else "numbers"
-    return f"{what}, mean {field.mean:.6g}, deviation {field.scale:.4g}{'; some missing' * field.has_gaps}"
+        what = f"{len(field.categories):,} categories: {categories.some_of(field.categories)}"
+    elif field.kind == "date":
+        what = f"dates as {field.date_format}" + "".join(f", with the time of {name}" for name in field.cycles)
+    elif field.quantiles:
+        what = f"numbers from {field.quantiles[0]:.6g} to {field.quantiles[-1]:.6g}, median {field.mean:.6g}"
+    elif field.kind == "label":
+        what = f"a label, which {field.mean:.0%} of the rows have"
+    else:
+        what = f"numbers, mean {field.mean:.6g}, deviation {field.scale:.4g}"
+    return what + "; some missing" * field.has_gaps

@@ -1,7 +1,6 @@
 """What tells a table's rows apart, and whether some of them belong together or follow one another in time."""
 
 import re
-import shlex
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -13,8 +12,10 @@ import numpy as np
 from steadytrain.data.cut import Rows, keys_for_copies
 from steadytrain.data.row_keys import chance_of_a_copy, keys_of, mixed
 from steadytrain.data.splitting import times_of_texts
-from steadytrain.data.table.fields import Field, Parser
-from steadytrain.data.table.parsing import Column, label_key
+from steadytrain.data.table.categories import label_key
+from steadytrain.data.table.choices import offering, override
+from steadytrain.data.table.fields import NAMES_A_TIME, Field, Parser, moves_gradually, step_by_chance, steps_between
+from steadytrain.data.table.parsing import MISSING, Column
 from steadytrain.errors import UsageError
 
 _WHO = (
@@ -24,10 +25,7 @@ _WHO = (
 _NAMES_A_PERSON = re.compile(rf"(^|_)({_WHO})(_?(id|no|nr|num|number|code|name))?$")
 _NAMES_A_THING = re.compile(r"(^|_)(id|uuid|guid|[psu]id|mrn|name|email)$")
 _NAMES_A_COUNTER = re.compile(r"(^|_)(id|index|idx|uuid|no|nr|row|unnamed)($|_)")
-_NAMES_A_TIME = re.compile(r"(^|_)(time|timestamp|ts|datetime|date|year|month|week|day|hour|step|t)($|_)")
 _SERIAL_NUMBER = re.compile(r"[A-Za-z]+[-_ ]?[0-9]{2,}|[-0-9a-fA-F]{8,}")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_PERIOD = re.compile(rf"(\d\d\d\d)(?:[-/ ]|[-/ ]?[mqw])(\d\d?)|({'|'.join(_MONTHS)})[a-z]*[-/ .]+(\d\d\d\d)")
 _MANY = 20  # values; a column with fewer is an ordinary category unless its name says otherwise
 
 
@@ -35,10 +33,7 @@ class Values:
     """A column as it is meant, whichever way its file spells it."""
 
     def __init__(self, column: Column, parser: Parser) -> None:
-        self.column, self._parser = column, parser
-        self.words = re.sub(r"[\W_]+", "_", re.sub("(?<=[a-z])(?=[A-Z])", "_", column.name).lower()).strip(
-            "_"
-        )
+        self.column, self.words, self._parser = column, column.words, parser
         self.is_dates = column.is_dates()
         self.numbers: np.ndarray | None = None  # NaN where one is missing
         with suppress(UsageError):  # it may be a column that the model does not read
@@ -49,12 +44,13 @@ class Values:
             self.keys = self.numbers.view(np.uint64)
         else:
             codes, labels = column.labels()
-            self.is_missing, self.keys = codes < 0, keys_of([*map(label_key, labels), ""])[codes]
+            meant = ["" if label in MISSING else label_key(label) for label in (*labels, "")]
+            self.is_missing, self.keys = (np.array(meant, object) == "")[codes], keys_of(meant)[codes]
 
     def _as_numbers(self) -> np.ndarray | None:
         if self.column.is_codes() or not (self.is_dates or self.column.is_numeric()):
             return None
-        return self._parser.quantities(
+        return self._parser.values(
             self.column, Field(self.column.name, "date" if self.is_dates else "number")
         )
 
@@ -80,32 +76,11 @@ class Values:
         )
         return bool(is_counting or _NAMES_A_COUNTER.search(self.words))
 
-    @cached_property
-    def periods(self) -> np.ndarray | None:
-        """Of a column such as 2024-03, Mar 2024 or 2024Q1, each cell's rank in time."""
-        if self.numbers is not None or not _PERIOD.fullmatch(
-            "".join(self.column.sample[:1].to_pylist()).lower()
-        ):
-            return None
-        codes, labels = self.column.labels()
-        moments = []
-        for label in labels:
-            if not (match := _PERIOD.fullmatch(label.lower())):
-                return None
-            moments.append(100 * int(match[1] or match[4]) + int(match[2] or _MONTHS.index(match[3])))
-        return np.append(np.unique(moments, return_inverse=True)[1], np.nan)[codes]
-
-    @property
-    def is_calendar(self) -> bool:
-        return self.is_dates or self.periods is not None
-
     def times(self, rows: np.ndarray) -> np.ndarray:
         if (is_lacking := self.is_missing & np.isin(np.arange(len(self.keys)), rows)).any():
             self.column.refuse(
                 is_lacking, "is no time, and data.time needs one for each row. Mend or delete it."
             )
-        if self.periods is not None:
-            return self.periods[rows]
         if (numbers := self._as_numbers() if self.numbers is None else self.numbers) is not None:
             return numbers[rows]
         return times_of_texts(
@@ -164,8 +139,8 @@ def _has_serial_numbers(values: Values) -> bool:
 def _gives_target_away(values: Values, rows: np.ndarray, targets: np.ndarray) -> bool:
     """Whether rows of one value have one target, though the next value says little of it, unlike with a quantity."""
     rows = rows[np.argsort((values.keys if values.numbers is None else values.numbers)[rows], kind="stable")]
-    steps, is_same_value = _steps(targets[rows]), np.diff(values.keys[rows]) == 0
-    by_chance = _step_by_chance(targets[rows])
+    steps, is_same_value = steps_between(targets[rows]), np.diff(values.keys[rows]) == 0
+    by_chance = step_by_chance(targets[rows])
     if is_same_value.sum() < _MANY:
         return False
     return bool(
@@ -176,11 +151,10 @@ def _gives_target_away(values: Values, rows: np.ndarray, targets: np.ndarray) ->
 def find_time(columns: Collection[Values], rows: np.ndarray, targets: np.ndarray) -> Values | None:
     """Returns a column along which the table is a series: it is recorded at even steps, or its target moves gradually."""
     for values in columns:
-        moments = values.numbers if values.periods is None else values.periods
-        if moments is None or not (values.is_calendar or _NAMES_A_TIME.search(values.words)):
+        if values.numbers is None or not (values.is_dates or NAMES_A_TIME.search(values.words)):
             continue
         present = rows[~values.is_missing[rows]]
-        times = moments[present]
+        times = values.numbers[present]
         if values.words == "year" and _has_a_row_a_month(times, present, columns):
             return values
         distinct, rows_at = np.unique(times, return_counts=True)
@@ -189,10 +163,9 @@ def find_time(columns: Collection[Values], rows: np.ndarray, targets: np.ndarray
         is_in_order = max((np.diff(times) >= 0).mean(), (np.diff(times) <= 0).mean()) > 0.9
         is_even = (np.abs(gaps / np.median(gaps) - 1) < 0.15).mean() > 0.6
         is_even &= (rows_at == np.median(rows_at)).mean() > 0.6  # as records are taken, unlike events
-        in_time = targets[present[np.argsort(times, kind="stable")]]
-        is_gradual = _steps(in_time).mean() < 0.5 * _step_by_chance(in_time)
+        is_gradual = moves_gradually(targets[present[np.argsort(times, kind="stable")]])
         # A number named so may be a duration or an hour of the day, and then the file is not in its order.
-        if (is_in_order and (is_even or is_gradual)) or (values.is_calendar and is_gradual):
+        if (is_in_order and (is_even or is_gradual)) or (values.is_dates and is_gradual):
             return values
     return None
 
@@ -204,42 +177,22 @@ def _has_a_row_a_month(years: np.ndarray, rows: np.ndarray, columns: Iterable[Va
     )
 
 
-def _steps(targets: np.ndarray) -> np.ndarray:
-    """Returns how far each target is from the next. Classes are whole numbers, and are equal or not."""
-    return np.diff(targets.astype(np.float64)) ** 2 if targets.dtype.kind == "f" else np.diff(targets) != 0
-
-
-def _step_by_chance(targets: np.ndarray) -> float:
-    if targets.dtype.kind == "f":
-        return 2 * float(targets.astype(np.float64).var())
-    return 1 - float(((np.bincount(targets) / len(targets)) ** 2).sum())
-
-
 def refuse_ambiguous(path: Path, group: Values | None, time: Values | None) -> NoReturn:
     findings, choices = [], []
     if group:
         findings.append(
             f"'{group.column.name}' has {group.distinct:,} values in {len(group.keys):,} rows, and seems to name people or things"
         )
-        choices.append((_override("group", group), "to score on ones that training has never met"))
+        choices.append((override("group", group.column.name), "to score on ones that training has never met"))
     if time:
         findings.append(f"the rows seem to be a series in '{time.column.name}'")
-        choices.append((_override("time", time), "to score on the latest rows, as a forecast is"))
+        choices.append((override("time", time.column.name), "to score on the latest rows, as a forecast is"))
     unrelated = " ".join(f"data.{key}=false" for key, found in (("group", group), ("time", time)) if found)
     choices.append((unrelated, "to hold rows out one by one, if new rows will lie among these"))
-    width = max(len(override) for override, _ in choices)
     raise UsageError(
-        f"In {path}, {'; and '.join(findings)}. "
-        "If rows were held out one by one, training would see their close relatives, and the score might be far too good. "
-        "Add one of these:"
-        + "".join(f"\n  {override:<{width}}  # {meaning}" for override, meaning in choices)
-    )
-
-
-def _override(key: str, values: Values) -> str:
-    name = values.column.name
-    return (
-        f"data.{key}={name}"
-        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
-        else shlex.quote(f'data.{key}="{name}"')
+        offering(
+            f"In {path}, {'; and '.join(findings)}. "
+            "If rows were held out one by one, training would see their close relatives, and the score might be far too good.",
+            choices,
+        )
     )

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from steadytrain.data.table.cells import NoSuchColumn, key_of
+from steadytrain.data.table.choices import Choice
 from steadytrain.errors import UsageError, suggest
 from steadytrain.limits import LimitError
 
@@ -50,6 +51,9 @@ class Layout:
             self.skipped_lines = first.line - 1
         if below and all(row.cells[len(self.names) :] == [""] for row in below):
             self.names = [*self.names, ""]  # a separator ends every row but the header
+            self.skipped_lines, self.has_header = below[0].line - 1, False
+        elif self.has_header and _have_row_names(below, len(self.names)):
+            self.names = ["", *self.names]
             self.skipped_lines, self.has_header = below[0].line - 1, False
         if len(self.names) > _MOST_COLUMNS:
             raise LimitError(path, f"it has more than {_MOST_COLUMNS:,} columns")
@@ -91,7 +95,10 @@ class Layout:
         tables = {
             separator: table for separator, rows in samples.items() if (table := self._table_among(rows))
         }
-        if not tables:
+        if not tables:  # spaces are what R's write.table puts between cells, but they also stand within cells
+            spaced = self._table_among(list(self._rows(" ", _LINES_LOOKED_AT)))
+            if spaced[1:] and len({len(row.cells) for row in spaced[1:]}) == 1 and spaced[0].cells[1:]:
+                return " ", spaced
             raise self._no_table(max((row.cells for rows in samples.values() for row in rows[:10]), key=len))
 
         def fit(table: list[Row]) -> tuple[bool, float, int]:
@@ -102,7 +109,7 @@ class Layout:
 
     def _table_among(self, rows: list[Row]) -> list[Row]:
         if not self._columns:
-            return _from_header(rows, set(map(key_of, self._wanted)))
+            return from_header(rows, set(map(key_of, self._wanted)))
         fitting = (
             at for at, row in enumerate(rows) if len(row.cells) == len(self._columns) or self._is_header(row)
         )
@@ -116,13 +123,9 @@ class Layout:
     def _no_table(self, widest: list[str]) -> UsageError:
         if self._columns:
             return UsageError(
-                f"data.columns has {len(self._columns)} names, and the rows of {self._path} have {len(widest)} cells."
+                f"{len(self._columns)} columns are named, and the rows of {self._path} have {len(widest)} cells."
             )
-        nearest = suggest(self._wanted[0], (cell[:40] for cell in widest))
-        return NoSuchColumn(
-            f"No row of {self._path} names the column '{self._wanted[0]}'. {nearest} "
-            "If the file has no header, name its columns in data.columns."
-        )
+        return no_header(self._path, self._wanted, widest)
 
     def _find_quoting(self) -> None:
         """Between tabs a quotation mark is often an ordinary character. Elsewhere a stray one would swallow rows."""
@@ -139,7 +142,25 @@ class Layout:
             deque(self._rows(self.separator, strict=True), maxlen=0)
 
 
-def _from_header(rows: list[Row], wanted: Collection[str]) -> list[Row]:
+def no_header(path: Any, wanted: Sequence[str], widest: Sequence[str]) -> NoSuchColumn:
+    nearest = suggest(wanted[0], (cell[:40] for cell in widest))
+    return NoSuchColumn(
+        f"No row of {path} names the column '{wanted[0]}'. {nearest}",
+        Choice("columns", ["FIRST", "SECOND"], "with the name of each column, if the file has no header"),
+    )
+
+
+def _have_row_names(rows: list[Row], named: int) -> bool:
+    """R begins each row with its name or number, and gives that column no place in the header."""
+    names = {row.cells[0] for row in rows if not re.fullmatch(r"(-?\d*[.,]\d+)?", row.cells[0])}
+    if not rows or len(names) < len(rows) or any(len(row.cells) != named + 1 for row in rows):
+        return False
+    # Measurements may all differ too, but they do not begin near 1, as the numbers of rows do.
+    numbers = [int(name) for name in names if name.lstrip("-").isdecimal()]
+    return len(numbers) < len(names) or 0 <= min(numbers) <= max(numbers) / 10 + 1
+
+
+def from_header(rows: list[Row], wanted: Collection[str]) -> list[Row]:
     """A title or a note may hold a column's name too, but is narrower than the rows below it."""
     longest = 4 * max(map(len, wanted), default=0) + 100  # under a wrong separator, a cell is a whole line
     widths = [next(at for at in range(len(row.cells), 0, -1) if row.cells[at - 1]) for row in rows]

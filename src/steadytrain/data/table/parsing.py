@@ -1,7 +1,6 @@
 """From a column of text to numbers, dates or labels. A cell that does not fit is named; nothing ambiguous is guessed."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,47 +11,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from steadytrain.data.table import dates
 from steadytrain.data.table.cells import Cells
-from steadytrain.errors import UsageError
+from steadytrain.data.table.choices import Choice, Unclear
 
-_MISSING = ("", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "NULL", "null", "Null")
-_MISSING_NUMBER = ("None", "none")  # as a category, it means something
+MISSING = ("", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "NULL", "null", "Null")
+MISSING_NUMBER = ("None", "none")  # as a category, it means something
 _NULL = pa.scalar(None, pa.string())
 _SAMPLE = 1000  # cells that decide what a column is meant to be
 
-_SPACES = "[ \u00a0\u202f'\u2019]"
+SPACES = "[ \u00a0\u202f'\u2019]"
 _NUMBER = (
     r"^[-+\x{{2212}}]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?$"
 )
-_NUMBERS = {
-    "point": _NUMBER.format(mark=r"\.", group=f"(?:,|{_SPACES})"),
-    "comma": _NUMBER.format(mark=",", group=rf"(?:\.|{_SPACES})"),
+NUMBERS = {
+    "point": _NUMBER.format(mark=r"\.", group=f"(?:,|{SPACES})"),
+    "comma": _NUMBER.format(mark=",", group=rf"(?:\.|{SPACES})"),
 }
 _AMOUNT = r"^[-+(]?[$€£¥]? ?-?\d[\d.,]*\s?[%$€£¥]?\)?$"
-
-_DATE = (
-    r"^(?:\d{4}[-/.]\d\d?[-/.]\d\d?"
-    r"|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?"
-    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?:\d\d)?"
-    r"|[A-Za-z]{3,9} \d\d?,? \d{4})(?:$|[ T])"
-)
-_DAYS = (
-    "%Y-%m-%d",
-    "%Y/%m/%d",
-    "%Y.%m.%d",
-    "%d.%m.%Y",
-    "%d/%m/%Y",
-    "%m/%d/%Y",
-    "%d-%m-%Y",
-    "%m-%d-%Y",
-    "%d %b %Y",
-    "%d-%b-%Y",
-    "%b %d, %Y",
-    "%b %d %Y",
-)
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-ISO = "ISO 8601"
-_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")  # quotes and dashes
+_SERIAL = r"^[A-Za-z][\w./ -]*\d$"  # such as PC 17599
+_TRUTHS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1.0) | dict.fromkeys(("0", "0.0", "0,0", "false", "no"), 0.0)
+_PLACEHOLDERS = 5  # more kinds of odd cells than these are no spellings of a missing value
 
 
 @dataclass
@@ -68,26 +47,36 @@ class Column:
         kind = self._values.type
         self.is_typed = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         if not (self.is_typed or pa.types.is_string(kind)):
-            raise UsageError(
-                f"The column '{self.name}' holds {kind}, not numbers or text. Put it in data.ignore."
+            raise Unclear(
+                f"The column '{self.name}' holds {kind}, not numbers or text.",
+                Choice("ignore", [self.name], "to train without it"),
             )
+
+    @cached_property
+    def words(self) -> str:
+        """Its name, as in passenger_id for PassengerId."""
+        return re.sub(r"[\W_]+", "_", re.sub("(?<=[a-z])(?=[A-Z])", "_", self.name).lower()).strip("_")
 
     @cached_property
     def text(self) -> Any:
         return self._values.cast(pa.string()).fill_null("") if self.is_typed else self._values
 
-    def _present(self, text: Any, *more_missing: str) -> Any:
-        """With null for each missing value."""
-        return pc.if_else(pc.is_in(text, _array_of(*_MISSING, *more_missing, *self.missing)), _NULL, text)
+    def _present(self, text: Any) -> Any:
+        """Returns the cells of a column of numbers or dates, with null for each missing value."""
+        return pc.if_else(pc.is_in(text, _array_of(*MISSING, *MISSING_NUMBER, *self.missing)), _NULL, text)
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(pc.all(pc.is_in(self.text, _array_of(*MISSING, *self.missing))).as_py())
 
     @cached_property
     def sample(self) -> Any:
         """Cells that are not missing, from all over the column."""
         rows = np.arange(0, len(self._values), max(1, len(self._values) // _SAMPLE))
         spread = self._values.take(rows).cast(pa.string()).fill_null("")
-        if len(found := self._present(spread, *_MISSING_NUMBER).drop_null()) >= min(len(rows), _SAMPLE // 10):
+        if len(found := self._present(spread).drop_null()) >= min(len(rows), _SAMPLE // 10):
             return found
-        return self._present(self.text, *_MISSING_NUMBER).drop_null()[:_SAMPLE]
+        return self._present(self.text).drop_null()[:_SAMPLE]
 
     # Arrow compiles a pattern anew at each call, and a table may have many thousands of columns.
     # So these cheap questions come first, and settle most columns.
@@ -100,7 +89,7 @@ class Column:
         if not self._has_digits:
             return False
         try:
-            numbers = self._present(self.text, *_MISSING_NUMBER).cast(pa.float64())
+            numbers = self._present(self.text).cast(pa.float64())
         except pa.ArrowInvalid:
             return False
         return bool(pc.all(pc.is_finite(numbers)).as_py())
@@ -118,39 +107,53 @@ class Column:
         return self._has_digits and 2 * _matches(self.sample, "|".join(patterns)).sum() > len(self.sample)
 
     def is_numeric(self) -> bool:
-        return self.is_plain or self._mostly(*_NUMBERS.values(), _AMOUNT)
+        return self.is_plain or self._mostly(*NUMBERS.values(), _AMOUNT)
 
     def is_dates(self) -> bool:
-        return not self.is_plain and self._mostly(_DATE)
+        return not self.is_plain and self._mostly(dates.LOOKS_LIKE_A_DATE)
 
     def is_codes(self) -> bool:
-        """Such as postcodes, whose leading zeros show that they are no quantities."""
-        return bool(
-            not self.is_typed
-            and _any(self.text, r"^0\d\d")
-            and _any(self.sample, r"^0\d\d")
-            and _matches(self.sample, r"^\d+$").all()
-        )
+        """Whether its numbers are no quantities: postcodes with leading zeros, or tickets of which some have letters."""
+        if self.is_typed or not self._has_digits:
+            return False
+        if _any(self.text, r"^0\d\d") and _any(self.sample, r"^0\d\d") and _matches(self.sample, r"^\d+$").all():
+            return True
+        if self.is_plain or not _matches(self.sample, r"^\d+$|^[A-Za-z]").all() or self.is_dates():
+            return False
+        return len(pc.unique(self.text.filter(_matches(self.text, _SERIAL)))) > _PLACEHOLDERS
 
     def decimal_mark(self) -> str | None:
         """The one that its cells show, if they do."""
         if self.is_typed or self._is_whole or not self.is_numeric() or self.is_dates():
             return None
-        fitting = [mark for mark, pattern in _NUMBERS.items() if _matches(self.sample, pattern).all()]
+        fitting = [mark for mark, pattern in NUMBERS.items() if _matches(self.sample, pattern).all()]
         return fitting[0] if len(fitting) == 1 else None
 
-    def refuse(self, is_wrong: np.ndarray, problem: str) -> NoReturn:
+    def refuse(self, is_wrong: np.ndarray, problem: str, *choices: Choice) -> NoReturn:
         row, others = int(is_wrong.argmax()), int(is_wrong.sum()) - 1
         cell = self.text[row].as_py()[:80]
         more = f" It is the first of {others + 1:,} such cells." if others else ""
-        raise UsageError(f"{self.cells.place(row)}, column '{self.name}': {cell!r} {problem}{more}")
+        raise Unclear(f"{self.cells.place(row)}, column '{self.name}': {cell!r} {problem}{more}", *choices)
+
+    def refuse_cells(self, is_wrong: np.ndarray, problem: str, *choices: Choice) -> NoReturn:
+        """For cells that do not fit the rest of their column."""
+        odd = pc.unique(self.text.filter(is_wrong)).to_pylist()
+        if len(odd) <= _PLACEHOLDERS:
+            choices += (Choice("missing", odd, "if such a cell has no value"),)
+        self.refuse(
+            is_wrong,
+            f"{problem} Mend it, if it is a slip.",
+            *choices,
+            Choice("categorical", [self.name], "if the column's values are categories"),
+            Choice("ignore", [self.name], "to train without the column"),
+        )
 
     def numbers(self, usual_mark: str | None, is_stated: bool = False) -> np.ndarray:
         """NaN where one is missing. `usual_mark` decides what the cells leave open, or everything if it is stated."""
         if self.is_typed:
             numbers = self._values.cast(pa.float64(), safe=False)
         else:
-            numbers = self._parsed(self._present(self.text, *_MISSING_NUMBER), usual_mark, is_stated)
+            numbers = self._parsed(self._present(self.text), usual_mark, is_stated)
         values = numbers.to_numpy(zero_copy_only=False)
         if placeholders := [float(one) for one in self.missing if is_number(one)]:
             values = np.where(np.isin(values, placeholders), np.nan, values)
@@ -168,66 +171,66 @@ class Column:
         ):
             with suppress(pa.ArrowInvalid):
                 return text.cast(pa.float64())  # many times faster than what follows
-        marks = [usual_mark] if is_stated and usual_mark else list(_NUMBERS)
-        wrong = {mark: ~_matches(text, _NUMBERS[mark], if_null=True) for mark in marks}
+        marks = [usual_mark] if is_stated and usual_mark else list(NUMBERS)
+        wrong = {mark: ~_matches(text, NUMBERS[mark], if_null=True) for mark in marks}
         mark = min(wrong, key=lambda one: (wrong[one].sum(), one != (usual_mark or "point")))
         if wrong[mark].any():
-            self.refuse(
-                wrong[mark],
-                f"is not a number{f' with a decimal {mark}' if is_stated else ''}. Mend it; or add it to data.missing, "
-                "or the column to data.categorical or data.ignore.",
-            )
+            self.refuse_cells(wrong[mark], f"is not a number{f' with a decimal {mark}' if is_stated else ''}.")
         is_open = usual_mark is None and not (wrong["comma"].any() or wrong["point"].any())
         if is_open and (has_mark := _matches(text, doubtful)).any():
             self.refuse(
                 has_mark,
-                "could have a decimal mark or a thousands separator. "
-                "Set data.decimal (in predict, --decimal) to comma or point.",
+                "could have a decimal mark or a thousands separator.",
+                Choice("decimal", "point", "if 1.200 is a little over one"),
+                Choice("decimal", "comma", "if 1,200 is"),
             )
-        text = pc.replace_substring_regex(text, f"{_SPACES}|{',' if mark == 'point' else '[.]'}", "")
+        text = pc.replace_substring_regex(text, f"{SPACES}|{',' if mark == 'point' else '[.]'}", "")
         return pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-").cast(pa.float64())
 
-    def days(self, stated: str | None, usual: str | None = None) -> tuple[np.ndarray, str]:
-        """Since 1970, with NaN where one is missing; and the format."""
-        text = self._present(self.text, *_MISSING_NUMBER)
+    def days(self, stated: str | None, usual: str | None, middle_year: float | None) -> tuple[np.ndarray, str]:
+        """Returns the days since 1970, with NaN where one is missing; and the format. `usual` is that of training."""
+        text = self._present(self.text)
         is_present = ~text.is_null().to_numpy(zero_copy_only=False)
-        formats = [stated] if stated else self._likely_formats(usual)
-        read = {one: _days(text, one) for one in formats}
-        wrong = {one: np.isnan(days) & is_present for one, days in read.items()}
-        best, *others = sorted(read, key=lambda one: wrong[one].sum())
-        if wrong[best].any():
-            self.refuse(
-                wrong[best],
-                f"is not a date as {best}. Mend it, set data.date_format, or put the column in data.ignore.",
-            )
-        for other in others if best != usual else ():
-            if not wrong[other].any() and (differs := (read[other] != read[best]) & is_present).any():
-                self.refuse(
-                    differs, f"could be {best} or {other}. Say which, as in \"data.date_format='{best}'\"."
-                )
-        return read[best], best
+        usual = usual and usual.replace("%y", "%Y")
 
-    def _likely_formats(self, usual: str | None) -> list[str]:
-        short_year = self._mostly(r"^\d\d?[-/. ]\w+[-/. ]\d\d(?:$|[ T])")
-        days = [one.replace("%Y", "%y") for one in _DAYS if not one.startswith("%Y")] if short_year else _DAYS
-        formats = [*([usual] if usual else ()), ISO, *(day + time for day in days for time in _TIMES)]
-        fits = {one: np.isfinite(_days(self.sample[:100], one)).sum() for one in formats}
-        most = max(fits.values())
-        return [one for one, count in fits.items() if count == most][: 4 if most else 1]
+        def read(cells: Any, spelling: str) -> np.ndarray:
+            # 14/3/23 is taken to end with its year, unless that came first in training.
+            may_be_short = bool(stated) or not dates.has_year_first(spelling) or dates.has_year_first(usual)
+            return dates.days_of(cells, spelling, middle_year, may_be_short)
+
+        formats = [stated] if stated else list(dict.fromkeys(filter(None, (usual, *dates.FORMATS))))
+        fits = {one: np.isfinite(read(self.sample[:100], one)).sum() for one in formats}
+        likeliest = [one for one in formats if fits[one] == max(fits.values())][:4]
+        found = {one: read(text, one) for one in likeliest}
+        wrong = {one: np.isnan(days) & is_present for one, days in found.items()}
+        best, *others = sorted(found, key=lambda one: wrong[one].sum())
+        if wrong[best].any():
+            other_format = Choice("date_format", "FORMAT", "with FORMAT as for strptime, if all are spelt alike")
+            self.refuse_cells(wrong[best], f"is not a date as {best}.", other_format)
+        for other in others if best != usual or dates.has_year_first(usual) else ():
+            if not wrong[other].any() and (differs := (found[other] != found[best]) & is_present).any():
+                row = differs.argmax()
+                readings = (
+                    Choice("date_format", one, f"if it is {np.datetime64(int(found[one][row] // 1), 'D')}")
+                    for one in (best, other)
+                )
+                self.refuse(differs, "can be read in two ways.", *readings)
+        return found[best], best
 
     def labels(self) -> tuple[np.ndarray, list[str]]:
-        """Each cell's index among the distinct values, or -1 where it is missing; and those values."""
-        text = self._present(self.text)
-        distinct = pc.unique(text).drop_null()
-        return pc.index_in(text, distinct).fill_null(-1).to_numpy(), distinct.to_pylist()
+        """Returns each cell's index among the distinct values, or -1 if it is empty or stated to be missing; and those values."""
+        distinct = pc.unique(self.text)
+        distinct = distinct.filter(pc.invert(pc.is_in(distinct, _array_of("", *self.missing))))
+        return pc.index_in(self.text, distinct).fill_null(-1).to_numpy(), distinct.to_pylist()
 
-
-def label_key(label: str) -> str:
-    """The same for spellings that mean the same. Short codes, such as 'a' and 'A', keep their case."""
-    if is_number(label) and float(label).is_integer() and not re.match(r"0\d", label) and len(label) < 16:
-        return str(int(float(label)))
-    label = " ".join(unicodedata.normalize("NFKC", label).translate(_STRAIGHT).split())
-    return label.casefold().removesuffix(".") if len(label) > 2 or label.casefold() == "no" else label
+    def truths(self) -> np.ndarray:
+        """Returns 0 or 1 for each cell of a label's column, and NaN where it is missing."""
+        codes, labels = self.labels()
+        known = [np.nan if label in MISSING else _TRUTHS.get(label.lower(), -1) for label in labels]
+        if (is_wrong := (values := np.array([*known, np.nan])[codes]) == -1).any():
+            choices = [Choice("task", "regression", "if the targets are quantities")] * self.is_numeric()
+            self.refuse(is_wrong, "is not 0 or 1, as several targets must be to count as labels.", *choices)
+        return values
 
 
 def is_number(text: str) -> bool:

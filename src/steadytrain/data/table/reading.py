@@ -1,5 +1,6 @@
-"""Finds a table's files, and has Arrow read them into columns of trimmed text. Parquet's numbers stay numbers."""
+"""Finds a table's files, and reads them into Arrow's columns of trimmed text. What a file stores as numbers stays numbers."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,11 +23,15 @@ from steadytrain.data.locating import (
     named_outright,
     visible_files,
 )
-from steadytrain.data.table import layout
+from steadytrain.data.table import layout, records
 from steadytrain.data.table.cells import Cells, Stretch, joined, key_of
+from steadytrain.data.table.choices import Choice, Unclear
 from steadytrain.errors import UsageError
 
-_ENDINGS = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".txt", ".data")
+log = logging.getLogger(__name__)
+
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data", ".train", ".valid", ".test")  # UCI ships NAME.data and NAME.test
+_ENDINGS = (*_DELIMITED, ".parquet", ".pq", *records.WORKBOOKS, *records.JSON)
 _PARQUET_ROWS = 2**14
 _BLOCK_BYTES_PER_COLUMN = 2**11  # each block costs a few calls for each column, however few rows it has
 
@@ -42,7 +47,7 @@ class _Block(NamedTuple):
 
 def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, list[Path]]:
     """Each split's files. A folder's only table is the training file, whatever its name."""
-    if named := named_outright(path, files, "a CSV, TSV or Parquet file, or a folder of them"):
+    if named := named_outright(path, files, "a table's file, or a folder of them"):
         return named
     folder, chosen = Path(str(path)).expanduser(), chosen_names(files)
     names = {Path(name).name for listed in chosen.values() for name in listed}
@@ -50,7 +55,7 @@ def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, 
     if "train" not in found:
         taken = {one for paths in found.values() for one in paths}
         others = [one for one in visible_files(folder) if _is_table(one) and one not in taken]
-        found["train"] = others = [one for one in others if one.suffix.lower() != ".txt"] or others
+        found["train"] = others = [one for one in others if one.suffix.lower() not in (".txt", ".json")] or others
         if len(others) != 1:
             listed = f" It has {', '.join(one.name for one in others[:8])}." if others else ""
             raise UsageError(
@@ -61,6 +66,9 @@ def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, 
             raise UsageError(
                 f"{folder} has {split} files of several kinds. Choose with data.files.{split}=NAME."
             )
+    used = {path for paths in found.values() for path in paths}
+    if unused := [path.name for path in visible_files(folder) if _is_table(path) and path not in used]:
+        log.info("Data: not used, since no split is named in them or in data.files: %s", ", ".join(unused[:8]))
     return found
 
 
@@ -73,18 +81,22 @@ def would_be_found(new: Path, folder: Path, files: Mapping[str, Any] | None) -> 
 
 
 def _is_table(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_ENDINGS)
+    return _ends_in(path, _ENDINGS) and not path.name.startswith("~$")  # Excel's lock on an open workbook
+
+
+def _ends_in(path: Path, endings: tuple[str, ...]) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(endings)
 
 
 @dataclass
 class TableFile:
-    """`Layout` says what `wanted` and `columns` do. Parquet needs neither."""
+    """`Layout` says what `wanted` and `columns` do. Parquet and JSON need neither."""
 
     path: Path
     wanted: Sequence[str] = ()
     columns: Sequence[str] | None = None
     encoding: str = "utf-8"
-    encoding_key: str = "data.encoding"
+    sheet: str | None = None
 
     def read(self) -> Cells:
         return joined(list(self.parts()))
@@ -93,9 +105,7 @@ class TableFile:
         """A few megabytes at a time, without the empty rows."""
         first = 0
         with self._naming_faults():
-            with self.path.open("rb") as file:
-                is_parquet = file.read(4) == b"PAR1"
-            for names, arrays, locate, separator in self._parquet() if is_parquet else self._delimited():
+            for names, arrays, locate, separator in self._blocks():
                 keys = list(map(key_of, names))
                 if twice := [key for key, count in Counter(keys).items() if count > 1]:
                     raise UsageError(f"{self.path} has two columns named '{twice[0]}'. Rename one.")
@@ -111,23 +121,34 @@ class TableFile:
         try:
             yield
         except UnicodeError as error:
-            raise UsageError(
-                f"{self.path} is not text in {self.encoding.upper()}. Save it as CSV in UTF-8 or as Parquet, "
-                f"or name its encoding, such as {self.encoding_key}=cp1252 or utf-16."
+            raise Unclear(
+                f"{self.path} is not text in {self.encoding.upper()}.",
+                Choice("encoding", "cp1252", "if Excel saved it as CSV, in Western Europe or America"),
+                Choice("encoding", "utf-16", "if it was saved as Unicode text"),
             ) from error
         except (OSError, pa.ArrowException) as error:
             raise UsageError(
                 f"Cannot read {self.path}: {getattr(error, 'strerror', None) or error}"
             ) from error
         except LookupError as error:
-            raise UsageError(f"{self.encoding_key}: {error}. Try utf-8 or cp1252.") from error
+            raise UsageError(f"'{self.encoding}' is not an encoding. Try utf-8 or cp1252.") from error
+
+    def _blocks(self) -> Iterator[_Block]:
+        with self.path.open("rb") as file:
+            start = file.read(4)
+        if start in records.WORKBOOK_STARTS:
+            yield _Block(*records.read_workbook(self.path, self.wanted, self.columns, self.sheet))
+        elif start != b"PAR1" and not _ends_in(self.path, records.JSON):
+            yield from self._delimited()
+        elif self.columns and not self.wanted:
+            raise UsageError(f"data.columns is for a file without a header, and {self.path} names its columns.")
+        elif start == b"PAR1":
+            yield from self._parquet()
+        else:
+            yield _Block(*records.read_json(self.path, self.encoding))
 
     def _parquet(self) -> Iterator[_Block]:
         for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(_PARQUET_ROWS):
-            if self.columns and not self.wanted:
-                raise UsageError(
-                    f"data.columns is for a file without a header, and {self.path} names its columns."
-                )
             yield _Block(batch.schema.names, list(map(_plain, batch.columns)), lambda row: f"row {row + 1}")
 
     def _delimited(self) -> Iterator[_Block]:

@@ -1,46 +1,46 @@
 """All that is fitted to a table. A saved schema serves wherever it fits, since some weights were trained on it."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from steadytrain.data.labels import classes_to_use
 from steadytrain.data.table import fields
 from steadytrain.data.table.cells import Cells, key_of
+from steadytrain.data.table.encoder import Encoder
 from steadytrain.data.table.fields import Field, Parser
-from steadytrain.data.table.parsing import Column, label_key
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Schema:
-    """The target is fitted first, since the split depends on it; and the rest on the rows that are left to training."""
+    """The classes are fitted first, since the split depends on them; and the rest on the rows that are left to training."""
 
     parser: Parser
-    target: Field
+    targets: Sequence[Field]  # one of classes, one or more of numbers, or several labels
     features: Sequence[Field] = ()
 
     @property
     def has_classes(self) -> bool:
-        return self.target.kind == "category"
+        return self.targets[0].kind == "category"
 
-    def fit_classes(self, tables: Collection[Cells], is_stated: bool, saved: "Schema | None") -> None:
-        found = fields.class_names(list(map(self.target_column, tables)), self.parser, is_stated)
-        before = saved.target.categories if saved and self._has_target_of(saved) else []
-        self.target.categories = classes_to_use(found, before, label_key)
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.features)
 
-    def fit_scale(self, targets: np.ndarray, saved: "Schema | None") -> None:
-        if saved and self._has_target_of(saved):
-            self.target = saved.target
-        else:
-            self.target = fields.standardised(self.target, targets)
+    def has_targets_of(self, other: "Schema") -> bool:
+        ours, theirs = ([(key_of(field.name), field.kind) for field in one.targets] for one in (self, other))
+        return ours == theirs
 
-    def _has_target_of(self, other: "Schema") -> bool:
-        return (key_of(self.target.name), self.target.kind) == (key_of(other.target.name), other.target.kind)
+    def fit_scales(self, targets: np.ndarray) -> None:
+        for field, values in zip(self.targets, targets.reshape(len(targets), -1).T, strict=True):
+            if len(present := values[~np.isnan(values)].astype(np.float64)):
+                field.mean, field.has_gaps = float(present.mean()), len(present) < len(values)
+                field.scale = float(present.std()) if present.min() < present.max() else 1.0
 
     def take_features(self, fitted: Sequence[Field], saved: "Schema | None") -> None:
         before = saved.features if saved else ()
@@ -51,41 +51,49 @@ class Schema:
                 "Data: these are not the columns that the first weights had, so they are fitted anew."
             )
 
-    def target_column(self, cells: Cells) -> Column:
-        return self.parser.columns(cells, [self.target.name], "data.target")[0]
-
-    def targets(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's, and the rows that have one."""
-        column = self.target_column(cells)
-        if self.has_classes:
-            targets = self.parser.codes(column, self.target).astype(np.int64)
-        else:
-            targets = self.parser.for_file([column]).quantities(column, self.target).astype(np.float32)
-            if _ends_in_total(targets):
-                log.warning("Data: %s is a total, and is left out.", cells.place(len(cells) - 1))
-                targets[-1] = np.nan
-        if (lacking := targets < 0 if self.has_classes else np.isnan(targets)).any():
+    def targets_in(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's target, and the rows that have one. Of several targets, one that is missing is NaN."""
+        columns = self.parser.columns(cells, (field.name for field in self.targets), "data.target")
+        parser = self.parser.for_file(columns)
+        targets = np.column_stack(list(map(parser.values, columns, self.targets))).astype(np.float32)
+        if self.targets[0].kind == "number" and any(map(_ends_in_total, targets.T)):
+            log.warning("Data: %s is a total, and is left out.", cells.place(len(cells) - 1))
+            targets[-1] = np.nan
+        lacking = (np.isnan(targets) | ((targets < 0) & self.has_classes)).all(1)
+        if lacking.any():
             count, first = f"{lacking.sum():,}", cells.place(int(lacking.argmax()))
-            log.warning(
-                "Data: %s rows without a '%s' are left out, the first at %s.", count, column.name, first
-            )
-        return targets, np.flatnonzero(~lacking)
+            log.warning("Data: %s rows without a '%s' are left out, the first at %s.", count, columns[0].name, first)
+        if self.has_classes:
+            targets = np.nan_to_num(targets, nan=-1).astype(np.int64)
+        return targets if len(columns) > 1 else targets[:, 0], np.flatnonzero(~lacking)
+
+    def facts(self) -> dict[str, Any]:
+        """Returns what a model and a task may ask about the targets."""
+        first, names = self.targets[0], [field.name for field in self.targets]
+        if self.has_classes:
+            return {"output_size": len(first.categories), "class_names": first.categories}
+        if first.kind == "label":
+            return {"output_size": len(names), "label_names": names}
+        if len(names) == 1:
+            return {"output_size": 1, "target_scaling": (first.mean, first.scale)}
+        scaling = [field.mean for field in self.targets], [field.scale for field in self.targets]
+        return {"output_size": len(names), "target_scaling": scaling, "target_names": names}
 
     def describe(self) -> list[str]:
         lines = [f"{field.name}: {fields.describe(field)}" for field in self.features]
-        lines.append(f"{self.target.name}, the target: {fields.describe(self.target)}")
+        lines += [f"{field.name}, the target: {fields.describe(field)}" for field in self.targets]
         return lines + ["numbers have decimal commas"] * (self.parser.decimal == "comma")
 
     def to_json(self) -> dict[str, Any]:
-        features = list(map(asdict, self.features))
+        features, targets = list(map(asdict, self.features)), list(map(asdict, self.targets))
         marks = {"decimal": self.parser.decimal, "separator": self.parser.separator}
-        return {"features": features, "target": asdict(self.target), **marks}
+        return {"features": features, "target": targets if targets[1:] else targets[0], **marks}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], parser: Parser) -> "Schema":
-        features = [Field(**one) for one in saved["features"]]
+        targets = saved["target"] if isinstance(saved["target"], list) else [saved["target"]]
         parser = replace(parser, decimal=saved["decimal"], separator=saved["separator"])
-        return cls(parser, Field(**saved["target"]), features)
+        return cls(parser, [Field(**one) for one in targets], [Field(**one) for one in saved["features"]])
 
 
 def _ends_in_total(targets: np.ndarray) -> bool:

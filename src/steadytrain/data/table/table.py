@@ -1,10 +1,9 @@
 """`data=table`: the settings, the splits, and what a run keeps of them."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,16 +11,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from steadytrain.contracts import BatchStream, Data, Shard
+from steadytrain.contracts import Baseline, BatchStream, Data, Shard
 from steadytrain.data import cut
+from steadytrain.data.baselines import baseline_of
+from steadytrain.data.labels import classes_to_use
 from steadytrain.data.locating import chosen_names, file_checksums, listed
-from steadytrain.data.predicting import Unlabelled
+from steadytrain.data.predicting import Intake, Unlabelled
 from steadytrain.data.row_keys import keys_of, mixed
 from steadytrain.data.splitting import Splitting
 from steadytrain.data.streams import HELD_OUT_SEED, Order
+from steadytrain.data.table import categories
 from steadytrain.data.table.batches import Features, Rows, RowStream, Texts
 from steadytrain.data.table.cells import Cells, NoSuchColumn, joined, key_of
-from steadytrain.data.table.fields import Field, Parser, fit_feature
+from steadytrain.data.table.choices import Choice, Unclear
+from steadytrain.data.table.fields import Field, Fitting, Parser, Stated
 from steadytrain.data.table.identity import (
     Values,
     find_groups,
@@ -30,6 +33,7 @@ from steadytrain.data.table.identity import (
     refuse_ambiguous,
     rows_of,
 )
+from steadytrain.data.table.new_rows import NewRows
 from steadytrain.data.table.parsing import Column
 from steadytrain.data.table.reading import TableFile, find_tables, would_be_found
 from steadytrain.data.table.schema import Schema
@@ -43,16 +47,18 @@ log = logging.getLogger(__name__)
 Names = str | int | list[str | int] | None
 _KEPT_BYTES = 64 * 2**20  # of a held-out split, in the run's folder
 _COLUMNS_SHOWN = 100  # in the log
+_USUAL_BATCH, _EXAMPLES = 256, 200  # rows that are scored at once, and on which an export is checked
 _ROW = "row in source"  # the column that the kept rows gain
 
 
 @dataclass(kw_only=True)
 class Table(Splitting, Data):
-    """CSV, TSV or Parquet files. conf/data/table.yaml has the settings."""
+    """Delimited text, Parquet, workbooks or JSON. conf/data/table.yaml has the settings."""
 
     path: str | None = None
     files: Mapping[str, Any] | None = None
-    target: str | int | None = None
+    sheet: str | int | None = None
+    target: Names = None
     target_kind: Literal["class", "number"] = "class"
     features: Names = None
     ignore: Names = None
@@ -61,11 +67,13 @@ class Table(Splitting, Data):
     weights: str | None = None
     columns: list[str | int] | None = None
     categorical: Names = None
+    numeric: Names = None
+    ignore_case: Names = None
     missing: Any = None
     decimal: Literal["point", "comma"] | None = None
     date_format: str | None = None
     encoding: str = "utf-8"
-    batch_size: Count = 32
+    batch_size: Count | None = 32
     eval_batch_size: Count | None = None
     pretrained: Any = None  # src/train.py passes it for model=hf
 
@@ -74,30 +82,34 @@ class Table(Splitting, Data):
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         self._check_settings()
-        tables, saved = self._read(), self._saved_schema(vocabulary_from)
-        train = tables["train"]
-        features, (target,) = self._feature_columns(train), self._named(train, "target")
-        kind: Any = "category" if self.target_kind == "class" else "number"
-        self._schema = schema = Schema(self._parser.for_file([*features, target]), Field(target.name, kind))
-        if schema.has_classes:
-            schema.fit_classes(tables.values(), self._is_categorical(target), saved)
-            if self.pretrained:
-                schema.target.categories = self.pretrained.in_its_order(schema.target.categories)
+        with self._advising():
+            self._prepare(self._read(), self._saved_schema(vocabulary_from))
+        self._report()
 
-        targets = {split: schema.targets(cells) for split, cells in tables.items()}
+    def _prepare(self, tables: dict[str, Cells], saved: Schema | None) -> None:
+        train, features = tables["train"], self._feature_columns(tables["train"])
+        # A run that has begun keeps what it fitted, whatever the rules have since become.
+        own = None if self.is_new_run else saved
+        self._schema = schema = own or self._with_targets(tables, features, saved)
+
+        targets = {split: schema.targets_in(cells) for split, cells in tables.items()}
         values, labelled = targets["train"]
+        leading = values if values.ndim == 1 else np.nan_to_num(values[:, 0])  # a cut goes by one target
         source = cut.Source(
             len(labelled),
             classes=lambda: values[labelled] if schema.has_classes else None,
-            rows=lambda: self._rows_to_cut(train, features, values, labelled),
+            rows=lambda: self._rows_to_cut(train, features, leading, labelled),
             held_out_in=lambda folder: self._keys_in(folder / "valid.parquet", features),
         )
         sides = self._cut(source, "valid" in tables, USUAL_HELD_OUT_SHARE)
         training = labelled[sides["train"]] if sides else labelled
 
-        if not schema.has_classes:
-            schema.fit_scale(values[training].astype(np.float64), saved)
-        schema.take_features(self._fit(features, training), saved)
+        if not own:
+            if saved and schema.has_targets_of(saved) and not schema.has_classes:
+                schema.targets = saved.targets
+            elif not schema.has_classes:
+                schema.fit_scales(values[training])
+            schema.take_features(self._fit(features, training, leading[training]), saved)
         weights = self._named(train, "weights")
         self._weights = weights[0].numbers(schema.parser.decimal) if weights else None
         self._splits = {
@@ -111,11 +123,43 @@ class Table(Splitting, Data):
         self._copies = {
             split: _copy(tables.get(split, train), self._splits[split].chosen) for split in self.splits[1:]
         }
-        self._report()
+
+    def _with_targets(self, tables: dict[str, Cells], features: list[Column], saved: Schema | None) -> Schema:
+        targets = self._named(tables["train"], "target")
+        kind: Any = "number" if self.target_kind == "number" else "label" if targets[1:] else "category"
+        schema = Schema(self._parser.for_file([*features, *targets]), [Field(one.name, kind) for one in targets])
+        if schema.has_classes:
+            stated, columns = self._stated(targets[0]), [self._named(one, "target")[0] for one in tables.values()]
+            classes = categories.class_names(columns, stated.is_categorical, stated.ignores_case)
+            trained = saved.targets[0].categories if saved and schema.has_targets_of(saved) else []
+            are_distinct = len(set(map(categories.label_key, classes))) == len(classes)
+            classes = classes_to_use(classes, trained, categories.label_key if are_distinct else str)
+            schema.targets[0].categories = self.pretrained.in_its_order(classes) if self.pretrained else classes
+        return schema
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        """Makes a refusal's choices fit this command. A list keeps what it has, and a column that is needed cannot be left out."""
+        try:
+            yield
+        except Unclear as error:
+            needed = set(map(key_of, [*listed(self.target), *listed(self.text), self.weights, self.time]))
+            needed_as_numbers = needed if self.target_kind == "number" or listed(self.target)[1:] else set()
+            barred = {"ignore": needed, "categorical": needed_as_numbers | {key_of(self.weights)}}
+            choices = [
+                Choice(key, listed(getattr(self, key)) + value, meaning)
+                if isinstance(value, list) and key != "columns"
+                else Choice(key, value, meaning)
+                for key, value, meaning in error.choices
+                if key_of(value[0]) not in barred.get(key, ())
+            ]
+            raise Unclear(error.problem, *choices) from error.__cause__
 
     def _check_settings(self) -> None:
-        if self.target is None:
+        if not (targets := set(map(key_of, listed(self.target)))):
             raise UsageError("data.target is missing: name the column to predict.")
+        if len(targets) < len(listed(self.target)):
+            raise UsageError("data.target names a column twice.")
         if self.text is None and self.pretrained:
             raise UsageError("model=hf reads a table's text: name its column in data.text.")
         if self.text is not None and not self.pretrained:
@@ -130,12 +174,10 @@ class Table(Splitting, Data):
             raise UsageError("data.max_length is for data.text, so it would have no effect.")
         if self.weights and self.sampler in (None, "balanced"):
             raise UsageError("data.weights needs data.sampler=weighted.")
-        if self.group and key_of(self.group) == key_of(self.target):
+        if self.group and key_of(self.group) in targets:
             raise UsageError("data.group names the target, so no held-out class would have been trained on.")
-        if key_of(self.target) in map(key_of, [*listed(self.features), *listed(self.text)]):
-            raise UsageError(
-                f"data.target: '{self.target}' is also among the inputs, which would give the answer away."
-            )
+        if given := [name for name in (*listed(self.features), *listed(self.text)) if key_of(name) in targets]:
+            raise UsageError(f"data.target: '{given[0]}' is also among the inputs, which would give the answer away.")
 
     def _read(self) -> dict[str, Cells]:
         files, tables = find_tables(self.path, self.files), {}
@@ -143,13 +185,13 @@ class Table(Splitting, Data):
         self._checksums = file_checksums(
             {f"{split}.{at}" if at else split: path for split, at, path in numbered}
         )
-        wanted, columns = [] if self.columns else listed(self.target), listed(self.columns)
+        wanted = [] if self.columns else listed(self.target)
         for split, paths in files.items():
             try:
-                cells = joined([TableFile(path, wanted, columns, self.encoding).read() for path in paths])
-                (target,) = self._named(cells, "target")
-                if not (len(target.sample) or target.labels()[1]):
-                    raise NoSuchColumn(f"data.target: the column '{target.name}' of {cells.path} is empty.")
+                cells = joined([self._file(path, wanted).read() for path in paths])
+                for target in self._named(cells, "target"):
+                    if not (len(target.sample) or target.labels()[1]):
+                        raise NoSuchColumn(f"data.target: the column '{target.name}' of {cells.path} is empty.")
             except NoSuchColumn:
                 if split != "test" or "test" in chosen_names(self.files):
                     raise
@@ -161,6 +203,9 @@ class Table(Splitting, Data):
                 log.info("Data: %s rows in %s", f"{len(cells):,}", ", ".join(map(str, paths)))
         return tables
 
+    def _file(self, path: Path, wanted: Sequence[str]) -> TableFile:
+        return TableFile(path, wanted, listed(self.columns), self.encoding, *listed(self.sheet))
+
     @property
     def _parser(self) -> Parser:
         return Parser(self.decimal, self.decimal is not None, self.date_format, listed(self.missing))
@@ -168,10 +213,12 @@ class Table(Splitting, Data):
     def _named(self, cells: Cells, setting: str) -> list[Column]:
         return self._parser.columns(cells, listed(getattr(self, setting)), f"data.{setting}")
 
-    def _is_categorical(self, column: Column) -> bool:
-        return any(
-            column.cells.key(name, "data.categorical") == column.key for name in listed(self.categorical)
+    def _stated(self, column: Column) -> Stated:
+        numeric, categorical, ignore_case = (
+            any(column.cells.key(name, f"data.{key}") == column.key for name in listed(getattr(self, key)))
+            for key in ("numeric", "categorical", "ignore_case")
         )
+        return Stated(numeric or self.features is not None, numeric, categorical, ignore_case)
 
     def _feature_columns(self, cells: Cells) -> list[Column]:
         """By default in the order of their names, so that the order in the file cannot matter."""
@@ -195,7 +242,7 @@ class Table(Splitting, Data):
             time = None if self.time is False else find_time(columns, labelled, targets)
             others = [] if self.group is False else [values for values in columns if values is not time]
             group = find_groups(others, labelled[rows.without_copies], targets)
-            if time and time.is_calendar and len(columns) == 1:  # it can only be a forecast
+            if time and time.is_dates and len(columns) == 1:  # it can only be a forecast
                 self.time = time.column.name
             elif group or time:
                 refuse_ambiguous(cells.path, group, time)
@@ -210,7 +257,7 @@ class Table(Splitting, Data):
     def _values_in(self, cells: Cells, features: list[Column]) -> list[Values]:
         """Returns each column that has any, but for the target."""
         known, found = {column.key: column for column in features if column.cells is cells}, []
-        for key in sorted(cells.columns.keys() - {key_of(self.target)}):
+        for key in sorted(cells.columns.keys() - set(map(key_of, listed(self.target)))):
             with suppress(UsageError):  # a nested column, which is not read
                 column = known.get(key) or self._parser.columns(cells, [key], "")[0]
                 found.append(Values(column, self._schema.parser))
@@ -230,11 +277,11 @@ class Table(Splitting, Data):
             self._inputs_among(self._values_in(cells, features), features), np.arange(len(cells))
         )
 
-    def _fit(self, columns: list[Column], rows: np.ndarray) -> list[Field]:
-        parser, are_named = self._schema.parser, self.features is not None
-        fitted = (fit_feature(one, rows, parser, self._is_categorical(one), are_named) for one in columns)
-        if not (fields := list(filter(None, fitted))) and self.text is None:
-            raise UsageError(f"No column is left from which to predict '{self.target}'.")
+    def _fit(self, columns: list[Column], rows: np.ndarray, targets: np.ndarray) -> list[Field]:
+        fitting = Fitting(self._schema.parser, rows, targets, len(columns))
+        fields = [field for column in columns if (field := fitting.field(column, self._stated(column)))]
+        if not fields and self.text is None:
+            raise UsageError(f"No column is left from which to predict '{listed(self.target)[0]}'.")
         return fields
 
     @property
@@ -249,7 +296,10 @@ class Table(Splitting, Data):
         named = self._parser.columns(cells, self._input_names, "The model's inputs")
         columns = [known.get(column.key, column) for column in named]
         if self.text is None:
-            return Features(self._schema.features, columns, (parser or self._schema.parser).for_file(columns))
+            parser, values = (parser or self._schema.parser).for_file(columns), np.empty((len(cells), len(columns)))
+            for at, (column, field) in enumerate(zip(columns, self._schema.features, strict=True)):
+                values[:, at] = parser.values(column, field)
+            return Features(values, self._schema.encoder)
         return Texts([column.text for column in columns], self.pretrained.tokenizer, self._max_length)
 
     @property
@@ -270,16 +320,22 @@ class Table(Splitting, Data):
     # What the engine and the tools ask
 
     def facts(self) -> dict[str, Any]:
-        target = self._schema.target
-        facts: dict[str, Any] = {"output_size": len(target.categories), "class_names": target.categories}
-        if not self._schema.has_classes:
-            facts = {"output_size": 1, "target_scaling": (target.mean, target.scale)}
+        facts = self._schema.facts()
         if self.text is not None:
             return facts | {
                 "auto_class": "AutoModelForSequenceClassification",
                 "longest_text": self._max_length,
             }
-        return facts | {"input_size": sum(field.width for field in self._schema.features)}
+        encoder = self._schema.encoder
+        return facts | {"input_size": encoder.width, "input_quantiles": encoder.quantiles()}
+
+    def usual_epochs(self) -> int:
+        """A small table needs many passes to get enough steps, and a large one has them after a few."""
+        return int(np.clip(40 * (10_000 / len(self._splits["train"].chosen)) ** 0.5, 5, 40))
+
+    def baseline(self, split: str) -> Baseline:
+        training, scored = (rows.targets[rows.chosen] for rows in (self._splits["train"], self._splits[split]))
+        return baseline_of(training, scored, self._schema.facts())
 
     def checksums(self) -> dict[str, str]:
         return self._checksums
@@ -294,12 +350,17 @@ class Table(Splitting, Data):
         rows = self._splits[split]
         if split != "train":
             order = Order(len(rows.targets), rows.chosen, HELD_OUT_SEED)
-            return RowStream(rows, order, self.eval_batch_size or self.batch_size, shard)
+            return RowStream(rows, order, self._scoring_batch_size, shard)
         labels = rows.targets if self._schema.has_classes else None
         order = self._training_order(
             len(rows.targets), rows.chosen, lambda: labels, self._weights, derive_seed(seed, split)
         )
-        return RowStream(rows, order, self.batch_size, shard)
+        fitting_size = int(np.clip(len(rows.chosen) // 32, 16, _USUAL_BATCH))
+        return RowStream(rows, order, self.batch_size or fitting_size, shard)
+
+    @property
+    def _scoring_batch_size(self) -> int:
+        return self.eval_batch_size or self.batch_size or _USUAL_BATCH
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -326,32 +387,27 @@ class Table(Splitting, Data):
         if split not in self._splits and (path := self._folder / f"{split}.parquet").exists():
             cells = TableFile(path).read()
             numbers = cells.columns[key_of(_ROW)].to_numpy()
-            self._splits[split] = Rows(self._inputs(cells), *self._schema.targets(cells), numbers)
+            self._splits[split] = Rows(self._inputs(cells), *self._schema.targets_in(cells), numbers)
         return split in self._splits
 
     def would_read(self, path: Path) -> bool:
         return self.path is not None and would_be_found(path, Path(self.path), self.files)
 
-    def unlabelled(self, path: Path, encoding: str | None, decimal: str | None) -> Iterator[Unlabelled]:
-        if not path.is_file():
-            raise UsageError(f"This run predicts the rows of a table, and {path} is not a file.")
-        file = TableFile(
-            path, self._input_names, listed(self.columns), encoding or self.encoding, "--encoding"
-        )
-        unseen, size = Counter[str](), self.eval_batch_size or self.batch_size
-        parser = self._schema.parser  # data.decimal spoke of the run's own files
-        parser = replace(parser, decimal=decimal or parser.decimal, is_decimal_stated=decimal is not None)
-        for cells in file.parts():
-            inputs = self._inputs(cells, parser)
-            unseen.update(inputs.unseen if isinstance(inputs, Features) else {})
-            shown = {cells.names[key]: column.to_pylist() for key, column in cells.columns.items()}
-            for start in range(0, len(cells), size):
-                rows = np.arange(start, min(start + size, len(cells)))
-                yield Unlabelled(
-                    inputs[rows], {name: column[start : start + size] for name, column in shown.items()}
-                )
-        for name, count in unseen.items():
-            log.warning("In '%s', %s rows have a category that the run does not know.", name, f"{count:,}")
+    def unlabelled(self, path: Path, flags: Mapping[str, Any]) -> Iterator[Unlabelled]:
+        rows = NewRows(self._file(path, self._input_names), self._schema, self._inputs, flags)
+        return rows.batches(self._scoring_batch_size)
+
+    def intake(self) -> Intake:
+        from steadytrain.data.table.exporting import intake_of
+
+        if self.text is not None:
+            raise UsageError("A model that reads text needs its tokenizer. Export it with --format hf.")
+        copies = [path for split in self.splits if (path := self._folder / f"{split}.parquet").exists()]
+        source = TableFile(copies[0]) if copies else self._file(find_tables(self.path, self.files)["train"][0], self._input_names)
+        cells = next(source.parts())
+        features, rows = self._inputs(cells), np.arange(min(len(cells), _EXAMPLES))
+        assert isinstance(features, Features)
+        return intake_of(self._schema, self._parser.columns(cells, self._input_names, ""), features, rows, self.encoding)
 
 
 def _copy(cells: Cells, rows: np.ndarray) -> Any:

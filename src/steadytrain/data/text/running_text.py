@@ -16,7 +16,7 @@ from steadytrain.contracts import BatchStream, Shard
 from steadytrain.data.download import download
 from steadytrain.data.locating import existing, file_checksums, find_splits, named_outright
 from steadytrain.data.text.corpus import Corpus
-from steadytrain.data.text.reading import is_json_lines, lines, read_documents, read_text
+from steadytrain.data.text.reading import is_json_lines, lines, read_documents, read_text, refuse_json
 from steadytrain.data.text.token_files import Source, tokenise
 from steadytrain.data.text.tokenizers import DOCUMENT_END, Tokenizer
 from steadytrain.data.text.windows import ContiguousWindows, ShuffledWindows
@@ -149,8 +149,9 @@ class Text(RunningText):
             log.warning(
                 "Data: this run reads the braces and keys of its JSON Lines too, as it began. A new run would not."
             )
-        if self.text_field is None and ".json" in self._files["train"].suffixes:
-            log.warning("Data: a .json file is read as plain text. If it is JSON Lines, set data.text_field.")
+        if not self._reads_braces:
+            for path in self._files.values():
+                refuse_json(path, self.encoding, self._field_of(path))
         return checksums
 
     def _field_of(self, path: Path) -> str | None:
