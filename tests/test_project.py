@@ -9,7 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 import pytest
@@ -139,12 +139,16 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["trust.md", "resuming.md", "data.md", "sweeps.md"])
+@pytest.mark.parametrize(
+    "page", ["trust.md", "resuming.md", "data.md", "sweeps.md", "images.md", "tables.md evaluation.md"]
+)
 def test_a_pages_example_says_what_its_comments_quote(page):
-    for block in (text for language, text in doc_blocks(page) if language == "python"):
-        file_named_in(block).write_text(block)
+    for language, block in chain(*map(doc_blocks, page.split())):
+        if language == "python" and block.startswith("# "):
+            file_named_in(block).write_text(block)
     # The range test diverges on purpose, and has a test of its own.
-    for words, quoted in takewhile(lambda line: "policy.exponential" not in line[0], doc_commands(page)):
+    commands = chain(*map(doc_commands, page.split()))
+    for words, quoted in takewhile(lambda line: "policy.exponential" not in line[0], commands):
         assert quoted in shell(f"PATH={sysconfig.get_path('scripts')}:$PATH; {words} 2>&1"), words
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
@@ -46,6 +47,9 @@ from steadytrain.runs.storage import read_manifest, scored_weights
 from steadytrain.state.first_values import FirstValues
 from steadytrain.state.loans import noting_changes, take_back
 from steadytrain.state.snapshot import Snapshot
+from steadytrain.tools import standalone
+from steadytrain.tools.answers import as_trained, in_own_units
+from steadytrain.tools.destination import Destination
 from steadytrain.tools.saved_run import SavedRun
 
 
@@ -96,10 +100,30 @@ class Run:
         shared["model"] = scored_weights(state["shared"])
         return _Loaded(saved, {**state, "shared": shared}, read_manifest(checkpoint.path)["attributes"])
 
-    @property
+    @cached_property
     def model(self) -> nn.Module:
-        """In eval mode, with the weights that validation scored: the averages, where there are any."""
-        return self._loaded.saved.model
+        """In eval mode, with the weights that validation scored: the averages, where there are any.
+
+        A regression's predicts the target in its own units.
+        """
+        return in_own_units(self._loaded.saved.model, self._loaded.saved.task)
+
+    def export(self, path: Path | str) -> None:
+        """Writes `model` to an .onnx or .pt2 file, as `steadytrain export` does."""
+        if (ending := Path(path).suffix) not in standalone.ENDINGS:
+            raise UsageError(
+                f"{path} must end in .onnx or .pt2. For the weights alone, save run.model.state_dict()."
+            )
+        output, saved = Destination(Path(path), [self._folder]), self._loaded.saved
+        device = next(saved.model.parameters()).device
+        with borrowed_process(), modes.evaluating(saved.model):
+            try:
+                saved.move_to(torch.device("cpu"))
+                content = standalone.exported(saved, ending)
+            finally:
+                saved.move_to(device)
+        with output.open() as file:
+            file.write(content)
 
     def evaluate(self, split: str = "valid") -> dict[str, float]:
         """Scores the checkpoint on "valid", "test" or "valid_NAME", whatever has been done to `model` since."""
@@ -159,7 +183,7 @@ def fit(
 ) -> Run:
     """Trains as src/train.py does with these overrides. Each object that is given takes the place of the config's."""
     objects = live.by_key(
-        model=model,
+        model=as_trained(model),
         train=train,
         valid=valid,
         test=test,
@@ -180,7 +204,7 @@ def fit(
         conf=ROOT / "conf",
         trains_in_folder=arguments.is_on("hydra.job.chdir") if arguments.value("hydra.job.chdir") else None,
     )
-    first_values = FirstValues(model)
+    first_values = FirstValues(objects.get("model"))
     with borrowed_process():
         arguments.check_files(ROOT / "conf")
         saved_keys = arguments.start_from_saved_config() or ()
@@ -215,7 +239,13 @@ def load(
 ) -> Run:
     """`checkpoint` is "best", "last" or a step; by default the best, if there is one."""
     objects = live.by_key(
-        model=model, train=train, valid=valid, test=test, valid_sets=valid_sets, held_out=held_out, task=task
+        model=as_trained(model),
+        train=train,
+        valid=valid,
+        test=test,
+        valid_sets=valid_sets,
+        held_out=held_out,
+        task=task,
     )
     run = Run(path, None if checkpoint is None else str(checkpoint), objects, device, trust)
     if model is not None:

@@ -46,7 +46,9 @@ class Graph:
         nodes = [*self._nodes, helper.make_node("Identity", [result.name], [name])]
         output = helper.make_tensor_value_info(name, self.type_of(np.float64), shape)
         graph = helper.make_graph(nodes, "text", self._inputs, [output], self._constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid("ai.onnx.ml", 2)])
+        return helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid("ai.onnx.ml", 2)]
+        )
 
 
 def _operator(kind: str, is_reversed: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -88,7 +90,11 @@ class Value:
         return self.graph.op("Gather", self, np.array(indices, np.int64), axis=axis)
 
     def looked_up(self, table: Mapping[str, int], otherwise: int) -> "Value":
-        entries = {"keys_strings": list(table), "values_int64s": list(table.values()), "default_int64": otherwise}
+        entries = {
+            "keys_strings": list(table),
+            "values_int64s": list(table.values()),
+            "default_int64": otherwise,
+        }
         return self.graph.op("LabelEncoder", self, domain="ai.onnx.ml", **entries).number()
 
     def is_among(self, texts: Sequence[str]) -> "Value":

@@ -417,7 +417,7 @@ def test_init_from_a_run_in_format_2_holds_out_only_what_that_did(added):
         for key, value in steadytrain.load("old/run", trust=True).config.model.items()
         if key in ("hidden_size", "layers")
     ]
-    train(*TABLE, "data.target=kind", *model, "init_from=old/run", "trust=true", "run_dir=new")
+    train(*TABLE, "data.target=kind", "model=mlp", *model, "init_from=old/run", "trust=true", "run_dir=new")
     old, new = (
         pyarrow.parquet.read_table(f"{run}/data/valid.parquet").drop(["row in source"])
         for run in ("old/run", "new")

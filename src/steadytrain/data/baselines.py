@@ -12,7 +12,9 @@ from steadytrain.values import as_tag_name
 def baseline_of(training: np.ndarray, scored: np.ndarray, facts: Mapping[str, Any]) -> Baseline:
     """Takes the targets of the training rows and of a held-out split. Of several targets, a missing one is NaN."""
     if "class_names" in facts:
-        return Baseline("the commonest class", {"accuracy": float((scored == np.bincount(training).argmax()).mean())})
+        return Baseline(
+            "the commonest class", {"accuracy": float((scored == np.bincount(training).argmax()).mean())}
+        )
     means = np.nanmean(training, 0, np.float64)
     if "label_names" in facts:
         is_right = (scored == (means > 0.5))[~np.isnan(scored)]

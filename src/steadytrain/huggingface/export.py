@@ -1,14 +1,13 @@
 """A folder for `from_pretrained`."""
 
-import logging
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from steadytrain.errors import UsageError
 from steadytrain.huggingface.lora import base_checksum, tied_weights
 from steadytrain.huggingface.source import Source, quietly
-
-log = logging.getLogger(__name__)
 
 
 def write_pretrained(
@@ -24,10 +23,10 @@ def write_pretrained(
         raise UsageError(
             f"This run's weights differ from those of {source.facts['name']} in more than the adapter. Add --merge."
         )
-    if "target_scaling" in facts:
-        mean, scale = facts["target_scaling"]
-        model.config.update({"target_mean": mean, "target_scale": scale})
-        log.warning("The model predicts a standardised target: multiply by %r, and add %r.", scale, mean)
+    if facts["target_scaling"]:
+        _give_own_units(model, *map(torch.tensor, facts["target_scaling"]))
+    if "label_names" in facts:
+        model.config.problem_type = "multi_label_classification"  # so that a pipeline takes sigmoids
     if source and "longest_text" in facts:
         source.cut_texts_at(facts["longest_text"])
     with quietly():
@@ -40,6 +39,27 @@ def write_pretrained(
         if source:
             source.save_preprocessing(folder)
     return "adapter" if has_adapter and not merge else "model"
+
+
+@torch.no_grad()
+def _give_own_units(model: Any, mean: torch.Tensor, scale: torch.Tensor) -> None:
+    """Builds the target's scaling into the output layer, since nothing else of it would reach `from_pretrained`."""
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        and layer.out_features == mean.numel()
+        and "original_module" not in name
+    ]
+    layer = layers[-1]
+    if layer.bias is None:
+        raise UsageError(
+            "This model's output layer has no bias, so no folder for from_pretrained can give the target in its own "
+            "units. Use `steadytrain predict`, or `steadytrain.load(RUN).model`."
+        )
+    layer.weight.mul_(scale.view(-1, 1))
+    layer.bias.mul_(scale).add_(mean)
+    model.config.update({"problem_type": "regression", "in_own_units": True})
 
 
 def _check_mergeable(model: Any) -> None:

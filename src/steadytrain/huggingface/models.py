@@ -28,17 +28,22 @@ def pretrained_model(
     auto_class: str | None = None,
     output_size: int | None = None,
     class_names: Sequence[str] | None = None,
+    label_names: Sequence[str] | None = None,
 ) -> nn.Module:
     """transformers' own model, or peft's. conf/model/hf.yaml has the settings; the run gives the rest."""
     source = pretrained or Source(name, revision, None, classifies=False)
     head = source.facts["head"] = source.facts.get("head") or head or auto_class or _usual_head(source)
+    class_names = class_names or label_names
     kind, former_classes = _class_of(head, source), list(source.config.id2label.values())
     settings = _configured(source, config or {}, output_size if head in _CLASSIFIERS else None, class_names)
     if source.is_saved:
         model = _empty(source, kind, settings, getattr(torch, dtype))
     else:
         is_renamed = bool(class_names) and _folded(former_classes) != _folded(settings.id2label.values())
-        model = _loaded(source, kind, settings, getattr(torch, dtype), with_new_head=is_renamed)
+        is_scaled = vars(settings).pop(
+            "in_own_units", False
+        )  # an export's, whereas training standardises the target
+        model = _loaded(source, kind, settings, getattr(torch, dtype), with_new_head=is_renamed or is_scaled)
     if source.changed_image_size and not source.is_saved:
         _try_image_size(model, source.changed_image_size)
     source.configs = [model.config, *([model.generation_config] if model.can_generate() else [])]

@@ -173,7 +173,9 @@ class Source:
         """Puts a processor that stretches in the place of one that may crop. The run and its export then keep that one."""
         kept = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
         settings = {name: getattr(self.image_processor, name, None) for name in kept}
-        self.image_processor = transformers().ViTImageProcessorPil(size={"height": size, "width": size}, **settings)
+        self.image_processor = transformers().ViTImageProcessorPil(
+            size={"height": size, "width": size}, **settings
+        )
 
     def pixel_values(self, image: Any) -> Tensor:
         return self.image_processor(image, return_tensors="pt")["pixel_values"][0]

@@ -39,14 +39,19 @@ class Tabular(nn.Module):
             raise UsageError(f"model.{missing} cannot be read off this data. Set it.")
         quantiles = input_quantiles or [(-3, -1.15, -0.67, -0.32, 0, 0.32, 0.67, 1.15, 3)] * input_size
         self.dropout, self.output_size = dropout, output_size
-        numbers, flags = ([at for at, some in enumerate(quantiles) if bool(some) == kind] for kind in (True, False))
+        numbers, flags = (
+            [at for at, some in enumerate(quantiles) if bool(some) == kind] for kind in (True, False)
+        )
         size = max(1, min(embedding_size, _MOST_EMBEDDED // max(1, len(numbers))))
         self.numbers = _PiecewiseLinear(numbers, [quantiles[at] for at in numbers], size) if numbers else None
         self.flags = _Flags(flags) if flags else None
 
         # The parameters that are no hidden matrices are embeddings, which is how Muon tells them apart.
         flag_width = min(len(flags), _MOST_FLAGS)
-        first_scales = [torch.randn(members, len(numbers)).repeat_interleave(size, 1), torch.randn(members, flag_width)]
+        first_scales = [
+            torch.randn(members, len(numbers)).repeat_interleave(size, 1),
+            torch.randn(members, flag_width),
+        ]
         self.scales = nn.Embedding.from_pretrained(torch.cat(first_scales, 1), freeze=False)
         widths = [len(numbers) * size + flag_width, *[hidden_size] * layers]
         self.hidden = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
@@ -89,12 +94,16 @@ class _PiecewiseLinear(nn.Module):
         self.register_buffer("starts", edges[:, :-1].clone())
         self.register_buffer("steepness", torch.where(widths > 1e-6, 1 / widths, 0))
         self.register_buffer("means", (1 - (torch.arange(bins) + 0.5) / counts) * (self.steepness > 0))
-        self.slopes = nn.Embedding.from_pretrained(torch.empty(len(places), size).uniform_(-1, 1), freeze=False)
+        self.slopes = nn.Embedding.from_pretrained(
+            torch.empty(len(places), size).uniform_(-1, 1), freeze=False
+        )
         self.bends = nn.Embedding.from_pretrained(torch.zeros(len(places), bins * size), freeze=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
         numbers = inputs.index_select(1, self.places)[:, :, None]
-        filled = ((numbers - self.starts) * self.steepness).clamp(0, 1) - self.means  # how far each bin is passed
+        filled = ((numbers - self.starts) * self.steepness).clamp(
+            0, 1
+        ) - self.means  # how far each bin is passed
         bends = torch.einsum("bnq,nqe->bne", filled, self.bends.weight.view(*self.starts.shape, -1))
         return (numbers * self.slopes.weight + _BEND * bends).flatten(1)
 

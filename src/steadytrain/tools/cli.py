@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         "watch": "evaluate checkpoints as they appear, beside a live run",
         "generate": "sample from a language model, or translate",
         "predict": "write a CSV row for each row of a table, or each image in a folder",
-        "export": "write a checkpoint's weights as .pt or .safetensors, or a folder for from_pretrained",
+        "export": "write a model that stands alone as .onnx or .pt2, its weights as .pt or .safetensors, or a folder for from_pretrained",
         "report": "write one page of charts for any runs and sweeps, and print a summary",
         "verify": "rerun a run, and compare every logged value and the weights",
         "diff": "show how two runs differ, and the first step at which their metrics part",
@@ -141,6 +141,23 @@ def _parser() -> argparse.ArgumentParser:
     option("predict", "--output", type=Path, metavar="FILE", help="default: standard output")
     option("predict", "--encoding", help="of the table; default: the run's data.encoding")
     option("predict", "--decimal", choices=("point", "comma"), help="where the table's cells leave it open")
+    option("predict", "--date-format", metavar="FORMAT", help="as for strptime; default: as the cells show")
+    option(
+        "predict",
+        "--missing",
+        action="append",
+        metavar="TEXT",
+        help="a further spelling of a missing value; repeat it for more",
+    )
+    option("predict", "--sheet", help="of a workbook; default: the only one that has the model's columns")
+    option(
+        "predict",
+        "--columns",
+        action="append",
+        metavar="NAME",
+        help="once for each column of a file without a header",
+    )
+    option("predict", "--allow-empty", action="store_true", help="predict though a column has no values")
     option("export", "file", type=Path, help="or a folder, for --format hf")
     option("export", "--format", choices=("hf",), help="default: by the file's ending")
     option("export", "--merge", action="store_true", help="add a LoRA adapter into the weights")

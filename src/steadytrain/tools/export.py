@@ -1,18 +1,21 @@
-"""`steadytrain export`. For a file it builds nothing, so it needs none of the run's code."""
+"""`steadytrain export`. For a file of weights it builds nothing, so that needs none of the run's code."""
 
 import logging
 from argparse import Namespace
+from pathlib import Path
 
 import torch
 
-from steadytrain.app.weights import choose_checkpoint, read_weights
+from steadytrain.app.weights import Weights, choose_checkpoint, read_weights
 from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError, import_extra
 from steadytrain.runs import RunFolder
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.snapshots import identity
+from steadytrain.tools import standalone
 from steadytrain.tools.destination import Destination
+from steadytrain.tools.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -21,20 +24,38 @@ def main(options: Namespace) -> None:
     path, folder = options.file.absolute(), RunFolder.existing(options.run, options.trust)
     if options.merge and options.format != "hf":
         raise UsageError("--merge needs --format hf.")
-    if options.format != "hf" and path.suffix not in (".pt", ".pth", ".safetensors"):
-        raise UsageError(f"{options.file} must end in .pt or .safetensors. For a folder, add --format hf.")
+    if options.format != "hf" and path.suffix not in (".pt", ".pth", ".safetensors", *standalone.ENDINGS):
+        raise UsageError(
+            f"{options.file} must end in .onnx, .pt2, .pt or .safetensors. For a folder, add --format hf."
+        )
     output = Destination(options.file, [folder])
-    checkpoint, what = choose_checkpoint(folder, options.checkpoint), "weights"
+    checkpoint = choose_checkpoint(folder, options.checkpoint)
     if options.format == "hf":
         what = _write_folder(output, checkpoint, options)
-    else:
-        weights = read_weights(checkpoint, options.weights)
+    elif path.suffix in standalone.ENDINGS:
+        run = SavedRun(options.run, "cpu", trust=options.trust)
+        run.load(checkpoint, options.weights)
+        what, content = "model", standalone.exported(run, path.suffix)
         with output.open() as file:
-            if path.suffix == ".safetensors":
-                file.write(_as_safetensors(weights))
-            else:
-                torch.save(weights, file)
+            file.write(content)
+    else:
+        what = _write_weights(output, path, checkpoint, options.weights)
     log.info("Wrote the %s of step %d to %s", what, checkpoint.step, options.file)
+    if what == "weights" and (folder.data / "table.json").exists():
+        log.info(
+            "They take encoded rows, and a regression's give standardised targets, as init_from expects. "
+            "For a model from the table's cells to its answers, export to .onnx or .pt2."
+        )
+
+
+def _write_weights(output: Destination, path: Path, checkpoint: Checkpoint, which: Weights) -> str:
+    weights = read_weights(checkpoint, which)
+    with output.open() as file:
+        if path.suffix == ".safetensors":
+            file.write(_as_safetensors(weights))
+        else:
+            torch.save(weights, file)
+    return "weights"
 
 
 def _as_safetensors(weights: State) -> bytes:
@@ -59,7 +80,6 @@ def _as_safetensors(weights: State) -> bytes:
 
 def _write_folder(output: Destination, checkpoint: Checkpoint, options: Namespace) -> str:
     from steadytrain.huggingface.export import write_pretrained
-    from steadytrain.tools.saved_run import SavedRun
 
     # transformers would load an adapter that an earlier export had left beside a whole model.
     if options.file.exists() and not (options.file.is_dir() and not any(options.file.iterdir())):
@@ -69,6 +89,5 @@ def _write_folder(output: Destination, checkpoint: Checkpoint, options: Namespac
         raise UsageError(f"--format hf needs a model of transformers', not {type(run.model).__name__}.")
     run.load(checkpoint, options.weights)
     with output.new_folder() as folder:
-        return write_pretrained(
-            run.model, run.pretrained.get("pretrained"), run.data.facts(), folder, options.merge
-        )
+        facts = run.data.facts() | {"target_scaling": getattr(run.task, "target_scaling", None)}
+        return write_pretrained(run.model, run.pretrained.get("pretrained"), facts, folder, options.merge)

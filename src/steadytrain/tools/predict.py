@@ -9,23 +9,22 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 import torch
-from torch import Tensor
 
 from steadytrain.app.weights import choose_checkpoint
-from steadytrain.boundary.outputs import logits_of
 from steadytrain.data.locating import existing
 from steadytrain.data.predicting import Predictable
 from steadytrain.errors import UsageError
 from steadytrain.runs import RunFolder
 from steadytrain.spreadsheets import write_rows
-from steadytrain.tasks import Regression
 from steadytrain.tensors import to_device
+from steadytrain.tools.answers import Answers
 from steadytrain.tools.destination import Destination
 from steadytrain.tools.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
 _OTHER_FORMATS = (".parquet", ".tsv", ".xlsx", ".json", ".jsonl", ".gz")
+_READING_FLAGS = ("encoding", "sheet", "columns", "decimal", "date_format", "missing", "allow_empty")
 
 
 def main(options: Namespace) -> None:
@@ -35,7 +34,6 @@ def main(options: Namespace) -> None:
     if options.output and options.output.suffix.lower() in _OTHER_FORMATS:
         raise UsageError(f"predict writes CSV, so --output cannot end in {options.output.suffix}.")
     run = SavedRun(options.run, options.device, options.threads, options.trust)
-    classes, count = run.data.facts().get("class_names"), 0
     if not isinstance(run.data, Predictable):
         raise UsageError(
             "predict needs a run on data=table or data=image_folder. For text, use generate; otherwise steadytrain.load."
@@ -46,15 +44,16 @@ def main(options: Namespace) -> None:
             "Nothing was written. Choose another folder."
         )
     run.load(checkpoint := choose_checkpoint(run.folder, options.checkpoint), options.weights)
-    added = ["prediction", *(f"probability_{name}" for name in classes or ())]
+    answers, count = Answers(run), 0
+    added = _added_columns(answers)
+    flags = {name: value for name in _READING_FLAGS if (value := getattr(options, name))}
     with _opened(output) as file:
-        for inputs, cells in run.data.unlabelled(source, options.encoding, options.decimal):
+        for inputs, cells in run.data.unlabelled(source, flags):
             if not count:
                 write_rows(file, [[*(_renamed(name, added) for name in cells), *added]])
-            answers = _answers(run, _outputs(run, inputs), classes)
-            rows = zip(*cells.values(), answers, strict=True)
+            rows = list(zip(*cells.values(), _added_cells(run, answers, inputs), strict=True))
             write_rows(file, ([*repeated, *answer] for *repeated, answer in rows))
-            count += len(answers)
+            count += len(rows)
     log.info("Predicted %s rows with the weights of step %d.", f"{count:,}", checkpoint.step)
 
 
@@ -67,29 +66,30 @@ def _opened(output: Destination | None) -> Iterator[TextIO]:
             yield text
 
 
+def _added_columns(answers: Answers) -> list[str]:
+    predictions = [f"prediction_{name}" for name in answers.names if answers.kind != "classes"] or [
+        "prediction"
+    ]
+    return predictions + [
+        f"probability_{name}" for name in answers.names if answers.kind in ("classes", "labels")
+    ]
+
+
 @torch.no_grad()
-def _outputs(run: SavedRun, inputs: Any) -> Tensor:
+def _added_cells(run: SavedRun, answers: Answers, inputs: Any) -> Iterator[list[Any]]:
     inputs = to_device(inputs, next(run.model.parameters()).device)
     with run.rounding(), run.autocast():
-        return logits_of(run.model(**inputs) if isinstance(inputs, dict) else run.model(inputs))
-
-
-def _answers(run: SavedRun, outputs: Any, classes: Sequence[str] | None) -> list[list[Any]]:
-    """For each row, the prediction and then the probabilities."""
-    width = len(classes) if classes else 1
-    if not isinstance(outputs, Tensor) or outputs.numel() != width * len(outputs):
-        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
-        raise UsageError(
-            f"predict needs {width} numbers from the model for each row, and it returns {found}."
-        )
-    outputs = outputs.reshape(-1, width).float().cpu()
-    if not classes:
-        values = run.task.in_own_units(outputs) if isinstance(run.task, Regression) else outputs
-        return [[f"{value:.8g}"] for (value,) in values.tolist()]
-    rows = zip(outputs.argmax(1).tolist(), outputs.softmax(1).tolist(), strict=True)
-    return [
-        [classes[likeliest], *(f"{one:.6g}" for one in probabilities)] for likeliest, probabilities in rows
-    ]
+        rows = (answers(**inputs) if isinstance(inputs, dict) else answers(inputs)).tolist()
+    for row in rows:
+        if answers.kind == "classes":
+            yield [answers.names[row.index(max(row))], *(f"{probability:.6g}" for probability in row)]
+        elif answers.kind == "labels":
+            yield [
+                *(int(probability > 0.5) for probability in row),
+                *(f"{probability:.6g}" for probability in row),
+            ]
+        else:
+            yield [f"{value:.8g}" for value in row]
 
 
 def _renamed(name: str, taken: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import OmegaConf
 
 from steadytrain.app import live
@@ -175,6 +176,10 @@ class SavedRun:
             raise UsageError(
                 f"The data has changed since {self.folder.path} was trained, so its scores would not compare."
             )
+
+    def move_to(self, device: torch.device) -> None:
+        self.model.to(device)
+        self.task.to(device)
 
     def rounding(self) -> AbstractContextManager[None]:
         """The run's `trainer.tf32`."""

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +116,7 @@ def test_only_training_is_augmented_and_anew_in_each_pass():
             batch.data[0][torch.tensor(batch.samples).argsort()] for batch in (next(stream), next(stream))
         ]
 
-    for augment in (True, "flip", ["crop"]):
+    for augment in (True, "flip", ["crop"], "shift"):
         assert not torch.equal(*passes("train", augment=augment))
     assert torch.equal(*passes("train", augment=False))
     assert torch.equal(*passes("valid", augment=True))
@@ -159,3 +161,47 @@ def test_workers_change_no_result():
             f"run_dir={workers}",
         )
     assert_same_run("0", "2")
+
+
+def save_deep_colour(path, values):
+    """Pillow cannot write 16-bit colour."""
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    pixels = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = (b"IHDR" + header, b"IDAT" + pixels, b"IEND")
+    framed = (struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
+    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_sixteen_bit_files_are_scaled_by_the_bits_in_use(bits):
+    levels = np.arange(256).reshape(16, 16)
+    deep = (levels * (2**bits - 1) / 255).round().astype(np.uint16)
+    Path("p/dim").mkdir(parents=True), Path("p/bright").mkdir()
+    Image.fromarray(deep).save("p/bright/grey.tif")
+    save_deep_colour("p/bright/colour.png", np.dstack([deep] * 3))
+    Image.fromarray(np.where(levels == 255, 65535, deep // 5).astype(np.uint16)).save("p/dim/hot pixel.png")
+    batch = next(prepared("p", valid_fraction=0, augment=False).stream("train", 0, Shard()))
+    colour, grey, dim = (batch.data[0][torch.tensor(batch.samples).argsort()] + 1) * 127.5
+    for found in colour, grey:
+        np.testing.assert_allclose(found, np.stack([levels] * 3), atol=1e-3)
+    np.testing.assert_allclose(dim[0, :-1], levels[:-1] / 5, atol=1)
+
+
+@pytest.mark.slow
+def test_a_wide_picture_keeps_its_sides():
+    for name, column in ("left", 0), ("right", -1):
+        Path("p", name).mkdir(parents=True)
+        pixels = np.zeros((8, 40), np.uint8)
+        pixels[:, column] = 255
+        Image.fromarray(pixels).save(f"p/{name}/0.png")
+    train(
+        "data=image_folder",
+        "data.path=p",
+        "data.valid_fraction=0",
+        "trainer.max_steps=30",
+        "checkpoint.metric=train/loss",
+        "checkpoint.every_epochs=null",
+        *COMMON,
+        "run_dir=run",
+    )
+    assert values("run", "train/loss")[-1] < 0.1

@@ -99,6 +99,16 @@ FORMS = {
     "separator at each end": text().replace("\n", ",\n"),
     "separator after rows alone": text([[*row, ""] for row in rows()]),
     "pandas' index": text([[at, *row] for at, row in enumerate(rows())], ["", *HEADER]),
+    "R's row numbers": text([[at + 1, *row] for at, row in enumerate(rows())]),
+    "R's row names, between spaces": text(
+        [[f"bird {at}", *row] for at, row in enumerate(rows())], delimiter=" "
+    ),
+    "years of two digits, now and then": text(
+        [
+            [*row[:3], f"{row[3][8:]}/{row[3][5:7]}/{row[3][at % 2 * 2 : 4]}", row[4]]
+            for at, row in enumerate(rows())
+        ]
+    ),
     "decimal commas": text(european(), delimiter=";"),
     "quoted thousands": text(changed(1, lambda cell: f"{int(cell):,}")),
     "day first": text(dated("%d/%m/%Y")),
@@ -144,21 +154,22 @@ def test_other_encodings_gzip_parquet_and_no_header():
 def test_the_values_are_those_of_a_plain_reading():
     (inputs, targets), facts = contents(prepared(text(), ignore="seen"))
     lengths, masses = (torch.tensor([float(row[at].replace("NA", "nan")) for row in rows()]) for at in (0, 1))
-    known = lengths[~lengths.isnan()]
+
+    def scaled(values):
+        lower, median, upper = values.nanquantile(torch.tensor([0.25, 0.5, 0.75]))
+        return ((values - median) / (upper - lower) * 1.349).nan_to_num()
+
     islands = [[float(row[2] == one) for one in ("Biscoé", "Dream, north", 'the "Rock"')] for row in rows()]
     expected = torch.column_stack(
         [
-            ((lengths - known.mean()) / known.std(correction=0)).nan_to_num(),
+            scaled(lengths),
             lengths.isnan(),
             torch.tensor(islands),
-            (masses - masses.mean()) / masses.std(correction=0),
+            scaled(masses),
         ]
     )
     torch.testing.assert_close(torch.tensor(inputs), expected)
-    assert (targets, facts) == (
-        [0, 1] * 20,
-        {"output_size": 2, "class_names": ["Adelie", "Gentoo"], "input_size": 6},
-    )
+    assert (targets, facts["class_names"], facts["input_size"]) == ([0, 1] * 20, ["Adelie", "Gentoo"], 6)
 
 
 def test_a_file_read_in_many_blocks_is_the_same_and_its_lines_are_counted(monkeypatch):
@@ -191,7 +202,7 @@ def test_a_file_read_in_many_blocks_is_the_same_and_its_lines_are_counted(monkey
         (text([[row[1], row[4]] for row in european()], ["mass", "species"], delimiter=";"), "data.decimal"),
         (text(changed(1, lambda cell: cell if cell < "3" else "?")), "column 'mass': '?' is not a number"),
         (text() + "1,2\n", "line 42 has 2 cells"),
-        (text([[at, *row] for at, row in enumerate(rows())]), "line 2 has 6 cells"),
+        (text([[*row, 1] for row in rows()]), "line 2 has 6 cells"),
         (
             text([row[:2] + row[3:] for row in rows()], HEADER[:2] + HEADER[3:]).replace(
                 ",Gentoo", ',"Gentoo', 1
@@ -270,7 +281,7 @@ def test_only_the_training_rows_are_fitted():
     assert data.splits == ["train", "valid"]
     assert contents(data) == contents(prepared(text()))
     (inputs,), _ = next(data.stream("valid", 0, Shard())).data
-    assert inputs[0] > 100
+    assert inputs[0] > 2
     assert inputs[2:5].tolist() == [0, 0, 0]
 
     def training_rows(table):

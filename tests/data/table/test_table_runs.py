@@ -47,7 +47,7 @@ def flowers():
 @pytest.mark.slow
 def test_predict_agrees_with_validation_without_the_source(flowers):
     train(*FLOWERS, "run_dir=run")
-    best = record("run")["best"]["step"] // 3 - 1
+    best = record("run")["best"]["step"] // 6 - 1
     Path("flowers.csv").unlink()
     shutil.move("run", "moved")
     held_out = predictions("moved", "moved/data/valid.parquet")
@@ -147,8 +147,8 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch):
 
 @pytest.mark.slow
 def test_two_processes_train_the_table_as_one_does(flowers):
-    train(*FLOWERS, "run_dir=one")
-    two_processes(*FLOWERS, "run_dir=two")
+    train(*FLOWERS, "model.dropout=0", "run_dir=one")
+    two_processes(*FLOWERS, "model.dropout=0", "run_dir=two")
     for tag in ("val/loss", "val/mcc"):
         torch.testing.assert_close(values("two", tag), values("one", tag), rtol=1e-4, atol=0)
 

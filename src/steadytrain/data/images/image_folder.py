@@ -18,7 +18,15 @@ from steadytrain.data.baselines import baseline_of
 from steadytrain.data.cut import Rows, Source
 from steadytrain.data.images.exporting import intake_of
 from steadytrain.data.images.finding import check_images, find_images, images_under, in_natural_order, warn_of
-from steadytrain.data.images.pictures import ENDINGS, WHITE, as_inputs, augmented, read_image, shifted, squared
+from steadytrain.data.images.pictures import (
+    ENDINGS,
+    WHITE,
+    as_inputs,
+    augmented,
+    read_image,
+    shifted,
+    squared,
+)
 from steadytrain.data.labels import classes_to_use
 from steadytrain.data.locating import existing
 from steadytrain.data.map_stream import Fetcher, MapStream
@@ -91,7 +99,9 @@ class ImageFolder(Splitting, Data):
         saved = vocabulary_from and vocabulary_from / "images.json"
         before: Any = read_json(saved) if saved and saved.exists() else {"classes": [], "size": usual_side}
         # Weights keep the scale that they were trained on, unless new pictures are too bright for it.
-        self._white = max(white, before.get("white", 0 if self.is_new_run or not before["classes"] else WHITE))
+        self._white = max(
+            white, before.get("white", 0 if self.is_new_run or not before["classes"] else WHITE)
+        )
         self._classes = classes_to_use(sorted(found["train"], key=in_natural_order), before["classes"])
         if self.pretrained:
             self._classes = self.pretrained.in_its_order(self._classes)
@@ -205,7 +215,9 @@ class ImageFolder(Splitting, Data):
             images.augment = [kinds] if isinstance(kinds, str) else kinds
             order = self._training_order(len(paths), rows, lambda: labels, None, seed)
             size = self.batch_size or int(np.clip(len(order) // 64, 16, _LARGEST_BATCH))
-        return MapStream(Fetcher(images, self._collate, seed, shard, split), order, size, False, self.num_workers)
+        return MapStream(
+            Fetcher(images, self._collate, seed, shard, split), order, size, False, self.num_workers
+        )
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -213,7 +225,8 @@ class ImageFolder(Splitting, Data):
             names = (str(self._paths["train"][row].relative_to(self._root)) for row in self._rows["valid"])
             write_json(folder / "valid.json", list(names))
         write_json(
-            folder / "images.json", {"classes": self._classes, "size": self._size, "white": self._white, "splits": self.splits}
+            folder / "images.json",
+            {"classes": self._classes, "size": self._size, "white": self._white, "splits": self.splits},
         )
 
     def restore(self, folder: Path) -> None:
@@ -246,7 +259,9 @@ class ImageFolder(Splitting, Data):
 
     def intake(self) -> Intake:
         if self.pretrained and self.fit == "crop":
-            raise UsageError("This run's images are cropped by the model's own processor. Export it with --format hf.")
+            raise UsageError(
+                "This run's images are cropped by the model's own processor. Export it with --format hf."
+            )
         return intake_of(
             self._size, self.fit, self._white, lambda image: np.asarray(self._square(image)), self._as_inputs
         )

@@ -80,7 +80,11 @@ def _known_formats() -> list[str]:
 
 
 def _has_deep_colour(file: Any) -> bool:
-    return file.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in file.tile) and file.format != "BMP"
+    return (
+        file.mode in ("RGB", "RGBA")
+        and any(";16" in str(tile.args) for tile in file.tile)
+        and file.format != "BMP"
+    )
 
 
 def _deep_values(file: Any, path: Path) -> np.ndarray:

@@ -43,7 +43,9 @@ def codes_of(labels: Sequence[str], categories: Sequence[str]) -> list[int]:
     sharing = Counter(map(label_key, categories))
     folded = {key: at for at, key in enumerate(map(label_key, categories)) if sharing[key] == 1}
     return [
-        exact.get(exact_key(label), MISSING_CODE if label in MISSING else folded.get(label_key(label), UNSEEN))
+        exact.get(
+            exact_key(label), MISSING_CODE if label in MISSING else folded.get(label_key(label), UNSEEN)
+        )
         for label in labels
     ]
 
@@ -66,7 +68,9 @@ def with_case_settled(name: str, counts: Counter[str], is_as_written: bool, igno
     """Returns the categories, in order. Spellings that differ in case alone are joined, kept apart, or refused."""
     groups = defaultdict[str, list[str]](list)
     for spelling, _ in counts.most_common():
-        groups[spelling.casefold() if ignores_case and len(spelling) <= 2 else label_key(spelling)].append(spelling)
+        groups[spelling.casefold() if ignores_case and len(spelling) <= 2 else label_key(spelling)].append(
+            spelling
+        )
     several = [group for key, group in groups.items() if len(group) > 1]
     doubtful = [group for group in several if label_key(group[0]) not in _WORDS_IN_ANY_CASE]
     if not ignores_case:
@@ -80,13 +84,17 @@ def with_case_settled(name: str, counts: Counter[str], is_as_written: bool, igno
                     Choice("categorical", [name], "if they are two, as genotypes are"),
                 )
     if several:
-        log.info("Data: in '%s', %r is read as %r%s.", name, *several[0][1::-1], ", and so on" * (len(several) > 1))
+        log.info(
+            "Data: in '%s', %r is read as %r%s.", name, *several[0][1::-1], ", and so on" * (len(several) > 1)
+        )
     return in_order(group[0] for group in groups.values())
 
 
 def _is_in_a_usual_case(label: str) -> bool:
     """Whether each word is in lower case, in capitals, or begins with one. AaBb is not, so there case has a meaning."""
-    return not any(re.search("[a-z][A-Z]", word) for word in re.sub(r"\b(Ma?c|i|e)(?=[A-Z])", "", label).split())
+    return not any(
+        re.search("[a-z][A-Z]", word) for word in re.sub(r"\b(Ma?c|i|e)(?=[A-Z])", "", label).split()
+    )
 
 
 def in_order(labels: Any) -> list[str]:
@@ -112,9 +120,13 @@ def class_names(columns: Sequence[Column], is_stated: bool, ignores_case: bool) 
             )
     names = with_case_settled(first.name, found[0], is_stated, ignores_case)
     for counts in found[1:]:
-        names += [label for label, code in zip(counts, codes_of(list(counts), names), strict=True) if code < 0]
+        names += [
+            label for label, code in zip(counts, codes_of(list(counts), names), strict=True) if code < 0
+        ]
     if len(names) < 2:
-        raise UsageError(f"data.target: '{first.name}' has {len(names)} different values, and classes need 2.")
+        raise UsageError(
+            f"data.target: '{first.name}' has {len(names)} different values, and classes need 2."
+        )
     if lone := [name for name in names if found[0][name] == 1]:
         log.warning("Data: only one row has the class %s. Is it a slip, or a row of totals?", some_of(lone))
     return in_order(key if (key := exact_key(name)).lstrip("-").isdecimal() else name for name in names)
@@ -125,12 +137,18 @@ def _check_count(column: Column, counts: Counter[str], is_stated: bool, is_numbe
     if is_numbers and not (is_whole or len(counts) > _MOST_NUMBERED_CLASSES or is_stated):
         is_whole = not any(re.search(r"\d[.,]\d*[1-9]", label) for label in counts)
     most = _MOST_NUMBERED_CLASSES if is_numbers else max(_MOST_NUMBERED_CLASSES, counts.total() / 3)
-    if len(counts) > MOST_CLASSES or (not is_stated and (len(counts) > most or (is_numbers and not is_whole))):
+    if len(counts) > MOST_CLASSES or (
+        not is_stated and (len(counts) > most or (is_numbers and not is_whole))
+    ):
         choices = [Choice("task", "regression", "if they are quantities")] * is_numbers
-        choices += [Choice("categorical", [column.name], "if each is a class")] * (len(counts) <= MOST_CLASSES)
+        choices += [Choice("categorical", [column.name], "if each is a class")] * (
+            len(counts) <= MOST_CLASSES
+        )
         raise Unclear(
             f"data.target: '{column.name}' has {len(counts):,} different values in {counts.total():,} rows, such as "
-            f"{some_of(list(counts)[:3])}." + f" There may be {MOST_CLASSES:,} classes." * (len(counts) > MOST_CLASSES),
+            f"{some_of(list(counts)[:3])}."
+            + f" There may be {MOST_CLASSES:,} classes."
+            * (len(counts) > MOST_CLASSES),
             *choices,
         )
 

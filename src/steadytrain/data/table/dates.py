@@ -68,5 +68,7 @@ def _times(text: Any, spelling: str) -> np.ndarray:
         text, spelling = pc.replace_substring_regex(text, ISO_PARTS, r"\1 \2|\3|\4"), "%Y-%m-%d %H:%M:%S%z"
         for empty, filler in (" [|]", " 00:00|"), ("[|][|]", "|:00|"), ("[|](Z|UTC)?$", "+0000"), ("[|]", ""):
             text = pc.replace_substring_regex(text, empty, filler)
+    else:  # to strptime a space may be none, which would make Jan 2001 the 20th, in the year 01
+        text, spelling = pc.replace_substring_regex(text, " +", "|"), spelling.replace(" ", "|")
     times = pc.strptime(text, spelling, "s", error_is_null=True)
     return times.cast(pa.timestamp("s")).to_numpy(zero_copy_only=False)

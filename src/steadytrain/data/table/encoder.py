@@ -19,12 +19,23 @@ class Encoder(nn.Module):
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__()
         *starts, self.width = accumulate((field.width for field in fields), initial=0)
-        placed = [(column, start, field) for column, (start, field) in enumerate(zip(starts, fields, strict=True))]
-        self._quantities = [(column, start, field) for column, start, field in placed if field.kind != "category"]
+        placed = [
+            (column, start, field) for column, (start, field) in enumerate(zip(starts, fields, strict=True))
+        ]
+        self._quantities = [
+            (column, start, field) for column, start, field in placed if field.kind != "category"
+        ]
         self.numbers = _Table(
             "column place mean scale low high reach",
             [
-                (column, start, field.mean, field.scale, *field.bounds, _LINEAR_WITHIN if field.quantiles else math.inf)
+                (
+                    column,
+                    start,
+                    field.mean,
+                    field.scale,
+                    *field.bounds,
+                    _LINEAR_WITHIN if field.quantiles else math.inf,
+                )
                 for column, start, field in self._quantities
             ],
         )
@@ -41,7 +52,12 @@ class Encoder(nn.Module):
         self.marks = _Table(
             "column place categories gap",
             [
-                (column, start, len(field.categories), start + field.width - 1 if field.has_gaps else self.width)
+                (
+                    column,
+                    start,
+                    len(field.categories),
+                    start + field.width - 1 if field.has_gaps else self.width,
+                )
                 for column, start, field in placed
                 if field.kind == "category" or field.has_gaps
             ],
@@ -73,10 +89,15 @@ class Encoder(nn.Module):
     def quantiles(self) -> list[list[float]]:
         """Returns those of each input. One that is only 0 or 1 has none."""
         found: list[list[float]] = [[] for _ in range(self.width)]
-        rows = [field.quantiles or [field.mean - field.scale, field.mean + field.scale] for *_, field in self._quantities]
+        rows = [
+            field.quantiles or [field.mean - field.scale, field.mean + field.scale]
+            for *_, field in self._quantities
+        ]
         if rows:
             filled = nn.utils.rnn.pad_sequence([torch.tensor(row, dtype=torch.float64) for row in rows])
-            for (_, start, field), row, scaled in zip(self._quantities, rows, self._scaled(filled).T, strict=True):
+            for (_, start, field), row, scaled in zip(
+                self._quantities, rows, self._scaled(filled).T, strict=True
+            ):
                 found[start] = scaled[: len(row)].tolist()
                 for place in range(start + 1, start + 1 + 2 * len(field.cycles)):
                     found[place] = [-math.cos(math.pi * step / 8) for step in range(9)]

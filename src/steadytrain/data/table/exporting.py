@@ -24,9 +24,12 @@ _PARTS = {"Y": r"\d{4}|\d\d", "m": "0?[1-9]|1[0-2]", "d": r"[0-3]?\d", "b": "[A-
 _PARTS |= {"y": _PARTS["Y"], "B": _PARTS["b"]} | dict.fromkeys("HIMS", r"\d\d?")
 
 
-def intake_of(schema: Schema, columns: Sequence[Column], features: Features, rows: np.ndarray, encoding: str) -> Intake:
+def intake_of(
+    schema: Schema, columns: Sequence[Column], features: Features, rows: np.ndarray, encoding: str
+) -> Intake:
     """`columns` and `features` are the same real rows, as text and as values."""
     about = {
+        "names": schema.targets[0].categories or [field.name for field in schema.targets],
         "columns": [field.name for field in schema.features],
         "kinds": [field.kind for field in schema.features],
         "categories": {field.name: field.categories for field in schema.features if field.kind == "category"},
@@ -35,13 +38,25 @@ def intake_of(schema: Schema, columns: Sequence[Column], features: Features, row
     }
     text = np.array([column.text.take(rows).to_pylist() for column in columns], object).T
     graph = partial(_reading_graph, schema, columns)
-    return Intake(schema.encoder, "cells", torch.from_numpy(features.values[rows]), 1, features[rows], about, graph, text)
+    return Intake(
+        schema.encoder,
+        "cells",
+        torch.from_numpy(features.values[rows]),
+        1,
+        features[rows],
+        about,
+        graph,
+        text,
+    )
 
 
 def _reading_graph(schema: Schema, columns: Sequence[Column]) -> Any:
     """Returns a model from (rows, columns) of strings to what the encoder takes. A cell that does not fit is an error."""
     graph, fields, parser = Graph(), schema.features, schema.parser
-    cells, missing = graph.input("cells", str, ["rows", len(fields)]), [*MISSING, *MISSING_NUMBER, *parser.missing]
+    cells, missing = (
+        graph.input("cells", str, ["rows", len(fields)]),
+        [*MISSING, *MISSING_NUMBER, *parser.missing],
+    )
     numbers = [at for at, field in enumerate(fields) if field.kind == "number"]
     parts = [_numbers(cells.take(numbers, 1), parser.decimal or "point", missing)] if numbers else []
     others = [at for at, field in enumerate(fields) if field.kind != "number"]
@@ -59,7 +74,9 @@ def _codes(text: Value, field: Field, met: Sequence[str], missing: Sequence[str]
     """ONNX cannot fold a text, so the graph lists the spellings that `predict` would take for each category."""
     spellings = {*MISSING, *met}
     for name, ending in product(field.categories, ("", ".", ".0")):
-        spellings |= {case + ending for case in (name, name.lower(), name.upper(), name.title(), name.capitalize())}
+        spellings |= {
+            case + ending for case in (name, name.lower(), name.upper(), name.title(), name.capitalize())
+        }
     ordered = sorted(spellings)
     codes = dict(zip(ordered, codes_of(ordered, field.categories), strict=True)) | dict.fromkeys(missing, -1)
     # -1 is a missing category here, and -2 an unknown one.
@@ -93,7 +110,9 @@ def _days(text: Value, field: Field, spelling: str, missing: Sequence[str]) -> V
     parts, pattern = _date_parts(text, field, spelling)
     text_or_not = "|".join([pattern, *map(re.escape, missing)])
     # Pieces that are not digits count as 0, since a missing cell has them too.
-    nothing = _checked(text, text_or_not, f"a date as {spelling}, in {field.name}").equals("\0").cast(np.float64)
+    nothing = (
+        _checked(text, text_or_not, f"a date as {spelling}, in {field.name}").equals("\0").cast(np.float64)
+    )
     year, month = parts["Y"], parts.get("m", nothing + 1)
     year = (year < 100).where(year + (((field.middle_year or 0) - year) / 100 + 0.5).floor() * 100, year)
     # A year that begins in March has its leap day last.
@@ -102,7 +121,11 @@ def _days(text: Value, field: Field, spelling: str, missing: Sequence[str]) -> V
     days = year * 365 + leap_days + ((month * 153 + 2) / 5).floor() + parts.get("d", 1) - 719_469
     if "I" in parts:
         parts["H"] = parts["I"].equals(12).where(0, parts["I"]) + parts.get("p", 0)
-    seconds = days * 86_400 + nothing + sum(parts.get(key, 0) * size for key, size in zip("HMS", (3600, 60, 1), strict=True))
+    seconds = (
+        days * 86_400
+        + nothing
+        + sum(parts.get(key, 0) * size for key, size in zip("HMS", (3600, 60, 1), strict=True))
+    )
     return is_missing.where(np.nan, seconds / 86_400)
 
 
@@ -115,7 +138,11 @@ def _date_parts(text: Value, field: Field, spelling: str) -> tuple[dict[str, Any
         year, number = _cut(text, letter + letter.lower())
         return {"Y": _digits(_cut(year, "- ")[0]), "d": (_digits(number) - 1) * days + 1}, pattern
     tokens = re.findall("%(.)([^%]*)", spelling)
-    if spelling[0] != "%" or any(key not in _PARTS for key, _ in tokens) or not all(after for _, after in tokens[:-1]):
+    if (
+        spelling[0] != "%"
+        or any(key not in _PARTS for key, _ in tokens)
+        or not all(after for _, after in tokens[:-1])
+    ):
         raise UsageError(
             f"An ONNX file cannot read the dates of '{field.name}' as {spelling}. It knows "
             f"%{' %'.join(_PARTS)}, with a separator after each. Export to .pt2, which takes days since 1970."
@@ -125,8 +152,12 @@ def _date_parts(text: Value, field: Field, spelling: str) -> tuple[dict[str, Any
     for key, after in tokens:
         piece, text = text.pieces(after, 2) if after else (text, text)
         words = months if key in "bB" else {"am": 0, "pm": 12} if key == "p" else {}
-        in_any_case = {case(word): value for word, value in words.items() for case in (str, str.title, str.upper)}
-        parts[{"y": "Y", "b": "m", "B": "m"}.get(key, key)] = piece.looked_up(in_any_case, 0) if words else _digits(piece)
+        in_any_case = {
+            case(word): value for word, value in words.items() for case in (str, str.title, str.upper)
+        }
+        parts[{"y": "Y", "b": "m", "B": "m"}.get(key, key)] = (
+            piece.looked_up(in_any_case, 0) if words else _digits(piece)
+        )
     named = {"b": "|".join(case(name) for name in months for case in (str, str.title, str.upper))}
     patterns = _PARTS | named | {"B": named["b"]}
     return parts, "".join(f"(?:{patterns[key]}){re.escape(after)}" for key, after in tokens)

@@ -36,8 +36,12 @@ class Field:
     has_gaps: bool = False  # a further input then says where a value is missing
     date_format: str | None = None
     categories: list[str] = field(default_factory=list)
-    quantiles: list[float] = field(default_factory=list)  # at even steps, from the least value to the greatest
-    cycles: list[str] = field(default_factory=list)  # of a date. Each is two further inputs, a sine and a cosine.
+    quantiles: list[float] = field(
+        default_factory=list
+    )  # at even steps, from the least value to the greatest
+    cycles: list[str] = field(
+        default_factory=list
+    )  # of a date. Each is two further inputs, a sine and a cosine.
 
     @property
     def width(self) -> int:
@@ -142,7 +146,9 @@ class Fitting:
         present = values[~np.isnan(values)]
         if not len(present):
             return _leave_out(column, "it has no values")
-        bins = max(1, min(_MOST_BINS, int(len(present) ** 0.5 / 3), _BINS_OF_ALL_COLUMNS // self.column_count))
+        bins = max(
+            1, min(_MOST_BINS, int(len(present) ** 0.5 / 3), _BINS_OF_ALL_COLUMNS // self.column_count)
+        )
         lower, field.mean, upper, *field.quantiles = np.quantile(
             present, [0.25, 0.5, 0.75, *np.linspace(0, 1, bins + 1)]
         ).tolist()
@@ -180,7 +186,9 @@ class Fitting:
         if not counts.keys() - set(MISSING):
             return None if column.name.startswith("unnamed ") else _leave_out(column, "it has no values")
         if not stated.is_categorical:
-            words = [label for label in counts if not is_number(label.replace(",", ".")) and label not in MISSING]
+            words = [
+                label for label in counts if not is_number(label.replace(",", ".")) and label not in MISSING
+            ]
             if 0 < 4 * len(words) < len(counts) and not column.is_codes():
                 is_word = np.isin(column.text.to_numpy(zero_copy_only=False), words)
                 column.refuse_cells(is_word, "is not a number, as the column's other values are.")
@@ -229,7 +237,9 @@ def describe(field: Field) -> str:
     if field.kind == "category":
         what = f"{len(field.categories):,} categories: {categories.some_of(field.categories)}"
     elif field.kind == "date":
-        what = f"dates as {field.date_format}" + "".join(f", with the time of {name}" for name in field.cycles)
+        what = f"dates as {field.date_format}" + "".join(
+            f", with the time of {name}" for name in field.cycles
+        )
     elif field.quantiles:
         what = f"numbers from {field.quantiles[0]:.6g} to {field.quantiles[-1]:.6g}, median {field.mean:.6g}"
     elif field.kind == "label":

@@ -14,7 +14,14 @@ from steadytrain.data.row_keys import chance_of_a_copy, keys_of, mixed
 from steadytrain.data.splitting import times_of_texts
 from steadytrain.data.table.categories import label_key
 from steadytrain.data.table.choices import offering, override
-from steadytrain.data.table.fields import NAMES_A_TIME, Field, Parser, moves_gradually, step_by_chance, steps_between
+from steadytrain.data.table.fields import (
+    NAMES_A_TIME,
+    Field,
+    Parser,
+    moves_gradually,
+    step_by_chance,
+    steps_between,
+)
 from steadytrain.data.table.parsing import MISSING, Column
 from steadytrain.errors import UsageError
 

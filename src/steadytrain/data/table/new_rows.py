@@ -19,7 +19,14 @@ from steadytrain.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ("encoding", "sheet", "columns", "decimal", "date_format", "missing")  # which `predict` has as flags
+_SETTINGS = (
+    "encoding",
+    "sheet",
+    "columns",
+    "decimal",
+    "date_format",
+    "missing",
+)  # which `predict` has as flags
 _TOO_MANY_GAPS = 20  # in a row, even for a column that had some in training
 
 
@@ -36,7 +43,9 @@ class NewRows:
         if not file.path.is_file():
             raise UsageError(f"This run predicts the rows of a table, and {file.path} is not a file.")
         # data.sheet and data.decimal spoke of the run's own files.
-        layout = {"sheet": None} | {key: flags[key] for key in flags.keys() & {"encoding", "sheet", "columns"}}
+        layout = {"sheet": None} | {
+            key: flags[key] for key in flags.keys() & {"encoding", "sheet", "columns"}
+        }
         self._file, self._features, self._inputs_of = replace(file, **layout), schema.features, inputs_of
         self._parser = replace(
             schema.parser,
@@ -86,7 +95,10 @@ class NewRows:
                 found = {"a category that the run does not know": column < 0}
             else:
                 low, high = field.bounds
-                found = {"a value far beyond those of training, which counts as a nearer one": (column < low) | (column > high)}
+                found = {
+                    "a value far beyond those of training, which counts as a nearer one": (column < low)
+                    | (column > high)
+                }
             if not field.has_gaps:
                 found["no value, though training always had one"] = np.isnan(column)
             self._novelties.update({(field.name, what): int(where.sum()) for what, where in found.items()})

@@ -30,7 +30,9 @@ NUMBERS = {
 }
 _AMOUNT = r"^[-+(]?[$€£¥]? ?-?\d[\d.,]*\s?[%$€£¥]?\)?$"
 _SERIAL = r"^[A-Za-z][\w./ -]*\d$"  # such as PC 17599
-_TRUTHS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1.0) | dict.fromkeys(("0", "0.0", "0,0", "false", "no"), 0.0)
+_TRUTHS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1.0) | dict.fromkeys(
+    ("0", "0.0", "0,0", "false", "no"), 0.0
+)
 _PLACEHOLDERS = 5  # more kinds of odd cells than these are no spellings of a missing value
 
 
@@ -116,7 +118,11 @@ class Column:
         """Whether its numbers are no quantities: postcodes with leading zeros, or tickets of which some have letters."""
         if self.is_typed or not self._has_digits:
             return False
-        if _any(self.text, r"^0\d\d") and _any(self.sample, r"^0\d\d") and _matches(self.sample, r"^\d+$").all():
+        if (
+            _any(self.text, r"^0\d\d")
+            and _any(self.sample, r"^0\d\d")
+            and _matches(self.sample, r"^\d+$").all()
+        ):
             return True
         if self.is_plain or not _matches(self.sample, r"^\d+$|^[A-Za-z]").all() or self.is_dates():
             return False
@@ -175,7 +181,9 @@ class Column:
         wrong = {mark: ~_matches(text, NUMBERS[mark], if_null=True) for mark in marks}
         mark = min(wrong, key=lambda one: (wrong[one].sum(), one != (usual_mark or "point")))
         if wrong[mark].any():
-            self.refuse_cells(wrong[mark], f"is not a number{f' with a decimal {mark}' if is_stated else ''}.")
+            self.refuse_cells(
+                wrong[mark], f"is not a number{f' with a decimal {mark}' if is_stated else ''}."
+            )
         is_open = usual_mark is None and not (wrong["comma"].any() or wrong["point"].any())
         if is_open and (has_mark := _matches(text, doubtful)).any():
             self.refuse(
@@ -187,7 +195,9 @@ class Column:
         text = pc.replace_substring_regex(text, f"{SPACES}|{',' if mark == 'point' else '[.]'}", "")
         return pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-").cast(pa.float64())
 
-    def days(self, stated: str | None, usual: str | None, middle_year: float | None) -> tuple[np.ndarray, str]:
+    def days(
+        self, stated: str | None, usual: str | None, middle_year: float | None
+    ) -> tuple[np.ndarray, str]:
         """Returns the days since 1970, with NaN where one is missing; and the format. `usual` is that of training."""
         text = self._present(self.text)
         is_present = ~text.is_null().to_numpy(zero_copy_only=False)
@@ -205,7 +215,9 @@ class Column:
         wrong = {one: np.isnan(days) & is_present for one, days in found.items()}
         best, *others = sorted(found, key=lambda one: wrong[one].sum())
         if wrong[best].any():
-            other_format = Choice("date_format", "FORMAT", "with FORMAT as for strptime, if all are spelt alike")
+            other_format = Choice(
+                "date_format", "FORMAT", "with FORMAT as for strptime, if all are spelt alike"
+            )
             self.refuse_cells(wrong[best], f"is not a date as {best}.", other_format)
         for other in others if best != usual or dates.has_year_first(usual) else ():
             if not wrong[other].any() and (differs := (found[other] != found[best]) & is_present).any():
@@ -248,17 +260,3 @@ def _any(text: Any, pattern: str) -> bool:
 @cache
 def _array_of(*texts: str) -> Any:
     return pa.array(texts)
-
-
-def _days(text: Any, spelling: str) -> np.ndarray:
-    """NaN for a cell that is missing or does not fit."""
-    if spelling != ISO:
-        times = pc.strptime(text, spelling, "s", error_is_null=True)
-    else:
-        # Filled out to one form: a midnight where there is no time, and UTC where there is no zone.
-        parts = r"^(\d{4}-\d\d-\d\d)[ T]?(\d\d:\d\d)?(:\d\d)?(?:\.\d+)? ?(Z|UTC|[-+]\d\d:?\d\d)?$"
-        text = pc.replace_substring_regex(text, parts, r"\1 \2|\3|\4")
-        for empty, filler in (" [|]", " 00:00|"), ("[|][|]", "|:00|"), ("[|](Z|UTC)?$", "+0000"), ("[|]", ""):
-            text = pc.replace_substring_regex(text, empty, filler)
-        times = pc.strptime(text, "%Y-%m-%d %H:%M:%S%z", "s", error_is_null=True)
-    return times.cast(pa.int64()).to_numpy(zero_copy_only=False) / 86_400

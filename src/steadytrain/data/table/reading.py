@@ -30,7 +30,16 @@ from steadytrain.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data", ".train", ".valid", ".test")  # UCI ships NAME.data and NAME.test
+_DELIMITED = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".txt",
+    ".data",
+    ".train",
+    ".valid",
+    ".test",
+)  # UCI ships NAME.data and NAME.test
 _ENDINGS = (*_DELIMITED, ".parquet", ".pq", *records.WORKBOOKS, *records.JSON)
 _PARQUET_ROWS = 2**14
 _BLOCK_BYTES_PER_COLUMN = 2**11  # each block costs a few calls for each column, however few rows it has
@@ -55,7 +64,9 @@ def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, 
     if "train" not in found:
         taken = {one for paths in found.values() for one in paths}
         others = [one for one in visible_files(folder) if _is_table(one) and one not in taken]
-        found["train"] = others = [one for one in others if one.suffix.lower() not in (".txt", ".json")] or others
+        found["train"] = others = [
+            one for one in others if one.suffix.lower() not in (".txt", ".json")
+        ] or others
         if len(others) != 1:
             listed = f" It has {', '.join(one.name for one in others[:8])}." if others else ""
             raise UsageError(
@@ -68,7 +79,9 @@ def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, 
             )
     used = {path for paths in found.values() for path in paths}
     if unused := [path.name for path in visible_files(folder) if _is_table(path) and path not in used]:
-        log.info("Data: not used, since no split is named in them or in data.files: %s", ", ".join(unused[:8]))
+        log.info(
+            "Data: not used, since no split is named in them or in data.files: %s", ", ".join(unused[:8])
+        )
     return found
 
 
@@ -141,7 +154,9 @@ class TableFile:
         elif start != b"PAR1" and not _ends_in(self.path, records.JSON):
             yield from self._delimited()
         elif self.columns and not self.wanted:
-            raise UsageError(f"data.columns is for a file without a header, and {self.path} names its columns.")
+            raise UsageError(
+                f"data.columns is for a file without a header, and {self.path} names its columns."
+            )
         elif start == b"PAR1":
             yield from self._parquet()
         else:

@@ -23,7 +23,9 @@ _ROWS_LOOKED_AT = 200  # for the header
 Read = tuple[list[str], list[Any], Callable[[int], str]]
 
 
-def read_workbook(path: Path, wanted: Sequence[str], columns: Sequence[str] | None, sheet: str | None) -> Read:
+def read_workbook(
+    path: Path, wanted: Sequence[str], columns: Sequence[str] | None, sheet: str | None
+) -> Read:
     """Reads the sheet of that name, or else the only one whose header has any of `wanted`."""
     sheets = _sheets_of(path, sheet)
     starts = {name: _start_of(rows, wanted, columns) for name, rows in sheets.items()}
@@ -70,7 +72,9 @@ def _sheets_of(path: Path, chosen: str | None) -> dict[str, list[tuple[int, list
     }
 
 
-def _start_of(rows: list[tuple[int, list[Any]]], wanted: Sequence[str], columns: Sequence[str] | None) -> int | None:
+def _start_of(
+    rows: list[tuple[int, list[Any]]], wanted: Sequence[str], columns: Sequence[str] | None
+) -> int | None:
     """Returns the index of the table's first row, if the sheet has the table."""
     if columns:
         return 0 if rows and len(rows[0][1]) == len(columns) else None
@@ -93,7 +97,11 @@ def read_json(path: Path, encoding: str) -> Read:
             raise UsageError(f"{path}, {place} is not an object, as each row of a table must be.")
     if not (names := list(dict.fromkeys(chain.from_iterable(placed.values())))):
         raise UsageError(f"{path} has no rows of data.")
-    return names, [_array([row.get(name) for row in placed.values()]) for name in names], list(placed).__getitem__
+    return (
+        names,
+        [_array([row.get(name) for row in placed.values()]) for name in names],
+        list(placed).__getitem__,
+    )
 
 
 def _parsed(text: str, place: str) -> Any:

@@ -62,7 +62,9 @@ class Schema:
         lacking = (np.isnan(targets) | ((targets < 0) & self.has_classes)).all(1)
         if lacking.any():
             count, first = f"{lacking.sum():,}", cells.place(int(lacking.argmax()))
-            log.warning("Data: %s rows without a '%s' are left out, the first at %s.", count, columns[0].name, first)
+            log.warning(
+                "Data: %s rows without a '%s' are left out, the first at %s.", count, columns[0].name, first
+            )
         if self.has_classes:
             targets = np.nan_to_num(targets, nan=-1).astype(np.int64)
         return targets if len(columns) > 1 else targets[:, 0], np.flatnonzero(~lacking)

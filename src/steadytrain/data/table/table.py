@@ -127,14 +127,21 @@ class Table(Splitting, Data):
     def _with_targets(self, tables: dict[str, Cells], features: list[Column], saved: Schema | None) -> Schema:
         targets = self._named(tables["train"], "target")
         kind: Any = "number" if self.target_kind == "number" else "label" if targets[1:] else "category"
-        schema = Schema(self._parser.for_file([*features, *targets]), [Field(one.name, kind) for one in targets])
+        schema = Schema(
+            self._parser.for_file([*features, *targets]), [Field(one.name, kind) for one in targets]
+        )
         if schema.has_classes:
-            stated, columns = self._stated(targets[0]), [self._named(one, "target")[0] for one in tables.values()]
+            stated, columns = (
+                self._stated(targets[0]),
+                [self._named(one, "target")[0] for one in tables.values()],
+            )
             classes = categories.class_names(columns, stated.is_categorical, stated.ignores_case)
             trained = saved.targets[0].categories if saved and schema.has_targets_of(saved) else []
             are_distinct = len(set(map(categories.label_key, classes))) == len(classes)
             classes = classes_to_use(classes, trained, categories.label_key if are_distinct else str)
-            schema.targets[0].categories = self.pretrained.in_its_order(classes) if self.pretrained else classes
+            schema.targets[0].categories = (
+                self.pretrained.in_its_order(classes) if self.pretrained else classes
+            )
         return schema
 
     @contextmanager
@@ -176,8 +183,12 @@ class Table(Splitting, Data):
             raise UsageError("data.weights needs data.sampler=weighted.")
         if self.group and key_of(self.group) in targets:
             raise UsageError("data.group names the target, so no held-out class would have been trained on.")
-        if given := [name for name in (*listed(self.features), *listed(self.text)) if key_of(name) in targets]:
-            raise UsageError(f"data.target: '{given[0]}' is also among the inputs, which would give the answer away.")
+        if given := [
+            name for name in (*listed(self.features), *listed(self.text)) if key_of(name) in targets
+        ]:
+            raise UsageError(
+                f"data.target: '{given[0]}' is also among the inputs, which would give the answer away."
+            )
 
     def _read(self) -> dict[str, Cells]:
         files, tables = find_tables(self.path, self.files), {}
@@ -191,7 +202,9 @@ class Table(Splitting, Data):
                 cells = joined([self._file(path, wanted).read() for path in paths])
                 for target in self._named(cells, "target"):
                     if not (len(target.sample) or target.labels()[1]):
-                        raise NoSuchColumn(f"data.target: the column '{target.name}' of {cells.path} is empty.")
+                        raise NoSuchColumn(
+                            f"data.target: the column '{target.name}' of {cells.path} is empty."
+                        )
             except NoSuchColumn:
                 if split != "test" or "test" in chosen_names(self.files):
                     raise
@@ -296,7 +309,10 @@ class Table(Splitting, Data):
         named = self._parser.columns(cells, self._input_names, "The model's inputs")
         columns = [known.get(column.key, column) for column in named]
         if self.text is None:
-            parser, values = (parser or self._schema.parser).for_file(columns), np.empty((len(cells), len(columns)))
+            parser, values = (
+                (parser or self._schema.parser).for_file(columns),
+                np.empty((len(cells), len(columns))),
+            )
             for at, (column, field) in enumerate(zip(columns, self._schema.features, strict=True)):
                 values[:, at] = parser.values(column, field)
             return Features(values, self._schema.encoder)
@@ -334,7 +350,9 @@ class Table(Splitting, Data):
         return int(np.clip(40 * (10_000 / len(self._splits["train"].chosen)) ** 0.5, 5, 40))
 
     def baseline(self, split: str) -> Baseline:
-        training, scored = (rows.targets[rows.chosen] for rows in (self._splits["train"], self._splits[split]))
+        training, scored = (
+            rows.targets[rows.chosen] for rows in (self._splits["train"], self._splits[split])
+        )
         return baseline_of(training, scored, self._schema.facts())
 
     def checksums(self) -> dict[str, str]:
@@ -403,11 +421,17 @@ class Table(Splitting, Data):
         if self.text is not None:
             raise UsageError("A model that reads text needs its tokenizer. Export it with --format hf.")
         copies = [path for split in self.splits if (path := self._folder / f"{split}.parquet").exists()]
-        source = TableFile(copies[0]) if copies else self._file(find_tables(self.path, self.files)["train"][0], self._input_names)
+        source = (
+            TableFile(copies[0])
+            if copies
+            else self._file(find_tables(self.path, self.files)["train"][0], self._input_names)
+        )
         cells = next(source.parts())
         features, rows = self._inputs(cells), np.arange(min(len(cells), _EXAMPLES))
         assert isinstance(features, Features)
-        return intake_of(self._schema, self._parser.columns(cells, self._input_names, ""), features, rows, self.encoding)
+        return intake_of(
+            self._schema, self._parser.columns(cells, self._input_names, ""), features, rows, self.encoding
+        )
 
 
 def _copy(cells: Cells, rows: np.ndarray) -> Any:
