@@ -112,6 +112,10 @@ class Arguments:
             return override
         if key_of(key) in _ONE_PATH:
             return f"{key}={quoted(value)}"
+        if key_of(key) == "data.target" and value[0] + value[-1] == "[]":
+            if re.search(r"['\"\[]", value[1:]):  # quoted by the user, or a sweep over lists
+                return override
+            return f"{key}=[{','.join(quoted(name.strip()) for name in value[1:-1].split(','))}]"
         if key_of(key) in _SWEEPABLE_PATHS or not (value.isascii() or value[0] in "[{"):
             return f"{key}={','.join(map(quoted, value.split(',') if self.is_sweep else [value]))}"
         return override

@@ -1,6 +1,6 @@
 """A network for tables, after TabM (Gorishniy, Kotelnikov and Babenko, 2025) and RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -12,11 +12,21 @@ from steadytrain.values import Count, Fraction
 
 _MOST_EMBEDDED = 512  # inputs to the first layer from all numbers together, as long as each still has one
 _MOST_FLAGS = 128  # more inputs of 0 and 1 than these are embedded to as many
+_FIT_BUDGET = 2 * 10**7  # rows times weights, for the linear model
+_FEWEST_FITTED, _MOST_FITTED = (
+    200,
+    10_000,
+)  # rows. With too many weights for the fewest, there is no linear model.
 _BEND = 0.3  # slows the embeddings' bends, so that a small table does not learn its noise first
 
 
 class Tabular(nn.Module):
-    """An ensemble of MLPs that share their hidden layers. Each member scales the inputs in its own way, and has its own head."""
+    """A fitted linear model, and an ensemble of MLPs that learns what that has missed.
+
+    The members share their hidden layers. Each scales the inputs in its own way, and has its own head.
+    """
+
+    linear: Tensor | None
 
     domain = "samples"
     is_ensemble = True  # so the shipped tasks ask for each member's output, and give each a loss of its own
@@ -26,13 +36,18 @@ class Tabular(nn.Module):
         input_size: Count | None = None,
         output_size: Count | None = None,
         input_quantiles: Sequence[Sequence[float]] | None = None,
+        training_rows: Callable[[int], tuple[Tensor, Tensor]] | None = None,
+        label_names: Sequence[str] | None = None,
         hidden_size: Count = 128,
         layers: Count = 3,
         members: Count = 8,
         embedding_size: Count = 8,
         dropout: Fraction = 0.1,
     ) -> None:
-        """A table gives `input_quantiles`, with none for an input of 0 and 1. Without them, all are taken to be standard normal."""
+        """A table gives `input_quantiles`, with none for an input of 0 and 1, and up to so many `training_rows`.
+
+        Other data's inputs are taken to be standard normal, and its linear model is zero.
+        """
         super().__init__()
         if input_size is None or output_size is None:
             missing = "input_size" if input_size is None else "output_size"
@@ -56,6 +71,25 @@ class Tabular(nn.Module):
         widths = [len(numbers) * size + flag_width, *[hidden_size] * layers]
         self.hidden = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
         self.head = nn.Linear(hidden_size, members * output_size)
+        with torch.no_grad():  # so that the first predictions are nearly the linear model's
+            self.head.weight.mul_(0.05)
+            self.head.bias.zero_()
+
+        rows = min(_MOST_FITTED, _FIT_BUDGET // (input_size * output_size))
+        self.register_buffer(
+            "linear", torch.zeros(input_size + 1, output_size) if rows >= _FEWEST_FITTED else None
+        )
+        if self.linear is not None and training_rows:
+            from steadytrain.models.linear_start import fit_linear  # SciPy is slow to import
+
+            inputs, targets = training_rows(rows)
+            # A loss of the user's may want other outputs than one for each class or target.
+            if (
+                targets[0].numel() == output_size
+                if targets.is_floating_point()
+                else targets.max() < output_size
+            ):
+                self.linear = fit_linear(inputs, targets, output_size, bool(label_names))
 
     def forward(self, inputs: Tensor, by_member: bool = False) -> Tensor:
         """Returns the members' mean; or `by_member`, (members, batch, outputs)."""
@@ -68,6 +102,8 @@ class Tabular(nn.Module):
                 values = dropout(values, self.dropout, (1, *values.shape[1:]))
         weights = self.head.weight.view(members, self.output_size, -1)
         outputs = values @ weights.mT + self.head.bias.view(members, 1, -1)
+        if self.linear is not None:
+            outputs = outputs + (inputs @ self.linear[:-1] + self.linear[-1])
         if by_member:
             return outputs
         if not self.training:

@@ -97,6 +97,7 @@ def _trials_from_batches(run: SavedRun, answers: Answers) -> tuple[list[str], li
     hook = run.model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
     with hook, closing(run.data.stream(split, run.config["seed"], Shard())) as stream:
         for batch in islice(stream.one_pass(), _BATCHES):
+            run.task.reset()
             run.task.step(run.model, batch.data)
     given = [[*inputs, *named.values()] for inputs, named in calls[:_BATCHES]]
     if not given or not all(isinstance(one, Tensor) and one.ndim for inputs in given for one in inputs):

@@ -84,7 +84,7 @@ AMBIGUOUS = {
         ["as:\n  x:", "n: numbers"],
     ),
     "odd cells": (
-        {**PLAIN, "it's, ${a}": ["?", 'n"a', *NOISE[2:]]},
+        {**PLAIN, "it's, $ [a]": ["?", 'n"a', *NOISE[2:]]},
         ["some missing", "categories: '-", "as:\n  x:"],
     ),
     "day or month": (

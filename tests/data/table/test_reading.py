@@ -65,7 +65,7 @@ def prepared(content, name="table.csv", **settings):
 def contents(data):
     batch = next(data.stream("train", 0, Shard()))
     order = torch.tensor(batch.samples).argsort()
-    return [tensor[order].tolist() for tensor in batch.data], data.facts()
+    return [tensor[order].tolist() for tensor in batch.data], data.facts() | {"training_rows": None}
 
 
 def refusal(*arguments, **settings):

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 MOST_CATEGORIES = 50_000  # of one column
 _FEW = 20  # with fewer rows, all values may well differ
-_MOST_BINS, _BINS_OF_ALL_COLUMNS = 48, 2**15
+_MOST_BINS, _BINS_OF_ALL_COLUMNS = 64, 2**14
 _NORMAL_QUARTILES = 1.349  # lie so many deviations apart
 _CYCLES = {"day": 1.0, "week": 7.0, "year": YEAR}
 _NAMES_AN_ID = re.compile(r"(^|_)(id|index|idx|uuid|no|nr|row|rownames|unnamed)($|_)|^$")
@@ -146,9 +146,7 @@ class Fitting:
         present = values[~np.isnan(values)]
         if not len(present):
             return _leave_out(column, "it has no values")
-        bins = max(
-            1, min(_MOST_BINS, int(len(present) ** 0.5 / 3), _BINS_OF_ALL_COLUMNS // self.column_count)
-        )
+        bins = max(1, min(_MOST_BINS, int(len(present) ** 0.5), _BINS_OF_ALL_COLUMNS // self.column_count))
         lower, field.mean, upper, *field.quantiles = np.quantile(
             present, [0.25, 0.5, 0.75, *np.linspace(0, 1, bins + 1)]
         ).tolist()

@@ -8,7 +8,7 @@ import io
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +47,10 @@ class Layout:
         self.separator, (first, *below) = self._find_first_row()
         self.has_header = not columns or self._is_header(first)
         self.names = first.cells if self.has_header else list(columns or ())  # "" where the header has none
-        if self.has_header:
+        above = takewhile(lambda row: row.line < first.line, self._rows(self.separator))
+        if self.has_header or all(
+            len(row.cells) == 1 for row in above
+        ):  # a wider one may be a row that lacks a cell
             self.skipped_lines = first.line - 1
         if below and all(row.cells[len(self.names) :] == [""] for row in below):
             self.names = [*self.names, ""]  # a separator ends every row but the header

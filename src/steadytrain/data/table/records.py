@@ -61,7 +61,10 @@ def _sheets_of(path: Path, chosen: str | None) -> dict[str, list[tuple[int, list
         names = [name for name in book.sheet_names if chosen is None or key_of(name) == key_of(chosen)]
         if not names:
             raise UsageError(f"{path} has no sheet '{chosen}'. {suggest(str(chosen), book.sheet_names)}")
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+            for name in names
+        }
     except calamine.CalamineError as error:
         raise UsageError(
             f"{path} cannot be read as a workbook ({error}). If it is an archive, unpack it; if it has a password, remove that."

@@ -10,6 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+import torch
+from torch import Tensor
 
 from steadytrain.contracts import Baseline, BatchStream, Data, Shard
 from steadytrain.data import cut
@@ -19,7 +21,7 @@ from steadytrain.data.locating import chosen_names, file_checksums, listed
 from steadytrain.data.predicting import Intake, Unlabelled
 from steadytrain.data.row_keys import keys_of, mixed
 from steadytrain.data.splitting import Splitting
-from steadytrain.data.streams import HELD_OUT_SEED, Order
+from steadytrain.data.streams import HELD_OUT_SEED, Order, generator
 from steadytrain.data.table import categories
 from steadytrain.data.table.batches import Features, Rows, RowStream, Texts
 from steadytrain.data.table.cells import Cells, NoSuchColumn, joined, key_of
@@ -306,7 +308,7 @@ class Table(Splitting, Data):
     ) -> Features | Texts:
         """`seen` are columns of these cells that need not be examined again."""
         known = {column.key: column for column in seen}
-        named = self._parser.columns(cells, self._input_names, "The model's inputs")
+        named = (parser or self._parser).columns(cells, self._input_names, "The model's inputs")
         columns = [known.get(column.key, column) for column in named]
         if self.text is None:
             parser, values = (
@@ -343,7 +345,20 @@ class Table(Splitting, Data):
                 "longest_text": self._max_length,
             }
         encoder = self._schema.encoder
-        return facts | {"input_size": encoder.width, "input_quantiles": encoder.quantiles()}
+        facts |= {"input_size": encoder.width, "input_quantiles": encoder.quantiles()}
+        return facts | ({"training_rows": self._training_rows} if "train" in self._splits else {})
+
+    def _training_rows(self, most: int) -> tuple[Tensor, Tensor]:
+        """Returns the inputs and the targets of up to so many, mixed. Numbers are standardised, as a model learns them."""
+        inputs, targets, chosen, _ = self._splits["train"]
+        assert isinstance(inputs, Features)
+        rows, scaling = (
+            generator("training rows").permutation(chosen)[:most],
+            self._schema.facts().get("target_scaling"),
+        )
+        return inputs[rows], torch.from_numpy(
+            (targets[rows] - scaling[0]) / scaling[1] if scaling else targets[rows]
+        )
 
     def usual_epochs(self) -> int:
         """A small table needs many passes to get enough steps, and a large one has them after a few."""
