@@ -90,7 +90,7 @@ class Value:
         return self.graph.op("Gather", self, np.array(indices, np.int64), axis=axis)
 
     def looked_up(self, table: Mapping[str, int], otherwise: int) -> "Value":
-        entries = {
+        entries: dict[str, Any] = {
             "keys_strings": list(table),
             "values_int64s": list(table.values()),
             "default_int64": otherwise,

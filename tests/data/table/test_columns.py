@@ -167,7 +167,7 @@ def test_a_workbook_and_json_give_what_the_csv_file_gives():
     book.copy_worksheet(sheet).title = "Old data"
     sheet["B9"] = "wide"
     book.save("t.xlsx")
-    with pytest.raises(UsageError, match='data.sheet="Old data"'):
+    with pytest.raises(UsageError, match='sheet="Old data"'):
         read("t.xlsx")
     with pytest.raises(UsageError, match="sheet 'Data', row 9, column 'x': 'wide'"):
         read("t.xlsx", sheet="data")

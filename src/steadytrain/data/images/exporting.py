@@ -23,7 +23,7 @@ def intake_of(
     black, bright = as_inputs([np.full((size, size, 3), level, np.uint8) for level in (0, 255)])[:, :, :1, :1]
     coarse = np.random.default_rng(0).integers(256, size=(4, 5, 7, 3), dtype=np.uint8)
     images = [Image.fromarray(pixels).resize((size + size // 2 + 5, size + 3)) for pixels in coarse]
-    raw, inputs = torch.from_numpy(np.stack(images)), as_inputs(list(map(square, images)))
+    raw, inputs = torch.from_numpy(np.array(images)), as_inputs(list(map(square, images)))
     return Intake(_Pixels(size, fit, black, bright), "images", raw, 3, inputs, {"size": size, "white": white})
 
 

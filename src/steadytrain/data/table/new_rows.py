@@ -43,7 +43,7 @@ class NewRows:
         if not file.path.is_file():
             raise UsageError(f"This run predicts the rows of a table, and {file.path} is not a file.")
         # data.sheet and data.decimal spoke of the run's own files.
-        layout = {"sheet": None} | {
+        layout: dict[str, Any] = {"sheet": None} | {
             key: flags[key] for key in flags.keys() & {"encoding", "sheet", "columns"}
         }
         self._file, self._features, self._inputs_of = replace(file, **layout), schema.features, inputs_of

@@ -82,7 +82,7 @@ def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, 
         log.info(
             "Data: not used, since no split is named in them or in data.files: %s", ", ".join(unused[:8])
         )
-    return found
+    return {split: found[split] for split in SPLIT_WORDS if split in found}
 
 
 def would_be_found(new: Path, folder: Path, files: Mapping[str, Any] | None) -> bool:
