@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import costs, races, streaming, sweeping
+from benchmarks import costs, quality, races, streaming, sweeping
 
 BENCHMARKS = {
     one.__name__: one
@@ -18,6 +18,9 @@ BENCHMARKS = {
         races.adaptive,
         races.whole_runs,
         races.ddp,
+        quality.housing,
+        quality.tables,
+        quality.fashion,
         costs.startup,
         costs.checkpoint,
         costs.frozen,

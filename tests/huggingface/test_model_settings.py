@@ -104,3 +104,24 @@ def test_an_export_cuts_texts_where_predict_does(pretrained):
     assert theirs.tolist() == pytest.approx(predicted("run", "table.csv"), abs=1e-5)
     # The cut is the run's, and no limit of the model's.
     assert steadytrain.fit(*overrides, "model.name=exported", "data.max_length=8").status == "completed"
+
+
+@pytest.mark.parametrize("lora", [(), ("model.lora={r: 2}",)])
+def test_a_regressions_export_and_model_predict_in_the_targets_units(pretrained, lora):
+    import transformers
+
+    overrides, texts = (*pretrained.tiny("distilbert"), *SHORT, "task=regression"), pretrained.sentences(40)
+    Path("table.csv").write_text(
+        "text,animal\n" + "".join(f"{text},{300_000 + 999 * len(text)}\n" for text in texts)
+    )
+    run = steadytrain.fit(*overrides, *lora, "run_dir=run")
+    command("export", "run", "exported", "--format", "hf", *["--merge"] * len(lora))
+    ours = [
+        float(row["prediction"])
+        for row in csv.DictReader(io.StringIO(command("predict", "run", "table.csv").out))
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
+    batch = tokenizer(texts, truncation=True, padding=True, return_tensors="pt")
+    for model in run.model, transformers.AutoModelForSequenceClassification.from_pretrained("exported"):
+        assert model(**batch).logits.flatten().tolist() == pytest.approx(ours, rel=1e-6)
+    assert steadytrain.fit(*overrides, "model.name=exported").metrics["val/rmse"] < 20_000

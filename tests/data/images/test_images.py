@@ -13,7 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
-from helpers import COMMON, SIGNALLER, assert_same_run, command, refused, stop_and_resume, train, values
+from helpers import COMMON, ROOT, SIGNALLER, assert_same_run, command, refused, stop_and_resume, train, values
 from steadytrain.contracts import Shard
 from steadytrain.data.images import ImageFolder
 from steadytrain.data.images.pictures import read_image
@@ -205,3 +205,12 @@ def test_a_wide_picture_keeps_its_sides():
         "run_dir=run",
     )
     assert values("run", "train/loss")[-1] < 0.1
+
+
+@pytest.mark.slow
+def test_a_stored_run_predicts_as_it_did():
+    """It has wide pictures, a large JPEG and a 12-bit one, all of which a new run would read otherwise."""
+    shutil.copytree(ROOT / "tests/fixtures/format_2_images", "old")
+    before, now = Path("old/predicted.csv").read_text(), command("predict", "old/run", "old/pictures").out
+    found, expected = (np.loadtxt(text.splitlines()[1:], delimiter=",", usecols=2) for text in (now, before))
+    np.testing.assert_allclose(found, expected, atol=2e-6)

@@ -69,6 +69,18 @@ def test_json_lines_give_their_text():
             read(text("c.jsonl"))
 
 
+def test_other_json_is_not_trained_on_with_its_braces():
+    write("a.json", [json.dumps([{"instruction": line} for line in SOURCES], indent=2)])
+    write("b.json", [json.dumps({"body": line}) for line in SOURCES])
+    for name, settings, said in (
+        ("a.json", {}, "array"),
+        ("a.json", {"text_field": "instruction"}, "array"),
+        ("b.json", {}, "text_field"),
+    ):
+        with pytest.raises(UsageError, match=said):
+            read(text(name, **settings))
+
+
 def test_a_run_that_began_on_the_braces_goes_on_with_them():
     write("a.txt", [json.dumps({"text": line}) for line in SOURCES])
     begun = text("a.txt")

@@ -120,14 +120,14 @@ def is_json_lines(path: Path) -> bool:
 
 def refuse_json(path: Path, encoding: str, field: str | None) -> None:
     """JSON that is not read by its `field` would be trained on with its keys and braces."""
-    start = "".join(islice(read_text(path, encoding, 2**12), 2)).lstrip()
-    is_named_so = ".json" in (ending.lower() for ending in path.suffixes)
-    if re.match(r'\[\s*\{\s*"[^"\n]*"\s*:', start) or (is_named_so and start.startswith("[")):
+    if not (is_json_lines(path) or ".json" in map(str.lower, path.suffixes)):
+        return
+    if "".join(islice(read_text(path, encoding, 2**12), 2)).lstrip().startswith("["):
         raise UsageError(
             f"{path} is one JSON array, whose keys and braces would be trained on. Write it as JSON Lines, "
             'with a line such as {"text": "..."} for each record, to a file that ends in .jsonl.'
         )
-    if field is None and (is_named_so or re.match(r'\{"[^"\n]*"\s*:', start)) and start.startswith("{"):
+    if field is None:
         raise UsageError(
             f"{path} is JSON, whose keys and braces would be trained on. "
             "If it has an object on each line, name the field that holds the text, as in data.text_field=text."
