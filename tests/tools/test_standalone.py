@@ -62,7 +62,9 @@ def write_mixed(path, seed, separator):
                 "mass": draw.choice(
                     ["NA", "-999", *[spelt.translate({44: ".", 46: ","} if separator == ";" else {})] * 9]
                 ),
-                "town": draw.choice(["Paris", "Zürich", "", *["PARIS", "Oslo", "N/A"] * seed]),
+                "town": draw.choice(
+                    ["Paris", "Zürich", "", "St  John’s", "St John's", *["PARIS", "Oslo", "N/A"] * seed]
+                ),
                 **{
                     f"day {at}": when.strftime(one) * (draw.random() < 0.9)
                     for at, one in enumerate(SPELLINGS)

@@ -40,9 +40,8 @@ def pretrained_model(
         model = _empty(source, kind, settings, getattr(torch, dtype))
     else:
         is_renamed = bool(class_names) and _folded(former_classes) != _folded(settings.id2label.values())
-        is_scaled = vars(settings).pop(
-            "in_own_units", False
-        )  # an export's, whereas training standardises the target
+        # An export's output layer gives the target's own units, and training needs standardised ones.
+        is_scaled = vars(settings).pop("in_own_units", False)
         model = _loaded(source, kind, settings, getattr(torch, dtype), with_new_head=is_renamed or is_scaled)
     if source.changed_image_size and not source.is_saved:
         _try_image_size(model, source.changed_image_size)

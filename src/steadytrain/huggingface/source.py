@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from steadytrain.errors import UsageError, import_extra
@@ -170,12 +171,17 @@ class Source:
         return size or own
 
     def keep_whole_images(self, size: int) -> None:
-        """Puts a processor that stretches in the place of one that may crop. The run and its export then keep that one."""
+        """Puts a processor that stretches in the place of one that may crop, if it treats colours alike.
+
+        The run and its export then keep that one.
+        """
         kept = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
         settings = {name: getattr(self.image_processor, name, None) for name in kept}
-        self.image_processor = transformers().ViTImageProcessorPil(
-            size={"height": size, "width": size}, **settings
-        )
+        stretching = transformers().ViTImageProcessorPil(size={"height": size, "width": size}, **settings)
+        colour = np.full((size + 4, size + 4, 3), (40, 120, 230), np.uint8)
+        ours, theirs = stretching(colour, return_tensors="pt")["pixel_values"][0], self.pixel_values(colour)
+        if ours.shape == theirs.shape and ours.allclose(theirs, atol=1e-5):
+            self.image_processor = stretching
 
     def pixel_values(self, image: Any) -> Tensor:
         return self.image_processor(image, return_tensors="pt")["pixel_values"][0]

@@ -13,10 +13,8 @@ from steadytrain.values import Count, Fraction
 _MOST_EMBEDDED = 512  # inputs to the first layer from all numbers together, as long as each still has one
 _MOST_FLAGS = 128  # more inputs of 0 and 1 than these are embedded to as many
 _FIT_BUDGET = 2 * 10**7  # rows times weights, for the linear model
-_FEWEST_FITTED, _MOST_FITTED = (
-    200,
-    10_000,
-)  # rows. With too many weights for the fewest, there is no linear model.
+_MOST_FITTED = 10_000  # rows
+_FEWEST_FITTED = 200  # with too many weights for even so many rows, there is no linear model
 _BEND = 0.3  # slows the embeddings' bends, so that a small table does not learn its noise first
 
 

@@ -66,6 +66,11 @@ def test_a_column_keeps_all_that_it_says(name, column, width):
     assert width_with(column, name) == width
 
 
+def test_short_codes_can_be_joined_across_case_too():
+    write(x=NOISE, y=["Y", "y", "N", "n"] * 30)
+    assert read(ignore_case="y")[1].tolist() == [1, 1, 0, 0] * 30
+
+
 def test_every_category_has_an_input_of_its_own():
     write(shop=[f"shop {at % 300}" for at in range(900)], y=[at % 2 for at in range(900)])
     inputs = read()[0]

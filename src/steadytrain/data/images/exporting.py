@@ -41,9 +41,8 @@ class _Pixels(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).double()
-        rows, columns = (
-            torch.arange(side).double() + 0.5 for side in pixels.shape[2:]
-        )  # the pixels' centres
+        # The pixels' centres, along each axis.
+        rows, columns = (torch.arange(side).double() + 0.5 for side in pixels.shape[2:])
         height, width = rows.max() + 0.5, columns.max() + 0.5
         for centres, side in (columns, width), (rows, height):
             weights = self._weights(centres, side, height.minimum(width) if self.fit == "crop" else side)

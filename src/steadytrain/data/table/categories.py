@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,17 +38,22 @@ def label_key(label: str) -> str:
     return key.casefold() if len(label) > 2 or key.casefold() == "no" else key
 
 
-def codes_of(labels: Sequence[str], categories: Sequence[str]) -> list[int]:
+def _folded(label: str, ignores_case: bool) -> str:
+    return exact_key(label).casefold() if ignores_case else label_key(label)
+
+
+def codes_of(labels: Sequence[str], categories: Sequence[str], ignores_case: bool) -> list[int]:
     """Returns each label's category: the one that is spelt so, or else the only one that it is in another case."""
     exact = {exact_key(category): at for at, category in enumerate(categories)}
-    sharing = Counter(map(label_key, categories))
-    folded = {key: at for at, key in enumerate(map(label_key, categories)) if sharing[key] == 1}
-    return [
-        exact.get(
-            exact_key(label), MISSING_CODE if label in MISSING else folded.get(label_key(label), UNSEEN)
-        )
-        for label in labels
-    ]
+    sharing = Counter(keys := [_folded(category, ignores_case) for category in categories])
+    folded = {key: at for at, key in enumerate(keys) if sharing[key] == 1}
+
+    def code_of(label: str) -> int:
+        if (key := exact_key(label)) in exact:
+            return exact[key]
+        return MISSING_CODE if label in MISSING else folded.get(_folded(label, ignores_case), UNSEEN)
+
+    return list(map(code_of, labels))
 
 
 def tally(column: Column, rows: Any, keeps_na: bool) -> tuple[Counter[str], bool]:
@@ -68,13 +74,11 @@ def with_case_settled(name: str, counts: Counter[str], is_as_written: bool, igno
     """Returns the categories, in order. Spellings that differ in case alone are joined, kept apart, or refused."""
     groups = defaultdict[str, list[str]](list)
     for spelling, _ in counts.most_common():
-        groups[spelling.casefold() if ignores_case and len(spelling) <= 2 else label_key(spelling)].append(
-            spelling
-        )
-    several = [group for key, group in groups.items() if len(group) > 1]
+        groups[_folded(spelling, ignores_case)].append(spelling)
+    several = [group for group in groups.values() if len(group) > 1]
     doubtful = [group for group in several if label_key(group[0]) not in _WORDS_IN_ANY_CASE]
     if not ignores_case:
-        if is_as_written or not all(_is_in_a_usual_case(one) for group in doubtful for one in group):
+        if is_as_written or any(map(_has_meaningful_case, doubtful)):
             return in_order(counts)
         for usual, other, *_ in doubtful:
             if counts[other] > max(1, _SLIP * counts[usual]):
@@ -84,17 +88,15 @@ def with_case_settled(name: str, counts: Counter[str], is_as_written: bool, igno
                     Choice("categorical", [name], "if they are two, as genotypes are"),
                 )
     if several:
-        log.info(
-            "Data: in '%s', %r is read as %r%s.", name, *several[0][1::-1], ", and so on" * (len(several) > 1)
-        )
+        usual, other, *_ = several[0]
+        log.info("Data: in '%s', %r is read as %r%s.", name, other, usual, ", and so on" * (len(several) > 1))
     return in_order(group[0] for group in groups.values())
 
 
-def _is_in_a_usual_case(label: str) -> bool:
-    """Whether each word is in lower case, in capitals, or begins with one. AaBb is not, so there case has a meaning."""
-    return not any(
-        re.search("[a-z][A-Z]", word) for word in re.sub(r"\b(Ma?c|i|e)(?=[A-Z])", "", label).split()
-    )
+def _has_meaningful_case(spellings: list[str]) -> bool:
+    """Whether one has a letter twice in two cases, as AaBb does, and is not what a typist would write."""
+    odd = [one for one in spellings if one not in (one.lower(), one.upper(), one.title(), one.capitalize())]
+    return any(first == second.swapcase() != second for one in odd for first, second in pairwise(one))
 
 
 def in_order(labels: Any) -> list[str]:
@@ -120,9 +122,8 @@ def class_names(columns: Sequence[Column], is_stated: bool, ignores_case: bool) 
             )
     names = with_case_settled(first.name, found[0], is_stated, ignores_case)
     for counts in found[1:]:
-        names += [
-            label for label, code in zip(counts, codes_of(list(counts), names), strict=True) if code < 0
-        ]
+        codes = codes_of(list(counts), names, ignores_case)
+        names += [label for label, code in zip(counts, codes, strict=True) if code < 0]
     if len(names) < 2:
         raise UsageError(
             f"data.target: '{first.name}' has {len(names)} different values, and classes need 2."
@@ -133,24 +134,21 @@ def class_names(columns: Sequence[Column], is_stated: bool, ignores_case: bool) 
 
 
 def _check_count(column: Column, counts: Counter[str], is_stated: bool, is_numbers: bool) -> None:
-    is_whole = all(exact_key(label).lstrip("-").isdecimal() for label in counts)
-    if is_numbers and not (is_whole or len(counts) > _MOST_NUMBERED_CLASSES or is_stated):
-        is_whole = not any(re.search(r"\d[.,]\d*[1-9]", label) for label in counts)
-    most = _MOST_NUMBERED_CLASSES if is_numbers else max(_MOST_NUMBERED_CLASSES, counts.total() / 3)
-    if len(counts) > MOST_CLASSES or (
-        not is_stated and (len(counts) > most or (is_numbers and not is_whole))
-    ):
-        choices = [Choice("task", "regression", "if they are quantities")] * is_numbers
-        choices += [Choice("categorical", [column.name], "if each is a class")] * (
-            len(counts) <= MOST_CLASSES
-        )
-        raise Unclear(
-            f"data.target: '{column.name}' has {len(counts):,} different values in {counts.total():,} rows, such as "
-            f"{some_of(list(counts)[:3])}."
-            + f" There may be {MOST_CLASSES:,} classes."
-            * (len(counts) > MOST_CLASSES),
-            *choices,
-        )
+    if is_numbers:
+        has_fractions = any(re.search(r"[.,]\d*[1-9]", label) for label in counts)
+        are_classes = len(counts) <= _MOST_NUMBERED_CLASSES and not has_fractions
+    else:
+        are_classes = len(counts) <= max(_MOST_NUMBERED_CLASSES, counts.total() / 3)
+    if len(counts) <= MOST_CLASSES and (are_classes or is_stated):
+        return
+    problem = (
+        f"data.target: '{column.name}' has {len(counts):,} different values in {counts.total():,} rows, "
+        f"such as {some_of(list(counts)[:3])}."
+    )
+    choices = [Choice("task", "regression", "if they are quantities")] if is_numbers else []
+    if len(counts) > MOST_CLASSES:
+        raise Unclear(f"{problem} There may be {MOST_CLASSES:,} classes.", *choices)
+    raise Unclear(problem, *choices, Choice("categorical", [column.name], "if each is a class"))
 
 
 def some_of(labels: Sequence[str]) -> str:

@@ -12,7 +12,6 @@ import torch
 from steadytrain.data.predicting import Intake
 from steadytrain.data.table import dates
 from steadytrain.data.table.batches import Features
-from steadytrain.data.table.categories import codes_of
 from steadytrain.data.table.fields import Field
 from steadytrain.data.table.parsing import MISSING, MISSING_NUMBER, NUMBERS, Column, is_number
 from steadytrain.data.table.schema import Schema
@@ -72,13 +71,13 @@ def _reading_graph(schema: Schema, columns: Sequence[Column]) -> Any:
 
 def _codes(text: Value, field: Field, met: Sequence[str], missing: Sequence[str]) -> Value:
     """ONNX cannot fold a text, so the graph lists the spellings that `predict` would take for each category."""
-    spellings = {*MISSING, *met}
+    spellings = {*MISSING, *field.spellings, *met}
     for name, ending in product(field.categories, ("", ".", ".0")):
         spellings |= {
             case + ending for case in (name, name.lower(), name.upper(), name.title(), name.capitalize())
         }
     ordered = sorted(spellings)
-    codes = dict(zip(ordered, codes_of(ordered, field.categories), strict=True)) | dict.fromkeys(missing, -1)
+    codes = dict(zip(ordered, field.codes_of(ordered), strict=True)) | dict.fromkeys(missing, -1)
     # -1 is a missing category here, and -2 an unknown one.
     found = text.looked_up({spelling: code for spelling, code in codes.items() if code != -2}, -2)
     return found.equals(-1).where(np.nan, found.equals(-2).where(-1, found))

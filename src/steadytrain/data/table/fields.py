@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -36,16 +37,20 @@ class Field:
     has_gaps: bool = False  # a further input then says where a value is missing
     date_format: str | None = None
     categories: list[str] = field(default_factory=list)
-    quantiles: list[float] = field(
-        default_factory=list
-    )  # at even steps, from the least value to the greatest
-    cycles: list[str] = field(
-        default_factory=list
-    )  # of a date. Each is two further inputs, a sine and a cosine.
+    ignores_case: bool = False  # even of short codes
+    # The other spellings of the categories in the file. An ONNX file cannot work out that they mean the same, and so lists them.
+    spellings: list[str] = field(default_factory=list)
+    # At even steps, from the least value to the greatest. A field without them is neither squashed nor bounded.
+    quantiles: list[float] = field(default_factory=list)
+    # Of a date. Each is two further inputs, a sine and a cosine.
+    cycles: list[str] = field(default_factory=list)
 
     @property
     def width(self) -> int:
         return (len(self.categories) if self.kind == "category" else 1 + 2 * len(self.cycles)) + self.has_gaps
+
+    def codes_of(self, labels: Sequence[str]) -> list[int]:
+        return categories.codes_of(labels, self.categories, self.ignores_case)
 
     @property
     def periods(self) -> list[float]:
@@ -105,7 +110,7 @@ class Parser:
             return column.truths()
         if field.kind == "category":
             codes, labels = column.labels()
-            known = np.array([*categories.codes_of(labels, field.categories), categories.MISSING_CODE])
+            known = np.array([*field.codes_of(labels), categories.MISSING_CODE])
             return np.where(known == categories.MISSING_CODE, np.nan, known.clip(-1))[codes]
         days, spelling = column.days(self.date_format, field.date_format, field.middle_year)
         field.date_format = field.date_format or spelling
@@ -203,7 +208,12 @@ class Fitting:
                 Choice("ignore", [column.name], "to train without it"),
             )
         names = categories.with_case_settled(column.name, counts, stated.is_categorical, stated.ignores_case)
-        return Field(column.name, "category", has_gaps=has_gaps, categories=names)
+        field = Field(
+            column.name, "category", has_gaps=has_gaps, categories=names, ignores_case=stated.ignores_case
+        )
+        others = sorted(set(column.labels()[1]) - set(names))
+        field.spellings = list(compress(others, (code >= 0 for code in field.codes_of(others))))
+        return field
 
 
 def _spread_beside(usual: float, values: np.ndarray) -> float:

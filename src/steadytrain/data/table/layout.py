@@ -48,9 +48,8 @@ class Layout:
         self.has_header = not columns or self._is_header(first)
         self.names = first.cells if self.has_header else list(columns or ())  # "" where the header has none
         above = takewhile(lambda row: row.line < first.line, self._rows(self.separator))
-        if self.has_header or all(
-            len(row.cells) == 1 for row in above
-        ):  # a wider one may be a row that lacks a cell
+        # Without a header, a short row above the first full one is a title only if it has a single cell.
+        if self.has_header or all(len(row.cells) == 1 for row in above):
             self.skipped_lines = first.line - 1
         if below and all(row.cells[len(self.names) :] == [""] for row in below):
             self.names = [*self.names, ""]  # a separator ends every row but the header

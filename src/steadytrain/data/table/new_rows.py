@@ -19,14 +19,8 @@ from steadytrain.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = (
-    "encoding",
-    "sheet",
-    "columns",
-    "decimal",
-    "date_format",
-    "missing",
-)  # which `predict` has as flags
+# The settings that `predict` has as flags.
+_SETTINGS = ("encoding", "sheet", "columns", "decimal", "date_format", "missing")
 _TOO_MANY_GAPS = 20  # in a row, even for a column that had some in training
 
 

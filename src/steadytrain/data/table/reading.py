@@ -30,16 +30,8 @@ from steadytrain.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_DELIMITED = (
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".txt",
-    ".data",
-    ".train",
-    ".valid",
-    ".test",
-)  # UCI ships NAME.data and NAME.test
+# UCI ships NAME.data and NAME.test.
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data", ".train", ".valid", ".test")
 _ENDINGS = (*_DELIMITED, ".parquet", ".pq", *records.WORKBOOKS, *records.JSON)
 _PARQUET_ROWS = 2**14
 _BLOCK_BYTES_PER_COLUMN = 2**11  # each block costs a few calls for each column, however few rows it has

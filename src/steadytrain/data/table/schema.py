@@ -12,6 +12,7 @@ from steadytrain.data.table import fields
 from steadytrain.data.table.cells import Cells, key_of
 from steadytrain.data.table.encoder import Encoder
 from steadytrain.data.table.fields import Field, Parser
+from steadytrain.data.table.parsing import Column
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,14 @@ class Schema:
             log.warning(
                 "Data: these are not the columns that the first weights had, so they are fitted anew."
             )
+
+    def values_in(self, columns: Sequence[Column], parser: Parser | None = None) -> np.ndarray:
+        """Returns what the encoder takes, from the features' columns."""
+        parser = (parser or self.parser).for_file(columns)
+        values = np.empty((len(columns[0].cells), len(columns)))
+        for at, (column, field) in enumerate(zip(columns, self.features, strict=True)):
+            values[:, at] = parser.values(column, field)
+        return values
 
     def targets_in(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's target, and the rows that have one. Of several targets, one that is missing is NaN."""

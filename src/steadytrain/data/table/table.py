@@ -133,14 +133,13 @@ class Table(Splitting, Data):
             self._parser.for_file([*features, *targets]), [Field(one.name, kind) for one in targets]
         )
         if schema.has_classes:
-            stated, columns = (
-                self._stated(targets[0]),
-                [self._named(one, "target")[0] for one in tables.values()],
-            )
+            stated = self._stated(targets[0])
+            columns = [self._named(cells, "target")[0] for cells in tables.values()]
             classes = categories.class_names(columns, stated.is_categorical, stated.ignores_case)
             trained = saved.targets[0].categories if saved and schema.has_targets_of(saved) else []
             are_distinct = len(set(map(categories.label_key, classes))) == len(classes)
             classes = classes_to_use(classes, trained, categories.label_key if are_distinct else str)
+            schema.targets[0].ignores_case = stated.ignores_case
             schema.targets[0].categories = (
                 self.pretrained.in_its_order(classes) if self.pretrained else classes
             )
@@ -185,12 +184,11 @@ class Table(Splitting, Data):
             raise UsageError("data.weights needs data.sampler=weighted.")
         if self.group and key_of(self.group) in targets:
             raise UsageError("data.group names the target, so no held-out class would have been trained on.")
-        if given := [
-            name for name in (*listed(self.features), *listed(self.text)) if key_of(name) in targets
-        ]:
-            raise UsageError(
-                f"data.target: '{given[0]}' is also among the inputs, which would give the answer away."
-            )
+        for name in (*listed(self.features), *listed(self.text)):
+            if key_of(name) in targets:
+                raise UsageError(
+                    f"data.target: '{name}' is also among the inputs, which would give the answer away."
+                )
 
     def _read(self) -> dict[str, Cells]:
         files, tables = find_tables(self.path, self.files), {}
@@ -310,15 +308,9 @@ class Table(Splitting, Data):
         known = {column.key: column for column in seen}
         named = (parser or self._parser).columns(cells, self._input_names, "The model's inputs")
         columns = [known.get(column.key, column) for column in named]
-        if self.text is None:
-            parser, values = (
-                (parser or self._schema.parser).for_file(columns),
-                np.empty((len(cells), len(columns))),
-            )
-            for at, (column, field) in enumerate(zip(columns, self._schema.features, strict=True)):
-                values[:, at] = parser.values(column, field)
-            return Features(values, self._schema.encoder)
-        return Texts([column.text for column in columns], self.pretrained.tokenizer, self._max_length)
+        if self.text is not None:
+            return Texts([column.text for column in columns], self.pretrained.tokenizer, self._max_length)
+        return Features(self._schema.values_in(columns, parser), self._schema.encoder)
 
     @property
     def _max_length(self) -> int:
