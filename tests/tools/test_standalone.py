@@ -69,6 +69,7 @@ def write_mixed(path, seed, separator):
                     f"day {at}": when.strftime(one) * (draw.random() < 0.9)
                     for at, one in enumerate(SPELLINGS)
                 },
+                "quarter": f"Q{1 + when.month // 4} {when.year}",
                 "price": round(300_000 + 20 * mass),
                 "weight": "" if draw.random() < 0.1 else round(mass / 1000),
                 "kind": draw.choice(["a", "=b", "c"]),

@@ -136,6 +136,14 @@ def test_months_and_short_years_are_the_dates_that_they_stand_for(spelling, mont
     torch.testing.assert_close(read()[0][:, 0], expected[:, 0], atol=1e-3, rtol=0)
 
 
+def test_a_stated_format_makes_dates_of_the_columns_that_have_it():
+    days = [datetime.date(2024, 1, 1) + datetime.timedelta(3 * at) for at in range(120)]
+    write(day=days, other=days[::-1], y=PLAIN["y"])
+    expected = read()[0]
+    write(day=[f"{day:%Y%m%d}" for day in days], other=days[::-1], y=PLAIN["y"])
+    assert torch.equal(read(date_format="%Y%m%d")[0], expected)
+
+
 def test_an_outlier_does_not_flatten_the_other_values():
     write(**PLAIN)
     clean = read()[0]
@@ -210,7 +218,12 @@ def test_predict_bounds_strange_values_and_offers_only_its_own_flags():
     write("new.csv", day=days[:3], x=["", "NA", ""])
     assert "'x' of new.csv has no values" in refused("predict", "run", "new.csv")
     assert np.isfinite(predicted("--allow-empty")).all()
-    for content in b"day,x\n14/3/23,?\n14/3/23,1\n", b"day;x\n14/3/23;1,200\n", b"day,x,\xe9\n14/3/23,1,1\n":
+    for content in (
+        b"day,x\n14/3/23,?\n14/3/23,1\n",
+        b"day;x\n14/3/23;1,200\n",
+        b"day,x\n3/4/23,1\n3/14/23,1\n",
+        b"day,x,\xe9\n14/3/23,1,1\n",
+    ):
         Path("new.csv").write_bytes(content)
         message = refused("predict", "run", "new.csv")
         assert "data." not in message.partition("Error")[2]

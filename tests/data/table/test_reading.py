@@ -244,7 +244,9 @@ def test_a_row_of_totals_is_no_sample(caplog):
     total = ["", sum(int(row[1]) for row in rows()), "Total", "", ""]
     settings = {"target": "mass", "target_kind": "number"}
     assert contents(prepared(text([*rows(), total]), **settings)) == contents(prepared(text(), **settings))
-    assert "line 42 is a total" in caplog.text
+    assert "line 42 begins the totals" in caplog.text
+    footer = [["Mean", total[1] / 40, "", "", ""], ["Sum", *total[1:]], ["", "", "Source: a survey", "", ""]]
+    assert contents(prepared(text([*rows(), *footer]), **settings)) == contents(prepared(text(), **settings))
 
 
 def test_a_quotation_mark_may_be_an_ordinary_character_between_tabs():

@@ -47,6 +47,13 @@ class Cells:
     def path(self) -> Path:
         return self.stretches[0].path
 
+    def first(self, count: int) -> "Cells":
+        *stretches, last = self.stretches
+        while count <= (before := sum(stretch.length for stretch in stretches)):
+            *stretches, last = stretches
+        columns = {key: column[:count] for key, column in self.columns.items()}
+        return Cells(columns, self.names, [*stretches, last._replace(length=count - before)], self.separator)
+
     def place(self, row: int) -> str:
         for stretch in self.stretches:
             if row < stretch.length:

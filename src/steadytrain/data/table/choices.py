@@ -15,6 +15,7 @@ class Choice(NamedTuple):
     key: str  # under `data`, unless it is `task`
     value: str | list[str]
     meaning: str
+    suits_training: bool = True  # not if it would also apply to the training file, which is spelt otherwise
 
 
 class Unclear(UsageError):
@@ -25,8 +26,9 @@ class Unclear(UsageError):
         self.problem, self.choices = problem, choices
 
     def __str__(self) -> str:
+        choices = (choice for choice in self.choices if choice.suits_training)
         return offering(
-            self.problem, [(override(choice.key, choice.value), choice.meaning) for choice in self.choices]
+            self.problem, [(override(choice.key, choice.value), choice.meaning) for choice in choices]
         )
 
     def with_flags(self, known: Sequence[str]) -> UsageError:

@@ -1,5 +1,6 @@
 """The spellings of a date, and the days since 1970 that they stand for."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ PERIODS = {
     QUARTERS: ("Q", r"^(?P<year>\d{4})[- ]?[Qq](?P<number>[1-4])$", 91),
     WEEKS: ("W", r"^(?P<year>\d{4})[- ]?[Ww](?P<number>[0-5]?\d)$", 7),
 }
+QUARTER_FIRST = r"^[Qq]([1-4])[- ](\d{4})$"
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 YEAR = 365.2425
 
@@ -23,7 +25,7 @@ LOOKS_LIKE_A_DATE = (
     r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(?:\d\d)?"
     r"|[A-Za-z]{3,9} \d\d?,? \d{4})(?:$|[ T])"
     rf"|^(?:[12]\d{{3}}[-/M]{_MONTH_NUMBER}|{_MONTH_NUMBER}[-/][12]\d{{3}}"
-    rf"|{_MONTH_NAME}[- ]\d\d(?:\d\d)?|\d{{4}}[- ]{_MONTH_NAME}|\d{{4}}[- ]?[QqWw]\d\d?)$"
+    rf"|{_MONTH_NAME}[- ]\d\d(?:\d\d)?|\d{{4}}[- ]{_MONTH_NAME}|\d{{4}}[- ]?[QqWw]\d\d?)$|{QUARTER_FIRST}"
 )
 _DAYS = "%Y-%m-%d|%Y/%m/%d|%Y.%m.%d|%d.%m.%Y|%d/%m/%Y|%m/%d/%Y|%d-%m-%Y|%m-%d-%Y|%d %b %Y|%d-%b-%Y|%b %d, %Y|%b %d %Y"
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
@@ -33,6 +35,15 @@ FORMATS = (ISO, *(day + time for day in _DAYS.split("|") for time in _TIMES), *_
 
 def has_year_first(spelling: str | None) -> bool:
     return spelling is not None and (spelling == ISO or spelling.startswith("%Y"))
+
+
+def formats_after(usual: str | None) -> list[str]:
+    """Returns those that a column may have which had this one in training: all that do not swap its day and month."""
+    swapped = (
+        {"%d": "%m.%d", "%m": "%d.%m"}.get(usual[:2]) if usual and "%m" in usual and "%d" in usual else None
+    )
+    kept = (one for one in FORMATS if not (swapped and re.match(swapped, one)))
+    return list(dict.fromkeys([usual, *kept] if usual else kept))
 
 
 def days_of(text: Any, spelling: str, near: float | None, takes_short_years: bool) -> np.ndarray:
@@ -60,7 +71,7 @@ def _middle_of(short_years: np.ndarray) -> float:
 def _times(text: Any, spelling: str) -> np.ndarray:
     if spelling in PERIODS:
         _, pattern, days = PERIODS[spelling]
-        parts = pc.extract_regex(text, pattern)
+        parts = pc.extract_regex(pc.replace_substring_regex(text, QUARTER_FIRST, r"\2Q\1"), pattern)
         numbers = pc.struct_field(parts, "number").cast(pa.int64()).fill_null(1).to_numpy()
         return _times(pc.struct_field(parts, "year"), "%Y") + (numbers - 1) * np.timedelta64(days, "D")
     if spelling == ISO:

@@ -64,7 +64,7 @@ def _reading_graph(schema: Schema, columns: Sequence[Column]) -> Any:
         if field.kind == "category":
             parts.append(_codes(text, field, columns[at].labels()[1], parser.missing))
         else:
-            parts.append(_days(text, field, parser.date_format or str(field.date_format), missing))
+            parts.append(_days(text, field, str(field.date_format), missing))
     values = graph.op("Concat", *parts, axis=1).take(np.argsort(numbers + others), 1)
     return graph.model(values, "values", ["rows", len(fields)])
 
@@ -135,6 +135,9 @@ def _date_parts(text: Value, field: Field, spelling: str) -> tuple[dict[str, Any
     if spelling in dates.PERIODS:
         letter, pattern, days = dates.PERIODS[spelling]
         year, number = _cut(text, letter + letter.lower())
+        leading, trailing = _cut(number, "- ")  # as in Q1 2024
+        year, number = year.equals("").where(trailing, year), leading
+        pattern += f"|{dates.QUARTER_FIRST}" * (spelling == dates.QUARTERS)
         return {"Y": _digits(_cut(year, "- ")[0]), "d": (_digits(number) - 1) * days + 1}, pattern
     tokens = re.findall("%(.)([^%]*)", spelling)
     if (

@@ -84,7 +84,7 @@ class Parser:
     separator: str | None = None  # of the file that `decimal` is of
 
     def columns(self, cells: Cells, names: Iterable[Any], setting: str) -> list[Column]:
-        return [Column(cells, cells.key(name, setting), self.missing) for name in names]
+        return [Column(cells, cells.key(name, setting), self.missing, self.date_format) for name in names]
 
     def for_file(self, columns: Sequence[Column]) -> "Parser":
         """With the decimal mark that these show. A comma in any of them speaks for the file.
@@ -112,7 +112,7 @@ class Parser:
             codes, labels = column.labels()
             known = np.array([*field.codes_of(labels), categories.MISSING_CODE])
             return np.where(known == categories.MISSING_CODE, np.nan, known.clip(-1))[codes]
-        days, spelling = column.days(self.date_format, field.date_format, field.middle_year)
+        days, spelling = column.days(field.date_format, field.middle_year)
         field.date_format = field.date_format or spelling
         return days
 

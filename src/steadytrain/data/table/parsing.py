@@ -43,6 +43,7 @@ class Column:
     cells: Cells
     key: str
     missing: Sequence[str] = ()  # beside the usual spellings
+    date_format: str | None = None  # if the user has stated one
 
     def __post_init__(self) -> None:
         self.name, self._values = self.cells.names[self.key], self.cells.columns[self.key]
@@ -50,7 +51,7 @@ class Column:
         self.is_typed = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         if not (self.is_typed or pa.types.is_string(kind)):
             raise Unclear(
-                f"The column '{self.name}' holds {kind}, not numbers or text.",
+                f"The column '{self.name}' holds lists, objects or bytes, not numbers or text.",
                 Choice("ignore", [self.name], "to train without it"),
             )
 
@@ -112,11 +113,19 @@ class Column:
         return self.is_plain or self._mostly(*NUMBERS.values(), _AMOUNT)
 
     def is_dates(self) -> bool:
-        return not self.is_plain and self._mostly(dates.LOOKS_LIKE_A_DATE)
+        return self._has_stated_format or (not self.is_plain and self._mostly(dates.LOOKS_LIKE_A_DATE))
+
+    @cached_property
+    def _has_stated_format(self) -> bool:
+        """A table may have other dates too, and those are read as they show."""
+        if not (self.date_format and self._has_digits and len(self.sample)):
+            return False
+        fits = np.isfinite(dates.days_of(self.sample, self.date_format, None, True))
+        return bool(fits.mean() > (0.99 if self.is_plain else 0.5))
 
     def is_codes(self) -> bool:
         """Whether its numbers are no quantities: postcodes with leading zeros, or tickets of which some have letters."""
-        if self.is_typed or not self._has_digits:
+        if self.is_typed or not self._has_digits or self._has_stated_format:
             return False
         if (
             _any(self.text, r"^0\d\d")
@@ -144,7 +153,7 @@ class Column:
     def refuse_cells(self, is_wrong: np.ndarray, problem: str, *choices: Choice) -> NoReturn:
         """For cells that do not fit the rest of their column."""
         odd = pc.unique(self.text.filter(is_wrong)).to_pylist()
-        if len(odd) <= _PLACEHOLDERS:
+        if len(odd) <= _PLACEHOLDERS and not (is_wrong.all() and odd[1:]):
             choices += (Choice("missing", odd, "if such a cell has no value"),)
         self.refuse(
             is_wrong,
@@ -164,7 +173,7 @@ class Column:
         if placeholders := [float(one) for one in self.missing if is_number(one)]:
             values = np.where(np.isin(values, placeholders), np.nan, values)
         if (too_large := np.abs(values) > np.finfo(np.float32).max).any():
-            self.refuse(too_large, "is not a finite number. Mend it, or leave the cell empty.")
+            self.refuse(too_large, "is not a finite number in float32. Mend it, or leave the cell empty.")
         return values
 
     def _parsed(self, text: Any, usual_mark: str | None, is_stated: bool) -> Any:
@@ -195,11 +204,9 @@ class Column:
         text = pc.replace_substring_regex(text, f"{SPACES}|{',' if mark == 'point' else '[.]'}", "")
         return pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-").cast(pa.float64())
 
-    def days(
-        self, stated: str | None, usual: str | None, middle_year: float | None
-    ) -> tuple[np.ndarray, str]:
+    def days(self, usual: str | None, middle_year: float | None) -> tuple[np.ndarray, str]:
         """Returns the days since 1970, with NaN where one is missing; and the format. `usual` is that of training."""
-        text = self._present(self.text)
+        text, stated = self._present(self.text), self.date_format if self._has_stated_format else None
         is_present = ~text.is_null().to_numpy(zero_copy_only=False)
         usual = usual and usual.replace("%y", "%Y")
 
@@ -208,25 +215,40 @@ class Column:
             may_be_short = bool(stated) or not dates.has_year_first(spelling) or dates.has_year_first(usual)
             return dates.days_of(cells, spelling, middle_year, may_be_short)
 
-        formats = [stated] if stated else list(dict.fromkeys(filter(None, (usual, *dates.FORMATS))))
+        def choice(spelling: str, meaning: str) -> Choice:
+            return Choice("date_format", spelling, meaning, suits_training=usual is None)
+
+        # Day and month are never swapped unasked: one slip, or one block of a long file, would decide for the rest.
+        formats = [stated] if stated else dates.formats_after(usual)
         fits = {one: np.isfinite(read(self.sample[:100], one)).sum() for one in formats}
         likeliest = [one for one in formats if fits[one] == max(fits.values())][:4]
         found = {one: read(text, one) for one in likeliest}
         wrong = {one: np.isnan(days) & is_present for one, days in found.items()}
         best, *others = sorted(found, key=lambda one: wrong[one].sum())
         if wrong[best].any():
-            other_format = Choice(
-                "date_format", "FORMAT", "with FORMAT as for strptime, if all are spelt alike"
+            fitting = (
+                one
+                for one in dates.FORMATS
+                if not (np.isnan(read(text[:5000], one)) & is_present[:5000]).any()
             )
-            self.refuse_cells(wrong[best], f"is not a date as {best}.", other_format)
-        for other in others if best != usual or dates.has_year_first(usual) else ():
-            if not wrong[other].any() and (differs := (found[other] != found[best]) & is_present).any():
-                row = differs.argmax()
-                readings = (
-                    Choice("date_format", one, f"if it is {np.datetime64(int(found[one][row] // 1), 'D')}")
-                    for one in (best, other)
+            spelling = next((one for one in fitting if one != best), None) if usual else None
+            other = choice(
+                spelling or "FORMAT",
+                "if all are spelt so" if spelling else "as for strptime, if all are spelt alike",
+            )
+            self.refuse_cells(wrong[best], f"is not a date as {best}.", other)
+        for other_format in others if best != usual or dates.has_year_first(usual) else ():
+            differs = (found[other_format] != found[best]) & is_present
+            if differs.any() and not wrong[other_format].any():
+                days = {
+                    one: np.datetime64(int(found[one][differs.argmax()] // 1), "D")
+                    for one in (best, other_format)
+                }
+                self.refuse(
+                    differs,
+                    "can be read in two ways.",
+                    *(choice(one, f"if it is {day}") for one, day in days.items()),
                 )
-                self.refuse(differs, "can be read in two ways.", *readings)
         return found[best], best
 
     def labels(self) -> tuple[np.ndarray, list[str]]:

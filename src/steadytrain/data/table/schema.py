@@ -16,6 +16,8 @@ from steadytrain.data.table.parsing import Column
 
 log = logging.getLogger(__name__)
 
+_FOOTER_ROWS = 5
+
 
 @dataclass
 class Schema:
@@ -60,23 +62,34 @@ class Schema:
             values[:, at] = parser.values(column, field)
         return values
 
+    def _target_values(self, cells: Cells) -> np.ndarray:
+        columns = self.parser.columns(cells, (field.name for field in self.targets), "data.target")
+        return np.column_stack(list(map(self.parser.for_file(columns).values, columns, self.targets)))
+
+    def without_totals(self, cells: Cells) -> Cells:
+        """Returns the rows above a footer that has a target's total."""
+        if self.targets[0].kind != "number":
+            return cells
+        if (count := min(map(_rows_above_total, self._target_values(cells).T))) == len(cells):
+            return cells
+        log.warning("Data: %s begins the totals, which are left out.", cells.place(count))
+        return cells.first(count)
+
     def targets_in(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's target, and the rows that have one. Of several targets, one that is missing is NaN."""
-        columns = self.parser.columns(cells, (field.name for field in self.targets), "data.target")
-        parser = self.parser.for_file(columns)
-        targets = np.column_stack(list(map(parser.values, columns, self.targets))).astype(np.float32)
-        if self.targets[0].kind == "number" and any(map(_ends_in_total, targets.T)):
-            log.warning("Data: %s is a total, and is left out.", cells.place(len(cells) - 1))
-            targets[-1] = np.nan
+        targets = self._target_values(cells).astype(np.float32)
         lacking = (np.isnan(targets) | ((targets < 0) & self.has_classes)).all(1)
         if lacking.any():
             count, first = f"{lacking.sum():,}", cells.place(int(lacking.argmax()))
             log.warning(
-                "Data: %s rows without a '%s' are left out, the first at %s.", count, columns[0].name, first
+                "Data: %s rows without a '%s' are left out, the first at %s.",
+                count,
+                self.targets[0].name,
+                first,
             )
         if self.has_classes:
             targets = np.nan_to_num(targets, nan=-1).astype(np.int64)
-        return targets if len(columns) > 1 else targets[:, 0], np.flatnonzero(~lacking)
+        return targets if self.targets[1:] else targets[:, 0], np.flatnonzero(~lacking)
 
     def facts(self) -> dict[str, Any]:
         """Returns what a model and a task may ask about the targets."""
@@ -107,8 +120,14 @@ class Schema:
         return cls(parser, [Field(**one) for one in targets], [Field(**one) for one in saved["features"]])
 
 
-def _ends_in_total(targets: np.ndarray) -> bool:
-    """Only where chance cannot be the cause: of several values, none negative."""
-    others = np.nan_to_num(targets[:-1]).astype(np.float64)
-    is_telling = len(others) > 2 and others.min() >= 0 and targets[-1] > 2 * others.max()
-    return bool(is_telling and np.isclose(targets[-1], others.sum(), rtol=1e-4))
+def _rows_above_total(targets: np.ndarray) -> int:
+    """Returns how many rows are data. A sum counts only where chance cannot be the cause: of several values, none negative."""
+    targets, start = np.nan_to_num(targets), max(3, len(targets) - _FOOTER_ROWS)
+    if len(targets) <= start or targets.min() < 0:
+        return len(targets)
+    at = start + int(targets[start:].argmax())
+    # A row such as the average may stand above the total, and is no part of it.
+    misses = {count: abs(targets[:count].sum() - targets[at]) for count in range(at, start - 1, -1)}
+    count = min(misses, key=misses.__getitem__)
+    is_total = misses[count] <= 1e-4 * targets[at] and targets[at] > 2 * targets[:count].max()
+    return count if is_total else len(targets)

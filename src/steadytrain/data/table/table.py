@@ -25,7 +25,7 @@ from steadytrain.data.streams import HELD_OUT_SEED, Order, generator
 from steadytrain.data.table import categories
 from steadytrain.data.table.batches import Features, Rows, RowStream, Texts
 from steadytrain.data.table.cells import Cells, NoSuchColumn, joined, key_of
-from steadytrain.data.table.choices import Choice, Unclear
+from steadytrain.data.table.choices import Unclear
 from steadytrain.data.table.fields import Field, Fitting, Parser, Stated
 from steadytrain.data.table.identity import (
     Values,
@@ -93,6 +93,9 @@ class Table(Splitting, Data):
         # A run that has begun keeps what it fitted, whatever the rules have since become.
         own = None if self.is_new_run else saved
         self._schema = schema = own or self._with_targets(tables, features, saved)
+        tables = {split: schema.without_totals(cells) for split, cells in tables.items()}
+        if tables["train"] is not train:
+            train, features = tables["train"], self._feature_columns(tables["train"])
 
         targets = {split: schema.targets_in(cells) for split, cells in tables.items()}
         values, labelled = targets["train"]
@@ -155,11 +158,11 @@ class Table(Splitting, Data):
             needed_as_numbers = needed if self.target_kind == "number" or listed(self.target)[1:] else set()
             barred = {"ignore": needed, "categorical": needed_as_numbers | {key_of(self.weights)}}
             choices = [
-                Choice(key, listed(getattr(self, key)) + value, meaning)
-                if isinstance(value, list) and key != "columns"
-                else Choice(key, value, meaning)
-                for key, value, meaning in error.choices
-                if key_of(value[0]) not in barred.get(key, ())
+                choice._replace(value=listed(getattr(self, choice.key)) + choice.value)
+                if isinstance(choice.value, list) and choice.key != "columns"
+                else choice
+                for choice in error.choices
+                if key_of(choice.value[0]) not in barred.get(choice.key, ())
             ]
             raise Unclear(error.problem, *choices) from error.__cause__
 
