@@ -188,7 +188,7 @@ class ImageFolder(Splitting, Data):
 
     def usual_epochs(self) -> int:
         """A few images need many passes to get enough steps, and many have them after a few."""
-        return round(np.clip(12 * (48_000 / len(self._labels_in("train"))) ** (1 / 3), 5, 40))
+        return round(np.clip(10 * (48_000 / len(self._labels_in("train"))) ** (1 / 3), 5, 40))
 
     def baseline(self, split: str) -> Baseline:
         return baseline_of(self._labels_in("train"), self._labels_in(split), self.facts())
