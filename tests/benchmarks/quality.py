@@ -59,7 +59,7 @@ def read_table(name):
 
 
 def rivals_answers(train, test, is_quantity):
-    """Returns those of untuned boosted trees, and of a linear model whose strength is chosen by cross-validation."""
+    """Yields those of untuned boosted trees, and then of a linear model whose strength is chosen by cross-validation."""
     import pandas
     from sklearn import ensemble, impute, linear_model, pipeline, preprocessing
 
@@ -86,6 +86,7 @@ def rivals_answers(train, test, is_quantity):
 
 
 def our_answers(train, test, is_quantity):
+    """Also returns the run's seconds, and the rows that it has trained on."""
     import pandas
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -98,32 +99,30 @@ def our_answers(train, test, is_quantity):
         )
         with trained(*overrides) as (seconds, folder, _):
             printed = run("-m", "steadytrain", "predict", folder, f"{scratch}/new.csv")[1]
+            held_out = pandas.read_parquet(folder / "data/valid.parquet")["row in source"]
     answers = pandas.read_csv(io.StringIO(printed)).filter(
         regex="^prediction" if is_quantity else "^probability"
     )
-    return seconds, answers.to_numpy()
+    return answers.to_numpy(), seconds, train.drop(train.index[held_out])
 
 
 def tables():
-    """The defaults' test error, over that of scikit-learn's boosted trees and of a linear model"""
+    """The defaults' test error over scikit-learn's: boosted trees on the same rows, those with our validation rows too, and a linear model on all"""
     ratios = []
     for name, (_, _, is_quantity, _) in TABLES.items():
         table = read_table(name)
         train, test = table[len(table) // 5 :], table[: len(table) // 5]
         wanted = test.y.to_numpy()[:, None]
         wanted = wanted if is_quantity else wanted == np.unique(table.y)
-        seconds, answers = our_answers(train, test, is_quantity)
-        ours, trees, linear = (
-            ((one - wanted) ** 2).sum(1) for one in (answers, *rivals_answers(train, test, is_quantity))
-        )
-        noise = (ours - linear).std() / len(test) ** 0.5 / linear.mean() / 2
-        ratios.append((ours.mean() / trees.mean()) ** 0.5)
-        over_linear = f"{(ours.mean() / linear.mean()) ** 0.5:.3f} ± {noise:.3f} x linear"
-        print(
-            f"  {name:<26}{len(table):>7,} rows {seconds:>4.0f} s  {ratios[-1]:.3f} x trees  {over_linear}",
-            flush=True,
-        )
-    print(f"  geometric mean {statistics.geometric_mean(ratios):.3f} x trees")
+        answers, seconds, same_rows = our_answers(train, test, is_quantity)
+        rivals = next(rivals_answers(same_rows, test, is_quantity)), *rivals_answers(train, test, is_quantity)
+        ours, *theirs = (((one - wanted) ** 2).sum(1) for one in (answers, *rivals))
+        ratios.append([(ours.mean() / errors.mean()) ** 0.5 for errors in theirs])
+        noise = (ours - theirs[-1]).std() / len(test) ** 0.5 / theirs[-1].mean() / 2
+        shown = "".join(f"{ratio:8.3f}" for ratio in ratios[-1])
+        print(f"  {name:<26}{len(table):>7,} rows {seconds:>4.0f} s{shown} ± {noise:.3f}", flush=True)
+    means = "".join(f"{statistics.geometric_mean(column):8.3f}" for column in zip(*ratios, strict=True))
+    print(f"  {'geometric mean':<45}{means}")
 
 
 def tested(tag, *overrides):

@@ -15,7 +15,6 @@ _MOST_FLAGS = 128  # more inputs of 0 and 1 than these are embedded to as many
 _FIT_BUDGET = 2 * 10**7  # rows times weights, for the linear model
 _MOST_FITTED = 10_000  # rows
 _FEWEST_FITTED = 200  # with too many weights for even so many rows, there is no linear model
-_BEND = 0.3  # slows the embeddings' bends, so that a small table does not learn its noise first
 
 
 class Tabular(nn.Module):
@@ -38,7 +37,7 @@ class Tabular(nn.Module):
         label_names: Sequence[str] | None = None,
         hidden_size: Count = 128,
         layers: Count = 3,
-        members: Count = 8,
+        members: Count = 16,
         embedding_size: Count = 8,
         dropout: Fraction = 0.1,
     ) -> None:
@@ -139,7 +138,7 @@ class _PiecewiseLinear(nn.Module):
             0, 1
         ) - self.means  # how far each bin is passed
         bends = torch.einsum("bnq,nqe->bne", filled, self.bends.weight.view(*self.starts.shape, -1))
-        return (numbers * self.slopes.weight + _BEND * bends).flatten(1)
+        return (numbers * self.slopes.weight + bends).flatten(1)
 
 
 class _Flags(nn.Module):
