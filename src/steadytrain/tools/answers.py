@@ -12,6 +12,7 @@ from steadytrain.tasks import Classification, Regression
 from steadytrain.tools.saved_run import SavedRun
 
 Kind = Literal["classes", "labels", "targets", "outputs"]
+_SIZED = {"class_names", "label_names", "target_scaling"}  # the facts of a table or of images
 
 
 class Answers(nn.Module):
@@ -45,9 +46,6 @@ class Answers(nn.Module):
         if self.kind == "labels":
             return outputs.sigmoid()
         return self._task.in_own_units(outputs) if isinstance(self._task, Regression) else outputs
-
-
-_SIZED = {"class_names", "label_names", "target_scaling"}  # the facts of a table or of images
 
 
 def _learns_softmax(task: Any) -> bool:

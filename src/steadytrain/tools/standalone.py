@@ -72,9 +72,8 @@ def exported(run: SavedRun, ending: str) -> bytes:
             keywords, names, trials = _trials_from_batches(run, answers)
             free = _free_axes(trials)
         if all(len(one) == len(trials[0].inputs[0]) for one in trials[0].answer if one.ndim):
-            trials.append(
-                _Trial.first(trials[0]) if intake else _answered(answers, keywords, trials[0].first().inputs)
-            )
+            first = trials[0].first()
+            trials.append(first if intake else _answered(answers, keywords, first.inputs))
     about = {"output": _OUTPUT_NAMES.get(answers.kind, "output"), "names": list(answers.names)}
     about |= intake.about if intake else {}
     example = tuple(torch.cat([one, one])[: max(2, len(one))] for one in trials[0].inputs)
@@ -179,7 +178,7 @@ def _compare(found: list[np.ndarray], expected: list[Tensor]) -> None:
             raise UsageError(
                 f"The export gives {theirs.shape} where the run gives {ours.shape}, so it was not written."
             )
-        if not (gap := np.abs(theirs - ours).max()) <= _TOLERANCE * max(np.abs(ours).max(), 1):
+        if not (gap := np.abs(theirs - ours).max()) <= _TOLERANCE * np.abs(ours).max():
             raise UsageError(
                 f"The export's outputs differ from the run's by {gap:.3g}, so it was not written. The model may draw "
                 "random numbers in eval mode, or change as it runs. Export its weights to a .pt file."

@@ -68,10 +68,6 @@ class Column:
         """Returns the cells of a column of numbers or dates, with null for each missing value."""
         return pc.if_else(pc.is_in(text, _array_of(*MISSING, *MISSING_NUMBER, *self.missing)), _NULL, text)
 
-    @property
-    def is_empty(self) -> bool:
-        return bool(pc.all(pc.is_in(self.text, _array_of(*MISSING, *self.missing))).as_py())
-
     @cached_property
     def sample(self) -> Any:
         """Cells that are not missing, from all over the column."""
