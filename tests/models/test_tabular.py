@@ -83,6 +83,23 @@ def test_several_numbers_are_scored_and_predicted_each_in_its_units():
 
 
 @pytest.mark.slow
+def test_several_numbers_keep_their_weights_under_a_users_loss_and_their_outputs_under_init_from():
+    write(big=1e6 * SCORES[:, 0], small=SCORES[:, 1] / 1000)
+    overrides, own = (
+        (*TABLE, "task=regression", "data.target=[big,small]"),
+        "task.loss=torch.nn.functional.mse_loss",
+    )
+    plain = steadytrain.fit(*overrides, "run_dir=run").evaluate()
+    assert steadytrain.fit(*overrides, own).evaluate()["val/loss"] == pytest.approx(
+        plain["val/loss"], rel=0.05
+    )
+    swapped = steadytrain.fit(*overrides, "data.target=[small,big]", "init_from=run", "optimizer.lr=1e-9")
+    assert swapped.evaluate() == pytest.approx(plain, rel=1e-3)
+    write(big=SCORES[:, 0], small=np.where(X[:, 3] > 1, np.nan, SCORES[:, 1]))
+    assert "Some rows have no 'small'" in refused("train", *overrides, own)
+
+
+@pytest.mark.slow
 def test_several_labels_are_scored_as_scikit_learn_does():
     write(p=SCORES[:, 0] > 0, q=SCORES[:, 1] > 1)
     train(*TABLE, "data.target=[p,q]", "run_dir=run")

@@ -30,6 +30,7 @@ class _Supervised(Task):
     loss: Any = None  # a module, a function or its dotted path: (prediction, target) to loss
     input_key: str | None = None  # of a dict batch; None passes every other field
     target_key: str = "target"
+    targets_with_gaps: Sequence[str] | None = None  # of a table's several, those that are NaN in some rows
 
     domain = "samples"
 
@@ -38,6 +39,11 @@ class _Supervised(Task):
             self.loss = import_function(self.loss, "task.loss")
         if self.loss is not None and not callable(self.loss):
             raise UsageError("task.loss must be callable, as in {_target_: torch.nn.L1Loss}.")
+        if self.targets_with_gaps and getattr(self.loss, "__module__", "").startswith("torch."):
+            raise UsageError(
+                f"Some rows have no '{self.targets_with_gaps[0]}', and torch's losses cannot pass over those. "
+                "Leave out task.loss, or give one of your own that passes over the targets that are NaN."
+            )
         if any(weight.requires_grad for weight in getattr(self.loss, "parameters", list)()):
             raise UsageError(
                 "task.loss has parameters, which would not be trained. Move them into the model."
@@ -251,13 +257,10 @@ class Regression(_Supervised):
         if matches:
             kind = torch.promote_types(prediction.dtype, torch.float32)
             prediction, target = prediction.reshape(target.shape).to(kind), target.to(kind)
-        if self.loss is not None:
+        if matches and self.target_names and self.target_scaling:
+            output = self._loss_of_several(prediction, target, is_training)
+        elif self.loss is not None:
             output = self._own_loss(prediction, target, is_training)[0]
-        elif matches and self.target_names and self.target_scaling:
-            # In their own units, the target with the largest numbers would decide alone.
-            scale, is_known = prediction.new_tensor(self.target_scaling[1]), ~target.isnan()
-            errors = (prediction - target.nan_to_num()) * is_known / scale
-            output = Output(errors.square().sum(1), is_known.sum())
         elif matches:
             output = Output((prediction - target).square().reshape(len(target), -1).mean(1), len(target))
             if self.target_scaling:  # so that the gradients, and what clips them, do not depend on the unit
@@ -275,6 +278,15 @@ class Regression(_Supervised):
             parts = torch.stack([errors.abs(), errors.square(), used.to(errors.dtype)], 1)
             output.arrays["_errors"] = parts if self.target_names else parts.mean(2)
         return output
+
+    def _loss_of_several(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output:
+        """Standardises them, since in their own units the target with the largest numbers would decide alone."""
+        mean, scale = map(prediction.new_tensor, self.target_scaling or ())
+        prediction, target = (prediction - mean) / scale, (target - mean) / scale
+        if self.loss is not None:
+            return self._own_loss(prediction, target, is_training)[0]
+        is_known = ~target.isnan()
+        return Output(((prediction - target.nan_to_num()) * is_known).square().sum(1), is_known.sum())
 
     def _targets_in_use(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Returns those that the loss does not mask. Where it is flat at the prediction, other points are tried."""

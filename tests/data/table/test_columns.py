@@ -52,6 +52,12 @@ def offered(message):
     [
         ("year", range(1900, 2020), 1),
         ("season", range(1900, 2020), 1),
+        ("season", [f"{2009 + at % 5}-{10 + at % 5}" for at in range(120)], 5),
+        (
+            "seen",
+            [f"2024-{1 + at // 10:02}-{1 + at % 10 * 3:02} {at * 7 % 24:02}:00" for at in range(120)],
+            5,
+        ),
         ("dose", range(1, 121), 1),
         ("PassengerId", range(1, 121), 0),
         ("ticket", [f"{'PC ' * (at % 4 == 0)}{10_000 + at * 7919 % 9000}" for at in range(120)], 0),

@@ -37,6 +37,12 @@ def has_year_first(spelling: str | None) -> bool:
     return spelling is not None and (spelling == ISO or spelling.startswith("%Y"))
 
 
+def is_a_season(text: str) -> bool:
+    """Whether it names two years in a row, as 2010-11 does."""
+    match = re.fullmatch(r"(\d{4})[-/](\d\d)", text)
+    return match is not None and (int(match[1]) + 1) % 100 == int(match[2])
+
+
 def formats_after(usual: str | None) -> list[str]:
     """Returns those that a column may have which had this one in training: all that do not swap its day and month."""
     swapped = (

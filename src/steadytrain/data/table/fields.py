@@ -158,8 +158,7 @@ class Fitting:
         field.scale = (upper - lower) / _NORMAL_QUARTILES or _spread_beside(field.mean, present)
         field.has_gaps = len(present) < len(values)
         if field.kind == "date" and len(moments := np.unique(present)) > 1:
-            step, span = np.diff(moments).min(), moments[-1] - moments[0]
-            field.cycles = [name for name, days in _CYCLES.items() if 3 * step < days < span / 1.5]
+            field.cycles = _cycles_shown_by(moments)
         return field
 
     def _is_identifier(self, column: Column, values: np.ndarray) -> bool:
@@ -214,6 +213,16 @@ class Fitting:
         others = sorted(set(column.labels()[1]) - set(names))
         field.spellings = list(compress(others, (code >= 0 for code in field.codes_of(others))))
         return field
+
+
+def _cycles_shown_by(moments: np.ndarray) -> list[str]:
+    """Returns those that the dates go round more than once, and meet in several places. A month's weekday says nothing."""
+    shown = [
+        name
+        for name, days in _CYCLES.items()
+        if np.ptp(moments) > 1.5 * days and len(np.unique(np.round(moments / days * 24) % 24)) > 2
+    ]
+    return [name for name in shown if name != "week" or np.diff(moments).min() < 28]
 
 
 def _spread_beside(usual: float, values: np.ndarray) -> float:

@@ -109,7 +109,11 @@ class Column:
         return self.is_plain or self._mostly(*NUMBERS.values(), _AMOUNT)
 
     def is_dates(self) -> bool:
-        return self._has_stated_format or (not self.is_plain and self._mostly(dates.LOOKS_LIKE_A_DATE))
+        if self._has_stated_format:
+            return True
+        if self.is_plain or not self._mostly(dates.LOOKS_LIKE_A_DATE):
+            return False
+        return not all(map(dates.is_a_season, self.sample.to_pylist()))
 
     @cached_property
     def _has_stated_format(self) -> bool:
@@ -230,7 +234,7 @@ class Column:
             spelling = next((one for one in fitting if one != best), None) if usual else None
             other = choice(
                 spelling or "FORMAT",
-                "if all are spelt so" if spelling else "as for strptime, if all are spelt alike",
+                "if all are spelt so" if spelling else "with your own in the place of FORMAT, such as %Y%m%d",
             )
             self.refuse_cells(wrong[best], f"is not a date as {best}.", other)
         for other_format in others if best != usual or dates.has_year_first(usual) else ():

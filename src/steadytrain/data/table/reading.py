@@ -113,7 +113,9 @@ class TableFile:
             for names, arrays, locate, separator in self._blocks():
                 keys = list(map(key_of, names))
                 if twice := [key for key, count in Counter(keys).items() if count > 1]:
-                    raise UsageError(f"{self.path} has two columns named '{twice[0]}'. Rename one.")
+                    raise UsageError(
+                        f"{self.path} has two columns named '{twice[0]}', in any letter case. Rename one."
+                    )
                 if length := len(arrays[0]):
                     columns, spellings = (dict(zip(keys, some, strict=True)) for some in (arrays, names))
                     yield Cells(columns, spellings, [Stretch(self.path, first, length, locate)], separator)

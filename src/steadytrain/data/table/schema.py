@@ -36,7 +36,7 @@ class Schema:
         return Encoder(self.features)
 
     def has_targets_of(self, other: "Schema") -> bool:
-        ours, theirs = ([(key_of(field.name), field.kind) for field in one.targets] for one in (self, other))
+        ours, theirs = ({(key_of(field.name), field.kind) for field in one.targets} for one in (self, other))
         return ours == theirs
 
     def fit_scales(self, targets: np.ndarray) -> None:
@@ -96,12 +96,16 @@ class Schema:
         first, names = self.targets[0], [field.name for field in self.targets]
         if self.has_classes:
             return {"output_size": len(first.categories), "class_names": first.categories}
-        if first.kind == "label":
-            return {"output_size": len(names), "label_names": names}
         if len(names) == 1:
             return {"output_size": 1, "target_scaling": (first.mean, first.scale)}
+        facts = {
+            "output_size": len(names),
+            "targets_with_gaps": [one.name for one in self.targets if one.has_gaps],
+        }
+        if first.kind == "label":
+            return facts | {"label_names": names}
         scaling = [field.mean for field in self.targets], [field.scale for field in self.targets]
-        return {"output_size": len(names), "target_scaling": scaling, "target_names": names}
+        return facts | {"target_scaling": scaling, "target_names": names}
 
     def describe(self) -> list[str]:
         lines = [f"{field.name}: {fields.describe(field)}" for field in self.features]

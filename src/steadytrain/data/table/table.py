@@ -110,9 +110,7 @@ class Table(Splitting, Data):
         training = labelled[sides["train"]] if sides else labelled
 
         if not own:
-            if saved and schema.has_targets_of(saved) and not schema.has_classes:
-                schema.targets = saved.targets
-            elif not schema.has_classes:
+            if not (schema.has_classes or (saved and schema.targets is saved.targets)):
                 schema.fit_scales(values[training])
             schema.take_features(self._fit(features, training, leading[training]), saved)
         weights = self._named(train, "weights")
@@ -146,6 +144,10 @@ class Table(Splitting, Data):
             schema.targets[0].categories = (
                 self.pretrained.in_its_order(classes) if self.pretrained else classes
             )
+        elif saved and schema.has_targets_of(
+            saved
+        ):  # in its order too, so that each output keeps its meaning
+            schema.targets = saved.targets
         return schema
 
     @contextmanager
