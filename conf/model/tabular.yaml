@@ -8,12 +8,12 @@ model:
   output_size: null
   hidden_size: 128
   layers: 3
-  members: 16        # of the ensemble. They share the hidden layers.
+  members: 8         # of the ensemble. They share the hidden layers.
   embedding_size: 8  # of each number; less, where there are more than 64
-  dropout: 0.1
+  dropout: 0.05
 tuned:  # the optimizers' files read these
   muon_lr: 0.01
-  muon_weight_decay: 0.2
+  muon_weight_decay: 0.1
   adam_beta2: 0.99
   adam_clip_norm: 1.0
   sgd_clip_norm: 1.0

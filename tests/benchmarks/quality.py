@@ -1,4 +1,4 @@
-"""How good the default models for tables and images are. The defaults were tuned on none of these test rows."""
+"""How good the default models for tables and images are."""
 
 import gzip
 import io

@@ -12,6 +12,7 @@ from steadytrain.values import Count, Fraction
 
 _MOST_EMBEDDED = 512  # inputs to the first layer from all numbers together, as long as each still has one
 _MOST_FLAGS = 128  # more inputs of 0 and 1 than these are embedded to as many
+_BEND = 0.5  # slows the embeddings' bends, so that a small table does not learn its noise first
 _FIT_BUDGET = 2 * 10**7  # rows times weights, for the linear model
 _MOST_FITTED = 10_000  # rows
 _FEWEST_FITTED = 200  # with too many weights for even so many rows, there is no linear model
@@ -37,9 +38,9 @@ class Tabular(nn.Module):
         label_names: Sequence[str] | None = None,
         hidden_size: Count = 128,
         layers: Count = 3,
-        members: Count = 16,
+        members: Count = 8,
         embedding_size: Count = 8,
-        dropout: Fraction = 0.1,
+        dropout: Fraction = 0.05,
     ) -> None:
         """A table gives `input_quantiles`, with none for an input of 0 and 1, and up to so many `training_rows`.
 
@@ -80,12 +81,12 @@ class Tabular(nn.Module):
             from steadytrain.models.linear_start import fit_linear  # SciPy is slow to import
 
             inputs, targets = training_rows(rows)
-            # A loss of the user's may want other outputs than one for each class or target.
-            if (
-                targets[0].numel() == output_size
+            needed = (
+                targets[0].numel()
                 if targets.is_floating_point()
-                else targets.max() < output_size
-            ):
+                else max(output_size, int(targets.max()) + 1)
+            )
+            if needed == output_size:  # a loss of the user's may want other outputs than one for each target
                 self.linear = fit_linear(inputs, targets, output_size, bool(label_names))
 
     def forward(self, inputs: Tensor, by_member: bool = False) -> Tensor:
@@ -134,11 +135,10 @@ class _PiecewiseLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         numbers = inputs.index_select(1, self.places)[:, :, None]
-        filled = ((numbers - self.starts) * self.steepness).clamp(
-            0, 1
-        ) - self.means  # how far each bin is passed
+        # For each bin, the share of it that lies below the number.
+        filled = ((numbers - self.starts) * self.steepness).clamp(0, 1) - self.means
         bends = torch.einsum("bnq,nqe->bne", filled, self.bends.weight.view(*self.starts.shape, -1))
-        return (numbers * self.slopes.weight + bends).flatten(1)
+        return (numbers * self.slopes.weight + _BEND * bends).flatten(1)
 
 
 class _Flags(nn.Module):

@@ -359,7 +359,7 @@ class Table(Splitting, Data):
 
     def usual_epochs(self) -> int:
         """A small table needs many passes to get enough steps, and a large one has them after a few."""
-        return round(np.clip(30 * (10_000 / len(self._splits["train"].chosen)) ** 0.5, 5, 60))
+        return round(np.clip(40 * (10_000 / len(self._splits["train"].chosen)) ** 0.5, 5, 40))
 
     def baseline(self, split: str) -> Baseline:
         training, scored = (
