@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -52,17 +53,11 @@ def _learns_softmax(task: Any) -> bool:
     return isinstance(task, Classification) and isinstance(task.loss, nn.CrossEntropyLoss | nn.NLLLoss | None)
 
 
-class _OwnUnits:
-    """A forward hook, which also remembers the model that it stands in for."""
-
-    def __init__(self, model: nn.Module, task: Regression) -> None:
-        self.model, self._task = model, task
-
-    def __call__(self, module: nn.Module, inputs: Any, result: Any) -> Any:
-        if isinstance(result, Tensor):
-            return self._task.in_own_units(result)
-        result.logits = self._task.in_own_units(result.logits)
-        return result
+def _turn_back(task: Regression, module: nn.Module, inputs: Any, result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return task.in_own_units(result)
+    result.logits = task.in_own_units(result.logits)
+    return result
 
 
 def in_own_units(model: nn.Module, task: Any) -> nn.Module:
@@ -71,11 +66,11 @@ def in_own_units(model: nn.Module, task: Any) -> nn.Module:
         return model
     twin = copy.copy(model)
     vars(twin).update({name: copy.copy(value) for name, value in vars(model).items() if "hooks" in name})
-    twin.register_forward_hook(_OwnUnits(model, task))
+    twin.register_forward_hook(partial(_turn_back, task))
+    vars(twin)["twin_of"] = model  # assigned in the usual way, it would become a submodule
     return twin
 
 
 def as_trained(model: Any) -> Any:
     """Undoes `in_own_units`, for a model that is to train on or to take a checkpoint."""
-    hooks = getattr(model, "_forward_hooks", {}).values()
-    return next((hook.model for hook in hooks if isinstance(hook, _OwnUnits)), model)
+    return getattr(model, "twin_of", model)

@@ -161,5 +161,5 @@ def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> Checked:
 
     listed = [list(map(str, paths)) for paths in splits.values()]
     stats = (os.stat(path) for paths in listed for path in paths if os.path.exists(path))
-    key = Checked._fields, listed, [(one.st_size, one.st_ctime_ns) for one in stats]
+    key = "with the longer side and the white", listed, [(one.st_size, one.st_ctime_ns) for one in stats]
     return Checked(*read_json(cached(key, read_all, "images", "Checking the images") / "checked.json"))
