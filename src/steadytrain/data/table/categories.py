@@ -143,7 +143,7 @@ def _check_count(column: Column, counts: Counter[str], is_stated: bool, is_numbe
         return
     problem = (
         f"data.target: '{column.name}' has {len(counts):,} different values in {counts.total():,} rows, "
-        f"such as {some_of(list(counts)[:3])}."
+        f"such as {some_of(list(counts)[:3])}{', as a regression would have' if is_numbers else ''}."
     )
     choices = [Choice("task", "regression", "if they are quantities")] if is_numbers else []
     if len(counts) > MOST_CLASSES:
