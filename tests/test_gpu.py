@@ -22,6 +22,7 @@ from helpers import (
     refused,
     train,
     values,
+    write_table,
 )
 from on_device import OWN_CODE, ROLLING_BACK, SHORT, STATEFUL
 from steadytrain.contracts import Shard
@@ -39,6 +40,7 @@ MODELS = {
     "transformer": (*TEXT, "model=transformer", "model.width=32", "optimizer=muon"),
     "seq2seq": (*DATES, "data.held_out_size=4"),
     "mlp": (*POINTS, "model.dropout=0.1", "+policy=ema"),
+    "tabular": ("data.batch_size=4", "model.members=2"),
     "cnn": ("data=image_folder", "data.path=bars", "data.batch_size=4", "model.stages=2", *COMMON),
     "hf": ("model.lora={r: 2}", *COMMON),
     "a user's, with cuDNN's dropout": (*OWN_CODE, *STATEFUL, "+model.dropout=0.5"),
@@ -62,6 +64,8 @@ def test_exact_resume(model, precision, exactly, row):
     run = (*MODELS[model], *exactly, f"trainer.precision={precision}", "trainer.test=false")
     if model == "cnn":
         draw_bars("bars", 8)
+    elif model == "tabular":
+        run = (*write_table("rows.csv"), *run)
     elif model == "hf":
         run = (*pytest.importorskip("pretrained").tiny("gpt2"), *run)
     train(*run, "run_dir=straight")

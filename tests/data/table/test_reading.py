@@ -190,6 +190,7 @@ def test_a_file_read_in_many_blocks_is_the_same_and_its_lines_are_counted(monkey
         (text(with_cell(6, 0, "?")), "data.missing"),
         (text(with_cell(6, 0, "40,1")), "line 8, column 'bill length': '40,1'"),
         (text(with_cell(6, 1, "inf")), "'inf' is not a finite number"),
+        (text(changed(1, lambda cell: f"{cell} g")), "is a number with a unit"),
         (text(changed(1, lambda cell: f"${cell}")), "line 2, column 'mass'"),
         (text(with_cell(6, 3, "2024-13-01")), "line 8, column 'seen': '2024-13-01' is not a date"),
         (text(changed(3, lambda cell: f"{cell[5:7]}/0{1 + int(cell[9]) % 9}/2024")), "data.date_format"),

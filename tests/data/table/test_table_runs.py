@@ -88,6 +88,7 @@ def test_predict_agrees_with_validation_without_the_source(flowers):
     assert "is the input" in refused("predict", "moved", "new.csv", "--output", "new.csv")
 
 
+@pytest.mark.slow
 def test_predict_does_not_carry_a_decimal_mark_to_another_kind_of_file(flowers):
     train(*FLOWERS, "trainer.max_epochs=1", "run_dir=run")
     Path("commas.csv").write_text("width,colour,price\n1.234,red,51000\n")
@@ -103,6 +104,7 @@ def test_predict_does_not_carry_a_decimal_mark_to_another_kind_of_file(flowers):
     assert "had other classes" in train(*FLOWERS, "trainer.max_epochs=1", "init_from=run").err
 
 
+@pytest.mark.slow
 def test_regression_is_reported_and_predicted_in_the_targets_units(flowers):
     train(
         *FLOWERS,

@@ -22,6 +22,7 @@ _FEW = 20  # with fewer rows, all values may well differ
 _MOST_BINS, _BINS_OF_ALL_COLUMNS = 64, 2**14
 _NORMAL_QUARTILES = 1.349  # lie so many deviations apart
 _CYCLES = {"day": 1.0, "week": 7.0, "year": YEAR}
+_HAS_A_UNIT = re.compile(r"-?\d[\d.,]* \S{1,6}|-?\d+[.,]\d+[^\d\s.,]{1,6}")
 _NAMES_AN_ID = re.compile(r"(^|_)(id|index|idx|uuid|no|nr|row|rownames|unnamed)($|_)|^$")
 NAMES_A_TIME = re.compile(r"(^|_)(time|timestamp|ts|datetime|date|year|month|week|day|hour|step|t)($|_)")
 
@@ -196,6 +197,10 @@ class Fitting:
                 column.refuse_cells(is_word, "is not a number, as the column's other values are.")
             unique = sum(count == 1 for count in counts.values())
             if unique > max(0 if column.name.startswith("unnamed ") else _FEW, counts.total() / 2):
+                with_units = [label for label in counts if _HAS_A_UNIT.fullmatch(label)]
+                if 2 * len(with_units) > len(counts):
+                    is_measured = np.isin(column.text.to_numpy(zero_copy_only=False), with_units)
+                    column.refuse_cells(is_measured, "is a number with a unit, which belongs in the header.")
                 return _leave_out(
                     column,
                     "most of its values occur only once, as identifiers and texts do. To use it, name it in "
@@ -246,7 +251,7 @@ def moves_gradually(targets: np.ndarray) -> bool:
 
 
 def _leave_out(column: Column, why: str) -> Field | None:
-    log.info("Data: the column '%s' is left out: %s.", column.name, why)
+    log.warning("Data: the column '%s' is left out: %s.", column.name, why)
     return None
 
 
