@@ -1,4 +1,7 @@
-"""A network for tables, after TabM (Gorishniy, Kotelnikov and Babenko, 2025) and RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024)."""
+"""A network for tables.
+
+It follows TabM (Gorishniy, Kotelnikov and Babenko, 2025) and RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024).
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise

@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         "watch": "evaluate checkpoints as they appear, beside a live run",
         "generate": "sample from a language model, or translate",
         "predict": "write a CSV row for each row of a table, or each image in a folder",
-        "export": "write a model that stands alone as .onnx or .pt2, its weights as .pt or .safetensors, or a folder for from_pretrained",
+        "export": "write a whole model as .onnx or .pt2, weights as .pt or .safetensors, or a folder for transformers",
         "report": "write one page of charts for any runs and sweeps, and print a summary",
         "verify": "rerun a run, and compare every logged value and the weights",
         "diff": "show how two runs differ, and the first step at which their metrics part",

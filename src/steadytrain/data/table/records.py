@@ -117,7 +117,10 @@ def _parsed(text: str, place: str) -> Any:
 
 
 def _array(cells: Sequence[Any]) -> Any:
-    """Returns numbers if all are, and otherwise text as a CSV file would have it. Nested values are refused later, if they are used."""
+    """Returns numbers if all are, and otherwise text as a CSV file would have it.
+
+    Nested values stay nested, to be refused if they are used.
+    """
     if any(isinstance(cell, list | dict) for cell in cells):
         return pa.array([[_text(cell)] for cell in cells])
     present = [cell for cell in cells if cell not in ("", None)]

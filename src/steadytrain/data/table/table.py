@@ -144,10 +144,8 @@ class Table(Splitting, Data):
             schema.targets[0].categories = (
                 self.pretrained.in_its_order(classes) if self.pretrained else classes
             )
-        elif saved and schema.has_targets_of(
-            saved
-        ):  # in its order too, so that each output keeps its meaning
-            schema.targets = saved.targets
+        elif saved and schema.has_targets_of(saved):
+            schema.targets = saved.targets  # in its order too, so that each output keeps its meaning
         return schema
 
     @contextmanager
