@@ -175,7 +175,7 @@ def test_a_start_that_was_killed_has_made_the_folder_its_own(count):
     table = write_table("rows.csv")
     Process("train", *table, "run_dir=run", prepare=partial(die_at_rename, count)).wait(-9)
     train(*table, "run_dir=run")
-    assert (record("run")["status"], checkpoint_steps("run")[-1]) == ("completed", 4)
+    assert (record("run")["status"], checkpoint_steps("run")[-1]) == ("completed", 6)
     command("evaluate", "run")
 
 
