@@ -18,9 +18,8 @@ def loss_of_labels(logits: Tensor, target: Tensor, smoothing: float) -> Output:
     is_known, target = ~target.isnan(), target.nan_to_num()
 
     def summed(wanted: Tensor) -> Tensor:
-        return (F.binary_cross_entropy_with_logits(logits.float(), wanted, reduction="none") * is_known).sum(
-            1
-        )
+        terms = F.binary_cross_entropy_with_logits(logits.float(), wanted, reduction="none")
+        return (terms * is_known).sum(1)
 
     smoothed = summed(target + smoothing * (0.5 - target)).sum() if smoothing else None
     return Output(summed(target), is_known.sum(), smoothed)

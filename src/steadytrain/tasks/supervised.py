@@ -235,9 +235,8 @@ class Regression(_Supervised):
 
     # A mean and a scale, or a list of each. With them the model predicts standardised targets, which this turns back.
     target_scaling: tuple[Any, Any] | None = None
-    target_names: Sequence[str] | None = (
-        None  # of a table's several targets, among which a missing one is NaN
-    )
+    # Of a table's several targets, among which a missing one is NaN.
+    target_names: Sequence[str] | None = None
 
     wants_arrays = ("_errors",)
     metric_modes: ClassVar[Mapping[str, Mode]] = {"mae": "min", "rmse": "min"}

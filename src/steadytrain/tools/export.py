@@ -2,11 +2,10 @@
 
 import logging
 from argparse import Namespace
-from pathlib import Path
 
 import torch
 
-from steadytrain.app.weights import Weights, choose_checkpoint, read_weights
+from steadytrain.app.weights import choose_checkpoint, read_weights
 from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError, import_extra
@@ -39,23 +38,18 @@ def main(options: Namespace) -> None:
         with output.open() as file:
             file.write(content)
     else:
-        what = _write_weights(output, path, checkpoint, options.weights)
+        what, weights = "weights", read_weights(checkpoint, options.weights)
+        with output.open() as file:
+            if path.suffix == ".safetensors":
+                file.write(_as_safetensors(weights))
+            else:
+                torch.save(weights, file)
     log.info("Wrote the %s of step %d to %s", what, checkpoint.step, options.file)
     if what == "weights" and (folder.data / "table.json").exists():
         log.info(
             "They take encoded rows, and a regression's give standardised targets, as init_from expects. "
             "For a model from the table's cells to its answers, export to .onnx or .pt2."
         )
-
-
-def _write_weights(output: Destination, path: Path, checkpoint: Checkpoint, which: Weights) -> str:
-    weights = read_weights(checkpoint, which)
-    with output.open() as file:
-        if path.suffix == ".safetensors":
-            file.write(_as_safetensors(weights))
-        else:
-            torch.save(weights, file)
-    return "weights"
 
 
 def _as_safetensors(weights: State) -> bytes:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # The settings that `predict` has as flags.
 _SETTINGS = ("encoding", "sheet", "columns", "decimal", "date_format", "missing")
-_TOO_MANY_GAPS = 20  # in a row, even for a column that had some in training
+_TOO_MANY_GAPS = 20  # rows without any value, even in a column that had gaps in training
 
 
 class NewRows:
