@@ -6,10 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
+import steadytrain
 from helpers import (
     COMMON,
     LANGUAGE,
@@ -23,6 +25,7 @@ from helpers import (
     refused,
     train,
     two_processes,
+    values,
 )
 from steadytrain.app import keeping_code
 from steadytrain.app.credentials import line_with_credential, named_for_credentials
@@ -335,3 +338,20 @@ def test_the_other_tools_name_a_change_and_use_the_kept_code(run, words):
     assert CHANGED in result.err
     said = apart(*words, "--saved-code")
     assert result.out.strip() and result.out.replace("\r", "") in said and "has changed" not in said
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(steadytrain.__name__[:6] != "steady", reason="the kept package has the old name")
+def test_a_released_run_goes_on_with_the_code_that_it_kept():
+    """1613eeb wrote this run, in a folder that no longer exists, and paused it after 6 of its 12 steps."""
+    with tarfile.open(ROOT / "tests/fixtures/format_2_code.tar.xz") as archive:
+        archive.extractall(filter="data")
+    released = json.loads(Path("continued.json").read_text())
+    shutil.copytree("run", "plain")
+    assert loss_in(apart("evaluate", "run", "--saved-code", "--trust")) == pytest.approx(released[0])
+    apart("train", "resume=run", "saved_code=true", "trust=true")
+    assert not Path("run/.checksums").exists()  # which today's code would have written
+    assert "Verified: steps 9 to 12" in apart("verify", "run", "--saved-code", "--trust", "--steps", "4")
+    train("resume=plain")
+    for run in ("run", "plain"):
+        assert values(run, "val/loss") == pytest.approx(released)
