@@ -12,6 +12,3 @@ hydra:
   sweep:
     dir: ${sweep_dir:${run_dir}}
     subdir: .
-  callbacks:
-    sweep:
-      _target_: steadytrain.app.sweeping.SweepStart

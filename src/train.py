@@ -1,4 +1,8 @@
-"""Trains a model: `python src/train.py optimizer=ntasgd`. Hydra composes conf/, and `train` builds the run."""
+"""Trains a model: `python src/train.py optimizer=ntasgd`.
+
+Hydra composes conf/ into a config, and the functions here build a run from it. They are yours to edit, and every
+tool calls them: `evaluate`, `predict` and the like call the first three, and `verify`, `check` and `fit` call `build`.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -6,85 +10,97 @@ from typing import Any
 import hydra
 from hydra.utils import instantiate
 from omegaconf import DictConfig
+from torch import nn
 
-from steadytrain.app.building import call, errors_named, with_own_rate
-from steadytrain.app.components import PLAIN, entries
-from steadytrain.app.job import Job
-from steadytrain.app.launching import launch, run_job
-from steadytrain.engine import Outcome, ParameterGroups, ScheduledOptimizer
-from steadytrain.engine.hardware import choose_device, configure_torch
-from steadytrain.randomness import generators_preserved, seed_everything
+from steadytrain.config.building import call, errors_named, with_own_rate
+from steadytrain.config.components import Config, entries
+from steadytrain.contracts import Data, Task
+from steadytrain.engine import ParameterGroups, ScheduledOptimizer, Trainer
+from steadytrain.hardware.randomness import generators_preserved
+from steadytrain.launch.context import BuildContext
+from steadytrain.launch.main import launch, run_job
 
 
-def build(key: str, node: dict[str, Any], **offered: Any) -> Any:
-    """Builds a config node. The constructor also gets those of `offered` that it asks for by name."""
+def make(key: str, node: Config, **offered: Any) -> Any:
+    """Builds the class that a config node names. It also gets those of `offered` that it asks for by name."""
     with errors_named(key):
         # As a partial, so that Hydra does not turn the offered objects into configs.
         return call(instantiate(node, _partial_=True, _convert_="all"), key, offered)
 
 
-def train(job: Job) -> Outcome:
-    config = job.config
-    configure_torch(config["trainer"]["threads"], config["trainer"]["deterministic"], job.owns_process)
-    device = choose_device(config["trainer"]["device"])
+def build_data(config: Config, context: BuildContext) -> Data:
+    """Returns the source of batches. For model=hf, `context.pretrained` offers it that model's tokenizer."""
+    return make("data", config["data"], **context.pretrained)
 
-    seed_everything(config["seed"])
-    data = build("data", config["data"], **job.pretrained)
-    job.prepare_data(data)
-    facts = data.facts()  # such as vocab_size and tokenizer
-    task = build("task", config["task"], **facts)
 
-    seed_everything(config["seed"])  # again, so that the weights do not depend on what the data drew
-    model = build("model", config["model"], **facts, **job.pretrained)
-    job.initialise(model)
-    parallel = build("parallel", config["parallel"], processes=job.processes)
-    parallel.distribute(model, task, device)
+def build_task(config: Config, context: BuildContext) -> Task:
+    """Returns what turns a model and a batch into a loss. `context.facts` are the data's, such as `vocab_size`."""
+    return make("task", config["task"], **context.facts)
+
+
+def build_model(config: Config, context: BuildContext) -> nn.Module:
+    """Returns a new model. Wrap or change it here, and the tools load a checkpoint into the same thing."""
+    return make("model", config["model"], **context.facts, **context.pretrained)
+
+
+def build(config: Config, context: BuildContext) -> Trainer:
+    """Returns a trainer at step 0. The caller loads a checkpoint into it, if there is one, and runs it."""
+    # The context calls these three in turn. In between it sets the seed, reads the data and applies `init_from`.
+    data, task, model = context.prepare(build_data, build_task, build_model)
+
+    # This comes before the optimizers, since FSDP replaces the parameters.
+    parallel = make("parallel", config["parallel"], processes=context.processes)
+    parallel.distribute(model, task, context.device)
 
     groups = ParameterGroups(model, entries(config, "param_groups"), entries(config, "optimizers"))
 
-    def build_optimizer(name: str, prefix: str, node: dict[str, Any]) -> tuple[Any, Any]:
+    def build_optimizer(name: str, prefix: str, node: Config) -> tuple[Any, Any]:
         params = groups.parameters(name)
-        optimizer = build(f"{prefix}optimizer", with_own_rate(node["optimizer"]), params=params, model=model)
+        optimizer = make(f"{prefix}optimizer", with_own_rate(node["optimizer"]), params=params, model=model)
         groups.split(name, optimizer)
         scheduler = node.get("scheduler") or {"_target_": "steadytrain.optim.Constant"}
-        return optimizer, build(f"{prefix}scheduler", scheduler, optimizer=optimizer)
+        return optimizer, make(f"{prefix}scheduler", scheduler, optimizer=optimizer)
 
     optimizer, scheduler = build_optimizer("main", "", config)
-    optimizers = {
+    further_optimizers = {
         name: ScheduledOptimizer(*build_optimizer(name, f"optimizers.{name}.", node), node.get("clip_norm"))
         for name, node in entries(config, "optimizers").items()
     }
     groups.report()
-    update = build("update", config.get("update") or PLAIN, model=model)
+
+    update = make("update", config["update"], model=model)
     policies = {
-        name: build(f"policy.{name}", node, model=model) for name, node in entries(config, "policy").items()
+        name: make(f"policy.{name}", node, model=model) for name, node in entries(config, "policy").items()
     }
-    with generators_preserved():  # a tracker's library may draw when it is imported
-        loggers = {name: build(f"logger.{name}", node) for name, node in entries(config, "logger").items()}
+    with generators_preserved():  # A tracker's library may draw random numbers when it is imported.
+        loggers = {name: make(f"logger.{name}", node) for name, node in entries(config, "logger").items()}
     checkpoints = instantiate(config["checkpoint"], _partial_=True)(
-        folder=job.folder, processes=job.processes
+        folder=context.folder, processes=context.processes
     )
-    trainer = instantiate(config["trainer"], _partial_=True)(
-        data=data,
-        parallel=parallel,
-        optimizer=optimizer,
-        scheduler=scheduler,
-        optimizers=optimizers,
+
+    return instantiate(config["trainer"], _partial_=True)(
+        model,
+        task,
+        data,
+        optimizer,
+        scheduler,
+        checkpoints,
+        optimizers=further_optimizers,
         update=update,
+        parallel=parallel,
         policies=policies,
         loggers=loggers,
-        checkpoints=checkpoints,
         metrics=config["metrics"],
-        signals=job.signals,
+        signals=context.signals,
         seed=config["seed"],
-        revision=job.revision,
+        revision=context.revision,
     )
-    return job.run(trainer)
 
 
 @hydra.main(config_path="../conf", config_name="train", version_base="1.3")
 def main(cfg: DictConfig) -> float | None:
-    return run_job(cfg, train)
+    """Runs one job, and returns its best score for a sweeper."""
+    return run_job(cfg, build)
 
 
 if __name__ == "__main__":

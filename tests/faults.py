@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from steadytrain import torch_private
+from steadytrain.hardware import torch_private
 from steadytrain.runs import storage
 
 

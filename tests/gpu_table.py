@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import steadytrain
-from steadytrain.app.provenance import provenance
-from steadytrain.engine.hardware import choose_device
 from steadytrain.errors import UsageError
+from steadytrain.hardware.devices import choose_device
+from steadytrain.launch.bookkeeping import present_start
 
 _RESULTS = {"passed": "ok", "failed": "**FAILED**", "skipped": "not run"}
 
@@ -59,12 +59,12 @@ def pytest_terminal_summary(terminalreporter, config):
         title, detail = dict(report.user_properties).get("row", (report.head_line, ""))
         why = f" ({report.longrepr[2].removeprefix('Skipped: ')})" if report.skipped else ""
         rows[title].append(f"{detail}{': ' if detail else ''}{_RESULTS[report.outcome]}{why}")
-    here = provenance(None, 1, choose_device(config.option.device))
+    here = present_start(None, 1, choose_device(config.option.device))
     facts = {
-        "device": here["gpu"] or here["device"],
+        "device": here.gpu or here.device,
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "torch": torch.__version__,
-        steadytrain.__name__: f"{steadytrain.__version__} at {(here['git_commit'] or 'no commit')[:10]}",
+        steadytrain.__name__: f"{steadytrain.__version__} at {(here.git_commit or 'no commit')[:10]}",
     }
     lines = [*facts.items(), *((title, "; ".join(cells)) for title, cells in rows.items())]
     terminalreporter.line("\n| Check | Result |\n| --- | --- |")

@@ -24,9 +24,9 @@ import torch
 from hydra._internal.hydra import Hydra
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from steadytrain.cli.main import main
 from steadytrain.engine.requests import stop_signals
 from steadytrain.runs.storage import read_state
-from steadytrain.tools import cli
 from toys import Points
 
 # Hydra composes each config a second time only to look for `hydra.mode`, which no test sets.
@@ -96,7 +96,7 @@ def command(*words, expect=0):
     sys.argv = ["steadytrain", *map(str, words)]
     try:
         with redirect_stdout(out), redirect_stderr(err):
-            cli.main()
+            main()
     except SystemExit as leaving:
         code = leaving.code
     finally:
@@ -136,7 +136,7 @@ def _child(words, environment, folder, log, prepare):
     runpy.run_module("steadytrain", run_name="__main__")
 
 
-_PRELOADED = ["helpers", "toys", "steadytrain.app.launching", "steadytrain.data", "torch._dynamo"]
+_PRELOADED = ["helpers", "toys", "steadytrain.launch.main", "steadytrain.data", "torch._dynamo"]
 
 
 class Process:

@@ -186,15 +186,12 @@ class _Unseen(torch.autograd.Function):
 
 
 def install():
-    from steadytrain.engine import hardware
-    from steadytrain.tools import saved_run
+    from steadytrain.hardware import devices
 
     backend_registration._setup_privateuseone_for_python_backend("gpu", backend)
     backend.library = torch.library.Library("_", "IMPL")
     backend.library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    hardware.choose_device = saved_run.choose_device = lambda name, key=None: torch.device(
-        "cpu" if name == "cpu" else "gpu:0"
-    )
+    devices.choose_device = lambda name, key=None: torch.device("cpu" if name == "cpu" else "gpu:0")
     torch.nn.modules.rnn._VF = SimpleNamespace(lstm=_lstm_as_cudnn)
     from_list = torch.tensor  # which writes to its new tensor directly
     torch.tensor = lambda data, device="cpu", **rest: from_list(data, **rest).to(device or "cpu")

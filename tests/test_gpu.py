@@ -26,8 +26,8 @@ from helpers import (
 )
 from on_device import OWN_CODE, ROLLING_BACK, SHORT, STATEFUL
 from steadytrain.contracts import Shard
-from steadytrain.engine.hardware import synchronize
-from steadytrain.tools.saved_run import SavedRun
+from steadytrain.hardware.devices import synchronize
+from steadytrain.launch.saved_run import SavedRun
 from toys import draw_bars
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from helpers import POINTS, SIGNALLER, Process, wait_until
-from steadytrain.painter import Painter
+from steadytrain.files.painter import Painter
 
 ALARM = "+policy.ask={_target_:toys.Asker,request:alarm,step:2}"
 

@@ -1,14 +1,10 @@
 """What docs/code.md promises about the source."""
 
 import ast
-import importlib
 import re
-
-import pytest
 
 import steadytrain
 from helpers import ROOT
-from steadytrain._aliases import MOVED
 
 PACKAGE = ROOT / "src" / steadytrain.__name__
 
@@ -18,12 +14,6 @@ def test_every_class_says_what_it_is_for():
     assert [
         node.name for node in nodes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
     ] == []
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_a_moved_module_keeps_its_import_path(old):
-    moved, present = (importlib.import_module(f"steadytrain.{name}") for name in (old, MOVED[old]))
-    assert moved is present
 
 
 def test_the_map_names_every_folder_and_engine_file_and_no_others():

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from steadytrain.spreadsheets import write_rows
+from steadytrain.files.tables import write_rows
 
 
 def read_back(cell):

@@ -11,7 +11,7 @@ import torch
 
 import faults
 from helpers import LANGUAGE, OWN, ROOT, assert_same_run, train, two_processes, values
-from steadytrain import torch_private
+from steadytrain.hardware import torch_private
 
 PRIVATE = re.compile(r"_[a-zA-Z]\w*(?<!_)_?")
 BACKBONE = ("model._target_=toys.Net", "+model.norm=true", "+model.dropout=0.1", "trainer.max_epochs=3")

@@ -1,3 +1,3 @@
-from steadytrain.tools.cli import main
+from steadytrain.cli.main import main
 
 main()

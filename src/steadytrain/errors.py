@@ -2,10 +2,18 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 
 FOUND_FAULT = 4  # the exit code of `verify` and `check`
+
+# A fork may delete any of these. The rest of the package reaches them only through `import_optional`.
+OPTIONAL_FOLDERS = (
+    *("reproduce", "sweeps", "notebook", "checks", "report", "huggingface"),
+    *("data/text", "data/table", "data/images"),
+)
 
 
 class UsageError(Exception):
@@ -44,3 +52,26 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
             f"{needed_for} needs the package '{module}'. In the project's folder, run: pip install '.[{extra}]'\n"
             f"For an installed package: pip install '{__package__}[{extra}]'"
         ) from error
+
+
+def deleted_folder(name: str) -> str | None:
+    """Returns the optional folder that a dotted name within the package lies in, if the fork has deleted it."""
+    roots = sys.modules[str(__package__)].__path__
+    for folder in OPTIONAL_FOLDERS:
+        is_inside = f"{name}.".startswith(f"{folder.replace('/', '.')}.")
+        # Git leaves a folder behind while there is a __pycache__ in it.
+        if is_inside and not any(Path(root, folder, "__init__.py").exists() for root in roots):
+            return folder
+    return None
+
+
+def refuse_if_deleted(name: str, needed_for: str) -> None:
+    """Raises a one-line error if a dotted name lies in an optional folder that the fork has deleted."""
+    if folder := deleted_folder(name.removeprefix(f"{__package__}.")):
+        raise UsageError(f"{needed_for} needs src/{__package__}/{folder}/, which this fork has deleted.")
+
+
+def import_optional(module: str, needed_for: str) -> ModuleType:
+    """Imports a module of this package, such as "sweeps.launching", whose folder a fork may have deleted."""
+    refuse_if_deleted(module, needed_for)
+    return importlib.import_module(f"{__package__}.{module}")

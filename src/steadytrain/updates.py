@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from steadytrain.contracts import Loss, Step, Update
+from steadytrain.contracts.settings import Count, NonNegative
 from steadytrain.errors import UsageError, suggest
-from steadytrain.values import Count, NonNegative
 
 __all__ = ["SAM", "Alternating", "Closure"]
 

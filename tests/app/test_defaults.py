@@ -10,7 +10,7 @@ from torch import nn
 
 import steadytrain
 from helpers import COMMON, OWN, POINTS, Process, command, record, train, values
-from steadytrain.engine import determinism
+from steadytrain.hardware import determinism
 
 ROWS = torch.randn(48, 4, generator=torch.Generator().manual_seed(0)).mul(3).split([3, 1], 1)
 

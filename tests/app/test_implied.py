@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 
 import steadytrain
 from helpers import OWN, POINTS, SIGNALLER, record, refused, stop_and_resume, train, values
-from steadytrain.improvement import known_mode
+from steadytrain.contracts.metrics import known_mode
 from steadytrain.policies import EarlyStop
 
 SCORED = (*POINTS, "task=custom", "task._target_=ordinary.Scored", "optimizer.lr=0.05")
@@ -233,7 +233,7 @@ def test_a_run_keeps_the_interval_that_it_recorded():
 def test_annotations_written_as_strings_are_checked(monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path, str(Path.cwd())])
     Path("postponed.py").write_text(
-        "from __future__ import annotations\nimport torch\nfrom steadytrain.values import Count\n"
+        "from __future__ import annotations\nimport torch\nfrom steadytrain.contracts.settings import Count\n"
         "class Net(torch.nn.Linear):\n"
         "    def __init__(self, width: Count | None, hint: OnlyForTypeCheckers, sizes: list['int']): ...\n"
     )

@@ -27,9 +27,9 @@ from helpers import (
     two_processes,
     values,
 )
-from steadytrain.app import keeping_code
-from steadytrain.app.credentials import line_with_credential, named_for_credentials
-from steadytrain.limits import SOURCE_BYTES
+from steadytrain.files.limits import SOURCE_BYTES
+from steadytrain.launch import keeping_code
+from steadytrain.launch.sources import line_with_credential, named_for_credentials
 
 RUN = (*OWN, "model._target_=lab.nets.Net", "optimizer=sgd")
 NETS = """
@@ -142,7 +142,7 @@ def test_none_of_our_own_source_is_mistaken_for_a_secret():
     paths = list((ROOT / "src").rglob("*.py"))
     assert len(paths) > 100
     assert {path: line for path in paths if (line := line_with_credential(path.read_bytes()))} == {}
-    assert not named_for_credentials("steadytrain.app.secrets")
+    assert not named_for_credentials("steadytrain.config.secrets")
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from omegaconf import OmegaConf
 import steadytrain
 from helpers import POINTS, command, record, refused, train
 from ordinary import Indiscreet
-from steadytrain.app.checking import resolve
-from steadytrain.app.secrets import Secrets, hide_in_overrides
+from steadytrain.config.loading import resolve
+from steadytrain.config.secrets import Secrets, hide_in_overrides
 from steadytrain.errors import UsageError
-from steadytrain.redaction import redacted
+from steadytrain.files.redaction import redacted
 from swept import jobs, start
 
 SECRET = "hunter2-s3cr3t"
@@ -102,7 +102,7 @@ WAYS = {
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch):
-    monkeypatch.setattr("steadytrain.redaction._stand_ins", {})
+    monkeypatch.setattr("steadytrain.files.redaction._stand_ins", {})
     with mock.patch.dict(os.environ):
         yield
 

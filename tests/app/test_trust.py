@@ -9,7 +9,7 @@ import pytest
 
 from faults import cap_memory
 from helpers import POINTS, Process, checkpoint, command, drop_config_copy, fingerprint, refused, train
-from steadytrain import limits
+from steadytrain.files import limits
 from steadytrain.runs import checksums
 
 

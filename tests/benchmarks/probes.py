@@ -44,14 +44,14 @@ def _time_calls(owner, name, seconds):
 
 def recorder_share():
     """Timed call by call: two whole runs differ by more than the recorder costs."""
-    from steadytrain.engine import Trainer
+    from steadytrain.engine import lifecycle
     from steadytrain.policies import Spike
     from steadytrain.recorder.recorder import Recorder
 
     spent, whole = [], []
     _time_calls(Recorder, "snapshot_if_due", spent)
     _time_calls(Spike, "gradients_ready", spent)
-    _time_calls(Trainer, "fit", whole)
+    _time_calls(lifecycle, "fit", whole)
     _train("trainer.max_epochs=5")
     return sum(spent) / sum(whole)
 
@@ -128,30 +128,30 @@ def write_table(path, rows):
 
 def checkpoint_stall():
     """Seconds for 300 MB: each of our stalls, and each `torch.save` with fsync; and the most memory added, in MB."""
-    from steadytrain.engine import Trainer
+    from steadytrain.engine.checkpointer import Checkpointer
 
     stalls, plain, process, held = [], [], psutil.Process(), []
-    save, build = Trainer.save, Heavy.__init__
+    save, build = Checkpointer.save, Heavy.__init__
 
     def build_measured(model):  # later is too late: the allocator keeps a copy that the start has freed
         build(model)
         held.append(process.memory_info().rss)
 
-    def save_both_ways(trainer):
+    def save_both_ways(checkpointer):
         started = time.perf_counter()
-        save(trainer)
+        save(checkpointer)
         stalls.append(time.perf_counter() - started)
-        while not trainer.checkpoints._writing.done():  # as training between two saves would let it
+        while not checkpointer.checkpoints._writing.done():  # as training between two saves would let it
             held.append(process.memory_info().rss)
             time.sleep(0.005)
-        with (trainer.checkpoints.folder.path / "plain.pt").open("wb") as file:
+        with (checkpointer.checkpoints.folder.path / "plain.pt").open("wb") as file:
             started = time.perf_counter()
-            torch.save(trainer.registry.state_dict(), file)
+            torch.save(checkpointer.state.state_dict(), file)
             file.flush()
             os.fsync(file.fileno())
             plain.append(time.perf_counter() - started)
 
-    Trainer.save, Heavy.__init__ = save_both_ways, build_measured
+    Checkpointer.save, Heavy.__init__ = save_both_ways, build_measured
     _train(
         "data=spirals",
         "model=custom",

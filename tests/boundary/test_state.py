@@ -25,10 +25,10 @@ from helpers import (
     train,
     values,
 )
-from steadytrain.boundary.packing import copied, pack
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
+from steadytrain.hardware.processes import Processes
 from steadytrain.runs import storage
+from steadytrain.state.packing import copied, pack
 from toys import Points
 
 RELEASED = {

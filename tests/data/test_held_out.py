@@ -20,15 +20,15 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 import ordinary
 import steadytrain
 from helpers import COMMON, ROOT, assert_same_run, command, drop_checksums, refused, train, values
-from steadytrain.app.cuts import settle_splits
 from steadytrain.contracts import Shard
 from steadytrain.data import Datasets
 from steadytrain.data.images import ImageFolder
 from steadytrain.data.table import Table
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
-from steadytrain.randomness import seed_everything
-from steadytrain.tools.saved_run import SavedRun
+from steadytrain.hardware.processes import Processes
+from steadytrain.hardware.randomness import seed_everything
+from steadytrain.launch.saved_run import SavedRun
+from steadytrain.launch.splits import settle_splits
 
 TABLE = ("data=table", "data.path=rows.csv", "data.target=y", "trainer.max_epochs=1", *COMMON)
 

@@ -10,7 +10,7 @@ import torch
 from helpers import comparable
 from steadytrain.contracts import Shard
 from steadytrain.data import Datasets
-from steadytrain.randomness import Generators, derive_seed, generators_preserved
+from steadytrain.hardware.randomness import Generators, derive_seed, generators_preserved
 
 SIZE, BATCH = 40, 4
 

@@ -25,10 +25,10 @@ from helpers import (
     two_processes,
     values,
 )
-from steadytrain.boundary.packing import pack, unpack
 from steadytrain.contracts import Shard
 from steadytrain.data import Datasets
 from steadytrain.errors import UsageError
+from steadytrain.state.packing import pack, unpack
 
 KINDS = ("Shards", "Sound", "Buffered", "Forgetful", "WithSoundIterator", "from_the_hub")
 

@@ -25,8 +25,8 @@ from helpers import (
     values,
 )
 from on_device import OWN_CODE, ROLLING_BACK, SHORT, STATEFUL
-from steadytrain.engine.hardware import choose_device
 from steadytrain.errors import UsageError
+from steadytrain.hardware.devices import choose_device
 from toys import draw_bars
 
 ON_DEVICE = ("trainer.device=cuda", "+policy.waits._target_=pretend.Waits", SIGNALLER)

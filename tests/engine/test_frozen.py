@@ -34,9 +34,9 @@ from helpers import (
     values,
     wait_until,
 )
-from steadytrain.boundary.stored import checksum
 from steadytrain.contracts import Policy
 from steadytrain.engine import evaluation, frozen
+from steadytrain.state.stored import checksum
 from steadytrain.tasks import Classification
 
 SGD = (*OWN, "optimizer=sgd", "optimizer.lr=0.01", "trainer.clip_norm=null", SIGNALLER)

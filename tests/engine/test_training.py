@@ -25,7 +25,6 @@ from helpers import (
 from steadytrain.contracts import Shard
 from steadytrain.data import Pydoc
 from steadytrain.data.text.tokenizers import Tokenizer
-from steadytrain.engine import Outcome, Trainer
 from steadytrain.engine.tags import mean_scalars
 from steadytrain.models import LSTM
 
@@ -260,16 +259,3 @@ def test_ntasgd_on_the_default_data_triggers_and_beats_a_unigram_model():
     assert values("run", "optimizer/averaging")[-2] == 1
     assert values("run", "val/ppl")[-1] < unigram.exp() / 3
     assert not Path("run/incidents").exists()
-
-
-def test_a_loop_of_ones_own_can_advance_the_trainer(monkeypatch):
-    def by_hand(trainer, until=None, validated=True):
-        while not trainer.at_limit():
-            assert trainer.advance() is None
-        trainer.save()
-        return Outcome("completed")
-
-    train(*POINTS, "trainer.validate_every=4", "run_dir=ours")
-    monkeypatch.setattr(Trainer, "run", by_hand)
-    train(*POINTS, "trainer.validate_every=4", "run_dir=theirs")
-    assert comparable(lines("theirs")) == comparable(lines("ours"))

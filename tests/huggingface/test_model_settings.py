@@ -11,7 +11,7 @@ import torch
 import steadytrain
 from helpers import COMMON, Process, command, tensorboard_media, train
 from steadytrain.contracts import Shard
-from steadytrain.tools.saved_run import SavedRun
+from steadytrain.launch.saved_run import SavedRun
 
 pytestmark = pytest.mark.slow
 SHORT = (*COMMON, "trainer.max_epochs=1")

@@ -28,8 +28,8 @@ from helpers import (
     wait_until,
 )
 from steadytrain.contracts import Shard
+from steadytrain.launch.saved_run import SavedRun
 from steadytrain.tensors import map_tensors
-from steadytrain.tools.saved_run import SavedRun
 
 LORA = "model.lora={r: 2}"
 SHORT = (*COMMON, SIGNALLER, "trainer.max_epochs=2", "optimizer.lr=0.01")

@@ -12,7 +12,7 @@ from steadytrain.kernels import attention, dropout, linear, output_loss
 @pytest.fixture(params=[{"AuthenticAMD", "avx512f"}, set()], ids=["onednn", "default"], autouse=True)
 def _either_product(request, monkeypatch):
     monkeypatch.setattr(
-        sys.modules["steadytrain.kernels.linear"], "_processor", lambda: frozenset(request.param)
+        sys.modules["steadytrain.kernels.linear"], "processor_flags", lambda: frozenset(request.param)
     )
     torch.manual_seed(0)
 

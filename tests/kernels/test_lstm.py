@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from helpers import LANGUAGE, SIGNALLER, stop_and_resume, train, values
-from steadytrain.kernels import has_fast_bfloat16, lstm
+from steadytrain.hardware.devices import has_fast_bfloat16
+from steadytrain.kernels import lstm
 from steadytrain.models import AWDLSTM
 
 
@@ -42,7 +43,7 @@ def test_it_gives_torchs_values_and_gradients(bf16, packed, calls, monkeypatch):
     if bf16 and not has_fast_bfloat16():
         pytest.skip("this processor has no bfloat16")
     if not packed:
-        monkeypatch.setattr("steadytrain.torch_private._onednn_pack", None)
+        monkeypatch.setattr("steadytrain.hardware.torch_private._onednn_pack", None)
     fast = two_windows(bf16)
     monkeypatch.setattr(lstm, "_WIDE", 2**40)
     plain = two_windows(bf16=False)

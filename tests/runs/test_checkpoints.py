@@ -23,12 +23,13 @@ from helpers import (
     wait_until,
 )
 from ordinary import Clock
-from steadytrain.files import Lock
-from steadytrain.runs import new_checkpoints, snapshots
+from steadytrain.files.locks import Lock
+from steadytrain.runs import new_checkpoints
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import Checkpoint
-from steadytrain.runs.snapshots import Copier
 from steadytrain.runs.storage import read_manifest
+from steadytrain.state import copying
+from steadytrain.state.copying import Copier
 
 
 @pytest.mark.parametrize(("metric", "mode"), [("val/loss", "min"), ("train/loss", "max")])
@@ -103,14 +104,14 @@ def test_a_copy_is_apart_from_the_original_and_reuses_its_memory():
 
 
 def test_a_first_copy_waits_for_its_reserved_memory_and_fills_it(monkeypatch):
-    reserved, touch = set(), snapshots._touch
+    reserved, touch = set(), copying._touch
 
     def touch_late(buffers):
         reserved.update(one.data_ptr() for one in buffers)
         time.sleep(0.1)
         touch(buffers)
 
-    monkeypatch.setattr(snapshots, "_touch", touch_late)
+    monkeypatch.setattr(copying, "_touch", touch_late)
     weight, copier = torch.randn(300, 200), Copier()
     large = [weight, weight.t(), weight + 1, weight.double()]
     copier.reserve([*large, weight, weight.to_sparse()])
@@ -123,7 +124,7 @@ def test_a_first_copy_waits_for_its_reserved_memory_and_fills_it(monkeypatch):
 
 def test_a_run_reserves_for_the_optimizers_state_too(monkeypatch):
     shapes = []
-    monkeypatch.setattr(snapshots, "_touch", lambda buffers: shapes.extend(one.shape for one in buffers))
+    monkeypatch.setattr(copying, "_touch", lambda buffers: shapes.extend(one.shape for one in buffers))
     train("data=spirals", "model.hidden_size=200", "model.layers=2", "trainer.max_epochs=2", "run_dir=run")
     assert shapes == [(200, 200)] * 3
 

@@ -24,8 +24,8 @@ from helpers import (
     write_table,
 )
 from on_device import ROLLING_BACK
-from steadytrain import limits
 from steadytrain.errors import DamagedError
+from steadytrain.files import limits
 from steadytrain.loggers.metrics import metrics_file, read_metrics
 from swept import jobs
 

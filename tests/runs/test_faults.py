@@ -34,7 +34,7 @@ from helpers import (
     train,
     wait_until,
 )
-from steadytrain.processes import Processes
+from steadytrain.hardware.processes import Processes
 from steadytrain.runs import storage
 
 RUN = (*POINTS, "model.dropout=0.2", "model.hidden_size=256", "checkpoint.every_steps=2", SIGNALLER)
@@ -276,7 +276,7 @@ def test_half_a_line_of_metrics_is_mended(paused, straight):
     "addition",
     [
         "{_target_: os.mkdir, _args_: [owned]}",
-        "{_target_: steadytrain.files.os.mkdir, _args_: [owned]}",
+        "{_target_: steadytrain.files.io.os.mkdir, _args_: [owned]}",
         "{_target_: run.evil.Model}",
         "{_target_: torch.nn.Identity, x: {_target_: steadytrain.policies.Function, function: run.evil.f}}",
         "!!python/object/apply:pathlib.Path [run.evil.f]",

@@ -10,7 +10,7 @@ import pytest
 
 from faults import plain_file_system, stall_in_a_save
 from helpers import POINTS, SIGNALLER, Process, assert_same_run, fingerprint, record, train, wait_until
-from steadytrain.leases import LAPSE_SECONDS
+from steadytrain.files.locks import LAPSE_SECONDS
 
 RUN = ("train", *POINTS, "model.dropout=0.1", SIGNALLER, "run_dir=run")
 

@@ -24,7 +24,7 @@ from helpers import (
     write_table,
 )
 from steadytrain.runs import RunFolder
-from steadytrain.sweeps.folder import SweepFolder
+from steadytrain.runs.folder import SWEEP_NAMES
 from toys import draw_bars
 
 # Everything that a run can write: data, frozen weights, an incident with a rollback, plots, arrays and traces.
@@ -97,7 +97,7 @@ def written_names(tmp_path_factory):
         }
         assert {name.parts[0] for name in names} <= set(RunFolder.NAMES)
         of_sweep = {path.relative_to("sweep") for path in Path("sweep").iterdir() if path.is_file()}
-        assert set(map(str, of_sweep)) <= set(SweepFolder.NAMES)
+        assert set(map(str, of_sweep)) <= set(SWEEP_NAMES)
         return sorted(name for name in names if name.parts[0] != "code" or len(name.parts) < 4), sorted(
             of_sweep
         )

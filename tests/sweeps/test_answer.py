@@ -10,6 +10,7 @@ import scipy.stats
 
 from helpers import COMMON, POINTS, record, train
 from steadytrain.runs import RunFolder
+from steadytrain.runs.record import RunRecord, Start
 from steadytrain.sweeps.folder import Repeat, SweepJob
 from steadytrain.sweeps.intervals import paired_difference
 from steadytrain.sweeps.leaderboard import Leaderboard
@@ -17,12 +18,8 @@ from swept import jobs, leaderboard
 
 
 def finished(setting, seed, score, fold=None, folds=None):
-    ended = {
-        "status": "completed",
-        "step": 1,
-        "best": {"value": score, "step": 1},
-        "provenance": {"threads": 1},
-    }
+    start = Start(time="", versions={}, device="cpu", threads=1, processes=1)
+    ended = RunRecord(status="completed", step=1, best={"value": score, "step": 1}, provenance=start)
     overrides = [f"x={setting}", f"seed={seed}", f"data.fold={fold}"]
     job = SweepJob(RunFolder(f"{setting}_{seed}_{fold}"), overrides, "train", "", 0, False, ended)
     vars(job)["config"] = {

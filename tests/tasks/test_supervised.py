@@ -13,7 +13,7 @@ from steadytrain.engine import Parallel
 from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.probe import Probe
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
+from steadytrain.hardware.processes import Processes
 from steadytrain.state.attributes import Attributes
 from steadytrain.tasks import Classification, Regression
 

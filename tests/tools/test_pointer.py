@@ -12,8 +12,8 @@ from torch import nn
 import steadytrain
 from helpers import COMMON, POINTS, command, refused, train
 from pretrained import tiny
+from steadytrain.launch.saved_run import SavedRun
 from steadytrain.tasks.pointer import Pointer, Reading
-from steadytrain.tools.saved_run import SavedRun
 
 TEXT = ("data=text", "data.path=text", "data.window=6", "data.batch_size=6", "trainer.max_epochs=2", *COMMON)
 FIXED = ("--pointer-window", "25", "--pointer-theta", "0.7", "--pointer-lambda", "0.3")
@@ -140,5 +140,5 @@ def test_what_it_cannot_score_is_refused(monkeypatch):
     assert "nn.Linear" in refused("evaluate", "tied", "--pointer")
     assert "below 1" in refused("evaluate", "tied", "--pointer-lambda", "1")
     train(*TEXT, "model=custom", f"model._target_={__name__}.Bigrams", "run_dir=run")
-    monkeypatch.setattr("steadytrain.tools.pointer._MAX_BYTES", 5000)
+    monkeypatch.setattr("steadytrain.data.text.pointer._MAX_BYTES", 5000)
     assert "in memory" in refused("evaluate", "run", "--pointer")

@@ -10,7 +10,7 @@ import torch
 
 import toys
 from helpers import COMMON, POINTS, command, doc_blocks, lines, record, refused, state, train, values
-from steadytrain.arrays import flatten, join
+from steadytrain.boundary.arrays import flatten, join
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
 from steadytrain.models import AWDLSTM, MLP

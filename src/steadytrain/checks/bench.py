@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from steadytrain.app.assembly import Trial
-from steadytrain.app.components import Config
-from steadytrain.data.text.running_text import RunningText
+from steadytrain.config.components import Config
 from steadytrain.engine import Trainer
-from steadytrain.processes import Processes
+from steadytrain.engine.lifecycle import prepare, start_policies
+from steadytrain.hardware.processes import Processes
+from steadytrain.launch.context import Builder, ScratchRun
 from steadytrain.tasks import Translation
 
 log = logging.getLogger(__name__)
@@ -54,8 +54,9 @@ def listed(names: Iterable[str]) -> str:
 class Bench:
     """Has src/train.py build the run as often as a check needs, each time from nothing."""
 
-    def __init__(self, config: Config, train: Callable[[Any], Any], scratch: Path) -> None:
-        self.config, self._train, self._scratch = config, train, scratch
+    def __init__(self, config: Config, build: Builder, scratch: Path) -> None:
+        self.config, self._build, self._scratch = config, build, scratch
+        self.total_steps: int | None = None  # of the run as it is configured, once a trainer has been built
         self.refusals: list[Exception] = []  # of the probe, which would keep the run from training
 
     def with_trainer(self, purpose: Callable[[Trainer], T], folder: str, **replaced: Any) -> T:
@@ -64,26 +65,30 @@ class Bench:
         def begin(trainer: Trainer) -> T:
             if self._is_heavy(trainer):
                 raise _TooHeavy
-            trainer.epoch_limit, trainer.max_steps = None, trainer.total_steps  # its epochs may be made short
-            if isinstance(task := trainer.parallel.task, Translation):
+            self.total_steps = self.total_steps or trainer.total_steps
+            if isinstance(task := trainer.task, Translation):
                 task.beam, task.max_length_ratio = 1, 0.1  # or decoding would take longer than all else
-            if saved := trainer.checkpoints.load_latest():
-                trainer.load(saved)
-            vars(trainer.probe)["refuse"] = self.refusals.append
-            trainer.check()
-            trainer.start_policies()
+            trainer.probe.collect_refusals(self.refusals)
+            prepare(trainer)
+            start_policies(trainer)
             return purpose(trainer)
 
         config = copy.deepcopy(self.config) | replaced
-        with suppress(_TooHeavy):
-            return Trial(config, self._scratch / folder, Processes()).use(self._train, begin)
+        run = ScratchRun(config, self._scratch / folder, Processes())
+        with suppress(_TooHeavy), run.built(self._build) as trainer:
+            return begin(trainer)
         log.info("A step would be long on a CPU, so the checks take batches of %d.", _FEW_SAMPLES)
         self.config["data"] |= {"batch_size": _FEW_SAMPLES, "eval_batch_size": _FEW_SAMPLES}
         return self.with_trainer(purpose, folder, **replaced)
 
+    def trainer_with(self, **settings: Any) -> Config:
+        """Returns the `trainer` node with these settings, and without the limit in epochs, which a check may shorten."""
+        return self.config["trainer"] | {"max_epochs": None} | settings
+
     def _is_heavy(self, trainer: Trainer) -> bool:
-        data = trainer.data
-        if not isinstance(data, RunningText) or trainer.parallel.device.type != "cpu":
+        data: Any = trainer.data
+        is_running_text = type(data).__module__.startswith("steadytrain.") and hasattr(data, "window")
+        if not is_running_text or trainer.parallel.device.type != "cpu":
             return False
-        parameters = sum(one.numel() for one in trainer.parallel.model.parameters())
+        parameters = sum(one.numel() for one in trainer.model.parameters())
         return data.batch_size > _FEW_SAMPLES and parameters * data.batch_size * data.window > _MOST_WORK

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steadytrain.boundary import modes
 from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.checks.bench import Result, found, inapplicable, ok
 from steadytrain.checks.probing import UNREPEATABLE, Part, Pass, first_place, moves, repeats, run_pass
 from steadytrain.contracts import Batch
 from steadytrain.engine import Trainer
+from steadytrain.state import modes
 from steadytrain.tasks import Language, Translation
 from steadytrain.tensors import map_tensors, tensors_in
 
@@ -21,7 +21,7 @@ _SHORTEST = 3
 
 
 def check_future_leak(trainer: Trainer, batch: Batch) -> Result:
-    with modes.evaluating(trainer.parallel.model):
+    with modes.evaluating(trainer.model):
         result = _probe(trainer, batch, "The")
     if result.verdict != "ok":
         return result
@@ -33,7 +33,7 @@ def check_future_leak(trainer: Trainer, batch: Batch) -> Result:
 
 def _probe(trainer: Trainer, batch: Batch, opening: str) -> Result:
     """Our tasks give a loss for each position. Of another, the model's own arguments are altered, and its results read."""
-    task, plain = trainer.parallel.task, run_pass(trainer, batch)
+    task, plain = trainer.task, run_pass(trainer, batch)
     field = {Language.step: "input", Translation.step: "target"}.get(type(task).step)
     sequence = batch.data[field] if field else _predicted_sequence(trainer, batch, plain)
     if sequence is None:
@@ -75,7 +75,7 @@ def _probe(trainer: Trainer, batch: Batch, opening: str) -> Result:
 
 def _predicted_sequence(trainer: Trainer, batch: Batch, plain: Pass) -> Tensor | None:
     """The model's (batch, time, ...) argument whose next values the batch holds too."""
-    model = trainer.parallel.model
+    model = trainer.model
     given = [one for one in tensors_in(plain.calls[0][0]) if one.ndim >= 2] if plain.calls else []
     if given and is_from_transformers(model) and re.search("CausalLM|LMHead", type(model).__name__):
         return given[0]

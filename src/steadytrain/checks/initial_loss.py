@@ -39,7 +39,7 @@ class _Guesses(TorchFunctionMode):
 
 def check_initial_loss(trainer: Trainer, batch: Batch) -> Result:
     """In training mode, as the first step is: a batch norm has no statistics yet."""
-    task = trainer.parallel.task
+    task = trainer.task
     with trainer.evaluator.isolated(), torch.enable_grad(), _Guesses() as guesses:
         output = trainer.evaluator.forward(batch)
     reported = float(output.loss.detach().sum()) / float(output.count or math.nan)

@@ -5,15 +5,15 @@ import time
 from statistics import fmean
 from typing import Any
 
-from steadytrain.app.components import entries
 from steadytrain.checks.bench import Bench, Result, found, inapplicable, ok
+from steadytrain.config.components import entries
 from steadytrain.contracts import MAIN
 from steadytrain.engine import Trainer
-from steadytrain.engine.debugging import Repeated
 
 _STEPS, _SECONDS, _FEWEST_STEPS = 300, 15.0, 25
 _CLEAR_FALL, _FALL, _SLOW_FALL = 0.25, 0.1, 0.01  # as shares of the first loss
 _RECENT = 3
+_PLAIN = {"_target_": "steadytrain.contracts.Update"}
 _ADAM = {"_target_": "torch.optim.Adam", "lr": 1e-3}
 
 
@@ -28,6 +28,9 @@ def check_overfit(bench: Bench) -> Result:
         "scheduler": {"_target_": "steadytrain.optim.Constant", "warmup_steps": 5 if is_scheduled else 0},
         "policy": {name: one for name, one in entries(config, "policy").items() if name == "freeze"},
         "checkpoint": {**config["checkpoint"], "metric": "train/loss", "mode": "min"},
+        "trainer": bench.trainer_with(
+            debug="overfit", max_steps=None, steps_per_epoch=_STEPS + 1, accumulate=1, validate_every=None
+        ),
     }
     losses = bench.with_trainer(_losses_on_one_batch, "overfit", **replaced)
     if not losses or (0 <= losses[0] < 1e-4):
@@ -37,7 +40,7 @@ def check_overfit(bench: Bench) -> Result:
     if math.isfinite(losses[-1]) and len(losses) < _FEWEST_STEPS:
         return inapplicable(f"only {len(losses)} steps fit into {_SECONDS:g} seconds; try debug=overfit")
     text = f"On one batch, again and again, {_course(losses)}."
-    plain = {"optimizer": _ADAM, "param_groups": {}, "optimizers": {}, "update": None}
+    plain = {"optimizer": _ADAM, "param_groups": {}, "optimizers": {}, "update": _PLAIN}
     if _falls(bench.with_trainer(_losses_on_one_batch, "overfit", **replaced, **plain)):
         return found(
             f"{text} It does fall under plain Adam at a rate of 0.001.",
@@ -51,12 +54,10 @@ def check_overfit(bench: Bench) -> Result:
 
 
 def _losses_on_one_batch(trainer: Trainer) -> list[float]:
-    trainer.streams["train"] = Repeated(trainer.streams["train"])
-    trainer.max_steps, trainer.validate_every, trainer.accumulate = None, None, 1
-    trainer.steps_per_epoch, deadline = _STEPS + 1, time.monotonic() + _SECONDS
+    deadline = time.monotonic() + _SECONDS
     losses: list[float] = []
     while trainer.progress.step < _STEPS and time.monotonic() < deadline:
-        if trainer.advance():
+        if trainer.run(until=trainer.progress.step + 1):
             return [*losses, math.nan]
         if result := trainer.step.results.get(MAIN):
             losses.append(result.loss)

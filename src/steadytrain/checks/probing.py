@@ -36,7 +36,7 @@ class Pass:
 @contextmanager
 def ready_to_probe(trainer: Trainer) -> Iterator[None]:
     """Weights that start at zero get noise, or a gated branch would show none of its faults."""
-    model, task = trainer.parallel.model, trainer.parallel.task
+    model, task = trainer.model, trainer.task
     if isinstance(task, Translation):
         task.scores = ()  # decoding is slow, and reads no target
     with trainer.evaluator.isolated():
@@ -50,7 +50,7 @@ def run_pass(
     trainer: Trainer, batch: Batch, part: Part | None = None, alter: Callable[[Any], Any] | None = None
 ) -> Pass:
     """In float32. `alter` gets the arguments of the model's forward. With `part`, each module is watched."""
-    model, task = trainer.parallel.model, trainer.parallel.task
+    model, task = trainer.model, trainer.task
     calls: list[tuple[Any, list[Tensor]]] = []
     seen: list[tuple[str, Tensor]] = []
 

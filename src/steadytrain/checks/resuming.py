@@ -1,31 +1,24 @@
 """`resume`: a few steps, a save and a fresh start must give the same bits as going on."""
 
+import sys
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import steadytrain
 from steadytrain.boundary.media import apart
-from steadytrain.checks.attributes import global_values
 from steadytrain.checks.bench import Bench, Result, found, inapplicable, listed, ok
 from steadytrain.checks.unused import GradientWatch
-from steadytrain.contracts import State, Values
+from steadytrain.contracts import State
 from steadytrain.engine import Trainer
-from steadytrain.loggers.comparing import differing
-from steadytrain.loggers.metrics import MetricsLog
-from steadytrain.runs.snapshots import snapshot
+from steadytrain.launch.sources import imported_sources
+from steadytrain.loggers.metrics import differing
+from steadytrain.state.copying import snapshot
+from steadytrain.state.digests import digest
 from steadytrain.tensors import differing_tensors
 
 # Epochs are cut to two steps, so that one ends before the save and two after it.
 _EPOCH_STEPS, _SAVE_AT, _STEPS = 2, 3, 6
-
-
-class _Lines(MetricsLog):
-    """Keeps a run's scalars in memory."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer.checkpoints.folder, {})
-        self.by_step: dict[int, dict[str, Any]] = {}
-
-    def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
-        self.by_step.setdefault(step, {}).update(apart(values)[0])
 
 
 class _Course(NamedTuple):
@@ -41,36 +34,28 @@ def check_resume(bench: Bench) -> dict[str, Result]:
     """Its steps also show which parameters get gradients."""
 
     def straight_through(trainer: Trainer) -> tuple[_Course, Result]:
-        _shorten(trainer)
         with GradientWatch(trainer) as watch:
-            _run(trainer, min(_SAVE_AT, (trainer.total_steps or _STEPS) // 2))
-            trainer.save_outside_fit()
+            trainer.run_through_pauses(min(_SAVE_AT, (trainer.total_steps or _STEPS) // 2))
+            trainer.checkpointer.save_now()
             return _go_on(trainer), watch.result()
 
-    def resumed(trainer: Trainer) -> _Course:
-        _shorten(trainer)
-        return _go_on(trainer)
-
-    straight, unused = bench.with_trainer(straight_through, "resume")
-    return {"resume": _compare(straight, bench.with_trainer(resumed, "resume")), "unused-parameters": unused}
-
-
-def _shorten(trainer: Trainer) -> None:
-    trainer.steps_per_epoch, trainer.log_every, trainer.validation.samples = _EPOCH_STEPS, 1, 0
-    trainer.validation.limits = dict.fromkeys(trainer.validation.limits, 1)
-
-
-def _run(trainer: Trainer, until: int) -> None:
-    while (outcome := trainer.run(until)) and outcome.status == "interrupted":
-        trainer.requests.pause = None
+    short = bench.trainer_with(
+        max_steps=bench.total_steps, steps_per_epoch=_EPOCH_STEPS, log_every=1, log_samples=0, debug="quick"
+    )
+    straight, unused = bench.with_trainer(straight_through, "resume", trainer=short)
+    return {
+        "resume": _compare(straight, bench.with_trainer(_go_on, "resume", trainer=short)),
+        "unused-parameters": unused,
+    }
 
 
 def _go_on(trainer: Trainer) -> _Course:
-    step, attributes, trainer.metrics_log = trainer.progress.step, global_values(), _Lines(trainer)
-    _run(trainer, _STEPS)
-    return _Course(
-        step, attributes, trainer.metrics_log.by_step, snapshot(trainer.parallel.model.state_dict())
+    step, attributes, lines = trainer.progress.step, global_values(), dict[int, dict[str, Any]]()
+    trainer.metrics_log.listen(
+        lambda axis, at, epoch, values: lines.setdefault(at, {}).update(apart(values)[0])
     )
+    trainer.run_through_pauses(_STEPS)
+    return _Course(step, attributes, lines, snapshot(trainer.model.state_dict()))
 
 
 def _compare(straight: _Course, resumed: _Course) -> Result:
@@ -103,3 +88,18 @@ def _compare(straight: _Course, resumed: _Course) -> Result:
         f"{text} The checkpoint does not restore: {listed(lost)}.",
         "Keep it in an attribute of the model, the task, a policy or a dataset, where a checkpoint finds it.",
     )
+
+
+def global_values() -> dict[str, str]:
+    """Returns the digest of each, by path."""
+    names = {str(source.module) for source in imported_sources().values()} & sys.modules.keys()
+    modules = [sys.modules[name] for name in names if name.partition(".")[0] != steadytrain.__name__]
+    return {path: digest(value) for module in modules for path, value in _values_in(module, module.__name__)}
+
+
+def _values_in(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
+    for name, value in list(vars(owner).items()):
+        if isinstance(value, type) and isinstance(owner, ModuleType) and value.__module__ == path:
+            yield from _values_in(value, f"{path}.{name}")
+        elif not (name.startswith("__") or callable(value)):
+            yield f"{path}.{name}", value

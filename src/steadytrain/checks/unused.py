@@ -11,7 +11,7 @@ class GradientWatch:
     """Notes the gradients of all backward passes while it is entered."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, model = trainer, trainer.parallel.model
+        self._trainer, model = trainer, trainer.model
         self._names: dict[Tensor, str] = {
             one: name for name, one in model.named_parameters() if one.requires_grad
         }
@@ -37,8 +37,8 @@ class GradientWatch:
     def result(self) -> Result:
         trainer, steps = self._trainer, self._trainer.progress.step
         excused = set(trainer.parallel.moved_by_forward)
-        if trainer.optimizers and not trainer.step.is_plain:
-            for optimizer in trainer.all_optimizers.values():
+        if len(trainer.optimizers) > 1 and not trainer.step.is_plain:
+            for optimizer in trainer.optimizers.values():
                 if self._reached.isdisjoint(optimizer.parameters):  # its turn has not come
                     excused.update(optimizer.parameters)
         names = {one: name for one, name in self._names.items() if one.requires_grad and one not in excused}

@@ -2,7 +2,7 @@
 
 from steadytrain.contracts.common import Scalars, State, Stateful
 from steadytrain.contracts.data import Baseline, Batch, BatchStream, Data, Shard
-from steadytrain.contracts.loggers import Line, LoggedRun, Logger, Sink
+from steadytrain.contracts.loggers import Line, LoggedRun, Logger
 from steadytrain.contracts.media import Histogram, Image, Media, Text, Values
 from steadytrain.contracts.optim import Averager, Scheduler, Watcher
 from steadytrain.contracts.policies import (
@@ -62,7 +62,6 @@ __all__ = [
     "Scalars",
     "Scheduler",
     "Shard",
-    "Sink",
     "SkipUpdate",
     "State",
     "Stateful",

@@ -2,16 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from steadytrain.contracts.common import Scalars
 from steadytrain.contracts.media import Values
-
-
-class Sink(Protocol):
-    """Takes one line of scalars, on the step or the epoch axis."""
-
-    def write(self, axis: str, step: int, epoch: int, scalars: Scalars) -> None: ...
 
 
 class Line(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from steadytrain.contracts.common import State
 from steadytrain.contracts.media import Values
-from steadytrain.values import Mode
+from steadytrain.contracts.settings import Mode
 
 
 @dataclass(slots=True)

@@ -1,22 +1,19 @@
-"""Sources of batches."""
+"""Sources of batches: any `Dataset`, and in the optional folders text, tables and images."""
+
+from typing import Any
 
 from steadytrain.data.datasets import Datasets
 from steadytrain.data.spirals import Spirals
 from steadytrain.data.streams import IndexedStream
-from steadytrain.data.text.dates import Dates
-from steadytrain.data.text.parallel_text import Multi30k, ParallelText
-from steadytrain.data.text.pydoc import Pydoc
-from steadytrain.data.text.running_text import PennTreebank, Shakespeare, Text
+from steadytrain.errors import import_optional
 
-__all__ = [
-    "Datasets",
-    "Dates",
-    "IndexedStream",
-    "Multi30k",
-    "ParallelText",
-    "PennTreebank",
-    "Pydoc",
-    "Shakespeare",
-    "Spirals",
-    "Text",
-]
+__all__ = ["Datasets", "IndexedStream", "Spirals"]
+
+_OF_TEXT = ("Dates", "Multi30k", "ParallelText", "PennTreebank", "Pydoc", "Shakespeare", "Text")
+
+
+def __getattr__(name: str) -> Any:
+    """Gives the classes of data/text/, which configs name as `steadytrain.data.Text` and so on."""
+    if name not in _OF_TEXT:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_optional("data.text", f"{__name__}.{name}"), name)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from steadytrain.contracts import Baseline
-from steadytrain.values import as_tag_name
+from steadytrain.contracts.settings import as_tag_name
 
 
 def baseline_of(training: np.ndarray, scored: np.ndarray, facts: Mapping[str, Any]) -> Baseline:

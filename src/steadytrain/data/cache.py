@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from steadytrain.files import Lock, read_json, sync, write_json, writing
+from steadytrain.files.io import read_json, sync, write_json, writing
+from steadytrain.files.locks import Lock
 
 log = logging.getLogger(__name__)
 

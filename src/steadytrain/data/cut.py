@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from steadytrain.data.row_keys import content_key, keys_of, mixed, told_apart
-from steadytrain.files import replacing
+from steadytrain.files.io import replacing
 
 TRAIN, HELD_OUT, UNUSED = 0, 1, 2
 

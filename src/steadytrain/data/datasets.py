@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from steadytrain.contracts import BatchStream, Data, Shard
+from steadytrain.contracts.settings import Count, Natural, import_function, is_number
 from steadytrain.data.cut import Cut, Rows, Source, keys_for_copies
 from steadytrain.data.earlier_run import CUT_SETTINGS
 from steadytrain.data.iterable_stream import IterableStream
@@ -35,10 +36,9 @@ from steadytrain.data.stream_shares import Batching
 from steadytrain.data.streams import HELD_OUT_SEED, Order, further_splits, note_place
 from steadytrain.data.tensor_stream import TensorStream
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
-from steadytrain.randomness import derive_seed
+from steadytrain.hardware.processes import Processes
+from steadytrain.hardware.randomness import derive_seed
 from steadytrain.state.snapshot import preserved
-from steadytrain.values import Count, Natural, import_function, is_number
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from steadytrain.data.cache import cache_root
 from steadytrain.errors import UsageError
-from steadytrain.files import replacing, sha256
+from steadytrain.files.io import replacing, sha256
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,11 @@ from steadytrain.data.stream_reader import Keeper, Part, Reader, closing_at_once
 from steadytrain.data.stream_shares import Batching, Piece, Share, in_workers
 from steadytrain.data.streams import share
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
-from steadytrain.randomness import generators_preserved, seed_host
+from steadytrain.hardware.processes import Processes
+from steadytrain.hardware.randomness import generators_preserved, seed_host
+from steadytrain.hardware.torch_private import stop_workers
+from steadytrain.runs import migrate
 from steadytrain.state.holders import ATOMS
-from steadytrain.torch_private import stop_workers
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ class IterableStream(BatchStream):
     def load_state_dict(self, state: State) -> None:
         with closing_at_once():
             self._stop()
-        state = state if "start" in state else self._upgraded(state)
+        state = migrate.upgraded_stream(state, self._batching.size, self._keeper.as_built, self._cut_among)
         self._pass_index, self._seeks, self._pass = state["pass"], state["seeks"], None
         is_anothers = state["cut_among"] != self._cut_among
         if "rows" in state:
@@ -227,15 +228,6 @@ class IterableStream(BatchStream):
             self._pass = _Pass(**{name: state[name] for name in _Pass.__dataclass_fields__ if name in state})
         self._keeper.restore(self._keeper.as_built if is_anothers else state["start"])
         self._apply_edits()
-
-    def _upgraded(self, state: State) -> State:
-        """Formats 1 and 2 counted whole batches, and held the stream's own state at that point."""
-        taken, own = state["index"] * self._batching.size, state["dataset"]
-        start = {"dataset": own} if own is not None and not taken else self._keeper.as_built
-        start = start | {key: state[key] for key in state.keys() & {"attributes"}}
-        begun = {"rows": (taken,), "divided": False, "marks": {0: {"row": taken, "state": own, "keys": None}}}
-        upgraded = {"pass": state["pass"], "cut_among": self._cut_among, "seeks": None, "start": start}
-        return upgraded | begun if taken else upgraded
 
     def _stop(self) -> None:
         if self._pieces is not None:

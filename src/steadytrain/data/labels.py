@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from steadytrain.data.plain_samples import is_plain_tensors
 from steadytrain.data.streams import note_place
 from steadytrain.errors import UsageError, suggest
-from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.hardware.randomness import derive_seed, generators_preserved, seed_host
 from steadytrain.state.holders import attributes_of
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import UsageError, suggest
-from steadytrain.files import sha256
+from steadytrain.files.io import sha256
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from steadytrain.contracts import Batch, Shard, State
 from steadytrain.data.sample_seeds import SampleSeeds, Seed
 from steadytrain.data.streams import IndexedStream, Order, note_place, share
 from steadytrain.errors import UsageError
-from steadytrain.processes import end_with
-from steadytrain.randomness import derive_seed
+from steadytrain.hardware.processes import end_with
+from steadytrain.hardware.randomness import derive_seed
+from steadytrain.hardware.torch_private import stop_workers
 from steadytrain.state.holders import Object
 from steadytrain.state.snapshot import Snapshot
-from steadytrain.torch_private import stop_workers
 
 Entry = tuple[int, list[int]]  # the pass, and a global batch's draws, as `Order` gives them
 

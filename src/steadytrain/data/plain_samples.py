@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from steadytrain.data import row_keys
 from steadytrain.data.row_keys import content_key, key_of_bytes
 from steadytrain.data.streams import note_place
-from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.hardware.randomness import derive_seed, generators_preserved, seed_host
 from steadytrain.state.holders import Generator, bytes_of
 from steadytrain.state.snapshot import preserved
 from steadytrain.tensors import is_dense

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from steadytrain.host_generators import HOST_GENERATORS
+from steadytrain.hardware.randomness import HOST_GENERATORS
 
 log = logging.getLogger(__name__)
 

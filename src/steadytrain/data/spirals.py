@@ -5,7 +5,7 @@ import math
 import torch
 from torch.utils.data import TensorDataset
 
-from steadytrain.values import Count, Natural, NonNegative
+from steadytrain.contracts.settings import Count, Natural, NonNegative
 
 
 class Spirals(TensorDataset):

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from steadytrain.contracts.settings import Fraction, Natural, Rule
 from steadytrain.data.cut import HELD_OUT, TRAIN, UNUSED, Cut, Labels, Rows, Source, cut_by_key, cut_by_time
 from steadytrain.data.earlier_run import CUT_SETTINGS, EarlierRun
 from steadytrain.data.streams import Order
 from steadytrain.errors import UsageError
-from steadytrain.randomness import derive_seed
-from steadytrain.values import Fraction, Natural, Rule
+from steadytrain.hardware.randomness import derive_seed
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from steadytrain.data.row_keys import content_key
 from steadytrain.data.stream_reader import Keeper, Part, first_rows, trying
 from steadytrain.data.streams import time_limit
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
+from steadytrain.hardware.processes import Processes
 from steadytrain.state.snapshot import Snapshot, is_within
 
 log = logging.getLogger(__name__)

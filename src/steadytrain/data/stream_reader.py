@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ChainDataset
 
-from steadytrain.boundary.packing import copied
 from steadytrain.contracts import State
 from steadytrain.data.row_keys import content_key
 from steadytrain.data.streams import generator, note_place
 from steadytrain.errors import UsageError
-from steadytrain.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.hardware.randomness import derive_seed, generators_preserved, seed_host
+from steadytrain.hardware.torch_private import acting_as_worker
 from steadytrain.state.attributes import Attributes
 from steadytrain.state.holders import size_of
-from steadytrain.torch_private import acting_as_worker
+from steadytrain.state.packing import copied
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from steadytrain.data.map_stream import start_worker
 from steadytrain.data.row_keys import content_key
 from steadytrain.data.stream_reader import Keeper, Part, Reader
 from steadytrain.data.streams import note_place, share
-from steadytrain.randomness import derive_seed, seed_host
+from steadytrain.hardware.randomness import derive_seed, seed_host
+from steadytrain.hardware.torch_private import acting_as_worker
 from steadytrain.state.snapshot import Snapshot
-from steadytrain.torch_private import acting_as_worker
 
 
 @dataclass(frozen=True)

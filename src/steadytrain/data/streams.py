@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from steadytrain.contracts import Batch, BatchStream, Shard, State
-from steadytrain.randomness import derive_seed
-from steadytrain.values import check_name
+from steadytrain.contracts.settings import check_name
+from steadytrain.hardware.randomness import derive_seed
 
 
 def share(items: Any, shard: Shard) -> tuple[Any, bool]:

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from steadytrain.boundary import modes
-from steadytrain.boundary.packing import copied
-from steadytrain.contracts import Averager, BatchStream, State
+from steadytrain.contracts import Averager, BatchStream, Policy, State
 from steadytrain.engine.evaluation import Evaluator, using_averages
 from steadytrain.engine.frozen import FrozenTensors
-from steadytrain.errors import describe_error
+from steadytrain.engine.optimizers import Optimizers
+from steadytrain.errors import UsageError, describe_error
+from steadytrain.state import modes
+from steadytrain.state.packing import copied
 from steadytrain.state.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -103,3 +104,16 @@ class Averages:
         finally:
             found.put_back(attributes.caches)
             self._stream.load_state_dict(position)
+
+
+def find_averagers(optimizers: Optimizers, policies: Mapping[str, Policy]) -> list[Averager]:
+    """Returns what averages the weights: any number of optimizers, since each has its own parameters, or one policy."""
+    of_optimizers = {
+        key: optimizer if isinstance(optimizer, Averager) else ScheduleFree(optimizer)
+        for key, optimizer in optimizers.by_key("optimizer").items()
+        if isinstance(optimizer, Averager) or ScheduleFree.fits(optimizer)
+    }
+    of_policies = {key: policy for key, policy in policies.items() if isinstance(policy, Averager)}
+    if len(rivals := [*list(of_optimizers)[:1], *of_policies]) > 1:
+        raise UsageError(f"{' and '.join(rivals)} both average the weights. Keep one of them.")
+    return [*of_optimizers.values(), *of_policies.values()]

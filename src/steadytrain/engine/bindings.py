@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from steadytrain.contracts import MAIN, Policy, ValuePolicy
+from steadytrain.contracts.settings import is_number
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.errors import UsageError, suggest
-from steadytrain.values import is_number
+from steadytrain.state.progress import Progress
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
@@ -28,9 +29,13 @@ class Bindings:
     """The value policies of a run, each bound to its target."""
 
     def __init__(
-        self, policies: Mapping[str, Policy], optimizers: Optimizers, roots: Mapping[str, Any]
+        self,
+        policies: Mapping[str, Policy],
+        optimizers: Optimizers,
+        roots: Mapping[str, Any],
+        progress: Progress,
     ) -> None:
-        self._optimizers, self._roots = optimizers, roots
+        self._optimizers, self._roots, self._progress = optimizers, roots, progress
         self._writers: dict[str, str] = {}  # policy names, by target
         self.undriven: dict[str, float] = {}  # each attribute as it was before a policy wrote it
         self.driven: set[tuple[int, str]] = set()  # those attributes again, as the owner's id and the name
@@ -79,9 +84,13 @@ class Bindings:
             raise UsageError(f"there is no such optimizer. {suggest(name, names)}")
         return f"optimizers.{name}.optimizer", self._optimizers[name], path.removeprefix("optimizer.")
 
-    def drive(self, epoch: int, step: int, names: Iterable[str] | None = None) -> None:
-        """Puts the values of these policies in force; by default, of all."""
-        for name in self._bindings if names is None else names:
+    def drive_all(self) -> None:
+        """Puts every value policy's value in force, as a new epoch or a restored state needs."""
+        self.drive(self._progress.latest_epoch, max(1, self._progress.step), self._bindings)
+
+    def drive(self, epoch: int, step: int, names: Iterable[str]) -> None:
+        """Puts in force the values that these policies give for that epoch or step."""
+        for name in names:
             policy, initial, write, rate_of = self._bindings[name]
             index = step if policy.by == "step" else epoch
             value = policy.value(initial, index)

@@ -1,18 +1,14 @@
 """What `trainer.debug` changes, besides the settings in conf/debug/."""
 
 from dataclasses import replace
-from typing import Literal
 
 from steadytrain.contracts import Batch, BatchStream, State
+from steadytrain.engine.config import DEBUG_BATCHES
 from steadytrain.tensors import cloned
 
-Debug = Literal["quick", "overfit", "anomaly"]
-
-# Of each held-out pass, and between validations by step, under `quick` and `overfit`.
-FEW = 2
 NOTICES = {
-    "quick": f"validation and the test read only {FEW} batches.",
-    "overfit": f"every step takes the same batch, and validation and the test read only {FEW}.",
+    "quick": f"validation and the test read only {DEBUG_BATCHES} batches.",
+    "overfit": f"every step takes the same batch, and validation and the test read only {DEBUG_BATCHES}.",
     "anomaly": "autograd checks every backward pass, which is slow.",
 }
 

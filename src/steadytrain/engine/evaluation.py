@@ -13,24 +13,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadytrain.arrays import flatten, join
-from steadytrain.boundary import modes
+from steadytrain.boundary.arrays import flatten, join
 from steadytrain.boundary.losses import run_loss
 from steadytrain.boundary.media import apart, as_logged, take_media
-from steadytrain.boundary.packing import copied
 from steadytrain.boundary.scalars import check_output, read_sums
 from steadytrain.contracts import Batch, Media, Output
-from steadytrain.engine.custom_metrics import CustomMetric
-from steadytrain.engine.hardware import Precision
-from steadytrain.engine.parallel import Parallel
-from steadytrain.engine.state import dataset_key
+from steadytrain.engine.metrics import CustomMetric, WholeMetrics
 from steadytrain.engine.sums import add_batch, named_sums
 from steadytrain.engine.tags import gives_way, mean_scalars, prefix_of
-from steadytrain.engine.whole_metrics import WholeMetrics
 from steadytrain.errors import UsageError
-from steadytrain.randomness import generators_preserved, seed_everything
+from steadytrain.hardware.devices import Precision
+from steadytrain.hardware.parallel import Parallel
+from steadytrain.hardware.randomness import generators_preserved, seed_everything
+from steadytrain.state import modes
 from steadytrain.state.attributes import Attributes
+from steadytrain.state.packing import copied
 from steadytrain.state.snapshot import Snapshot, put_back
+from steadytrain.state.train_state import dataset_key
 from steadytrain.tensors import to_device
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from steadytrain.boundary.stored import Stored, checksum, is_sound, write_bytes
 from steadytrain.contracts import State
-from steadytrain.processes import Processes
+from steadytrain.hardware.processes import Processes
+from steadytrain.hardware.torch_private import write_count
 from steadytrain.runs import RunFolder
-from steadytrain.runs.snapshots import identity
 from steadytrain.runs.storage import map_weights
+from steadytrain.state.copying import identity
+from steadytrain.state.stored import Stored, checksum, is_sound, write_bytes
 from steadytrain.tensors import is_dense, is_sharded, whole
-from steadytrain.torch_private import write_count
 
 log = logging.getLogger(__name__)
 

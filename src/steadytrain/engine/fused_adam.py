@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from steadytrain.torch_private import fused_adam_step, is_profiling, may_have_step_hooks, set_grad_enabled
+from steadytrain.hardware.torch_private import (
+    fused_adam_step,
+    is_profiling,
+    may_have_step_hooks,
+    set_grad_enabled,
+)
 
 
 class _Tensors(NamedTuple):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from steadytrain.contracts import MAIN, State
+from steadytrain.contracts.settings import is_number
 from steadytrain.errors import UsageError, suggest
-from steadytrain.patterns import matching
-from steadytrain.values import is_number
+from steadytrain.state.modules import matching
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from steadytrain.contracts import MAIN, Scalars, Scheduler, State, Watcher
+from steadytrain.contracts.settings import is_number
 from steadytrain.engine.fused_adam import FusedAdam
 from steadytrain.engine.groups import NOTES
 from steadytrain.errors import UsageError, suggest
 from steadytrain.tensors import is_sharded, map_tensors, placed_like, tensors_in
-from steadytrain.values import is_number
 
 # A multiple of these means something; a multiple of a momentum does not.
 _PROPORTIONAL = ("weight_decay", "eps")
@@ -174,8 +174,6 @@ def _numbers(group: State) -> dict[str, float]:
 
 class Optimizers(dict[str, ScheduledOptimizer]):
     """A run's optimizers by name, the main one first."""
-
-    STATE_KEYS = ("optimizer", "hyperparameters", "scheduler", "optimizers")
 
     @cached_property
     def names(self) -> Sequence[str]:

@@ -12,9 +12,8 @@ from typing import Any
 
 from steadytrain.boundary.losses import Form, has_our_step
 from steadytrain.contracts import Batch, BatchStream, Data, Loss, State, Task
-from steadytrain.engine.cutting import Cut, collated_apart, sliced
 from steadytrain.engine.evaluation import Evaluator
-from steadytrain.engine.trials import NOTHING, Claim, Comparison, Trials
+from steadytrain.engine.probe_trials import NOTHING, Claim, Comparison, Cut, Trials, collated_apart, sliced
 from steadytrain.errors import UsageError
 
 _BATCHES = 2  # of each split
@@ -34,24 +33,38 @@ class Probe:
         self._forms: dict[str, Form] = {}
         vars(self._parallel.task)["loss_forms"] = self._forms
         self._unproven: set[str] = set()  # values that were 0, which is what a mean and a sum would both be
-        self.is_done = self.is_distrusted = False
+        self._is_done = self._is_distrusted = False
+        self._refusals: list[Exception] | None = None
 
-    def refuse(self, refusal: UsageError) -> None:
-        """`check` replaces this, to report it among its findings."""
-        raise refusal
+    def finish(self) -> None:
+        """Ends the checks before the first step. The findings now stand, whatever state is loaded later."""
+        self._is_done = True
+
+    def distrust_saved_findings(self) -> None:
+        """Has the checks made again, since the code or the config is not that of the state which will be loaded."""
+        self._is_distrusted = True
+
+    def collect_refusals(self, refusals: list[Exception]) -> None:
+        """Adds each refusal to this list instead of raising it, so that `check` can report it among its findings."""
+        self._refusals = refusals
+
+    def _refuse(self, refusal: UsageError) -> None:
+        if self._refusals is None:
+            raise refusal
+        self._refusals.append(refusal)
 
     def state_dict(self) -> State:
         return {"forms": dict(self._forms), "unproven": sorted(self._unproven)}
 
     def load_state_dict(self, state: State) -> None:
-        """It takes no findings of other code or another config, which the caller says with `is_distrusted`."""
-        if not (self.is_done or self.is_distrusted):
+        """Takes over saved findings, unless they are distrusted or this probe has made its own."""
+        if not (self._is_done or self._is_distrusted):
             self._forms |= state["forms"]
-            self._unproven, self.is_done = set(state["unproven"]), True
+            self._unproven, self._is_done = set(state["unproven"]), True
 
     def check_training(self, stream: BatchStream, losses: Iterable[Loss | None], steps_are_cut: bool) -> None:
         """Training mode may mix a batch's samples, as batch norm does, so only gross faults are looked for in it."""
-        losses = [loss for loss in losses if _is_users_code(self._parallel.task, loss) and not self.is_done]
+        losses = [loss for loss in losses if _is_users_code(self._parallel.task, loss) and not self._is_done]
         batches = list(islice(self._read(stream), _BATCHES)) if losses else []
         for loss in losses:
             for is_training in (False, True):
@@ -64,7 +77,7 @@ class Probe:
             return
         with self._evaluator.leaving_attributes():
             self._evaluator.meet_metrics(next(rewound()))
-            batches = [] if self.is_done else list(islice(self._read(rewound()), _BATCHES))
+            batches = [] if self._is_done else list(islice(self._read(rewound()), _BATCHES))
         with Trials(self._evaluator, None).running() as trials:
             self._check(trials, split, batches)
 
@@ -145,7 +158,7 @@ class Probe:
     ) -> None:
         holding = [form for form in forms if (name, form) not in failed]
         if not holding and name not in trials.excused:
-            self.refuse(_refusal(self._parallel.task, trials.loss, name, *failed[name, forms[0]].means))
+            self._refuse(_refusal(self._parallel.task, trials.loss, name, *failed[name, forms[0]].means))
         if not trials.is_training and trials.loss is None:
             (self._unproven.add if gaps.get((name, None)) == -1 else self._unproven.discard)(name)
         if forms == [None]:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from steadytrain.boundary.media import as_logged
-from steadytrain.contracts import Alarm, Pause, Policy, Request, Save, SkipUpdate, State, Stop
-from steadytrain.engine.state import Progress
+from steadytrain.contracts import Alarm, Pause, Policy, Recording, Request, Save, SkipUpdate, State, Stop
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
-from steadytrain.redaction import redacted
+from steadytrain.files.redaction import redacted
+from steadytrain.hardware.processes import Processes
+from steadytrain.state.progress import Progress
 
 _EXIT_CODES = {"completed": 0, "stopped": 0, "paused": 0, "failed": 1, "diverged": 3, "interrupted": 75}
 _EVENTS = (
@@ -49,22 +49,26 @@ class Requests:
     """The queue, and what the processes have agreed on from it."""
 
     def __init__(self, signals: "Signals", processes: Processes, progress: Progress, revision: int) -> None:
-        self._signals, self._processes, self._progress, self._revision = (
-            signals,
-            processes,
-            progress,
-            revision,
-        )
+        self.signals, self._processes, self._progress = signals, processes, progress
+        self.revision = revision  # how often resumes have changed the config; a stop holds until the next
         self.queue: list[Request | Outcome] = []
         self.save = False  # until the next checkpoint
         self.pause: Outcome | None = None  # a stop is part of the run's state, in `progress`; a pause is not
+
+    def ask(self, request: Request | Outcome) -> None:
+        """Queues a request, or an outcome with which the loop is to leave. It counts from the next `agree`."""
+        self.queue.append(request)
+
+    def clear(self) -> None:
+        """Forgets what is queued, and a pause that was agreed on."""
+        self.queue, self.pause = [], None
 
     def agree(self, in_step: bool = False) -> list[Alarm | SkipUpdate]:
         """Empties every process's queue, so all must call this together. It sets `save`, `pause` and a stop, and
         returns the objections to the step.
         """
-        if self._signals.received:
-            self.queue.append(Outcome.of_signal(self._signals.received[0]))
+        if self.signals.received:
+            self.queue.append(Outcome.of_signal(self.signals.received[0]))
         if not (self._processes.any(bool(self.queue)) if self._processes.count > 1 else self.queue):
             return []
         agreed = dict.fromkeys(request for each in self._processes.gather(self.queue) for request in each)
@@ -86,7 +90,7 @@ class Requests:
 
     def stop(self, reason: str) -> None:
         self._progress.stop_reason = self._progress.stop_reason or redacted(reason)
-        self._progress.stop_revision = self._revision
+        self._progress.stop_revision = self.revision
 
 
 class Policies:
@@ -98,6 +102,7 @@ class Policies:
                 raise UsageError(f"policy.{name} must be a subclass of steadytrain.contracts.Policy.")
         # By name, so that the order in the config cannot matter.
         self.by_name = dict(sorted(policies.items()))
+        self.by_key = {f"policy.{name}": policy for name, policy in policies.items()}
         self._requests = requests
         self._listeners = {
             event: [
@@ -111,6 +116,13 @@ class Policies:
             hasattr(hook, "ignores_gradients") for _, hook in self._listeners["gradients_ready"]
         )
 
+    def recording(self) -> Recording | None:
+        """Returns the flight recorder's settings, which at most one policy may give."""
+        found = {key: policy.recording for key, policy in self.by_key.items() if policy.recording}
+        if len(found) > 1:
+            raise UsageError(f"{' and '.join(found)} both set up the recorder. Keep one of them.")
+        return next(iter(found.values()), None)
+
     def listen_to(self, hook: str) -> bool:
         return bool(self._listeners[hook])
 
@@ -122,7 +134,7 @@ class Policies:
                 continue
             for item in reply if isinstance(reply, Iterable) and not isinstance(reply, Mapping) else [reply]:
                 if isinstance(item, Request):
-                    self._requests.queue.append(item)
+                    self._requests.ask(item)
                 elif isinstance(item, Mapping):
                     for tag, value in item.items():
                         scalars[(tag if "/" in tag else f"policy/{name}/{tag}") + suffix] = as_logged(
@@ -167,7 +179,7 @@ class Signals:
     def __init__(self, may_exit: bool = True) -> None:
         self._may_exit = may_exit
         self.received: list[int] = []
-        self.deferring = False  # until training begins, a signal raises at once
+        self._is_deferring = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -179,6 +191,10 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def defer(self, is_deferring: bool = True) -> None:
+        """From now on a signal waits for the loop. Before, there is nothing to save, and it raises at once."""
+        self._is_deferring = is_deferring
+
     def any(self) -> bool:
         return bool(self.received)
 
@@ -189,8 +205,8 @@ class Signals:
             _tell("Leaving at once. The last checkpoint is intact.")
             os._exit(128 + number)
         self.received.append(number)
-        if not self.deferring:
-            self.deferring = True
+        if not self._is_deferring:
+            self._is_deferring = True
             raise InterruptedAtStart
         if number == signal.SIGINT:
             _tell("Finishing the step and saving. Ctrl-C again leaves at once.")

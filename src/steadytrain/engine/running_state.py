@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steadytrain.boundary.modules import buffer_slots
-from steadytrain.boundary.packing import copied
+from steadytrain.state.modules import buffer_slots
+from steadytrain.state.packing import copied
 from steadytrain.state.snapshot import Change
 from steadytrain.tensors import is_dense
 

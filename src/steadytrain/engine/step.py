@@ -13,23 +13,33 @@ from torch import Tensor
 
 from steadytrain.boundary.losses import notes_on
 from steadytrain.boundary.media import take_media
-from steadytrain.boundary.modes import allowing_one_sample
-from steadytrain.boundary.packing import copied
 from steadytrain.boundary.scalars import check_output, host_sum
-from steadytrain.contracts import MAIN, Batch, Loss, Media, Output, State, StepResult, Update
-from steadytrain.engine.determinism import make_attention_deterministic
+from steadytrain.contracts import (
+    MAIN,
+    Batch,
+    Loss,
+    Media,
+    Output,
+    State,
+    StepResult,
+    Update,
+)
+from steadytrain.engine.config import TrainerConfig
 from steadytrain.engine.frozen import FrozenTensors
-from steadytrain.engine.hardware import LossScaler, Precision
+from steadytrain.engine.metrics import WholeMetrics
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
-from steadytrain.engine.parallel import Parallel
-from steadytrain.engine.recurrent import recurrent_layers, reseed_dropout
 from steadytrain.engine.running_state import RunningState
 from steadytrain.engine.sums import OBJECTIVE, add_up
-from steadytrain.engine.whole_metrics import WholeMetrics
 from steadytrain.errors import UsageError
+from steadytrain.hardware.cudnn import recurrent_layers, reseed_dropout
+from steadytrain.hardware.determinism import make_attention_deterministic
+from steadytrain.hardware.devices import LossScaler
+from steadytrain.hardware.parallel import Parallel
+from steadytrain.hardware.torch_private import backward, mul_each_
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
+from steadytrain.state.modes import allowing_one_sample
+from steadytrain.state.packing import copied
 from steadytrain.tensors import cloned, local_part, to_device
-from steadytrain.torch_private import backward, mul_each_
 
 Judge = Callable[[StepResult], Verdict]
 _Chosen = Mapping[str, ScheduledOptimizer]
@@ -61,12 +71,16 @@ class Step:
         self,
         parallel: Parallel,
         optimizers: Optimizers,
-        update: Update,
-        precision: Precision,
-        find_anomalies: bool,
+        update: Update | None,
+        config: TrainerConfig,
         frozen: FrozenTensors,
         judge_sees_gradients: bool = False,
     ) -> None:
+        update, precision, find_anomalies = (
+            _checked_update(update),
+            config.precision,
+            config.debug == "anomaly",
+        )
         self.task, self.model, self.update = parallel.task, parallel.model, update
         self.optimizers = optimizers.names
         # A scaler's ordinary overflows would pass for anomalies.
@@ -411,3 +425,20 @@ def _divide_and_clip(turn: Turn, clip_norm: float | None) -> None:
 @functools.lru_cache(maxsize=8)
 def _filled(shape: torch.Size, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full(shape, value, dtype=dtype, device=device)
+
+
+def _checked_update(update: Any) -> Update:
+    if update is None or type(update) is Update:
+        return Update()
+    if not isinstance(update, Update):
+        raise UsageError("update._target_ must be a subclass of steadytrain.contracts.Update.")
+    kind = type(update)
+    if kind.__call__ is Update.__call__:
+        raise UsageError(
+            f"{kind.__name__} must define __call__(self, step), or it would be the plain update."
+        )
+    if (kind.state_dict is Update.state_dict) != (kind.load_state_dict is Update.load_state_dict):
+        raise UsageError(
+            f"{kind.__name__} must define both state_dict and load_state_dict, or it cannot resume."
+        )
+    return update

@@ -10,10 +10,10 @@ from torch import Tensor
 from steadytrain.boundary.losses import notes_on
 from steadytrain.boundary.scalars import host_sum, read_sums
 from steadytrain.contracts import Batch, Output
-from steadytrain.engine.parallel import Parallel
 from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
-from steadytrain.torch_private import norm_of_each
+from steadytrain.hardware.parallel import Parallel
+from steadytrain.hardware.processes import Processes
+from steadytrain.hardware.torch_private import norm_of_each
 
 # Keys among the sums. The slash keeps them apart from a task's metrics.
 OBJECTIVE = "objective/"

@@ -1,14 +1,14 @@
 """The scalars that the engine logs, by tag."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 from steadytrain.boundary.media import as_logged
 from steadytrain.contracts import MAIN, Scalars
 from steadytrain.engine.step import Step
 from steadytrain.engine.sums import ADDS_PARTS, COUNT_OF
-from steadytrain.errors import UsageError
+from steadytrain.errors import UsageError, suggest
 
 
 def mean_scalars(prefix: str, sums: Scalars, counts_tokens: bool) -> dict[str, float]:
@@ -82,3 +82,14 @@ def on_step_axis(tag: str) -> str:
     """As in training: val/loss gives val/loss_step, and val/loss/PART gives val/loss_step/PART."""
     prefix, name, *part = tag.split("/")
     return "/".join([prefix, f"{name}_step", *part])
+
+
+def is_left_to_watch(metric: str, validating: bool) -> bool:
+    """Returns whether only `steadytrain watch` can score the metric, since the run does not validate."""
+    return not validating and metric.startswith("val/")
+
+
+def not_logged(key: str, metric: str, tags: Collection[str]) -> UsageError:
+    if metric in map(on_step_axis, (tag for tag in tags if tag.startswith("val"))):
+        return UsageError(f"{key}: '{metric}' is logged only with trainer.validate_every=N.")
+    return UsageError(f"{key}: '{metric}' is not logged at the end of an epoch. {suggest(metric, tags)}")

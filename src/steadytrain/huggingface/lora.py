@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from steadytrain.boundary.modes import batch_norms
-from steadytrain.boundary.stored import checksum
 from steadytrain.errors import UsageError, import_extra, suggest
 from steadytrain.huggingface.source import Source
+from steadytrain.state.modes import batch_norms
+from steadytrain.state.stored import checksum
 
 _TASK_TYPES = {
     "AutoModelForCausalLM": "CAUSAL_LM",

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from steadytrain.errors import UsageError, import_extra
-from steadytrain.files import read_json, sync, write_json, writing
+from steadytrain.files.io import read_json, sync, write_json, writing
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from steadytrain.kernels.adaptive_softmax import AdaptiveSoftmax
 from steadytrain.kernels.attention import attention
 from steadytrain.kernels.dropout import dropout, dropout_mask
 from steadytrain.kernels.head_loss import head_loss
-from steadytrain.kernels.linear import Linear, has_fast_bfloat16, linear
+from steadytrain.kernels.linear import Linear, linear
 from steadytrain.kernels.output_loss import TokenLosses, output_loss
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "attention",
     "dropout",
     "dropout_mask",
-    "has_fast_bfloat16",
     "head_loss",
     "linear",
     "output_loss",

@@ -1,32 +1,17 @@
 """Matrix products through oneDNN on AMD's AVX-512 processors, where torch's default runs at half speed."""
 
-import functools
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steadytrain.torch_private import may_be_hooked, onednn_linear
+from steadytrain.hardware.devices import processor_flags
+from steadytrain.hardware.torch_private import may_be_hooked, onednn_linear
 
 # Below this many multiplications the call's own cost outweighs the gain.
 _WORTHWHILE = 2**22
 _ROW_MULTIPLE = 32
-
-
-@functools.cache
-def _processor() -> frozenset[str]:
-    """The vendor and flags. The choice of kernel must not rest on a timing, or runs would differ."""
-    try:
-        with Path("/proc/cpuinfo").open() as file:
-            return frozenset(file.read(8192).split())
-    except OSError:
-        return frozenset()
-
-
-def has_fast_bfloat16() -> bool:
-    return "avx512_bf16" in _processor() and torch.backends.mkldnn.is_available()
 
 
 def is_plain(layer: nn.Module, *kinds: type) -> bool:
@@ -40,7 +25,7 @@ def prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
         and not torch.compiler.is_compiling()
         and inputs.numel() * len(weight) >= _WORTHWHILE
         and inputs.dtype == weight.dtype == torch.float32
-        and {"AuthenticAMD", "avx512f"} <= _processor()
+        and {"AuthenticAMD", "avx512f"} <= processor_flags()
         and torch.backends.mkldnn.is_available()
     )
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadytrain.kernels.linear import has_fast_bfloat16, is_plain, prefers_onednn, product
-from steadytrain.torch_private import onednn_linear_adding
+from steadytrain.hardware.devices import has_fast_bfloat16
+from steadytrain.hardware.torch_private import onednn_linear_adding
+from steadytrain.kernels.linear import is_plain, prefers_onednn, product
 
 # With fewer weights or steps than these, torch's own layer is faster.
 _WIDE, _LONG = 2**21, 8

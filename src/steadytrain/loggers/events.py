@@ -14,7 +14,7 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from steadytrain.boundary.media import png
 from steadytrain.contracts import Histogram, Image, Line, Scalars, Text
-from steadytrain.files import replacing, writing
+from steadytrain.files.io import replacing, writing
 from steadytrain.runs.folder import RunFolder
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from steadytrain.errors import DamagedError
-from steadytrain.files import replacing, to_json, writing
-from steadytrain.limits import LimitError
+from steadytrain.files.io import replacing, to_json, writing
+from steadytrain.files.limits import LimitError
 from steadytrain.runs import checksums
 
 log = logging.getLogger(__name__)

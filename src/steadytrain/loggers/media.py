@@ -6,7 +6,7 @@ from typing import Any
 
 from steadytrain.boundary.media import from_plain
 from steadytrain.contracts import Line
-from steadytrain.limits import MEDIA_LINE_BYTES
+from steadytrain.files.limits import MEDIA_LINE_BYTES
 from steadytrain.loggers.json_lines import JsonLines
 
 _KEYS = ("axis", "step", "epoch", "time", "values")

@@ -9,7 +9,7 @@ from typing import Any
 
 from steadytrain.boundary.media import apart, to_plain
 from steadytrain.contracts import Line, Logger, Values
-from steadytrain.limits import LINE_BYTES
+from steadytrain.files.limits import LINE_BYTES
 from steadytrain.loggers.events import EventFile
 from steadytrain.loggers.json_lines import JsonLines
 from steadytrain.loggers.media import line_of, media_file, read_records
@@ -54,6 +54,11 @@ class MetricsLog:
         self._folder, self.trackers = folder, Trackers(loggers, folder, partial(read_lines, folder))
         self._scalars, self._media = metrics_file(folder.metrics), media_file(folder.media)
         self._events: EventFile | None = None
+        self._listeners: list[Callable[[str, int, int, Values], None]] = []
+
+    def listen(self, write: Callable[[str, int, int, Values], None]) -> None:
+        """Has each line shown to `write`, whether or not the files are open. A rerun compares its lines this way."""
+        self._listeners.append(write)
 
     def rewind(self, stands: Callable[[dict[str, Any]], bool], step: int) -> None:
         """Keeps only the lines that stand, which are those up to that step."""
@@ -74,6 +79,8 @@ class MetricsLog:
         self._media.write_again(self._folder.media)
 
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
+        for listener in self._listeners:
+            listener(axis, step, epoch, values)
         if not self._events:
             return
         (scalars, media), index = apart(values), {"axis": axis, "step": step, "epoch": epoch}
@@ -96,3 +103,23 @@ class MetricsLog:
         if self._events:
             self._events.close()
         self._events = None
+
+
+# They are of the machine, not of the run.
+MEASURED = ("time/", "speed/", "memory/")
+
+
+def differing(
+    one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...] = MEASURED
+) -> list[str]:
+    """The tags of `one` that have other bits in `other`, or are not there."""
+    return [tag for tag in one if not tag.startswith(ignored) and _bits(one[tag]) != _bits(other.get(tag))]
+
+
+def _bits(value: Any) -> Any:
+    """So that NaN is itself, and media are as JSON gives them back."""
+    if isinstance(value, Mapping):
+        return {key: _bits(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_bits(item) for item in value]
+    return repr(float(value)) if isinstance(value, int | float) else value

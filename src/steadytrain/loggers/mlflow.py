@@ -11,7 +11,7 @@ from typing import Any
 from steadytrain.boundary.media import apart, to_pillow
 from steadytrain.contracts import Histogram, Image, LoggedRun, Logger, Media, Scalars, Values
 from steadytrain.errors import import_extra
-from steadytrain.files import Lock
+from steadytrain.files.locks import Lock
 
 _SECONDS_BETWEEN_BATCHES = 5.0
 _STATUSES = {"completed": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "paused": "SCHEDULED"}

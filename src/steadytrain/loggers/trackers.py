@@ -9,9 +9,9 @@ from typing import Any
 
 from steadytrain.contracts import Line, LoggedRun, Logger, Scalars, Values
 from steadytrain.errors import UsageError, describe_error
-from steadytrain.randomness import generators_preserved
+from steadytrain.files.trees import leaves
+from steadytrain.hardware.randomness import generators_preserved
 from steadytrain.runs.folder import RunFolder
-from steadytrain.values import leaves
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Trackers:
         """The first call opens them."""
         if not self._loggers:
             return
-        is_first, is_resumed = self._run is None, "id" in self._folder.record()
+        is_first, is_resumed = self._run is None, self._folder.record().id is not None
         if is_first:
             self._run = self._describe_run()
         for name in self._loggers:
@@ -49,7 +49,7 @@ class Trackers:
 
     def _describe_run(self) -> LoggedRun:
         folder = self._folder
-        run_id = folder.record().get("id")
+        run_id = folder.record().id
         if run_id is None or _is_copy(folder):
             run_id = uuid.uuid4().hex
         folder.update(id=run_id, id_used_in=str(folder.path))
@@ -92,6 +92,6 @@ def _is_copy(folder: RunFolder) -> bool:
     """A moved run goes on in its tracker. A copy would mix its curves with the original's."""
     record = folder.record()
     with suppress(OSError, UsageError):
-        original = RunFolder(record.get("id_used_in", folder.path))
-        return not original.path.samefile(folder.path) and original.record().get("id") == record["id"]
+        original = RunFolder(record.id_used_in or folder.path)
+        return not original.path.samefile(folder.path) and original.record().id == record.id
     return False

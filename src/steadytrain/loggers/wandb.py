@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from steadytrain.contracts import Histogram, Image, LoggedRun, Logger, Scalars, Text, Values
 from steadytrain.errors import import_extra
-from steadytrain.files import read_json, write_json
+from steadytrain.files.io import read_json, write_json
 
 # W&B holds lines back for up to 15 seconds, and a kill loses those.
 _SECONDS_UNTIL_SAFE = 30.0

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from steadytrain.contracts.settings import Count, Fraction, NonNegative
 from steadytrain.kernels import dropout, dropout_mask
 from steadytrain.models.language_model import Features, LanguageModel, output_layer, run_lstm
-from steadytrain.values import Count, Fraction, NonNegative
 
 
 class AWDLSTM(LanguageModel):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steadytrain.contracts.settings import Count, Fraction
 from steadytrain.errors import UsageError
-from steadytrain.values import Count, Fraction
 
 
 class CNN(nn.Module):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from steadytrain.kernels import AdaptiveSoftmax, Linear, dropout, has_fast_bfloat16
+from steadytrain.hardware.devices import has_fast_bfloat16
+from steadytrain.kernels import AdaptiveSoftmax, Linear, dropout
 from steadytrain.kernels.lstm import is_worthwhile, wide_lstm
 
 # Dropped weights are new tensors at every step, so cuDNN has to gather them; there is nothing to fix.

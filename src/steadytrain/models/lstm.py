@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from steadytrain.contracts.settings import Count, Fraction, Positive
 from steadytrain.errors import UsageError
 from steadytrain.kernels import dropout
 from steadytrain.models.language_model import Features, LanguageModel, output_layer, run_lstm
-from steadytrain.values import Count, Fraction, Positive
 
 
 class LSTM(LanguageModel):

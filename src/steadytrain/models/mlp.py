@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steadytrain.contracts.settings import Count, Fraction
 from steadytrain.errors import UsageError
-from steadytrain.values import Count, Fraction
 
 
 class MLP(nn.Module):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from steadytrain.contracts.settings import Count, Fraction
 from steadytrain.errors import UsageError
 from steadytrain.kernels import Linear, dropout
 from steadytrain.models.blocks import Block, Cache, angles
-from steadytrain.values import Count, Fraction
 
 
 class Seq2Seq(nn.Module):

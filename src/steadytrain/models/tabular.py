@@ -9,9 +9,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from steadytrain.contracts.settings import Count, Fraction
 from steadytrain.errors import UsageError
 from steadytrain.kernels import dropout
-from steadytrain.values import Count, Fraction
 
 _MOST_EMBEDDED = 512  # inputs to the first layer from all numbers together, as long as each still has one
 _MOST_FLAGS = 128  # more inputs of 0 and 1 than these are embedded to as many

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from steadytrain.contracts.settings import Count, Fraction
 from steadytrain.kernels import dropout
 from steadytrain.models.blocks import Block, rotation
 from steadytrain.models.language_model import Features, LanguageModel, output_layer
-from steadytrain.values import Count, Fraction
 
 
 class Transformer(LanguageModel):

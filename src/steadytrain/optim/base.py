@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from steadytrain.torch_private import may_have_step_hooks, set_grad_enabled
+from steadytrain.hardware.torch_private import may_have_step_hooks, set_grad_enabled
 
 
 class EagerOptimizer(Optimizer):

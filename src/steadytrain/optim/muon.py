@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.contracts import State
-from steadytrain.kernels import has_fast_bfloat16
+from steadytrain.contracts.settings import Count, Fraction, NonNegative, Positive
+from steadytrain.hardware.devices import has_fast_bfloat16
+from steadytrain.hardware.torch_private import fused_adam_step, lerp_each, lerp_each_, mul_each_
 from steadytrain.optim.base import EagerOptimizer
 from steadytrain.tensors import placed_like, whole
-from steadytrain.torch_private import fused_adam_step, lerp_each, lerp_each_, mul_each_
-from steadytrain.values import Count, Fraction, NonNegative, Positive
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 

@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer, lr_scheduler
 
-from steadytrain.boundary.packing import pack
 from steadytrain.contracts import Scalars, Scheduler, State
+from steadytrain.contracts.metrics import Improvement, Ranks
+from steadytrain.contracts.settings import Count, Fraction, Mode, Natural, NonNegative, Positive
 from steadytrain.errors import UsageError
-from steadytrain.improvement import Improvement, Ranks
-from steadytrain.torch_private import members_of
-from steadytrain.values import Count, Fraction, Mode, Natural, NonNegative, Positive
+from steadytrain.hardware.torch_private import members_of
+from steadytrain.state.packing import pack
 
 
 @dataclass

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from steadytrain.contracts import Scalars, State
+from steadytrain.contracts.settings import Count, Fraction, Natural, NonNegative, Positive
 from steadytrain.errors import UsageError
+from steadytrain.hardware.torch_private import add_each, add_each_, lerp_each_, mul_each_
 from steadytrain.optim.base import EagerOptimizer
-from steadytrain.torch_private import add_each, add_each_, lerp_each_, mul_each_
-from steadytrain.values import Count, Fraction, Natural, NonNegative, Positive
 
 log = logging.getLogger(__name__)
 

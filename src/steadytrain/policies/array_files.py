@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from steadytrain.arrays import save_arrays
+from steadytrain.boundary.arrays import save_arrays
 from steadytrain.contracts import EpochFinished, Policy, RunStarted
-from steadytrain.values import Count
+from steadytrain.contracts.settings import Count
 
 
 @dataclass

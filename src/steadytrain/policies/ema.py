@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from steadytrain.contracts import GradientsReady, Policy, State, StepFinished
 from steadytrain.contracts.policies import ignores_gradients
+from steadytrain.contracts.settings import Fraction
+from steadytrain.hardware.torch_private import lerp_each_
 from steadytrain.tensors import placed_like
-from steadytrain.torch_private import lerp_each_
-from steadytrain.values import Fraction
 
 
 class EMA(Policy):

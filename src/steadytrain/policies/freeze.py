@@ -5,9 +5,9 @@ import logging
 from torch import Tensor, nn
 
 from steadytrain.contracts import EpochStarted, Policy, RunStarted, StepStarted
+from steadytrain.contracts.settings import Natural
 from steadytrain.errors import UsageError
-from steadytrain.patterns import matching
-from steadytrain.values import Natural
+from steadytrain.state.modules import matching
 
 log = logging.getLogger(__name__)
 

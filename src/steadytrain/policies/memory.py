@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from steadytrain.contracts import EpochFinished, Policy, Reply, RunFinished, RunStarted, StepFinished
-from steadytrain.painter import Painter
-from steadytrain.values import Count, Positive
+from steadytrain.contracts.settings import Count, Positive
+from steadytrain.files.painter import Painter
 
 log = logging.getLogger(__name__)
 

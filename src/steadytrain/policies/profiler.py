@@ -15,8 +15,8 @@ from steadytrain.contracts import (
     StepFinished,
     StepStarted,
 )
-from steadytrain.files import replacing
-from steadytrain.values import Count
+from steadytrain.contracts.settings import Count
+from steadytrain.files.io import replacing
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from steadytrain.contracts import (
     StepFinished,
     StepValidated,
 )
-from steadytrain.values import Count, Positive
+from steadytrain.contracts.settings import Count, Positive
 
 log = logging.getLogger(__name__)
 

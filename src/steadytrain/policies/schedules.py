@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from steadytrain.contracts import EpochFinished, State, StepValidated, ValuePolicy
+from steadytrain.contracts.metrics import Improvement, Ranks, is_step_tag
+from steadytrain.contracts.settings import Count, Mode, Natural, NonNegative, Positive, import_function
 from steadytrain.errors import UsageError
-from steadytrain.improvement import Improvement, Ranks, is_step_tag
-from steadytrain.values import Count, Mode, Natural, NonNegative, Positive, import_function
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from steadytrain.contracts import MAIN, Alarm, GradientsReady, Policy, Recording, Reply, State
 from steadytrain.contracts.policies import ignores_gradients
-from steadytrain.values import Count, Natural, Positive
+from steadytrain.contracts.settings import Count, Natural, Positive
 
 _MEMORY = 100  # steps from which the ordinary deviation is taken
 _REFRESH = 10  # steps between two estimates of it

@@ -19,9 +19,9 @@ from steadytrain.contracts import (
     Stop,
     ValidationStarted,
 )
-from steadytrain.improvement import Improvement, Ranks
-from steadytrain.processes import torchrun_agent
-from steadytrain.values import Count, Mode, NonNegative, Positive
+from steadytrain.contracts.metrics import Improvement, Ranks
+from steadytrain.contracts.settings import Count, Mode, NonNegative, Positive
+from steadytrain.hardware.processes import torchrun_agent
 
 
 @dataclass

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.contracts import Batch, StepResult, Task
-from steadytrain.processes import Processes
+from steadytrain.hardware.processes import Processes
 from steadytrain.tensors import tensors_in, whole
 
 _FAR_ABOVE = 10

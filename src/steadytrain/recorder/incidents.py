@@ -10,9 +10,9 @@ import torch
 
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
-from steadytrain.files import replacing, to_json, write_text, writing
-from steadytrain.painter import Painter
-from steadytrain.processes import Processes
+from steadytrain.files.io import replacing, to_json, write_text, writing
+from steadytrain.files.painter import Painter
+from steadytrain.hardware.processes import Processes
 from steadytrain.runs import checksums, storage
 from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_folders, step_name
 

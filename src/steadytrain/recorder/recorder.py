@@ -3,20 +3,21 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from steadytrain.contracts import MAIN, Alarm, Batch, Recording, SkipUpdate, State, StepResult, Task
-from steadytrain.errors import UsageError
-from steadytrain.processes import Processes
+from steadytrain.errors import UsageError, WriteError
+from steadytrain.files.redaction import redacted
+from steadytrain.hardware.processes import Processes
 from steadytrain.recorder.diagnosis import sample_losses, worst_first
 from steadytrain.recorder.incidents import Incidents, StepLine
 from steadytrain.recorder.ring import Ring
 from steadytrain.recorder.verdicts import ACCEPT, Rollbacks, Verdict
-from steadytrain.redaction import redacted
-from steadytrain.runs.snapshots import snapshot
+from steadytrain.runs.folder import RunFolder
+from steadytrain.state.copying import snapshot
 from steadytrain.tensors import tensors_in
 
 log = logging.getLogger(__name__)
@@ -44,11 +45,27 @@ class Recorder:
         self._task, self._processes = task, processes
         self.ring, self.rollbacks = Ring(self.settings, processes), Rollbacks()
         self.history: deque[StepLine] = deque(maxlen=_HISTORY_STEPS)
-        self.incidents: Incidents | None = None  # none are written until this is set
+        self._incidents: Incidents | None = None  # none are written before `keep_incidents_in`
         self._last_alarm: int | None = None
         self._skipped_in_a_row = 0
         self._incident: int | None = None  # the one that is still being recorded
         self._room = 0  # for how many steps it takes states
+
+    def keep_incidents_in(self, folder: RunFolder) -> None:
+        """From now on, writes the evidence of each incident to the run's folder. A rerun never calls this."""
+        self._incidents = Incidents(folder, self._processes)
+
+    def load_rollbacks(self, ledger: Mapping[str, Any]) -> None:
+        """Replaces the list of rollbacks, and so which steps are skipped."""
+        vars(self.rollbacks).update(ledger)
+
+    def close(self) -> None:
+        """Draws the plots that incidents still lack."""
+        if self._incidents:
+            try:
+                self._incidents.painter.close()
+            except WriteError as error:  # A plot must not hide how the run has ended.
+                log.warning("An incident has no plot. %s", error)
 
     def snapshot_if_due(self, step: int, state_dict: Callable[[], State], first: bool = False) -> None:
         """`first` marks the state that this process starts from."""
@@ -56,9 +73,9 @@ class Recorder:
         if not for_ring and self._incident is None:
             return
         state = self.ring.copy(state_dict())
-        if self._incident is not None and self.incidents:
+        if self._incident is not None and self._incidents:
             if state and self._incident <= step < self._incident + self._room:
-                self.incidents.add_state(self._incident, step, state)
+                self._incidents.add_state(self._incident, step, state)
             if step >= self._incident + self.settings.after - 1:
                 self.close_incident()
         if for_ring and state:
@@ -125,11 +142,11 @@ class Recorder:
         step, result, settings = evidence.step, evidence.result, self.settings
         same_event = self._last_alarm is not None and step - self._last_alarm <= max(1, settings.after)
         self._last_alarm = step
-        if self.incidents is None or same_event:
+        if self._incidents is None or same_event:
             return
         action = settings.action if verdict.action == "diverge" else verdict.action
         told = f"Step {step}: {verdict.reason} (action: {action})."
-        if self.incidents.count_besides(step) >= settings.max_incidents:
+        if self._incidents.count_besides(step) >= settings.max_incidents:
             log.warning("%s No incident is kept: max_incidents is reached.", told)
             return
         samples, losses, text, data = self._gather_batches(evidence)
@@ -151,9 +168,9 @@ class Recorder:
         states = dict(list(self.ring.states.items())[-max(1, self.ring.budget) :])
         lines = [line for line in self.history if line.step < step]
         lines.append(StepLine(step, result.loss, None, result.grad_norm))
-        self.incidents.open(report, states, data, "".join(text), lines)
+        self._incidents.open(report, states, data, "".join(text), lines)
         self._incident, self._room = step, min(settings.after, self.ring.budget - len(states))
-        log.warning("%s To diagnose it: replay=%s", told, self.incidents.path(step))
+        log.warning("%s To diagnose it: replay=%s", told, self._incidents.path(step))
 
     def _gather_batches(self, evidence: Evidence) -> list[list[Any]]:
         """All processes' sample indices, (sample, loss) pairs, lines of text, and data."""
@@ -180,11 +197,11 @@ class Recorder:
         incident, self._incident, history = self._incident, None, self.history
         if (
             incident is not None
-            and self.incidents
+            and self._incidents
             and history
             and history[0].step <= incident <= history[-1].step
         ):
-            self.incidents.close(incident, history)
+            self._incidents.close(incident, history)
 
     # State
 
@@ -198,7 +215,7 @@ class Recorder:
         return [kept for kept in self.ring.states if kept >= anchor]
 
     def take_from_checkpoint(self, state: State, same_config: bool) -> None:
-        vars(self.rollbacks).update(state["shared"].get("ledger", {}))
+        self.load_rollbacks(state["shared"].get("ledger", {}))
         # Rolling back past a change of config would apply it to steps that were taken without it.
         if self.is_on and same_config and "anchor" in state["rank"]:
             anchor = {part: state[part]["anchor"] for part in ("shared", "rank")}

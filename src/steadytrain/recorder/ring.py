@@ -3,8 +3,8 @@
 import logging
 
 from steadytrain.contracts import Recording, State
-from steadytrain.processes import Processes
-from steadytrain.runs.snapshots import bytes_to_copy, snapshot
+from steadytrain.hardware.processes import Processes
+from steadytrain.state.copying import bytes_to_copy, snapshot
 
 log = logging.getLogger(__name__)
 

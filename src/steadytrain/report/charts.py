@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from steadytrain.app.saved_config import describe
+from steadytrain.config.saved import describe
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.report.curves import Curve, clock, fitted
 from steadytrain.report.entries import Entry
 from steadytrain.report.page import Page
-from steadytrain.runs.folder import step_folders
-from steadytrain.sweeps.folder import REPEAT_KEYS
+from steadytrain.runs.folder import REPEAT_KEYS, step_folders
 
 _CURVES_BYTES = 12 * 10**6  # of all runs together; Plotly takes 5 MB more
 _SECTIONS = {"Policy values": ("policy/",), "Time and memory": ("time/", "speed/", "memory/")}
@@ -56,8 +55,8 @@ def _can_be_plotted(entry: Entry) -> bool:
 
 def _shown_curves(entry: Entry, curves: Mapping[str, Curve]) -> dict[str, Curve]:
     shown = {tag: curve for tag, curve in curves.items() if _is_shown(tag, curves)}
-    scores = entry.record.get("scores", {})
-    if pauses := sorted((int(step), float(score)) for step, score in scores.items() if score is not None):
+    scores = entry.record.scores
+    if pauses := sorted((step, score) for step, score in scores.items() if score is not None):
         shown[f"Best {entry.metric or 'score'} at the sweep's pauses"] = Curve(*np.array(pauses).T)
     return shown
 
@@ -70,12 +69,12 @@ def _is_shown(tag: str, tags: Mapping[str, Curve]) -> bool:
 
 
 def _marks(entry: Entry, curves: Mapping[str, Curve]) -> Iterator[tuple[int, str, str]]:
-    record, branch = entry.record, entry.record.get("branch")
-    for number, resume in enumerate(record.get("resumes", ())):
-        if branch and number == branch["inherited_resumes"]:
-            yield resume["step"], "branch", f"from {branch['parent']}. {describe(resume['changes'])}"
-        elif resume["step"]:
-            yield resume["step"], "resume", describe(resume["changes"])
+    record, branch = entry.record, entry.record.branch
+    for number, resume in enumerate(record.resumes):
+        if branch and number == branch.inherited_resumes:
+            yield resume.step, "branch", f"from {branch.parent}. {describe(resume.changes)}"
+        elif resume.step:
+            yield resume.step, "resume", describe(resume.changes)
     for incident in map(read_incident, step_folders(entry.folder.incidents).values()):
         yield incident["step"], "incident", f"{incident['reason']} ({incident['action']})"
     if (averaging := curves.get("optimizer/averaging")) and averaging.values.any():
@@ -91,7 +90,7 @@ def _add_table(page: Page, entries: Sequence[Entry], keys: Sequence[str]) -> Non
         *([f"best {min(metrics)}"] if len(metrics) == 1 else ["best", "metric"]),
     ]
     rows = [
-        [entry.name, entry.status, entry.record.get("step"), entry.score, entry.metric][: len(header)]
+        [entry.name, entry.status, entry.record.step, entry.score, entry.metric][: len(header)]
         + [entry.settings.get(key) for key in keys]
         for entry in entries
     ]

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from steadytrain.app.saved_config import describe
-from steadytrain.limits import CONFIG_BYTES
+from steadytrain.config.saved import describe
+from steadytrain.files.limits import CONFIG_BYTES
+from steadytrain.files.tables import show
 from steadytrain.loggers.media import read_records
 from steadytrain.recorder.incidents import read_incident
 from steadytrain.report.curves import Curve
@@ -17,41 +18,36 @@ from steadytrain.report.entries import status_of
 from steadytrain.report.page import Page
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import step_folders
-from steadytrain.sweeps.leaderboard import show
+from steadytrain.runs.record import RunRecord
 
 _MEDIA_BYTES, _MEDIA_PER_TAG = 8 * 10**6, 20
 
 
 def facts_of(folder: RunFolder, curves: Mapping[str, Curve]) -> list[tuple[str, str]]:
     record = folder.record()
-    status, best = status_of(folder, record), record.get("best")
-    reason = "it can be resumed" if status == "killed" else record.get("reason")
+    status, best = status_of(folder, record), record.best
+    reason = "it can be resumed" if status == "killed" else record.reason
     facts = {
         "Status": status + (f" ({reason})" if reason else ""),
-        "Reached": f"step {record.get('step', 0)}, epoch {record.get('epoch', 0)}",
+        "Reached": f"step {record.step}, epoch {record.epoch}",
         "Best": best and f"{best['metric']} {float(best['value']):.5g} at step {best['step']}",
         **_scores_by_weights(folder, record, curves),
         "Incidents": str(len(step_folders(folder.incidents))),
-        "Branch of": (branch := record.get("branch")) and f"{branch['parent']} at step {branch['step']}",
-        "Command": record.get("provenance", {}).get("command"),
-        "Commit": record.get("provenance", {}).get("git_commit"),
+        "Branch of": (branch := record.branch) and f"{branch.parent} at step {branch.step}",
+        "Command": record.provenance and record.provenance.command,
+        "Commit": record.provenance and record.provenance.git_commit,
     }
     return [(name, value) for name, value in facts.items() if value]
 
 
-def _scores_by_weights(
-    folder: RunFolder, record: dict[str, Any], curves: Mapping[str, Curve]
-) -> dict[str, str]:
+def _scores_by_weights(folder: RunFolder, record: RunRecord, curves: Mapping[str, Curve]) -> dict[str, str]:
     """A line for the best weights, and one for the last that were validated. Test scores go with those that were tested."""
     validated = {tag: one for tag, one in curves.items() if tag.startswith(("val/", "val_"))}
-    best = (record.get("best") or {}).get("step")
-    last = max((int(one.steps[-1]) for one in validated.values()), default=record.get("step"))
-    # An older run does not say; the test took the best checkpoint if one was kept.
-    tested = record.get(
-        "tested_step", best if best in step_folders(folder.checkpoints) else record.get("step")
-    )
-    test = {tag: value for tag, value in record.get("metrics", {}).items() if tag.startswith("test/")}
-    lines, named = {}, {"best": best, "last" if last == record.get("step") else "last validated": last}
+    best = record.best["step"] if record.best else None
+    last = max((int(one.steps[-1]) for one in validated.values()), default=record.step)
+    tested = record.tested_step
+    test = {tag: value for tag, value in record.metrics.items() if tag.startswith("test/")}
+    lines, named = {}, {"best": best, "last" if last == record.step else "last validated": last}
     for step in dict.fromkeys((best, tested, last)):
         scores = {
             tag: one.values[one.steps == step][-1] for tag, one in validated.items() if step in one.steps
@@ -66,10 +62,10 @@ def _scores_by_weights(
 def add_details(page: Page, folder: RunFolder, curves: Mapping[str, Curve]) -> None:
     _add_time(page, curves)
     _add_media(page, folder)
-    if resumes := folder.record().get("resumes"):
+    if resumes := folder.record().resumes:
         page.text("Resumes", "h2")
         page.table(
-            [(one["step"], one["time"], describe(one["changes"], 100) or "none") for one in resumes],
+            [(resume.step, resume.time, describe(resume.changes, 100) or "none") for resume in resumes],
             ("Step", "Time", "Changes"),
         )
     page.text("Incidents", "h2")

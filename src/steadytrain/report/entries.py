@@ -1,16 +1,21 @@
 """The runs on a page: their names, the settings in which they differ, and which are repeats of one another."""
 
+from __future__ import annotations
+
 import json
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
+from steadytrain.files.trees import leaves
 from steadytrain.runs import RunFolder
-from steadytrain.runs.folder import FINISHED, INVOCATION_KEYS
-from steadytrain.sweeps.folder import REPEAT_KEYS, SweepJob
-from steadytrain.sweeps.leaderboard import Leaderboard
-from steadytrain.values import leaves
+from steadytrain.runs.folder import INVOCATION_KEYS, REPEAT_KEYS
+from steadytrain.runs.record import FINISHED, RunRecord
+
+if TYPE_CHECKING:  # Single runs can be reported without sweeps/.
+    from steadytrain.sweeps.folder import SweepJob
+    from steadytrain.sweeps.leaderboard import Leaderboard
 
 
 @dataclass
@@ -18,7 +23,7 @@ class Entry:
     """A row of the page's table."""
 
     folder: RunFolder
-    record: dict[str, Any]
+    record: RunRecord
     name: str
     status: str
     metric: str | None
@@ -29,8 +34,8 @@ class Entry:
     settings: dict[str, str] = field(default_factory=dict)
 
 
-def status_of(folder: RunFolder, record: Mapping[str, Any]) -> str:
-    status = record.get("status", "not started")
+def status_of(folder: RunFolder, record: RunRecord) -> str:
+    status = record.status or "not started"
     return "killed" if status == "running" and not folder.lock.is_held() else status
 
 
@@ -57,10 +62,9 @@ def list_entries(runs: Sequence[RunFolder], boards: Mapping[str, Leaderboard]) -
 
 def _of_run(folder: RunFolder, name: str) -> Entry:
     record = folder.record()
-    status, best = status_of(folder, record), record.get("best") or {}
-    score = float(best["value"]) if best else None
-    step = None if status in FINISHED else record.get("step")
-    return Entry(folder, record, name, status, best.get("metric"), score, step)
+    status, best = status_of(folder, record), record.best
+    metric, score = (best["metric"], best["value"]) if best else (None, None)
+    return Entry(folder, record, name, status, metric, score, None if status in FINISHED else record.step)
 
 
 def _of_sweep(board: Leaderboard, sweep: str) -> Iterator[Entry]:
@@ -96,10 +100,8 @@ def _settings(entry: Entry) -> dict[str, str]:
     }
     if settings.get("data.split_seed") == "null":
         settings["data.split_seed"] = "0"  # which it stands for, so the two are one repeat
-    branch = entry.record.get("branch")
-    return settings | (
-        {"branch": f"{RunFolder(branch['parent']).path.name}@{branch['step']}"} if branch else {}
-    )
+    branch = entry.record.branch
+    return settings | ({"branch": f"{RunFolder(branch.parent).path.name}@{branch.step}"} if branch else {})
 
 
 def _find_repeats(entries: Sequence[Entry]) -> None:

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from steadytrain.sweeps.leaderboard import show
+from steadytrain.files.tables import show
 
 _FIRST_LINE = '<!doctype html><html lang="en"><meta charset="utf-8">'
 _CONTROLS = """<form id="controls" autocomplete="off">

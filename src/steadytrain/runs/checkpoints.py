@@ -13,16 +13,17 @@ from typing import Any
 import torch
 
 from steadytrain.contracts import Scalars, State
+from steadytrain.contracts.metrics import Ranks, mode_for
+from steadytrain.contracts.settings import Count, Mode, Natural, Positive
 from steadytrain.errors import DamagedError, UsageError, WriteError
-from steadytrain.files import writing
-from steadytrain.improvement import Ranks, mode_for
-from steadytrain.processes import Processes
+from steadytrain.files.io import writing
+from steadytrain.hardware.processes import Processes
 from steadytrain.runs import storage
-from steadytrain.runs.best import Best, Criterion
+from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import Checkpoint, list_checkpoints
 from steadytrain.runs.folder import FolderLost, RunFolder, step_folders, step_name
+from steadytrain.runs.record import Best
 from steadytrain.runs.watching import POLL_SECONDS, pending_steps
-from steadytrain.values import Count, Mode, Natural, Positive
 
 log = logging.getLogger(__name__)
 
@@ -92,9 +93,6 @@ class Checkpoints(Ranks):
         earlier = [checkpoint for checkpoint in known if checkpoint.step < step]
         return any(one is candidate for one in self._best_of([*earlier, candidate]))
 
-    def is_better(self, value: float, than: float | None) -> bool:
-        return self.criterion.beats(value, than)
-
     def _best_of(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         return self.criterion.rank(checkpoints)[: self.keep_best]
 
@@ -138,7 +136,7 @@ class Checkpoints(Ranks):
     @cached_property
     def _origin(self) -> dict[str, str]:
         """What marks a manifest as written since this start of this run."""
-        origins = self.processes.is_main and self.folder.record().get("origins")
+        origins = self.processes.is_main and self.folder.record().origins
         return {"origin": origins[-1]} if origins else {}
 
     def wait(self) -> None:
@@ -241,7 +239,7 @@ class Checkpoints(Ranks):
                 log.warning("%s It is set aside as %s; going on from step %d.", problem, aside.name, step)
                 bad.rename(aside)
             return step
-        if damaged or self.folder.record().get("checkpoints"):
+        if damaged or self.folder.record().checkpoints:
             problems = "\n".join(map(str, damaged.values())) or "Those that run.json lists are missing."
             raise UsageError(
                 f"{self.folder.path} has no sound checkpoint.\n{problems}\n"

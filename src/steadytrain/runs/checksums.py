@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from steadytrain.errors import DamagedError
-from steadytrain.files import replacing, sha256, to_json, write_text, writing
-from steadytrain.limits import JSON_BYTES, parse_json, read_limited
+from steadytrain.files.io import replacing, sha256, to_json, write_text, writing
+from steadytrain.files.limits import JSON_BYTES, parse_json, read_limited
 
 FOLDER = ".checksums"
 _DIGITS = 16  # of SHA-256: enough against accidents, and short enough to have one for each logged line

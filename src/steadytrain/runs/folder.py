@@ -7,8 +7,8 @@ import re
 import shlex
 import shutil
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,26 @@ from typing import Any
 import yaml
 
 from steadytrain.errors import DamagedError, UsageError, WriteError
-from steadytrain.files import Lock, holds_anything, is_same_file, read_json, write_json, writing
-from steadytrain.limits import CONFIG_BYTES, JSON_BYTES, check_yaml, parse_yaml, read_limited
+from steadytrain.files.io import holds_anything, is_same_file, read_json, write_json, writing
+from steadytrain.files.limits import CONFIG_BYTES, JSON_BYTES, check_yaml, parse_yaml, read_limited
+from steadytrain.files.locks import Lock
 from steadytrain.runs import checksums
 from steadytrain.runs.ownership import Ownership
+from steadytrain.runs.record import RunRecord, as_json
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-FINISHED = ("completed", "stopped")
-ENDED = (*FINISHED, "diverged")  # the statuses from which the same command does not go on
 # In a config, they say what to do with a run, and are no part of it.
 INVOCATION_KEYS = ("run_dir", "resume", "branch", "until", "saved_code", "replay", "trust")
+
+# Jobs that differ only in these are repeats of one setting.
+REPEAT_KEYS = ("data.split_seed", "data.fold", "seed")
+# What a sweep and Hydra's plugins write beside the jobs' folders.
+SWEEP_NAMES = (
+    *("leaderboard.csv", "events.out.tfevents.0.hparams", "multirun.yaml"),
+    *("optuna.db", "optimization_results.yaml", ".submitit", ".jobs"),
+)
 
 
 def step_name(step: int) -> str:
@@ -76,11 +84,6 @@ def refuse_url(path: Path | str) -> None:
         )
 
 
-def starts_in(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """What run.json says of each process that has trained the run: the first, and then the resumes."""
-    return [record["provenance"], *record.get("resumes", ())] if "provenance" in record else []
-
-
 class FolderLost(Exception):
     """The run's folder was moved or deleted. Raised between steps, where the state can still be saved."""
 
@@ -119,7 +122,7 @@ class RunFolder:
         self.watch = self.path / "watch"
         self.config_in_force = self.path / ".config.yaml"  # a copy, which shows an edit by hand
         self.lock, self.owner = Lock(self.path / ".lock"), Ownership(self.path, self.path / ".lock")
-        self._record = self.path / "run.json"
+        self.run_json = self.path / "run.json"
         self._starting = self.path / ".starting"  # marks the folder as a run's until it has a config
         self._pinned: os.stat_result | None = None
 
@@ -216,7 +219,7 @@ class RunFolder:
         """A folder that holds no run yet is the user's own choice, whatever it links to."""
         if (
             os.path.lexists(self.config)
-            or os.path.lexists(self._record)
+            or os.path.lexists(self.run_json)
             or (self.path / ".lock").is_symlink()
         ):
             self.owner.check_links(trust)
@@ -224,7 +227,7 @@ class RunFolder:
     def holds_run(self) -> bool:
         """Whether a run has been started here. Another program's config.yaml or run.json does not make one."""
         with suppress(OSError, ValueError, UsageError):
-            if self._record.is_file() and '"format_version"' in read_limited(self._record, JSON_BYTES):
+            if self.run_json.is_file() and '"format_version"' in read_limited(self.run_json, JSON_BYTES):
                 return True
         # Without a sound run.json, or before there is one.
         has_more = os.path.exists(self.config_in_force) or os.path.exists(self.metrics)
@@ -251,37 +254,52 @@ class RunFolder:
             folder.check_record_is_there()
         return folder
 
-    def record(self) -> dict[str, Any]:
-        """run.json; empty before the run has begun."""
-        try:
-            record = read_json(self._record)
-            check_format(record, self._record)
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedError(
-                f"{self._record} is damaged ({error}). Delete it, and a resume rebuilds it from the checkpoints."
-            ) from error
-        return checksums.unsealed(record, self._record)
+    def record(self) -> RunRecord:
+        """Reads run.json. Before the run has begun there is none, and the record is empty."""
+        with self._reading_record():
+            return RunRecord.from_json(self._saved_record())
 
     def update(self, **fields: Any) -> None:
+        """Sets some of `RunRecord`'s fields in run.json, and leaves all else there as it is."""
         with self._updating:
-            record = {**self.record(), **fields, "format_version": FORMAT_VERSION}
-            # An older run gets checksums only when it trains on. Until then its kept code may write here too.
+            with self._reading_record():
+                saved = self._saved_record()
+            # A run gets checksums only when this release trains it. Until then its kept code may write here too.
             write = checksums.write_json if (self.path / checksums.FOLDER).exists() else write_json
-            write(self._record, record, self.check_is_ours)
+            write(
+                self.run_json,
+                saved | as_json(fields) | {"format_version": FORMAT_VERSION},
+                self.check_is_ours,
+            )
+
+    def _saved_record(self) -> dict[str, Any]:
+        try:
+            saved = read_json(self.run_json)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        check_format(saved, self.run_json)
+        return checksums.unsealed(saved, self.run_json)
+
+    @contextmanager
+    def _reading_record(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            raise DamagedError(
+                f"{self.run_json} is damaged ({error}). Delete it, and a resume rebuilds it from the checkpoints."
+            ) from error
 
     def lost_checkpoints(self) -> dict[int, Path]:
         """Returns those that run.json lists and the folder lacks. Another process may be pruning, and then none counts."""
-        listed = {one["step"] for one in self.record().get("checkpoints", ())}
+        listed = {one["step"] for one in self.record().checkpoints}
         lost = listed - step_folders(self.checkpoints).keys()
         if lost and not self.lock.is_ours() and self.lock.is_held():
             return {}
         return {step: self.checkpoints / step_name(step) for step in sorted(lost)}
 
     def check_record_is_there(self) -> None:
-        if not self._record.exists() and step_folders(self.checkpoints):
-            raise DamagedError(f"{self._record} is missing. A resume rebuilds it from the checkpoints.")
+        if not self.run_json.exists() and step_folders(self.checkpoints):
+            raise DamagedError(f"{self.run_json} is missing. A resume rebuilds it from the checkpoints.")
 
     def origins(self) -> dict[Path, str]:
         """Returns the mark of the start that wrote each checkpoint. Older releases left none."""
@@ -293,12 +311,12 @@ class RunFolder:
 
     def check_is_one_run(self) -> None:
         """A checkpoint or a run.json from another run matches its own checksum, so only the other can tell."""
-        if not (own := self.record().get("origins")):
+        if not (own := self.record().origins):
             return
         for path, origin in self.origins().items():
             if origin not in own:
                 raise DamagedError(
-                    f"{path} and {self._record} are from different runs, or from different copies of one. "
+                    f"{path} and {self.run_json} are from different runs, or from different copies of one. "
                     "Restore the wrong one, or move it away. To start from another run's weights, use init_from=RUN."
                 )
 
@@ -311,7 +329,7 @@ class RunFolder:
         for path in self.lost_checkpoints().values():
             log.warning("%s is gone, though the run had kept it.", path)
         # A run that was killed has noted no sizes, but one that has taken a step has a log.
-        expected = record.get("log_sizes") or ({self.metrics.name: 0} if record.get("step") else {})
+        expected = record.log_sizes or ({self.metrics.name: 0} if record.step else {})
         for name, size in expected.items():
             if sizes.get(name, -1) < size:
                 fate = "is shorter than the run left it" if name in sizes else "is gone"

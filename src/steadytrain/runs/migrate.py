@@ -1,21 +1,104 @@
-"""What is needed only to read the run folders of earlier releases."""
+"""All that is needed only to read the run folders of earlier releases. Nothing here rewrites a folder.
 
-from collections.abc import Callable, Mapping
-from typing import Any
+Each function takes what an earlier release saved, and returns what today's would have saved in its place. The few that
+need NumPy or torch import it themselves, since `steadytrain runs` reads records without them.
+"""
 
-import numpy as np
+import copy
+import pickle
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
-from steadytrain.randomness import derive_seed
+if TYPE_CHECKING:
+    import numpy as np
+
+# Configs
+
+# A run that saved no `mode` beside a `metric` took lower values to be better.
+UNSAVED_MODE = "min"
+
+
+def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Adds the settings that came later, with the values that stand for what the run did.
+
+    A new setting needs a line here unless its default is null. Without one, an old folder would count as another config.
+    """
+    trainer = {**config["trainer"], "log_samples": config["trainer"].get("log_samples", 3)}
+    return {
+        **config,
+        "trainer": trainer,
+        "update": config.get("update") or {"_target_": "steadytrain.contracts.Update"},
+    }
+
+
+def config_before(config: dict[str, Any], changes: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Undoes a resume's changes, for a run that did not keep configs/. A key without a value is taken to have been null."""
+    config = copy.deepcopy(config)
+    for key, change in changes.items():
+        *parents, last = key.split(".")
+        node = config
+        for name in parents:
+            node[name] = node[name] if isinstance(node.get(name), dict) else {}
+            node = node[name]
+        leaf: Any = int(last) if last.isdigit() else last  # an epoch, in a schedule
+        node[leaf] = float(change["from"]) if change["from"] in ("inf", "-inf") else change["from"]
+    return _without_additions(config, "", changes)
+
+
+def _without_additions(node: Any, prefix: str, changes: Mapping[str, Any]) -> Any:
+    """A map of nothing but such nulls was not there; nor was a null in a schedule."""
+    if not isinstance(node, dict) or not node:
+        return node
+    node = {name: _without_additions(child, f"{prefix}{name}.", changes) for name, child in node.items()}
+    node = {name: child for name, child in node.items() if not (isinstance(name, int) and child is None)}
+    was_touched = any(key.startswith(prefix) for key in changes)
+    return None if was_touched and all(child is None for child in node.values()) else node
+
+
+# run.json
+
+
+def upgraded_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds `tested_step`. The test took the best checkpoint if that was kept, and otherwise the last."""
+    if "tested_step" in record or not any(tag.startswith("test/") for tag in record.get("metrics", ())):
+        return dict(record)
+    best, kept = (
+        (record.get("best") or {}).get("step"),
+        [entry["step"] for entry in record.get("checkpoints", ())],
+    )
+    return {**record, "tested_step": best if best in kept else record.get("step")}
+
+
+def hides_its_best(knows_best: bool, changed_keys: Collection[str]) -> bool:
+    """Returns whether a resume chose a best checkpoint by a new criterion, and did not record which."""
+    return not knows_best and bool({"checkpoint.metric", "checkpoint.mode"} & set(changed_keys))
+
+
+# Kept code
+
+
+def rerun_worker_among(kept_files: Collection[str]) -> str:
+    """Returns the module of a run's kept package that reruns steps in a process of its own."""
+    former = "steadytrain/app/rerun_worker.py" in kept_files
+    return "steadytrain.app.rerun_worker" if former else "steadytrain.reproduce.worker"
+
+
+# Data
 
 
 def was_held_out(
     settings: Mapping[str, Any],
     had_valid: bool,
     size: int,
-    labels: Callable[[], np.ndarray | None],
+    labels: Callable[[], "np.ndarray | None"],
     usual_fraction: float,
-) -> np.ndarray:
+) -> "np.ndarray":
     """Returns which rows a run without data/cut.npz held out. It dealt them out by index, class by class."""
+    import numpy as np
+
+    from steadytrain.hardware.randomness import derive_seed
+
     fraction = usual_fraction if settings.get("valid_fraction") is None else settings["valid_fraction"]
     if had_valid or not (fraction or settings.get("folds")):
         return np.zeros(size, bool)
@@ -30,3 +113,76 @@ def was_held_out(
             _, inverse, counts = np.unique(classes[order], return_inverse=True, return_counts=True)
             is_held &= counts[inverse] > 1
     return np.isin(np.arange(size), order[is_held])
+
+
+def read_json_as_text(saved_corpus: Mapping[str, Any], checksums: Mapping[str, Any]) -> bool:
+    """Returns whether the run began on these very files before JSON Lines were read by their `text_field`."""
+    return checksums.items() <= saved_corpus.get("checksums", {}).items() and "text_field" not in saved_corpus
+
+
+def upgraded_stream(
+    state: dict[str, Any], batch_size: int, as_built: dict[str, Any], cut_among: Any
+) -> dict[str, Any]:
+    """Converts an `IterableStream`'s state that counted whole batches, and held the dataset's own state at that point."""
+    if "start" in state:
+        return state
+    taken, own = state["index"] * batch_size, state["dataset"]
+    start = {"dataset": own} if own is not None and not taken else as_built
+    start = start | {key: state[key] for key in state.keys() & {"attributes"}}
+    begun = {"rows": (taken,), "divided": False, "marks": {0: {"row": taken, "state": own, "keys": None}}}
+    upgraded = {"pass": state["pass"], "cut_among": cut_among, "seeks": None, "start": start}
+    return upgraded | begun if taken else upgraded
+
+
+# Checkpoints
+
+
+def load_pickled(path: Path) -> Any:
+    """Reads a checkpoint's .pt file, in which NumPy values, deques and paths may be pickled as they were.
+
+    Their own constructors would let a stranger's file forge pointers, so each has a stand-in that gives its packed form.
+    """
+    import numpy as np
+    import torch
+
+    from steadytrain.state.packing import MARK
+
+    stand_ins: dict[str, Any] = {
+        "numpy.dtype": _Dtype,
+        "numpy.ndarray": _Array,
+        "builtins.bytes": lambda: b"",
+        "builtins.frozenset": frozenset,
+        # The pickle appends the items.
+        "collections.deque": lambda items=(), maxlen=None: [MARK, "deque", maxlen],
+    }
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+        stand_ins[f"{module}._reconstruct"] = lambda *_: _Array()
+        stand_ins[f"{module}.scalar"] = lambda dtype, data: np.frombuffer(data, dtype.code)[0]
+    for module in ("pathlib", "pathlib._local"):
+        stand_ins |= {f"{module}.PosixPath": Path, f"{module}.PurePosixPath": PurePosixPath}
+    with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in stand_ins.items()]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+class _Dtype:
+    """Takes what `numpy.dtype` pickles."""
+
+    def __init__(self, code: str, *flags: Any) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if self.code[0] not in "biufcSU":
+            raise pickle.UnpicklingError(f"an array of {self.code} is not allowed")
+        self.code = state[1] + self.code  # the byte order
+
+
+class _Array(list[Any]):
+    """Takes what `numpy.ndarray` pickles."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        import numpy as np
+
+        from steadytrain.state.packing import pack
+
+        _, shape, dtype, by_column, data = state
+        self[:] = pack(np.frombuffer(data, dtype.code).reshape(shape, order="F" if by_column else "C"), "")

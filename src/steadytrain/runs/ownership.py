@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from steadytrain.errors import UsageError, WriteError
-from steadytrain.files import write_text
+from steadytrain.files.io import write_text
 
 
 def _digest(text: str) -> str:

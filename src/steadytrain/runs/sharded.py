@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader, 
 
 from steadytrain.contracts import State
 from steadytrain.errors import WriteError
-from steadytrain.processes import Processes
+from steadytrain.hardware.processes import Processes
 from steadytrain.tensors import is_sharded, map_tensors
 
 

@@ -15,16 +15,15 @@ from typing import Any
 
 import torch
 
-from steadytrain.boundary import pickled
-from steadytrain.boundary.packing import unpack
-from steadytrain.boundary.stored import Stored, is_sound
 from steadytrain.contracts import State
 from steadytrain.errors import DamagedError, UsageError
-from steadytrain.files import read_json, sha256, sync, writing
-from steadytrain.limits import LimitError
-from steadytrain.processes import Processes
-from steadytrain.runs import checksums
+from steadytrain.files.io import read_json, sha256, sync, writing
+from steadytrain.files.limits import LimitError
+from steadytrain.hardware.processes import Processes
+from steadytrain.runs import checksums, migrate
 from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_name
+from steadytrain.state.packing import unpack
+from steadytrain.state.stored import Stored, is_sound
 from steadytrain.tensors import is_sharded, tensors_in
 
 # In shared.pt, a tensor that lies in the run's frozen/ is the list [_FROZEN, its file, dtype, shape, owner].
@@ -256,7 +255,7 @@ def _read_state(path: Path, lazily: bool) -> State:
         return stored if lazily else mapped(stored)
 
     try:
-        shared, ranks = pickled.load(path / "shared.pt"), pickled.load(path / "ranks.pt")
+        shared, ranks = migrate.load_pickled(path / "shared.pt"), migrate.load_pickled(path / "ranks.pt")
         if (path / "shards").is_dir():
             from steadytrain.runs.sharded import load_shards
 

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from steadytrain.errors import UsageError
-from steadytrain.files import Lock, read_json, write_json
+from steadytrain.files.io import read_json, write_json
+from steadytrain.files.locks import Lock
 from steadytrain.runs.catalog import Checkpoint, list_checkpoints
 from steadytrain.runs.folder import RunFolder
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from steadytrain.boundary.packing import copied
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.state.digests import digest
 from steadytrain.state.encoding import Secret, Unsavable, decode, encode, holds_secret
 from steadytrain.state.holders import Array, Container, Generator, Object, Opaque, size_of
+from steadytrain.state.packing import copied
 from steadytrain.state.snapshot import Change, Roots, Snapshot, is_within, preserved, put_back
 
 _SMALL_CACHE = 2**18  # bytes; up to here it costs little to save a dict that may only look like a cache

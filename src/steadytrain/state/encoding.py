@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from steadytrain.boundary.packing import pack
 from steadytrain.errors import UsageError
-from steadytrain.redaction import is_secret, redacted
+from steadytrain.files.redaction import is_secret, redacted
 from steadytrain.state.holders import ABSENT, ATOMS, Generator, Holder, attributes_of, is_generator
+from steadytrain.state.packing import pack
 from steadytrain.state.snapshot import is_from_library
 
 # What `pack` does not take becomes the tuple (_MARK, its kind, *its parts).

@@ -18,8 +18,8 @@ import psutil
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from steadytrain.randomness import derive_seed, generators_preserved, seed_host
-from steadytrain.redaction import is_secret, redacted
+from steadytrain.files.redaction import is_secret, redacted
+from steadytrain.hardware.randomness import derive_seed, generators_preserved, seed_host
 from steadytrain.state.digests import Digester, digest, settings_and_parts_of, settings_of
 from steadytrain.state.holders import ATOMS, CONTAINERS, Generator
 from steadytrain.state.snapshot import Roots, is_entered, is_from_library, preserved

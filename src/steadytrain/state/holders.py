@@ -20,9 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.errors import UsageError
+from steadytrain.hardware.torch_private import buffers_of, write_count
 from steadytrain.state.slots import is_slot, set_slot, slots_of
 from steadytrain.tensors import local_part
-from steadytrain.torch_private import buffers_of, write_count
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 ABSENT: Any = object()  # the value of an attribute that an object does not have

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import prune
 
-from steadytrain.torch_private import buffers_of, is_persistent
+from steadytrain.hardware.torch_private import buffers_of, is_persistent
 
 # Slots are set in the order of their names. This one comes last, since pruning moves a weight to the end.
 _ORDER = "(weights)"

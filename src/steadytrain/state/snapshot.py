@@ -18,8 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
-from steadytrain.boundary.modules import has_extra_state
-from steadytrain.files import is_installed
+from steadytrain.files.io import is_installed
 from steadytrain.state.holders import (
     ATOMS,
     CONTAINERS,
@@ -34,6 +33,7 @@ from steadytrain.state.holders import (
     is_table,
     parts_of,
 )
+from steadytrain.state.modules import has_extra_state
 from steadytrain.state.slots import pruned_in
 from steadytrain.tensors import is_dense, local_part
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from steadytrain.errors import UsageError
 from steadytrain.runs.code import KeptCode, does_the_same
-from steadytrain.runs.folder import starts_in
+from steadytrain.runs.record import RunRecord
 from steadytrain.state.fingerprint import OF_FILE, Fingerprint, differences, is_number_entry, of_data
 from steadytrain.sweeps.folder import SweepJob
 from steadytrain.sweeps.ranking import Row
@@ -39,7 +39,7 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
             if name.startswith("the file ") or (settings, name) in unseeded
         }
         named = {
-            name: one for name, one in job.record.get("fingerprint", {}).items() if name.startswith(OF_FILE)
+            name: one for name, one in (job.record.fingerprint or {}).items() if name.startswith(OF_FILE)
         }
         files = named | files
         changes = [
@@ -50,7 +50,7 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
         ]
         if changes := list(dict.fromkeys(changes)):
             reason = f"it was trained before a change in {', '.join(changes)}"
-            outdated[job.folder.path] = {"status": "outdated", "reason": reason}
+            outdated[job.folder.path] = RunRecord(status="outdated", reason=reason)
     return [
         replace(job, record=outdated[job.folder.path]) if job.folder.path in outdated else job for job in jobs
     ]
@@ -71,7 +71,7 @@ def scores_other_rows(row: Row, other: Row) -> bool:
 def _data_of(job: SweepJob) -> tuple[str, Fingerprint]:
     """Returns the settings that choose its data, apart from the seed, and what that data was."""
     source = {key: one for key, one in job.config["data"].items() if key not in _BATCHING}
-    found = of_data(job.record.get("fingerprint", {})) | job.record["provenance"].get("data_checksums", {})
+    found = of_data(job.record.fingerprint or {}) | (job.record.data_checksums or {})
     return repr((source, job.config["model"].get("name"))), found
 
 
@@ -88,7 +88,7 @@ def _same_for_two_seeds(jobs: Sequence[SweepJob]) -> set[tuple[str, str]]:
 
 def _latest_start(job: SweepJob) -> tuple[float, float]:
     """The record has whole seconds, and its file's time tells the jobs of one second apart."""
-    started = datetime.fromisoformat(starts_in(job.record)[-1]["time"])
+    started = datetime.fromisoformat(job.record.starts[-1].time)
     return started.timestamp(), job.folder.config.stat().st_mtime
 
 

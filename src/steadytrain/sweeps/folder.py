@@ -5,31 +5,32 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steadytrain.contracts.settings import USUAL_HELD_OUT_SHARE
 from steadytrain.errors import UsageError
-from steadytrain.files import Lock, writing
+from steadytrain.files.io import writing
+from steadytrain.files.locks import Lock
+from steadytrain.files.trees import leaves
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.checksums import read_json, write_json
 from steadytrain.runs.folder import (
-    ENDED,
-    FINISHED,
     FORMAT_VERSION,
+    REPEAT_KEYS,
+    SWEEP_NAMES,
     RunFolder,
     check_format,
     refuse_taken,
     step_folders,
 )
 from steadytrain.runs.ownership import Ownership
-from steadytrain.values import USUAL_HELD_OUT_SHARE, leaves
+from steadytrain.runs.record import FINISHED, RunRecord
 
 log = logging.getLogger(__name__)
 
-# Jobs that differ only in these are repeats of one setting.
-REPEAT_KEYS = ("data.split_seed", "data.fold", "seed")
 _READABLE_LENGTH = 100
 
 
@@ -49,11 +50,9 @@ def has_passed(folder: RunFolder, step: int) -> bool:
     return max(step_folders(folder.checkpoints), default=0) > step
 
 
-def has_reached(folder: RunFolder, record: dict[str, Any], step: int) -> bool:
+def has_reached(folder: RunFolder, record: RunRecord, step: int) -> bool:
     """Whether a job has nothing to do up to this step."""
-    return (record.get("status") == "paused" and str(step) in record.get("scores", ())) or has_passed(
-        folder, step
-    )
+    return (record.status == "paused" and step in record.scores) or has_passed(folder, step)
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class SweepJob:
     invocation: str
     pid: int
     refused: bool  # by the latest command that named it
-    record: dict[str, Any]  # its run.json, or why it could not start
+    record: RunRecord  # its run.json, or why it could not start
     dropped_at: int | None = None  # the step after which halving took it no further
 
     @cached_property
@@ -92,7 +91,7 @@ class SweepJob:
 
     @property
     def status(self) -> str:
-        return self.record.get("status", "interrupted")
+        return self.record.status or "interrupted"
 
     @property
     def has_finished(self) -> bool:
@@ -109,17 +108,17 @@ class SweepJob:
     @property
     def scored_steps(self) -> list[int]:
         """Those at which it paused, and had a score."""
-        return [int(step) for step, score in self.record.get("scores", {}).items() if score is not None]
+        return [step for step, score in self.record.scores.items() if score is not None]
 
     def score(self, step: int | None = None) -> float | None:
         """Its best up to that step, or with None up to its end. One that ended sooner keeps its final score."""
-        if step in self.scored_steps:
-            return float(self.record["scores"][str(step)])
-        best = self.record.get("best")
-        return float(best["value"]) if best and self.had_finished_by(step) else None
+        if step is not None and step in self.scored_steps:
+            return self.record.scores[step]
+        best = self.record.best
+        return best["value"] if best and self.had_finished_by(step) else None
 
     def had_finished_by(self, step: int | None) -> bool:
-        return self.has_finished and (step is None or self.record["step"] <= step)
+        return self.has_finished and (step is None or self.record.step <= step)
 
     def is_lost(self, step: int | None) -> bool:
         """Whether it had failed or diverged by that step."""
@@ -128,12 +127,6 @@ class SweepJob:
 
 class SweepFolder:
     """The paths of one sweep, and its list of jobs."""
-
-    # What a sweep and Hydra's plugins write beside the jobs' folders.
-    NAMES = (
-        *("leaderboard.csv", "events.out.tfevents.0.hparams", "multirun.yaml"),
-        *("optuna.db", "optimization_results.yaml", ".submitit", ".jobs"),
-    )
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -150,7 +143,7 @@ class SweepFolder:
         if existed := (self._entries / ".lock").exists() or any(self._entries.glob("*_????????.json")):
             self.owner.check_links(trust)
         else:
-            refuse_taken(self.path, self.NAMES, "sweep")
+            refuse_taken(self.path, SWEEP_NAMES, "sweep")
         if not self.lock.acquire():
             raise UsageError(f"Another process is running the sweep in {self.path}.")
         if not existed:
@@ -214,16 +207,17 @@ class SweepFolder:
         try:
             folder.check_record_is_there()
             folder.check_is_one_run()
-            # A refused command does not undo what a job had already done.
-            record = folder.record() or (
-                {"status": "failed", "reason": entry["error"]} if entry["error"] else {}
-            )
+            record = folder.record()
+            if (
+                entry["error"] and not record.exists
+            ):  # A refused command does not undo what a job had already done.
+                record = RunRecord(status="failed", reason=entry["error"])
         except UsageError as error:
-            record = {"status": "failed", "reason": str(error)}
-        if not (record or path.exists()):
-            record = {"reason": "its folder is gone, or it has not begun"}
-        if entry.get("failure") and record.get("status") not in ENDED:
-            record |= {"status": "failed", "reason": entry["failure"]}
+            record = RunRecord(status="failed", reason=str(error))
+        if not (record.status or path.exists()):
+            record = RunRecord(reason="its folder is gone, or it has not begun")
+        if entry.get("failure") and not record.has_ended:
+            record = replace(record, status="failed", reason=entry["failure"])
         return SweepJob(
             folder,
             entry["overrides"],

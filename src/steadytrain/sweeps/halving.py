@@ -94,4 +94,4 @@ def _folders(row: Row) -> Setting:
 
 def _is_ahead(job: SweepJob, step: int | None) -> bool:
     """Whether it has gone past the step without a pause, as under another plan."""
-    return step is not None and str(step) not in job.record.get("scores", ()) and has_passed(job.folder, step)
+    return step is not None and step not in job.record.scores and has_passed(job.folder, step)

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from steadytrain.files import write_text
-from steadytrain.runs.folder import INVOCATION_KEYS, step_name
-from steadytrain.spreadsheets import write_rows
+from steadytrain.files.io import replacing, write_text
+from steadytrain.files.tables import show, write_rows
+from steadytrain.files.trees import leaves
+from steadytrain.loggers import events
+from steadytrain.runs.folder import INVOCATION_KEYS, REPEAT_KEYS, step_name
 from steadytrain.sweeps.comparable import scores_other_rows, with_outdated_unscored
-from steadytrain.sweeps.folder import REPEAT_KEYS, SweepFolder, SweepJob
-from steadytrain.sweeps.hparams import write_hparams
+from steadytrain.sweeps.folder import SweepFolder, SweepJob
 from steadytrain.sweeps.intervals import CONFIDENCE, Difference
 from steadytrain.sweeps.ranking import Row, common_criterion, ranked
-from steadytrain.values import leaves
 
 _FIGURES = ("metric", "mean", "std", "count", "lost", "checkpoint")
 _AGAINST_THE_WINNER = ("difference", "ci_low", "ci_high", "pairs")
@@ -109,7 +109,7 @@ class Leaderboard:
     def problems(self) -> list[str]:
         lines = []
         for job in self.unranked:
-            reason = f"it has no best {self.metric}" if job.has_finished else job.record.get("reason")
+            reason = f"it has no best {self.metric}" if job.has_finished else job.record.reason
             lines.append(
                 f"{job.status}: {self.label(job)}" + (f": {reason.splitlines()[0]}" if reason else "")
             )
@@ -126,7 +126,7 @@ class Leaderboard:
             lines.append(f"Its test, which had no say: {tested}{_mean_of(row)}")
         if row.step is None:
             lines.append(f"Checkpoint: {job.folder.path.parent / checkpoint if checkpoint else 'not kept'}")
-        threads = job.record["provenance"]["threads"]
+        threads = job.record.starts[0].threads
         is_implied = threads == default_threads or "trainer.threads" in job.settings
         words = [*job.overrides, *([] if is_implied else [f"trainer.threads={threads}"])]
         return [*lines, f"Reproduce: {job.program} {' '.join(map(_for_a_shell, words))}"]
@@ -198,12 +198,13 @@ def _checkpoint(row: Row) -> str:
     if row.step is not None:
         return ""
     job = _example(row)
-    path = job.folder.checkpoints / step_name(job.record["best"]["step"])
+    assert job.record.best  # or the job would have no score
+    path = job.folder.checkpoints / step_name(job.record.best["step"])
     return str(path.relative_to(job.folder.path.parent)) if path.exists() else ""
 
 
 def _test_scores(row: Row) -> str:
-    each = [job.record.get("metrics", {}) for job, _ in row.results]
+    each = [job.record.metrics for job, _ in row.results]
     tags = (tag for tag in each[0] if tag.startswith("test/") and all(tag in one for one in each))
     return ", ".join(f"{tag} {fmean(float(one[tag]) for one in each):.6g}" for tag in tags)
 
@@ -227,5 +228,27 @@ def _for_a_shell(word: str) -> str:
     return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
 
 
-def show(cell: Any) -> str:
-    return "" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)
+def _is_number(text: str) -> bool:
+    return re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
+
+
+def write_hparams(sweep: SweepFolder, jobs: Sequence[SweepJob], swept: Sequence[str], metric: str) -> None:
+    from tensorboard.plugins.hparams import summary_v2 as hparams
+
+    keys = swept or list(jobs[0].settings) or ["job"]
+    numeric = {key for key in keys if all(_is_number(job.settings.get(key, "")) for job in jobs)}
+    values = [
+        {key: (float if key in numeric else str)(job.settings.get(key, "")) for key in keys} for job in jobs
+    ]
+    # The page hides the runs whose values lie outside a column's domain.
+    domains = {key: sorted({each[key] for each in values}) for key in keys}
+    columns = [hparams.HParam(key, hparams.Discrete(domain)) for key, domain in domains.items()]
+    metrics = [hparams.Metric("best/value", display_name=f"best {metric}"), hparams.Metric("train/loss")]
+    summaries = {sweep.path: hparams.hparams_config_pb(columns, metrics)}
+    for job, settings in zip(jobs, values, strict=True):
+        if job.folder.tensorboard.is_dir():
+            summaries[job.folder.tensorboard] = hparams.hparams_pb(settings, trial_id=job.folder.path.name)
+    for folder, summary in summaries.items():
+        with replacing(folder / "events.out.tfevents.0.hparams") as temporary:
+            # Before step 0, from which a run's own file purges.
+            temporary.write_bytes(events.header(0.0) + events.record(wall_time=0.0, step=-1, summary=summary))

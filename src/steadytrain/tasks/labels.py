@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steadytrain.contracts import Output
+from steadytrain.contracts.settings import as_tag_name
 from steadytrain.tasks import scores
-from steadytrain.values import as_tag_name
 
 
 def loss_of_labels(logits: Tensor, target: Tensor, smoothing: float) -> Output:

@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadytrain.boundary.losses import as_sums, form_key, forms_of
-from steadytrain.boundary.modules import Buffers
 from steadytrain.boundary.outputs import logits_of
 from steadytrain.boundary.torch_losses import Call, Watching
 from steadytrain.contracts import Output, State, Task, Text, Values
+from steadytrain.contracts.settings import Fraction, Mode, as_tag_name, import_function
 from steadytrain.errors import UsageError, suggest
-from steadytrain.randomness import generators_preserved
+from steadytrain.hardware.randomness import generators_preserved
+from steadytrain.state.modules import Buffers
 from steadytrain.state.snapshot import preserved
 from steadytrain.tasks import labels as several_labels
 from steadytrain.tasks import scores
-from steadytrain.values import Fraction, Mode, as_tag_name, import_function
 
 
 @dataclass(kw_only=True)

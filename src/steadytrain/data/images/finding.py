@@ -14,7 +14,7 @@ from steadytrain.data.cache import cached
 from steadytrain.data.images.pictures import ENDINGS, WHITE, read_image, white_of
 from steadytrain.data.locating import SPLIT_WORDS, file_checksums, name_parts
 from steadytrain.errors import UsageError
-from steadytrain.files import read_json, write_json
+from steadytrain.files.io import read_json, write_json
 
 log = logging.getLogger(__name__)
 

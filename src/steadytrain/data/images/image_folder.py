@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from steadytrain.contracts import Baseline, BatchStream, Data, Shard
+from steadytrain.contracts.settings import USUAL_HELD_OUT_SHARE, Count, Natural, Rule
 from steadytrain.data.baselines import baseline_of
 from steadytrain.data.cut import Rows, Source
 from steadytrain.data.images.exporting import intake_of
@@ -35,10 +36,9 @@ from steadytrain.data.row_keys import keys_of
 from steadytrain.data.splitting import Splitting, times_of_texts
 from steadytrain.data.streams import HELD_OUT_SEED, Order
 from steadytrain.errors import UsageError, suggest
-from steadytrain.files import read_json, write_json
-from steadytrain.limits import IMAGE_SIDE
-from steadytrain.randomness import derive_seed
-from steadytrain.values import USUAL_HELD_OUT_SHARE, Count, Natural, Rule
+from steadytrain.files.io import read_json, write_json
+from steadytrain.files.limits import IMAGE_SIDE
+from steadytrain.hardware.randomness import derive_seed
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from steadytrain.errors import UsageError
-from steadytrain.limits import LimitError
+from steadytrain.files.limits import LimitError
 
 ENDINGS = (
     ".jpg",

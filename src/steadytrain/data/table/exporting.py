@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from steadytrain.data.onnx_graphs import Graph, Value
 from steadytrain.data.predicting import Intake
 from steadytrain.data.table import dates
 from steadytrain.data.table.batches import Features
@@ -16,7 +17,6 @@ from steadytrain.data.table.fields import Field
 from steadytrain.data.table.parsing import MISSING, MISSING_NUMBER, NUMBERS, Column, is_number
 from steadytrain.data.table.schema import Schema
 from steadytrain.errors import UsageError
-from steadytrain.onnx_graphs import Graph, Value
 
 _GROUPS = 5  # of thousands in one number, at most
 _PARTS = {"Y": r"\d{4}|\d\d", "m": "0?[1-9]|1[0-2]", "d": r"[0-3]?\d", "b": "[A-Za-z]+", "p": "[AaPp][Mm]"}

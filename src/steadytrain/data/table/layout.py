@@ -17,7 +17,7 @@ import pyarrow as pa
 from steadytrain.data.table.cells import NoSuchColumn, key_of
 from steadytrain.data.table.choices import Choice
 from steadytrain.errors import UsageError, suggest
-from steadytrain.limits import LimitError
+from steadytrain.files.limits import LimitError
 
 LINE_BYTES = 2**22
 _MOST_COLUMNS = 100_000

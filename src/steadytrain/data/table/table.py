@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from steadytrain.contracts import Baseline, BatchStream, Data, Shard
+from steadytrain.contracts.settings import USUAL_HELD_OUT_SHARE, Count
 from steadytrain.data import cut
 from steadytrain.data.baselines import baseline_of
 from steadytrain.data.labels import classes_to_use
@@ -40,9 +41,8 @@ from steadytrain.data.table.parsing import Column
 from steadytrain.data.table.reading import TableFile, find_tables, would_be_found
 from steadytrain.data.table.schema import Schema
 from steadytrain.errors import UsageError
-from steadytrain.files import read_json, replacing, write_json
-from steadytrain.randomness import derive_seed
-from steadytrain.values import USUAL_HELD_OUT_SHARE, Count
+from steadytrain.files.io import read_json, replacing, write_json
+from steadytrain.hardware.randomness import derive_seed
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from steadytrain.contracts import Data
+from steadytrain.contracts.settings import Count
 from steadytrain.data.cache import cached, entry_for
 from steadytrain.data.locating import file_checksums
 from steadytrain.data.streams import further_splits
 from steadytrain.data.text.token_files import VocabularySettings, id_type
 from steadytrain.data.text.tokenizers import Level, Tokenizer, Vocabulary
 from steadytrain.errors import UsageError
-from steadytrain.files import read_json, replacing, sha256, write_json
-from steadytrain.values import Count
+from steadytrain.files.io import read_json, replacing, sha256, write_json
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from steadytrain.contracts.settings import Count
 from steadytrain.data.text.parallel_text import SentencePairs
 from steadytrain.errors import UsageError
-from steadytrain.values import Count
 
 # Spelt out here, because strftime's names follow the locale.
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905

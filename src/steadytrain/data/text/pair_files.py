@@ -11,7 +11,7 @@ from typing import Any
 from steadytrain.data.locating import chosen_names, find_splits, named_outright, visible_files
 from steadytrain.data.text.reading import read_lines
 from steadytrain.errors import UsageError
-from steadytrain.limits import PAIR_CHARACTERS
+from steadytrain.files.limits import PAIR_CHARACTERS
 
 Pair = tuple[str, str]
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')

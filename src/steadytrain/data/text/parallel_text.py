@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from steadytrain.contracts import BatchStream, Shard
+from steadytrain.contracts.settings import Count
 from steadytrain.data.download import download
 from steadytrain.data.locating import existing, file_checksums
 from steadytrain.data.text.buckets import Buckets, Sentences
@@ -21,7 +22,6 @@ from steadytrain.data.text.reading import CHUNK_BYTES, lines
 from steadytrain.data.text.token_files import tokenise
 from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError
-from steadytrain.values import Count
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
+from steadytrain.contracts.settings import Count
 from steadytrain.data.text.running_text import RunningText
 from steadytrain.data.text.token_files import Source
-from steadytrain.values import Count
 
 _BLOCK = 8  # paragraphs that stay together in one split
 

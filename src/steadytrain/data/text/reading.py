@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from steadytrain.errors import UsageError, suggest
-from steadytrain.limits import DOCUMENT_CHARACTERS, LimitError
+from steadytrain.files.limits import DOCUMENT_CHARACTERS, LimitError
 
 CHUNK_BYTES = 2**20
 _BYTE_ORDER_MARKS = (

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from steadytrain.contracts import BatchStream, Shard
+from steadytrain.contracts.settings import Count
 from steadytrain.data.download import download
 from steadytrain.data.locating import existing, file_checksums, find_splits, named_outright
 from steadytrain.data.text.corpus import Corpus
@@ -21,8 +22,8 @@ from steadytrain.data.text.token_files import Source, tokenise
 from steadytrain.data.text.tokenizers import DOCUMENT_END, Tokenizer
 from steadytrain.data.text.windows import ContiguousWindows, ShuffledWindows
 from steadytrain.errors import UsageError
-from steadytrain.files import read_json
-from steadytrain.values import Count
+from steadytrain.files.io import read_json
+from steadytrain.runs import migrate
 
 log = logging.getLogger(__name__)
 
@@ -142,9 +143,7 @@ class Text(RunningText):
             Path(str(path)), "{}.txt", files=self.files
         )
         checksums = file_checksums(self._files)
-        # An earlier release read JSON Lines as plain text, and a run that began so must go on so.
-        is_same = checksums.items() <= self._saved.get("checksums", {}).items()
-        self._reads_braces = is_same and "text_field" not in self._saved and self.text_field is None
+        self._reads_braces = self.text_field is None and migrate.read_json_as_text(self._saved, checksums)
         if self._reads_braces and any(map(is_json_lines, self._files.values())):
             log.warning(
                 "Data: this run reads the braces and keys of its JSON Lines too, as it began. A new run would not."

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from steadytrain.errors import import_extra
-from steadytrain.files import read_json, write_json
+from steadytrain.files.io import read_json, write_json
 
 Level = Literal["word", "char", "bpe", "pretrained"]
 UNKNOWN = "<unk>"

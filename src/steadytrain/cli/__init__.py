@@ -1,0 +1,1 @@
+"""The `steadytrain` command, and the tools that use a finished run."""

@@ -1,0 +1,168 @@
+"""`steadytrain runs`. It imports no torch, and reads two small files of each run."""
+
+import json
+import os
+import re
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from steadytrain.errors import UsageError
+from steadytrain.files.io import to_json
+from steadytrain.files.limits import CONFIG_BYTES, check_yaml, parse_yaml
+from steadytrain.files.tables import printable
+from steadytrain.files.trees import leaves
+from steadytrain.runs import RunFolder, checksums
+from steadytrain.runs.folder import INVOCATION_KEYS
+from steadytrain.runs.record import Best
+
+_SHOWN_SETTINGS = 6
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, yaml.YAMLError)
+
+
+@dataclass
+class _Run:
+    """A line of the list."""
+
+    path: str
+    status: str = "damaged"
+    reason: str | None = None
+    step: int | None = None
+    best: Best | None = None
+    started: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    order: tuple[float, ...] = (0.0,)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Declares the command's options."""
+    parser.add_argument("folder", type=Path, nargs="?", default=Path("outputs"), help="default: outputs")
+    parser.add_argument("--json", action="store_true", help="a list of objects, for programs")
+
+
+def main(options: Namespace) -> None:
+    if not options.folder.is_dir():
+        raise UsageError(f"{options.folder} is not a folder. Name the one that holds the runs.")
+    runs = sorted(map(_read, _run_folders(str(options.folder), set())), key=lambda run: run.order)[::-1]
+    _keep_differing_settings(runs)
+    if options.json:
+        print(to_json([{key: one for key, one in vars(run).items() if key != "order"} for run in runs]))
+    else:
+        print(_table(runs) if runs else f"There are no runs under {options.folder}.")
+
+
+def _run_folders(path: str, visited: set[tuple[int, int]]) -> Iterator[str]:
+    """Another program's config.yaml does not make a run."""
+    try:
+        found = os.stat(path)
+        if (found.st_dev, found.st_ino) in visited:  # by a link, such as `latest`
+            return
+        visited.add((found.st_dev, found.st_ino))
+        entries = {entry.name: entry for entry in os.scandir(path)}
+    except OSError:
+        return
+    if (
+        "run.json" in entries
+        or ".config.yaml" in entries
+        or {"config.yaml", "metrics.jsonl"} <= entries.keys()
+    ):
+        yield path
+        return
+    for entry in sorted(entries.values(), key=lambda entry: (entry.is_symlink(), entry.name)):
+        if entry.name[0] != "." and os.path.isdir(entry.path):
+            yield from _run_folders(entry.path, visited)
+
+
+def _read(path: str) -> _Run:
+    run, folder = _Run(os.path.normpath(path)), RunFolder(path)
+    try:
+        for name in ("run.json", "config.yaml"):
+            if not os.path.isfile(f"{path}/{name}"):  # a pipe would never answer
+                raise UsageError(f"{name} is missing.")
+        # Asked first: a run that has ended by now has recorded that.
+        has_lock = os.path.isfile(f"{path}/.lock")
+        is_live = has_lock and folder.lock.is_held()
+        record = folder.record()
+        if record.status is None:
+            raise UsageError("run.json or config.yaml is damaged.")
+        run.step, run.best, first = record.step, record.best, record.branch or record.provenance
+        run.started = first.time if first else None
+        # Tells apart those of one second. A resume writes the config again, but not the lock.
+        written = os.path.getmtime(f"{path}/.lock" if has_lock else folder.config)
+        run.order = datetime.fromisoformat(run.started).timestamp() if run.started else written, written
+        run.settings = _settings(checksums.read_text(folder.standing_config, CONFIG_BYTES))
+        if not run.settings:
+            raise UsageError("config.yaml is empty.")
+        if branch := record.branch:
+            run.settings["branch"] = f"{os.path.relpath(branch.parent)}@{int(branch.step)}"
+        run.status = "running" if is_live else "killed" if record.status == "running" else str(record.status)
+        run.reason = None if is_live else record.reason
+    except (UsageError, OSError) as error:
+        run.reason = str(error)
+    except _MALFORMED:
+        run.reason = "run.json or config.yaml is damaged."
+    return run
+
+
+def _settings(text: str) -> dict[str, Any]:
+    """Runs have most of their top-level keys in common, and each of those is parsed once."""
+    try:
+        blocks = [_parsed(block) for block in re.split(r"\n(?=\w)", text)]
+    except yaml.YAMLError:  # as with an alias, in a file that was edited
+        blocks = [_parsed(text)]
+    return {key: value for block in blocks for key, value in block.items()}
+
+
+@cache
+def _parsed(text: str) -> dict[str, Any]:
+    check_yaml(text, "config.yaml")
+    config = parse_yaml(text) or {}
+    plain = json.loads(json.dumps(dict(config), default=str))
+    return {key: value for key, value in leaves(plain) if key not in INVOCATION_KEYS}
+
+
+def _keep_differing_settings(runs: list[_Run]) -> None:
+    read = [run.settings for run in runs if run.settings]
+    keys = dict.fromkeys(key for settings in read for key in settings)
+    differing = [key for key in keys if any(settings.get(key) != read[0].get(key) for settings in read)]
+    for run in runs:
+        run.settings = {key: run.settings[key] for key in differing if key in run.settings}
+
+
+def _table(runs: list[_Run]) -> str:
+    rows = [("run", "status", "step", "best", "settings that differ")]
+    for run, settings in zip(runs, _most_telling(runs), strict=True):
+        best = f"{run.best['metric']} {run.best['value']:.5g}" if run.best else ""
+        more = [f"and {hidden} more"] if (hidden := len(run.settings) - len(settings)) else []
+        last = run.reason if run.status == "damaged" else " ".join(settings + more)
+        rows.append((run.path, run.status, "" if run.step is None else str(run.step), best, last or ""))
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _most_telling(runs: list[_Run]) -> Iterator[list[str]]:
+    """For each run, the settings that the fewest others share, in the config's order."""
+    spelt = [{key: _spelt(value) for key, value in run.settings.items()} for run in runs]
+    counts = Counter(pair for settings in spelt for pair in settings.items())
+    values_of = Counter(key for key, _ in counts)
+
+    def rank(pair: tuple[str, str]) -> tuple[bool, int, bool]:
+        is_kind = pair[0] == "branch" or pair[0].endswith("._target_")
+        only_comes_with_a_kind = values_of[pair[0]] == 1 and not is_kind
+        return only_comes_with_a_kind, counts[pair], not is_kind
+
+    for settings in spelt:
+        chosen = dict(sorted(settings.items(), key=rank)[:_SHOWN_SETTINGS])
+        yield [f"{key}={value}" for key, value in settings.items() if key in chosen]
+
+
+def _spelt(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

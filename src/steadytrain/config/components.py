@@ -1,0 +1,86 @@
+"""The one table of what a config can name. The config check, resumes and the trust check all read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from steadytrain.hardware.garbage import collector_paused
+
+with collector_paused():  # a command imports torch here first
+    import torch
+
+    from steadytrain import contracts
+    from steadytrain.engine import Parallel, Trainer, TrainerConfig
+    from steadytrain.runs import Checkpoints
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Component:
+    """A top-level key of the config that src/train.py builds something from."""
+
+    classes: tuple[type, ...] = ()  # their subclasses need no trust in a stranger's config
+    passed: tuple[str, ...] = ()  # constructor arguments that src/train.py passes; they are not settings
+    may_change: tuple[str, ...] = ("*",)  # on a resume, as patterns on the keys below it
+    may_not_change: tuple[str, ...] = ()
+    is_fixed_group: bool = True  # a resume cannot choose another file of conf/KEY/
+    settings: type | None = None  # the class that its keys are fields of, if that is not its `_target_`
+    is_required: bool = False  # every config has it, also that of the oldest run
+    is_map: bool = False  # it holds any number of components, by name
+
+
+_CLASS = ("_target_", "_live_")
+
+# A group of your own needs a row here, such as `"augment": Component()`, and a `make` call in src/train.py.
+COMPONENTS = {
+    "data": Component(
+        (contracts.Data, torch.utils.data.Dataset),
+        may_change=("path", "url", "num_workers", "eval_batch_size"),
+        is_required=True,
+    ),
+    "task": Component((contracts.Task,), may_not_change=_CLASS, is_required=True),
+    "model": Component((torch.nn.Module,), may_change=("*dropout*", "alpha", "beta"), is_required=True),
+    "optimizer": Component(
+        (torch.optim.Optimizer,), ("params", "model"), may_not_change=("_target_",), is_required=True
+    ),
+    "scheduler": Component(
+        (contracts.Scheduler, torch.optim.lr_scheduler.LRScheduler),
+        ("optimizer",),
+        may_not_change=("_target_", "build.*"),
+        is_required=True,
+    ),
+    "update": Component((contracts.Update,), may_not_change=_CLASS, is_required=True),
+    "param_groups": Component(
+        may_change=("*.*",), may_not_change=("*.match",), is_map=True, is_fixed_group=False
+    ),
+    "optimizers": Component(
+        may_not_change=("*.match", "*._target_", "*.scheduler.build.*"), is_map=True, is_fixed_group=False
+    ),
+    "policy": Component((contracts.Policy,), is_map=True),
+    "logger": Component((contracts.Logger,), is_map=True, is_fixed_group=False),
+    "metrics": Component(is_map=True, is_fixed_group=False),
+    "parallel": Component((Parallel,), ("processes",), is_fixed_group=False, is_required=True),
+    "checkpoint": Component((Checkpoints,), ("folder", "processes"), is_fixed_group=False, is_required=True),
+    "trainer": Component((Trainer,), is_fixed_group=False, settings=TrainerConfig, is_required=True),
+}
+
+
+def entries(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Those of a map, such as `policy`, that have not been dropped with null."""
+    return {name: node for name, node in (config.get(key) or {}).items() if node is not None}
+
+
+def built_nodes(config: Config) -> dict[str, tuple[Component, Any]]:
+    """Each node that needs a `_target_`, by its whole key."""
+    nodes = {
+        key: (component, config.get(key))
+        for key, component in COMPONENTS.items()
+        if component.classes and not component.is_map and (key in config or component.is_required)
+    }
+    for key in ("policy", "logger"):
+        nodes |= {f"{key}.{name}": (COMPONENTS[key], node) for name, node in entries(config, key).items()}
+    for name, entry in entries(config, "optimizers").items():
+        for key in ("optimizer", "scheduler") if entry.get("scheduler") else ("optimizer",):
+            nodes[f"optimizers.{name}.{key}"] = COMPONENTS[key], entry.get(key)
+    return nodes

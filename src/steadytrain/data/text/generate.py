@@ -1,0 +1,89 @@
+"""`steadytrain generate`."""
+
+import io
+import logging
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from steadytrain.cli.options import add_checkpoint, add_device, add_run, at_least_one, non_negative, ranged
+from steadytrain.data.text.reading import decode, lines, read_text
+from steadytrain.errors import UsageError
+from steadytrain.launch.saved_run import SavedRun
+from steadytrain.runs.best import choose_checkpoint
+from steadytrain.tasks import Language, Translation
+from steadytrain.tasks.sampling import sample
+
+log = logging.getLogger(__name__)
+
+_SAMPLING = ("length", "temperature", "top_k", "top_p", "seed")
+_SEARCHING = ("beam", "length_penalty")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Declares the command's options."""
+    add_run(parser)
+    add_checkpoint(parser)
+    add_device(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", help="the text to continue, or one sentence to translate")
+    source.add_argument(
+        "--input", metavar="FILE", help="lines to translate, or a prompt; - for standard input"
+    )
+    parser.add_argument("--encoding", default="utf-8", help="of the input")
+    parser.add_argument("--length", type=at_least_one, help="tokens to sample; default: 200")
+    parser.add_argument("--temperature", type=non_negative, help="0 is greedy; default: 1")
+    parser.add_argument("--top-k", type=at_least_one)
+    parser.add_argument("--top-p", type=ranged(float, lambda value: 0 < value <= 1, "above 0 and at most 1"))
+    parser.add_argument("--seed", type=int, help="default: 0")
+    parser.add_argument("--beam", type=at_least_one, help="default: the run's task.beam")
+    parser.add_argument("--length-penalty", type=non_negative)
+
+
+def main(options: Namespace) -> None:
+    run = SavedRun(options.run, options.device, options.threads, options.trust)
+    if not isinstance(run.task, Language | Translation):
+        raise UsageError(f"generate needs a language or translation run, not {type(run.task).__name__}.")
+    translating = isinstance(run.task, Translation)
+    if needless := _given(options, _SAMPLING if translating else _SEARCHING):
+        raise UsageError(
+            f"--{min(needless).replace('_', '-')} does not apply to a {type(run.task).__name__.lower()} run."
+        )
+    run.load(choose_checkpoint(run.folder, options.checkpoint), options.weights)
+    with run.rounding():
+        if isinstance(run.task, Translation):
+            vars(run.task).update(_given(options, _SEARCHING))
+            for line in run.task.translate(run.model, list(lines([_read(options)]))):
+                print(line)
+        else:
+            prompt = "" if options.prompt is None and options.input is None else _read(options)
+            prompt = prompt if (options.prompt or "").endswith("\n") else prompt.removesuffix("\n")
+            print(_continue(run, prompt, options))
+
+
+def _given(options: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+def _read(options: Namespace) -> str:
+    if options.prompt is not None:
+        return "".join(decode(io.BytesIO(os.fsencode(options.prompt)), "--prompt"))
+    if options.input not in (None, "-"):
+        return "".join(read_text(Path(options.input), options.encoding, encoding_key="--encoding"))
+    piped = io.BytesIO(sys.stdin.buffer.read())
+    return "".join(decode(piped, "Standard input", options.encoding, encoding_key="--encoding"))
+
+
+def _continue(run: SavedRun, prompt: str, options: Namespace) -> str:
+    tokenizer = run.task.tokenizer
+    tokens, lacking = tokenizer.encode(prompt)
+    if lacking:
+        log.warning("%d tokens of the prompt are not in the vocabulary.", lacking)
+    settings = {"length": 200, "seed": 0, "window": run.config["data"].get("window", 256)} | _given(
+        options, _SAMPLING
+    )
+    following = sample(run.model, tokens or [tokenizer.eos], **settings)
+    # The prompt as it was typed, even where the vocabulary lacks a word of it.
+    return prompt + tokenizer.decode(tokens + following)[len(tokenizer.decode(tokens)) :]

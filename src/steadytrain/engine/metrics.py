@@ -1,0 +1,171 @@
+"""Metrics of a whole split: the objects with `update`, `compute` and `reset` that a task returns among its metrics."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from steadytrain.boundary.media import as_logged
+from steadytrain.contracts import Media, Output
+from steadytrain.contracts.settings import import_function
+from steadytrain.errors import UsageError, suggest
+from steadytrain.hardware.parallel import Parallel
+from steadytrain.state.copying import snapshot
+from steadytrain.state.digests import digest
+from steadytrain.state.snapshot import preserved
+from steadytrain.tensors import to_device
+
+Updates = list[tuple[str, Any, Any]]  # calls of `update`: the metric's name, the arguments and the keywords
+
+
+def is_whole_metric(value: Any) -> bool:
+    return all(callable(getattr(value, method, None)) for method in ("update", "compute", "reset"))
+
+
+class WholeMetrics:
+    """Those of training, or of evaluation. The task updates them, and this resets and computes them."""
+
+    def __init__(self, parallel: Parallel) -> None:
+        self._parallel = parallel
+        self.objects: dict[str, Any] = {}  # by name
+
+    def take(self, output: Output, may_be_new: bool = False) -> None:
+        """Takes them out of its metrics."""
+        found = {name: one for name, one in output.metrics.items() if is_whole_metric(one)}
+        for name, one in found.items():
+            if not may_be_new and self.objects.get(name) is not one:
+                raise UsageError(
+                    f"Output.metrics['{name}'] must be the same object for every batch. Make it in the task's __init__."
+                )
+        self.objects |= found
+        output.metrics = {name: one for name, one in output.metrics.items() if name not in found}
+
+    def reset(self) -> None:
+        for metric in self.objects.values():
+            metric.reset()
+
+    def preserved(self) -> AbstractContextManager[Any]:
+        """For a batch that must not count."""
+        return preserved({f"metrics.{name}": one for name, one in self.objects.items()})
+
+    @contextmanager
+    def holding_back(self) -> Iterator[Updates]:
+        """On several processes, collects the updates for `apply`. torchmetrics joins the processes by itself."""
+        updates: Updates = []
+        objects = self.objects.items() if self._parallel.processes.count > 1 else ()
+        held = {name: one for name, one in objects if not _is_torchmetrics(one)}
+
+        def note(name: str, *arguments: Any, **keywords: Any) -> None:
+            updates.append((name, snapshot(arguments), snapshot(keywords)))
+
+        for name, metric in held.items():
+            vars(metric)["update"] = partial(note, name)
+        try:
+            yield updates
+        finally:
+            for metric in held.values():
+                vars(metric).pop("update", None)
+
+    def apply(self, batches: Sequence[Updates]) -> None:
+        """Takes the updates of all processes, so that each one's objects see the whole split."""
+        for name, arguments, keywords in (update for batch in batches for update in batch):
+            arguments, keywords = to_device((arguments, keywords), self._parallel.device)
+            self.objects[name].update(*arguments, **keywords)
+
+    def compute(self, prefix: str) -> dict[str, Any]:
+        """Returns their values by tag, but not that of one which has had no update. All processes must call it."""
+        values = {}
+        for name, metric in self.objects.items():
+            if self._parallel.processes.any(self._has_updates(metric)):
+                with self.preserved():
+                    result = metric.compute()
+                    named = result.items() if isinstance(result, Mapping) else [("", result)]
+                    for key, value in named:
+                        tag = f"{prefix}/{name}/{key}".rstrip("/")
+                        values[tag] = as_logged(value, f"What Output.metrics['{name}'] computes")
+        return values
+
+    def _has_updates(self, metric: Any) -> bool:
+        with self.preserved():
+            present = digest(metric)
+            metric.reset()
+            return digest(metric) != present
+
+
+def _is_torchmetrics(metric: Any) -> bool:
+    return any(kind.__module__.startswith("torchmetrics.") for kind in type(metric).__mro__)
+
+
+_FIELDS = ("function", "batch", "output", "kwargs", "mode")
+
+
+class CustomMetric:
+    """One entry of `metrics`: a function, and the fields of the batch and the output that it takes."""
+
+    def __init__(self, name: Any, spec: Any) -> None:
+        self.name, self._key = name, f"metrics.{name}"
+        if not isinstance(name, str) or not isinstance(spec, Mapping) or "function" not in spec:
+            raise UsageError(f"{self._key}: a metric needs a string as its name, and a `function`.")
+        if unknown := spec.keys() - set(_FIELDS):
+            field = unknown.pop()
+            raise UsageError(f"Unknown key {self._key}.{field}. {suggest(str(field), _FIELDS)}")
+        function = spec["function"]
+        self._function = (
+            import_function(function, f"{self._key}.function") if isinstance(function, str) else function
+        )
+        if not callable(self._function):
+            raise UsageError(f"{self._key}.function is not callable: {function!r}.")
+        self._maps = {field: spec.get(field) or {} for field in _FIELDS[1:4]}
+        self._check_arguments()
+
+    def _check_arguments(self) -> None:
+        given: set[str] = set()
+        for field, arguments in self._maps.items():
+            if not isinstance(arguments, Mapping) or not all(isinstance(name, str) for name in arguments):
+                raise UsageError(
+                    f"{self._key}.{field} must be a map whose keys are argument names, as strings."
+                )
+            if twice := given & arguments.keys():
+                raise UsageError(f"{self._key}: the argument '{min(twice)}' is given twice.")
+            given |= arguments.keys()
+        try:
+            inspect.signature(self._function).bind(**dict.fromkeys(given))
+        except TypeError as error:
+            raise UsageError(f"{self._key}: the arguments do not fit the function: {error}.") from error
+        except ValueError:
+            pass  # a built-in without a signature
+
+    @property
+    def outputs(self) -> set[str]:
+        """The outer names of the arrays that it takes."""
+        return {str(field).partition("/")[0] for field in self._maps["output"].values()}
+
+    def pick(self, batch: Any) -> dict[str, Any]:
+        """The fields of one batch that this metric needs, by argument. A pair has `input` and `target`."""
+        if isinstance(batch, tuple | list):
+            batch = {**dict(enumerate(batch)), "input": batch[0], "target": batch[-1]}
+        return self._select("batch", batch)
+
+    def _select(self, side: str, fields: Mapping[Any, Any]) -> dict[str, Any]:
+        for argument, field in self._maps[side].items():
+            if field not in fields:
+                raise UsageError(
+                    f"{self._key}.{side}.{argument}: the {side} has no field '{field}'. {suggest(str(field), fields)}"
+                )
+        return {argument: fields[field] for argument, field in self._maps[side].items()}
+
+    def arguments(
+        self, picked: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]
+    ) -> dict[str, Any]:
+        arrays = {**{name: picked[name] for name in self._maps["batch"]}, **self._select("output", outputs)}
+        return {
+            name: array.tolist() if array.dtype.kind == "U" else torch.tensor(array)
+            for name, array in arrays.items()
+        }
+
+    def compute(self, arguments: Mapping[str, Any]) -> float | Media:
+        return as_logged(self._function(**arguments, **self._maps["kwargs"]), self._key)

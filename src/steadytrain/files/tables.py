@@ -1,0 +1,38 @@
+"""CSV in which users' text stays text."""
+
+import csv
+import re
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_SIGNED_NUMBER = re.compile(r"[-+]([\d.,]+([eE][-+]?\d+)?)?")
+
+
+def write_rows(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
+    plain = csv.writer(file, lineterminator="\n")
+    quoted = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for row in rows:
+        cells = list(map(_as_text, row))
+        # Before Python 3.13, csv leaves a lone CR unquoted, and the rest of the cell becomes a row.
+        has_return = any(isinstance(cell, str) and "\r" in cell for cell in cells)
+        (quoted if has_return else plain).writerow(cells)
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that begins like a formula, unless an apostrophe comes first."""
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a stranger's cannot steer the terminal."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    )
+
+
+def show(cell: Any) -> str:
+    return "" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)

@@ -1,0 +1,1 @@
+"""Devices, precision, processes, DDP and FSDP, and the random generators."""

@@ -1,0 +1,179 @@
+"""Agreement between the processes that torchrun started. With one process it costs nothing."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from steadytrain.contracts import Shard
+from steadytrain.errors import UsageError, WriteError, describe_error
+from steadytrain.hardware.torch_private import collectives_entered
+
+T = TypeVar("T")
+
+# One process may spend long preparing a corpus while the others wait. A dead peer is noticed at once.
+TIMEOUT_MINUTES = 120.0
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class Processes:
+    """Small host-side collectives over gloo, so that they never wait for a GPU."""
+
+    def __init__(self, group: Any = None, store: Any = None, timeout: timedelta | None = None) -> None:
+        self.group, self.store, self._timeout = group, store, timeout
+        self.rank = dist.get_rank() if group else 0
+        self.count = dist.get_world_size() if group else 1
+        self.is_main = self.rank == 0
+        self.shard = Shard(self.rank, self.count)
+        self._entered = 0
+
+    def another(self) -> "Processes":
+        """The same processes on a channel of their own, for another thread."""
+        return Processes(dist.new_group(backend="gloo", timeout=self._timeout)) if self.group else self
+
+    def collectives_entered(self) -> list[int]:
+        """These; and those of DDP and FSDP, if torch tells."""
+        return [self._entered, collectives_entered(dist.group.WORLD) or 0]
+
+    def sum(self, values: list[float]) -> list[float]:
+        if self.count == 1:
+            return values
+        # Added in rank order, so that every process gets the same bits.
+        parts = [torch.empty(len(values), dtype=torch.float64) for _ in range(self.count)]
+        self._entered += 1
+        dist.all_gather(parts, torch.tensor(values, dtype=torch.float64), group=self.group)
+        return torch.stack(parts).sum(0).tolist()
+
+    def any(self, condition: bool) -> bool:
+        return condition if self.count == 1 else self.sum([float(condition)])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, on every process."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        self._entered += 1
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def raise_together(self, error: Exception | None) -> None:
+        """Raises in every process if any has an error, so that they can still save together."""
+        if self.count > 1 and self.any(error is not None):
+            told = self.gather(error and describe_error(error))
+            rank = next(rank for rank, text in enumerate(told) if text)
+            error = error or RuntimeError(f"Process {rank} has failed: {told[rank]}")
+        if error:
+            raise error
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.raise_together(error)
+        self.raise_together(None)
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Runs `function` in the main process; all get its result or its error."""
+        result: Any = None
+        if self.is_main:
+            try:
+                result = function()
+            except (UsageError, WriteError) as error:
+                self.gather(error)
+                raise
+        result = self.gather(result)[0]
+        if isinstance(result, UsageError | WriteError):
+            raise result
+        return result
+
+
+_connected: list[Processes] = []
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+
+
+def torchrun_agent() -> psutil.Process | None:
+    """The process that started this one, and that outlives its restarts."""
+    return psutil.Process().parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def end_with(pid: int) -> None:
+    """Ends this helper process as soon as the one that it works for is gone, even by `kill -9`."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            employer = psutil.Process(pid)
+            while employer.is_running() and employer.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+        os._exit(1)
+
+    name = f"ends with {pid}"
+    if name not in (thread.name for thread in threading.enumerate()):  # joblib gives a worker many jobs
+        threading.Thread(target=watch, name=name, daemon=True).start()
+
+
+def connect(timeout_minutes: float | None = None) -> Processes:
+    """A process connects once, so the first call's timeout stays."""
+    if not under_torchrun():
+        return Processes()
+    if not _connected:
+        if dist.is_initialized():
+            raise UsageError(
+                "The run sets up the process group itself, so take out your call of init_process_group. "
+                'Before the run, os.environ["RANK"] and os.environ["WORLD_SIZE"] say which process this is.'
+            )
+        if agent := torchrun_agent():
+            end_with(agent.pid)
+        # The watchdog acts first, since it can say for whom the run has waited.
+        _connected.append(_connect(timedelta(minutes=max(TIMEOUT_MINUTES, timeout_minutes or 0) + 5)))
+    return _connected[0]
+
+
+def _connect(timeout: timedelta) -> Processes:
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
+    store = dist.PrefixStore(_name_of_attempt(store, rank, count), store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
+    return Processes(dist.new_group(backend="gloo", timeout=timeout), store, timeout)
+
+
+def _name_of_attempt(store: Any, rank: int, count: int) -> str:
+    """A fresh name that all processes share.
+
+    torchrun keeps its store across restarts, where the dead workers' addresses would make the new ones
+    hang, and its restart count differs between nodes.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"asking/{rank}", token)
+        name = store.get(f"answer/{token}").decode()
+        store.add(f"answered/{name}", 1)
+        return name
+    while store.add(f"answered/{token}", 0) < count - 1:
+        for other in range(1, count):
+            store.set(f"answer/{store.get(f'asking/{other}').decode()}", token)
+        time.sleep(0.01)
+    return token
+
+
+def is_first_to_say(message: str) -> bool:
+    """Not only the main process: it may not meet the error, or torchrun may end it before it does."""
+    with suppress(RuntimeError):  # the store may have gone with another process
+        return not _connected or _connected[0].store.add(f"said/{message}", 1) == 1
+    return True
+
+
+def disconnect() -> None:
+    if under_torchrun() and dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""A job, from claiming its folder to recording how it ended."""

@@ -1,0 +1,220 @@
+"""Rebuilds a run's data, task and model from its folder, for `evaluate`, `predict`, `load` and the other tools."""
+
+import logging
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steadytrain.boundary.arrays import save_arrays
+from steadytrain.config import live
+from steadytrain.config.loading import load_config
+from steadytrain.config.trust import read_trusted
+from steadytrain.contracts import BatchStream, Output, Shard, State, Task
+from steadytrain.engine.bindings import apply_attributes
+from steadytrain.engine.evaluation import Evaluator
+from steadytrain.engine.probe import Probe
+from steadytrain.errors import UsageError, suggest
+from steadytrain.files.redaction import redacted_values
+from steadytrain.hardware import devices
+from steadytrain.hardware.determinism import naming_nondeterminism
+from steadytrain.hardware.parallel import Parallel
+from steadytrain.hardware.processes import Processes
+from steadytrain.launch.context import BuildContext, Builder
+from steadytrain.launch.keeping_code import name_changes
+from steadytrain.launch.script import load_script, script_path
+from steadytrain.launch.splits import settle_splits
+from steadytrain.runs import RunFolder
+from steadytrain.runs.best import Weights, naming_misfits, weights_in
+from steadytrain.runs.catalog import Checkpoint
+from steadytrain.runs.code import SCRIPT, KeptCode, does_the_same
+from steadytrain.runs.folder import step_name
+from steadytrain.runs.storage import read_manifest, read_state
+from steadytrain.state.attributes import Attributes
+from steadytrain.state.loans import noting_changes, take_back
+from steadytrain.state.train_state import dataset_key, load_for_scoring, scored_objects
+
+log = logging.getLogger(__name__)
+
+
+class _NoTask(Task):
+    """Stands in for a live task that `load` was not given."""
+
+    def step(self, model: Any, batch: Any) -> Output:
+        raise live.not_given(["task"], "load")
+
+
+class SavedRun(BuildContext):
+    """A run's `data`, `task` and `model`, as src/train.py builds them. `load` puts a checkpoint's weights in.
+
+    `objects` is None in a command. In `steadytrain.load` it has the caller's objects, by their keys in the config.
+    """
+
+    task: Any  # A tool checks for the kind of task that it needs.
+
+    def __init__(
+        self,
+        path: Path | str,
+        device: str = "auto",
+        threads: int | None = None,
+        trust: bool = False,
+        data_path: str | None = None,
+        objects: live.Objects | None = None,
+    ) -> None:
+        folder, is_command = RunFolder.existing(path, trust), objects is None
+        _refuse_other_script(folder, is_command)
+        self._has_new_code = name_changes(folder, "For the code that it kept, add --saved-code." * is_command)
+        saved = read_trusted(
+            folder.standing_config, folder.path, trust, "--trust" if is_command else "trust=True"
+        )
+        if folder.is_config_edited():
+            log.warning("%s has been edited. That counts once a resume has applied it.", folder.config)
+        if data_path:
+            if "path" not in saved["data"]:
+                raise UsageError(
+                    "--data-path does not apply: this run's data has no data.path. To tell a run where a dataset has "
+                    "moved, resume it with that dataset's key."
+                )
+            saved["data"]["path"] = data_path
+
+        self._task_class: str = saved["task"].get(live.MARK) or saved["task"]["_target_"]
+        self.descriptions, self._given = live.descriptions(saved), objects or {}
+        self._absent = self.descriptions.keys() - self._given.keys()
+        if "model" in self._absent:
+            raise live.not_given(["model"], "load")
+        # A live object that was not given has a stand-in, until it is needed.
+        stand_ins = {key: _NoTask() if key == "task" else range(2**31) for key in self._absent}
+        nodes = {key: live.node_of(content, {}) for key, content in {**stand_ins, **self._given}.items()}
+        config, _ = load_config(saved, nodes=nodes, only=("data", "task", "model", "metrics"))
+        super().__init__(config, folder, Processes(), owns_process=is_command)
+        self.past, self.has_state, self._record = folder, True, folder.record()
+        self.facts = dict(self.descriptions.get("data.train", {}).get("facts", {}))
+
+        # The thread count decides the order of additions, and so the last digits.
+        threads = threads or next((start.threads for start in reversed(self._record.starts)), None)
+        self._settings = threads, config["trainer"]["deterministic"], is_command
+        devices.configure_torch(*self._settings)
+        self.device = devices.choose_device(device, "--device" if is_command else "device")
+        script = load_script()
+        self.prepare(script.build_data, script.build_task, script.build_model)
+        self._parallel = Parallel(self.processes)
+        self._parallel.distribute(self.model, self.task, self.device)
+        self.model.eval()
+        self._findings: State | None = None  # those of the run's probe, if they hold for this code
+
+    def _read_data(self) -> None:
+        """Takes what the run has saved of its data, so that most tools work without the original files."""
+        saved = self.folder.checked_data()
+        settle_splits(self.data, self.config, self.processes, self.folder, is_own=True, refuses=False)
+        try:
+            self.data.restore(saved)
+        except FileNotFoundError as error:
+            if not Path(error.filename or "").is_relative_to(saved):
+                raise
+            raise UsageError(f"{error.filename} is missing: the run never began, or is not whole.") from error
+
+    def _initialise_model(self, build_task: Builder) -> None:
+        """The checkpoint gives all weights, and lazy modules their shapes."""
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """The objects whose attributes a score can depend on, by their keys in the config."""
+        return scored_objects(self.model, self.task, self.data)
+
+    def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> State:
+        """Puts a checkpoint's weights and attributes in place, and returns the whole state that it has read."""
+        has_live_task = "task" in {*self.descriptions, *self._given}
+        task = None if has_live_task else self.task  # Its owner may be using a live one for another run.
+        saved = read_state(checkpoint.path, lazily=True)
+        self._findings = None if self._has_new_code or has_live_task else saved["shared"].get("probe")
+        own = {key: part for key, part in self.objects.items() if key == "model" or key not in self._given}
+        for part in own.values():
+            take_back(part)
+        with naming_misfits(str(checkpoint.path)), noting_changes(own):
+            load_for_scoring(self.model, task, own, saved, weights_in(saved, weights))
+            apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, task=task)
+        return saved
+
+    @property
+    def has_its_task(self) -> bool:
+        """Whether the task is of the class that the run had, and not another that `load` was given."""
+        if "task" not in self._given:
+            return "task" not in self._absent
+        return self._task_class.rpartition(".")[2] == type(self.task).__qualname__.rpartition(".")[2]
+
+    def check_split(self, split: str) -> None:
+        """Makes a split ready to read, and refuses one that is missing or is no longer what the run had."""
+        if split not in self.data.splits:
+            raise UsageError(f"This run's data has no {split} split. {suggest(split, self.data.splits)}")
+        key = dataset_key(split)
+        is_cut = split == "valid" and getattr(self.data, "is_cut", False)
+        if needed := self._absent & {"task", key, *(("data.train", "data.held_out") if is_cut else ())}:
+            raise live.not_given(sorted(needed), "load")
+        if not self.data.is_restored(split):
+            self.data.prepare(self.folder.data)
+        if key in self._given or self._record.data_checksums is None:  # A caller may score any data.
+            return
+        found: Any = redacted_values(self.data.checksums())
+        saved: Any = redacted_values(self._record.data_checksums)
+        if any(key.startswith("data.") for key in {*self.descriptions, *self._given}):
+            found, saved = found.get(split), saved.get(split)  # The other splits may be stand-ins.
+        if found != saved:
+            raise UsageError(
+                f"The data has changed since {self.folder.path} was trained, so its scores would not compare."
+            )
+
+    def move_to(self, device: torch.device) -> None:
+        """Moves the model and the task."""
+        self.model.to(device)
+        self.task.to(device)
+
+    def rounding(self) -> AbstractContextManager[None]:
+        """Returns a context in which the run's `trainer.tf32` holds."""
+        return devices.using_tf32(self.config["trainer"].get("tf32"))
+
+    def autocast(self) -> Any:
+        """Returns a context in which the run's `trainer.precision` holds."""
+        return self._parallel.autocast(self.config["trainer"]["precision"])
+
+    def evaluate(self, split: str, arrays_of_step: int | None = None) -> dict[str, float]:
+        """Scores the loaded weights. Given a step to name the file by, it also saves what the task returned."""
+        devices.configure_torch(*self._settings)
+        config = self.config
+        evaluator = Evaluator(
+            self._parallel, config["trainer"]["precision"], config["metrics"], Attributes(self.objects)
+        )
+        stream, probe = (
+            self.data.stream(split, config["seed"], Shard()),
+            Probe(evaluator, self.data, config["seed"]),
+        )
+        start = stream.position()
+
+        def rewound() -> BatchStream:
+            stream.load_state_dict(start)
+            return stream
+
+        if self._findings:
+            probe.load_state_dict(self._findings)
+        with closing(stream), self.rounding(), naming_nondeterminism(set()):
+            probe.check_evaluation(split, rewound)
+            evaluation = evaluator.run(split, rewound().one_pass(), keep_arrays=arrays_of_step is not None)
+            assert evaluation is not None
+            probe.check_unproven(split, rewound, evaluation.metrics)
+        if arrays_of_step is not None:
+            save_arrays(
+                self.folder.path / "arrays" / split / f"{step_name(arrays_of_step)}.npz", evaluation.arrays
+            )
+        return evaluation.metrics
+
+
+def _refuse_other_script(folder: RunFolder, is_command: bool) -> None:
+    """A run that a copy of src/train.py built may have another model, though its weights fit."""
+    try:
+        kept = KeptCode.latest(folder)
+    except UsageError:  # `name_changes` reports that.
+        return
+    name = Path(kept.files[SCRIPT].home if SCRIPT in kept.files else SCRIPT).name
+    if name != Path(SCRIPT).name and not does_the_same(kept.content(SCRIPT), script_path().read_bytes()):
+        way_out = "Add --saved-code, or copy" if is_command else "Copy"
+        raise UsageError(f"{name} built this run, and the tools build with {SCRIPT}. {way_out} it there.")

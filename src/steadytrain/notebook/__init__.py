@@ -1,0 +1,1 @@
+"""Optional. `steadytrain.fit` and `steadytrain.load`, for a notebook or a script."""

@@ -1,0 +1,1 @@
+"""Optional. Reruns a run's steps: `verify`, `diff`, `branch=` and `replay=`."""

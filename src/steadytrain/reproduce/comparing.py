@@ -1,0 +1,295 @@
+"""Compares a run with another, or with its own rerun: line by line, then the weights and the final scores."""
+
+import copy
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from steadytrain.boundary.media import apart, to_plain
+from steadytrain.contracts import Values
+from steadytrain.engine.lifecycle import finish_policies, reopen, start_policies
+from steadytrain.engine.preflight import preflight
+from steadytrain.engine.requests import Outcome
+from steadytrain.engine.scoring import run_test
+from steadytrain.engine.trainer import Trainer
+from steadytrain.errors import DamagedError
+from steadytrain.loggers.media import read_records
+from steadytrain.loggers.metrics import MEASURED, differing, read_metrics, tags_of
+from steadytrain.recorder.verdicts import Rollbacks
+from steadytrain.runs.folder import RunFolder, step_folders
+from steadytrain.runs.record import RunRecord, Start
+from steadytrain.runs.storage import read_state
+from steadytrain.tensors import differing_tensors
+
+log = logging.getLogger(__name__)
+
+_DIFFERS = Outcome("failed", "the rerun differs")
+
+
+class Rerun:
+    """The trainer's folder must be a scratch one. Every process calls each method, and the main one compares.
+
+    It is told the run's rollbacks at the start. Steps before the skipped ones come out the same either way.
+    """
+
+    def __init__(self, trainer: Trainer, original: RunFolder, is_whole: bool) -> None:
+        self._trainer, self._original, self._is_whole = trainer, original, is_whole
+        self._processes = trainer.processes
+        self._unchecked: dict[int, Path] = {}
+        self.checkpoints_compared = 0
+
+    def start(self, checkpoint: Path | None, resume: Start | None) -> None:
+        """`resume` is run.json's entry, if the original was resumed from this state."""
+        trainer, progress = self._trainer, self._trainer.progress
+        if checkpoint:
+            trainer.checkpointer.load(saved := read_state(checkpoint, lazily=True))
+            # What is best may have depended on checkpoints that are not here.
+            progress.take_best(
+                resume.best if resume and resume.knows_best else saved["shared"]["progress"]["best"]
+            )
+            trainer.recorder.close_incident()
+        trainer.recorder.load_rollbacks(self._processes.on_main(self._read_rollbacks))
+        preflight(trainer)
+        reopen(trainer)
+        self.record = RecordCheck(self._original, copy.copy(progress).has_logged, self._is_whole)
+        if self._processes.is_main:
+            trainer.metrics_log.listen(self.record.write)
+            self.record.on_difference = lambda: trainer.requests.ask(_DIFFERS)
+        saved_steps = self._processes.on_main(lambda: step_folders(self._original.checkpoints))
+        self._unchecked = {step: path for step, path in saved_steps.items() if step > progress.step}
+        start_policies(trainer)
+        self.record.optional = set(progress.scalars)
+
+    def _read_rollbacks(self) -> dict[str, Any]:
+        for path in reversed(step_folders(self._original.checkpoints).values()):
+            try:
+                return read_state(path, lazily=True)["shared"].get("ledger") or vars(Rollbacks())
+            except DamagedError as error:
+                log.warning("%s The rerun may not know of all the run's rollbacks.", error)
+        return vars(Rollbacks())
+
+    def holds(self) -> bool:
+        return not self._processes.any(self.record.difference is not None and self._processes.is_main)
+
+    def run_to(self, step: int, validated: bool = True) -> None:
+        """It stops at a difference. On the way it compares the weights of each checkpoint that the original has kept."""
+        for stop in sorted({step, *(one for one in self._unchecked if one < step)}):
+            if self.holds() and (outcome := self._trainer.run_through_pauses(stop, validated or stop < step)):
+                reached = self._trainer.progress.step
+                self.record.differ(reached + (outcome.status == "diverged"), _ended(outcome, "goes on"))
+            if self.holds() and stop in self._unchecked:
+                self._compare_weights(stop, self._unchecked.pop(stop))
+        self.record.expect_no_more(self._trainer.progress.has_logged)
+
+    def run_to_next_line(self, at_most: int) -> None:
+        """A step that logged nothing is vouched for by the next that did."""
+        record, step = self.record, self._trainer.progress.step
+        following = self._processes.on_main(lambda: None if step in record.same_steps else record.next_step)
+        if following is not None and following <= at_most:
+            self.run_to(following, validated=following < at_most)
+
+    def _compare_weights(self, step: int, path: Path) -> None:
+        try:
+            saved = self._processes.on_main(path.exists) and read_state(path)["shared"]
+        except DamagedError as error:
+            self.record.differ(step, str(error))
+            return
+        if saved:  # or a live run has pruned it
+            present = self._trainer.state.state_dict()["shared"]
+            names = [
+                f"{label} of {name}"
+                for part, label in (("model", "the value"), ("averages", "the average"))
+                for name in differing_tensors(saved[part], present[part], both_only=part == "averages")
+            ]
+            self.checkpoints_compared += 1
+            if names:
+                self.record.differ(step, *(f"{name} is not that in the checkpoint" for name in names))
+
+    def finish(self, record: RunRecord) -> None:
+        """From the run's last step, before its validation: that, the ending, and the final scores."""
+        step, outcome = self._trainer.progress.step, None
+        if self._is_whole or self._has_lines_left():
+            outcome = self._trainer.run_through_pauses(step)
+        if not outcome and self.holds() and self._has_ending():
+            outcome = self._trainer.run_through_pauses(step + 1)
+        self.record.expect_no_more(lambda line: self._is_whole or line["step"] <= step)
+        if not (self._is_whole and self.holds()):
+            return
+        if not outcome or outcome.status != record.status:
+            self.record.differ(step, _ended(outcome, f"has {record.status}"))
+        elif outcome.exit_code == 0:
+            self._compare_scores(record)
+
+    def _has_ending(self) -> bool:
+        """Also if it was killed while it ended."""
+        return self._is_whole or (self._trainer.at_limit() and self._has_lines_left())
+
+    def _has_lines_left(self) -> bool:
+        return self._processes.on_main(lambda: self.record.next_step is not None)
+
+    def _compare_scores(self, record: RunRecord) -> None:
+        trainer, recorded = self._trainer, dict(record.metrics)
+        scores, found_best = trainer.progress.latest_metrics, trainer.checkpointer.best
+        if any(tag.startswith("test/") for tag in recorded):
+            theirs = replace(trainer.checkpoints, folder=self._original)
+            evaluation = run_test(trainer, self._processes.on_main(theirs.choose_for_test))
+            scores |= evaluation.metrics if evaluation else {}
+        for values, best in (recorded, record.best), (scores, found_best):
+            if found_best:  # or a watcher has chosen it
+                values["best/value in run.json"] = best["value"] if best else math.nan
+                values["best/step in run.json"] = best["step"] if best else math.nan
+        self.record.hold(trainer.progress.step, recorded, scores)
+
+    def save(self) -> None:
+        """Into the scratch folder, with the rollbacks that have begun by now."""
+        trainer, every = self._trainer, copy.copy(self._trainer.recorder.rollbacks)
+        begun = sum(first <= trainer.progress.step for first, _ in every.rollbacks)
+        trainer.recorder.load_rollbacks(vars(Rollbacks(every.rollbacks[:begun], every.lr_factors[:begun])))
+        trainer.checkpointer.save_now()
+        trainer.recorder.load_rollbacks(vars(every))
+
+    def close(self) -> None:
+        finish_policies(self._trainer, "paused")
+
+
+def _ended(outcome: Outcome | None, recorded: str) -> str:
+    rerun = f"has {outcome.status}" if outcome else "goes on"
+    reason = f" ({outcome.reason})" if outcome and outcome.reason else ""
+    return f"the rerun {rerun}{reason}, where the run {recorded}"
+
+
+_Line = dict[str, Any]
+
+
+class Difference(NamedTuple):
+    """The first that was found."""
+
+    step: int
+    what: list[str]
+    last_same: int | None = None  # the latest step before it at which values were compared
+
+
+def shown(value: Any) -> str:
+    return "nothing" if value is None else "other media" if isinstance(value, Mapping) else repr(float(value))
+
+
+def values_of(line: _Line) -> dict[str, Any]:
+    """Of metrics.jsonl or of media.jsonl."""
+    return line["values"] if isinstance(line.get("values"), dict) else tags_of(line)
+
+
+def first_difference(one: RunFolder, other: RunFolder) -> tuple[Difference | None, int | None]:
+    """Over what both have logged at the same steps. Also returns the last step that was compared."""
+    last_same, theirs = None, _by_step(other)
+    at, their_values = next(theirs, (None, {}))
+    for step, values in _by_step(one):
+        while at is not None and at < step:
+            at, their_values = next(theirs, (None, {}))
+        shared = {tag: value for tag, value in values.items() if tag in their_values} if at == step else {}
+        if tags := differing(shared, their_values):
+            what = [f"{tag}: {shown(values[tag])} and {shown(their_values[tag])}" for tag in tags]
+            return Difference(step, what, last_same), step
+        last_same = step if shared else last_same
+    return None, last_same
+
+
+def _by_step(folder: RunFolder) -> Iterator[tuple[int, dict[str, float]]]:
+    step, values = -1, dict[str, float]()
+    for line in read_metrics(folder.metrics):
+        if line["step"] != step and values:
+            yield step, values
+            values = {}
+        step, values = line["step"], values | tags_of(line)
+    if values:
+        yield step, values
+
+
+class RecordCheck:
+    """Listens to a rerun's log, and holds each line against the next of the record."""
+
+    def __init__(self, record: RunFolder, is_past: Callable[[_Line], bool], is_whole: bool) -> None:
+        """`is_past` tells the lines from before the rerun. A record that is not whole may end anywhere."""
+        self._files_ahead = [
+            _Ahead(line for line in read(path) if not is_past(line))
+            for path, read in ((record.metrics, read_metrics), (record.media, read_records))
+        ]
+        self._is_whole = is_whole
+        self.ignored: tuple[str, ...] = MEASURED
+        self.optional: set[str] = set()  # tags that a start adds, and so a resume
+        self.difference: Difference | None = None
+        self.on_difference: Callable[[], None] = lambda: None
+        self.compared = 0  # values
+        self.same_steps: deque[int] = deque(maxlen=2)  # the latest at which values were the same
+
+    @property
+    def next_step(self) -> int | None:
+        """Of the first line that has not been compared."""
+        return min((ahead.line["step"] for ahead in self._files_ahead if ahead.line), default=None)
+
+    def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
+        if self.difference or not (self._is_whole or self._files_ahead[0].line):
+            return
+        scalars, media = apart(values)
+        of_scalars, of_media = self._files_ahead
+        if scalars:
+            self._compare(of_scalars, (step, axis, epoch), scalars)
+        # An older release logged no media, and new tags are free.
+        if media and of_media.line and of_media.line["step"] <= step:
+            is_elsewhere = of_media.line["step"] == step and not media.keys() & of_media.line["values"].keys()
+            if not is_elsewhere:
+                self._compare(of_media, (step, axis, epoch), to_plain(media))
+
+    def _compare(self, ahead: "_Ahead", place: tuple[int, str, int], values: Mapping[str, Any]) -> None:
+        line, (step, axis, _) = ahead.line, place
+        if line and line["step"] < step:
+            self._miss(line)
+        elif not line or (line["step"], line["axis"], line["epoch"]) != place:
+            self.differ(step, f"the rerun logs a line for this {axis}, which the record lacks")
+        else:
+            recorded = {
+                tag: value
+                for tag, value in values_of(line).items()
+                if tag in values or tag not in self.optional
+            }
+            self.hold(step, recorded, values)
+            ahead.advance()
+
+    def hold(self, step: int, recorded: Mapping[str, Any], rerun: Mapping[str, Any]) -> None:
+        if tags := differing(recorded, rerun, self.ignored):
+            told = (f"{tag}: recorded {shown(recorded[tag])}, rerun {shown(rerun.get(tag))}" for tag in tags)
+            self.differ(step, *told)
+        elif not self.difference:
+            self.compared += sum(not tag.startswith(self.ignored) for tag in recorded)
+            if step not in self.same_steps:
+                self.same_steps.append(step)
+
+    def expect_no_more(self, is_due: Callable[[_Line], bool]) -> None:
+        for ahead in self._files_ahead:
+            if ahead.line and is_due(ahead.line):
+                self._miss(ahead.line)
+
+    def _miss(self, line: _Line) -> None:
+        self.differ(
+            line["step"], f"the record has a line for this {line['axis']}, which the rerun does not log"
+        )
+
+    def differ(self, step: int, *what: str) -> None:
+        if self.difference is None:
+            last_same = max((one for one in self.same_steps if one < step), default=None)
+            self.difference = Difference(step, list(what), last_same)
+            self.on_difference()
+
+
+class _Ahead:
+    """A file's lines, with the next one in view."""
+
+    def __init__(self, lines: Iterator[_Line]) -> None:
+        self._lines = lines
+        self.advance()
+
+    def advance(self) -> None:
+        self.line = next(self._lines, None)

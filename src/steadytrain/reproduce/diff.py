@@ -1,0 +1,150 @@
+"""`steadytrain diff`. It builds nothing, so it needs none of the runs' code."""
+
+import difflib
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+from steadytrain.cli.options import add_trust
+from steadytrain.config.saved import describe, differences
+from steadytrain.errors import UsageError
+from steadytrain.files.tables import printable
+from steadytrain.reproduce.comparing import first_difference
+from steadytrain.reproduce.diagnosis import told, version_changes
+from steadytrain.reproduce.history import History
+from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode
+from steadytrain.runs.folder import step_folders
+from steadytrain.runs.storage import read_state
+from steadytrain.tensors import differing_tensors
+
+_MACHINE = ("device", "instructions", "threads", "processes")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Declares the command's options."""
+    parser.add_argument("run", type=Path, help="one run's folder")
+    parser.add_argument("other", type=Path, help="the other run's folder")
+    add_trust(parser)
+
+
+def main(options: Namespace) -> None:
+    one, other = (History(RunFolder.existing(path, options.trust)) for path in (options.run, options.other))
+    for history in one, other:
+        history.folder.warn_of_losses()
+    lines = [_introduction("A", one), _introduction("B", other)]
+    sections = {
+        "Config": _config,
+        "Code": _code,
+        "Packages": _packages,
+        "Machine": _machine,
+        "Data": _data,
+        "Metrics": _metrics,
+        "Weights": _weights,
+    }
+    for title, section in sections.items():
+        try:
+            found = list(section(one, other))
+        except UsageError as error:
+            found = [str(error)]
+        lines += [f"{title}:", *(f"  {line}" for line in found)] if found else [f"{title}: the same"]
+    print("\n".join(map(printable, lines)))
+
+
+def _introduction(letter: str, history: History) -> str:
+    branch = history.record.branch
+    origin = f", a branch of {branch.parent} at step {branch.step}" if branch else ""
+    return f"{letter}: {history.folder.path}, to step {history.last_step}{origin}"
+
+
+def _config(one: History, other: History) -> Iterator[str]:
+    """Those in force at the end; and each run's changes, unless they were made alike."""
+    ours, theirs = _changes_of(one), _changes_of(other)
+    in_the_end = differences(one.stretches[-1].config, other.stretches[-1].config)
+    for key, change in in_the_end.items():
+        if not any(text == describe({key: change}) for step, text in theirs if (step, text) not in ours):
+            yield describe({key: change})
+    for letter, own, others in ("A", ours, theirs), ("B", theirs, ours):
+        for step, text in own:
+            if (step, text) not in others:
+                yield f"{letter} changed after step {step}: {text}"
+
+
+def _changes_of(run: History) -> list[tuple[int, str]]:
+    return [
+        (start.step, describe({key: change}))
+        for start in run.starts[1:]
+        for key, change in start.changes.items()
+    ]
+
+
+def _code(one: History, other: History) -> Iterator[str]:
+    """The latest of each. A file that only one has imported is named, and not shown."""
+    ours, theirs = KeptCode.latest(one.folder), KeptCode.latest(other.folder)
+    for name in sorted(ours.files.keys() | theirs.files.keys()):
+        if name not in ours.files or name not in theirs.files:
+            yield f"{name}: only in {'A' if name in ours.files else 'B'}"
+        elif ours.files[name].sha256 != theirs.files[name].sha256:
+            before, after = ours.content(name), theirs.content(name)
+            if before is None or after is None:
+                lacking = (ours if before is None else theirs).path / name
+                yield f"{name}: differs, and {lacking} is left out or damaged"
+            else:
+                old, new = (content.decode(errors="replace").splitlines() for content in (before, after))
+                yield from difflib.unified_diff(old, new, f"A/{name}", f"B/{name}", n=2, lineterm="")
+    for letter, run, others in ("A", one, other.starts), ("B", other, one.starts):
+        for start in run.starts:
+            if start.code_changes and start not in others:
+                yield f"{letter} changed after step {start.step}: {', '.join(start.code_changes)}"
+
+
+def _packages(one: History, other: History) -> list[str]:
+    ours, theirs = (run.starts[-1].versions for run in (one, other))
+    if all(run.starts[-1].code is not None for run in (one, other)):
+        ours = KeptCode.latest(one.folder).packages | ours
+        theirs = KeptCode.latest(other.folder).packages | theirs
+    return version_changes(ours, theirs)
+
+
+def _machine(one: History, other: History) -> Iterator[str]:
+    for key in _MACHINE:
+        ours, theirs = _course_of(key, one), _course_of(key, other)
+        if ours and theirs and ours != theirs:
+            yield f"{key}: {ours} -> {theirs}"
+
+
+def _course_of(key: str, run: History) -> str:
+    """As in `2, then 1 after step 35`."""
+    known = [stretch for stretch in run.stretches if getattr(stretch.start, key) is not None]
+    turns = [next(group) for _, group in groupby(known, lambda stretch: getattr(stretch.start, key))]
+    return ", then ".join(
+        f"{getattr(one.start, key)}" + (f" after step {one.step}" if one is not turns[0] else "")
+        for one in turns
+    )
+
+
+def _data(one: History, other: History) -> Iterator[str]:
+    ours, theirs = (run.record.data_checksums or {} for run in (one, other))
+    for name in sorted({*ours, *theirs}):
+        if ours.get(name) != theirs.get(name):
+            yield f"{name}: {ours.get(name)!s:.20} -> {theirs.get(name)!s:.20}"
+    if ours == theirs and (not ours or any(str(value).endswith(" samples") for value in ours.values())):
+        yield "the same as far as is recorded, which for a dataset without a checksum is only its length"
+
+
+def _metrics(one: History, other: History) -> list[str]:
+    difference, last = first_difference(one.folder, other.folder)
+    if difference:
+        return [f"They first differ at step {difference.step}:", *told(difference)]
+    return ["They have logged no step in common." if last is None else f"the same, up to step {last}"]
+
+
+def _weights(one: History, other: History) -> list[str]:
+    ours, theirs = (step_folders(run.folder.checkpoints) for run in (one, other))
+    if not (shared := ours.keys() & theirs.keys()):
+        return ["They have kept no checkpoint of the same step."]
+    first, second = (read_state(paths[max(shared)])["shared"]["model"] for paths in (ours, theirs))
+    names = {*differing_tensors(first, second), *(second.keys() - first.keys())}
+    verdict = f"{len(names)} of {len(first | second)} tensors differ" if names else "the same"
+    return [f"{verdict} at step {max(shared)}"]

@@ -1,0 +1,149 @@
+"""`steadytrain verify`."""
+
+import logging
+import math
+import os
+import shutil
+import tempfile
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from pathlib import Path
+
+from steadytrain.cli.options import add_data_path, add_device, add_trust, at_least_one
+from steadytrain.config.trust import check_trusted
+from steadytrain.errors import FOUND_FAULT, UsageError
+from steadytrain.files.io import is_same_file, writing
+from steadytrain.hardware.processes import Processes, under_torchrun
+from steadytrain.launch.script import load_script
+from steadytrain.loggers.media import media_file
+from steadytrain.loggers.metrics import metrics_file
+from steadytrain.reproduce.diagnosis import changes_since, report_of
+from steadytrain.reproduce.history import History
+from steadytrain.reproduce.rerun import Order, latest_start, rerun
+from steadytrain.runs import RunFolder
+from steadytrain.runs.code import KeptCode, check_usable
+from steadytrain.runs.folder import step_folders
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Declares the command's options."""
+    parser.add_argument("run", type=Path, help="the run's folder")
+    add_trust(parser)
+    add_device(parser, default=None)
+    add_data_path(parser)
+    # Not the option of `add_run`: a run may have kept several versions, and each reruns its own steps.
+    parser.add_argument("--saved-code", action="store_true", help="use the code that the run has kept")
+    parser.add_argument(
+        "--steps", type=at_least_one, metavar="N", help="only the last N, from the checkpoint before them"
+    )
+
+
+def main(options: Namespace) -> int:
+    if under_torchrun():
+        raise UsageError("Start verify without torchrun. It starts as many processes as the run had.")
+    folder = RunFolder.existing(options.run, options.trust)
+    folder.warn_of_losses()
+    with tempfile.TemporaryDirectory(prefix="verify-") as scratch:
+        if not folder.lock.is_held():
+            return _verify(folder, Path(scratch), options, options.trust)
+        log.info("The run is training, so this verifies a copy of it, up to its latest checkpoint.")
+        folder.checked_data()
+        copy = copy_live_run(folder, Path(scratch, folder.path.name))
+        _check_trust(History(copy), folder, options)
+        return _verify(copy, Path(scratch, ".rerun"), options, trust=True)
+
+
+def _check_trust(history: History, original: RunFolder, options: Namespace) -> None:
+    """A copy is nobody's own, so it is judged here by what is known of the original."""
+    for stretch in history.stretches:
+        check_trusted(stretch.config, original.config, original.path, options.trust, "--trust")
+        if options.saved_code:
+            check_usable(KeptCode.read(original, stretch.start.code), options.trust, "--trust")
+
+
+def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -> int:
+    history = History(folder)
+    if not (end := history.last_step) and not history.has_ended:
+        raise UsageError(f"{options.run} has logged and saved no step, so there is nothing to compare.")
+    start = latest_start(folder, end - options.steps) if options.steps else 0
+    log.info("Rerunning from step %d to %d.", start, end)
+    data_path = options.data_path and str(Path(options.data_path).expanduser().absolute())
+    given = {"trainer.threads": options.threads, "trainer.device": options.device, "data.path": data_path}
+    settings = {key: value for key, value in given.items() if value}
+    order = Order(str(folder.path), str(scratch), start, end, [], trust, options.saved_code, settings)
+    result = rerun(order, load_script().build, Processes())
+    if result.difference:
+        print(report_of(result, history, order, "--saved-code"))
+        return FOUND_FAULT
+    compared = (
+        f"in {result.values:,} logged values "
+        f"and the weights of {result.checkpoints} checkpoint{'s' * (result.checkpoints != 1)}"
+    )
+    if operations := folder.record().nondeterministic:
+        print(
+            f"This rerun of steps {start + 1} to {end} shows no difference {compared}. Another may, "
+            f"since torch has no deterministic form of {', '.join(operations)}."
+        )
+    else:
+        print(f"Verified: steps {start + 1} to {end} give the same bits, {compared}.")
+    if changes := list(changes_since(result, history, order)):
+        print("That is in spite of:", *changes, sep="\n  ")
+    return 0
+
+
+_ATTEMPTS = 20
+
+
+def copy_live_run(run: RunFolder, place: Path) -> RunFolder:
+    """Copies the run as it was at its latest checkpoint. What the run only adds to is linked, not copied."""
+    for _ in range(_ATTEMPTS):
+        shutil.rmtree(place, ignore_errors=True)
+        with writing(place):
+            place.mkdir()
+            if _try_copy(run, copy := RunFolder(place)):
+                return copy
+    raise UsageError(f"{run.path} changes faster than it can be copied. Pause the run, or wait for its end.")
+
+
+def _try_copy(run: RunFolder, copy: RunFolder) -> bool:
+    """Returns False if the run has rolled back meanwhile, or taken its latest checkpoint away."""
+    with ExitStack() as files:
+        metrics = files.enter_context(run.metrics.open("rb")) if run.metrics.exists() else None
+        for source in run.data, run.frozen, run.code, run.configs, run.watch:
+            (copy.path / source.name).symlink_to(source)
+        for source in run.config, run.config_in_force, run.rescored, run.run_json:
+            if source.exists():
+                shutil.copyfile(source, copy.path / source.name)
+        saved = step_folders(run.checkpoints)
+        copied = [
+            step for step, path in reversed(saved.items()) if _copy_state(path, copy.checkpoints / path.name)
+        ]
+        latest = max(saved, default=math.inf)
+        if saved and latest not in copied:
+            return False
+        # Media first: a step's media are written after its numbers, and must not be there without them.
+        for lines in media_file(run.media), metrics_file(run.metrics):
+            lines.copy_to(copy.path / lines.path.name, lambda line: line["step"] <= latest)
+        return metrics is None or is_same_file(metrics.fileno(), run.metrics)  # a rollback writes it anew
+
+
+def _copy_state(source: Path, target: Path) -> bool:
+    """Returns False if it was pruned or replaced before all its files were open. After that, they stay readable."""
+    with ExitStack() as stack:
+        try:
+            folder = os.open(source, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            files = {
+                path: stack.enter_context(path.open("rb")) for path in source.rglob("*") if path.is_file()
+            }
+        except FileNotFoundError:
+            return False
+        if not is_same_file(folder, source):
+            return False
+        for path, file in files.items():
+            (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            with copy.open("wb") as written:
+                shutil.copyfileobj(file, written)
+    return True

@@ -1,0 +1,167 @@
+"""Everything that changes during training, by name. Resume, rollback and replay all load it."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steadytrain.contracts import Data, State, Stateful, Task
+from steadytrain.hardware.processes import Processes
+from steadytrain.state import modes
+from steadytrain.state.attributes import Attributes
+from steadytrain.state.modules import Buffers, Flags, load_weights
+from steadytrain.state.packing import copied, pack, paths_on_device, put_on_device
+from steadytrain.state.progress import Progress, Timing
+from steadytrain.state.snapshot import Roots
+
+log = logging.getLogger(__name__)
+
+_OPTIMIZER_KEYS = ("optimizer", "hyperparameters", "scheduler", "optimizers")
+_HOST = torch.device("cpu")
+# What another number of processes takes from the first.
+_FOR_ANY_COUNT = ("stream", "attributes", "on_device")
+
+
+@dataclass
+class TrainState:
+    """All that changes during training. It gathers the parts' states into one, and deals one out to them again.
+
+    A state has two halves: "shared" is the same in every process, and "rank" is this process's own.
+    """
+
+    progress: Progress
+    timing: Timing
+    model: nn.Module
+    optimizers: Stateful  # its `_OPTIMIZER_KEYS` stand beside those of `shared`
+    attributes: Attributes
+    averages: Callable[[], Mapping[Tensor, Tensor]]
+    shared: Mapping[str, Stateful]  # the same in every process
+    per_rank: Mapping[str, Stateful]
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.shared = {"progress": self.progress, "timing": self.timing, **self.shared}
+        self._beside_weights: dict[str, Stateful] = {
+            "flags": Flags(self.model),
+            "buffers": Buffers(self.model),
+        }
+
+    def state_dict(self) -> State:
+        """Packed. It aliases live tensors: copy it before the next step."""
+        averages = self.averages()
+        named = self.model.named_parameters(remove_duplicate=False) if averages else ()
+        shared = {
+            "model": self.model.state_dict(),
+            # For the tools. The averager's own state holds the same tensors, so they are stored once.
+            "averages": {name: averages[parameter] for name, parameter in named if parameter in averages},
+            **self.optimizers.state_dict(),
+            **{name: part.state_dict() for name, part in {**self._beside_weights, **self.shared}.items()},
+        }
+        rank = {
+            name: part.state_dict() for name, part in {**self.per_rank, "attributes": self.attributes}.items()
+        }
+        return {"shared": _packed(shared, self.device), "rank": _packed(rank, self.device)}
+
+    def load_state_dict(self, state: State) -> None:
+        """Leaves `state` untouched, and shares nothing with it. A part that it lacks stays as it is."""
+        shared = state["shared"]
+        # Early, since a change of mode may move weights and attributes.
+        _deal_out(shared, {"flags": self._beside_weights["flags"]}, _HOST)
+        # Before each part's own state, which has the last word. They may give the model more buffers and layers.
+        _deal_out({"attributes": {}} | state["rank"], {"attributes": self.attributes}, self.device)
+        _deal_out(shared, self._beside_weights, _HOST)  # the flags again, for the parts that are new
+        load_weights(self.model, _with_extra_state_placed(shared["model"], shared, self.model, self.device))
+        self.optimizers.load_state_dict({key: copied(shared.get(key)) for key in _OPTIMIZER_KEYS})
+        _deal_out(shared, self.shared, self.device)
+        _deal_out(state["rank"], self.per_rank, self.device)
+
+
+def _packed(parts: State, device: torch.device) -> State:
+    packed = {name: pack(part, f"The state of {name}") for name, part in parts.items()}
+    if device.type == "cpu":
+        return packed
+    # torch itself places weights and an optimizer's state.
+    ours = packed.keys() - {"model", "averages", "buffers", *_OPTIMIZER_KEYS}
+    unplaced = {name: packed[name] for name in sorted(ours)}
+    unplaced["model"] = _extra_state(packed.get("model", {}))
+    on_device = {name: paths for name, part in unplaced.items() if (paths := paths_on_device(part))}
+    return packed | {"on_device": on_device}
+
+
+def _deal_out(saved: State, parts: Mapping[str, Stateful], device: torch.device) -> None:
+    for name, part in parts.items():
+        if name in saved:
+            part.load_state_dict(copied(_placed(saved[name], name, saved, part.state_dict, device)))
+
+
+def _placed(state: Any, name: str, saved: State, present: Callable[[], Any], device: torch.device) -> Any:
+    """A state from a CPU does not say what belongs on the device, so it follows the part's present one."""
+    if device.type == "cpu":
+        return state
+    if "on_device" in saved:
+        return put_on_device(state, saved["on_device"].get(name, ()), device)
+    return put_on_device(state, paths_on_device(pack(present(), f"The state of {name}")), device)
+
+
+def _extra_state(weights: State) -> State:
+    return {key: value for key, value in weights.items() if key.endswith("_extra_state")}
+
+
+def _with_extra_state_placed(weights: State, shared: State, model: nn.Module, device: torch.device) -> State:
+    if not (extra := _extra_state(weights)):
+        return weights
+    placed = copy.copy(weights)  # with its version metadata
+    placed.update(_placed(extra, "model", shared, model.state_dict, device))
+    return placed
+
+
+def scored_objects(model: nn.Module, task: Task, data: Data) -> dict[str, Any]:
+    """Returns those whose attributes a score can depend on, by their keys in the config."""
+    return {"model": model, "task": task} | {
+        dataset_key(split): one for split, one in data.datasets().items()
+    }
+
+
+def dataset_key(split: str) -> str:
+    return f"data.{split.replace('valid_', 'valid_sets.', 1)}"
+
+
+def load_for_scoring(
+    model: nn.Module,
+    task: Task | None,
+    objects: Attributes | Roots,
+    saved: State,
+    weights: State,
+    rank: int = 0,
+) -> None:
+    """Puts in all that a validation saw of a state from disk. `objects` are as they were built, or are being watched."""
+    shared, device = saved["shared"], next((one.device for one in model.parameters()), _HOST)
+    own = {"attributes": {}} | saved["ranks"][rank % len(saved["ranks"])]
+    with modes.as_saved(model, shared.get("flags", {}).get("in_eval")):
+        attributes = objects if isinstance(objects, Attributes) else Attributes(objects)
+        _deal_out(own, {"attributes": attributes}, device)
+        Buffers(model).load_state_dict(shared.get("buffers", {}))
+        load_weights(model, _with_extra_state_placed(weights, shared, model, device))
+    if task:
+        _deal_out(own, {"task": task}, device)
+
+
+def own_part(saved: State, processes: Processes) -> State:
+    """This process's view of a state from disk."""
+    ranks = saved["ranks"]
+    if len(ranks) == processes.count:
+        return {"shared": saved["shared"], "rank": ranks[processes.rank]}
+    log.warning(
+        "Saved by %d processes and loaded by %d: the weights, optimizer state and data position are the same, "
+        "but random draws and carried hidden state are not, so this is not bit-exact.",
+        len(ranks),
+        processes.count,
+    )
+    return {
+        "shared": saved["shared"],
+        "rank": {key: one for key, one in ranks[0].items() if key in _FOR_ANY_COUNT},
+    }

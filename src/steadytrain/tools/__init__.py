@@ -1,1 +1,0 @@
-"""The `steadytrain` command's tools. They take everything from the run folder."""
