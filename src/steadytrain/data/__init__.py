@@ -1,4 +1,4 @@
-"""Sources of batches: any `Dataset`, and in the optional folders text, tables and images."""
+"""Sources of batches. `Datasets` takes any torch `Dataset`; the optional folders read text, tables and images."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _OF_TEXT = ("Dates", "Multi30k", "ParallelText", "PennTreebank", "Pydoc", "Shake
 
 
 def __getattr__(name: str) -> Any:
-    """Gives the classes of data/text/, which configs name as `steadytrain.data.Text` and so on."""
+    """Imports the optional classes of data/text/, which configs name as `steadytrain.data.Text` and so on."""
     if name not in _OF_TEXT:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_optional("data.text", f"{__name__}.{name}"), name)

@@ -10,7 +10,11 @@ from steadytrain.contracts.settings import as_tag_name
 
 
 def baseline_of(training: np.ndarray, scored: np.ndarray, facts: Mapping[str, Any]) -> Baseline:
-    """Takes the targets of the training rows and of a held-out split. Of several targets, a missing one is NaN."""
+    """Returns the score on the `scored` targets of always predicting the commonest or mean `training` target.
+
+    The data's `facts` say whether the targets are classes, labels or numbers. Of several targets, a missing one is
+    NaN.
+    """
     if "class_names" in facts:
         return Baseline(
             "the commonest class", {"accuracy": float((scored == np.bincount(training).argmax()).mean())}

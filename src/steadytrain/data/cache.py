@@ -21,18 +21,23 @@ _VERSION = 1
 
 
 def cache_root() -> Path:
+    """Returns the cache's folder: $STEADYTRAIN_CACHE, or else steadytrain/ in the user's cache folder."""
     if chosen := os.environ.get("STEADYTRAIN_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steadytrain"
 
 
 def entry_for(key: Any, kind: str = "tokens") -> Path:
+    """Returns the folder for a key, whether or not it has been built. The key must be JSON-serialisable."""
     digest = hashlib.sha256(json.dumps([_VERSION, key], sort_keys=True).encode()).hexdigest()
     return cache_root() / kind / digest[:32]
 
 
 def cached(key: Any, build: Callable[[Path], None], kind: str = "tokens", doing: str = "Tokenising") -> Path:
-    """The folder that `build` fills for this key, which must cover both content and settings."""
+    """Returns the folder for `key`, which `build` fills first if it is missing or damaged.
+
+    The key must cover both content and settings. One job builds while the others wait. `doing` opens the log's line.
+    """
     entry = entry_for(key, kind)
     if _is_sound(entry):
         return entry
@@ -40,7 +45,7 @@ def cached(key: Any, build: Callable[[Path], None], kind: str = "tokens", doing:
     lock.acquire(patience=math.inf)
     partial = entry.with_suffix(".partial")
     try:
-        if not _is_sound(entry):
+        if not _is_sound(entry):  # another job may have built it during the wait
             log.info("%s into %s", doing, entry)
             for stale in (entry, partial):
                 shutil.rmtree(stale, ignore_errors=True)

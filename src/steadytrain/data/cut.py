@@ -1,4 +1,7 @@
-"""The side that each row is on. It follows from the row's key, and the record of it keeps trained rows in training."""
+"""Cuts rows into a training and a held-out side, and records the cut so that trained rows stay in training.
+
+A row's side follows from its key (see row_keys.py), not from its position.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -12,20 +15,20 @@ from steadytrain.files.io import replacing
 
 TRAIN, HELD_OUT, UNUSED = 0, 1, 2
 
-# Gives each sample's class, if there are classes. They may be slow to find.
+# Returns each sample's class, or None if there are no classes. It is a function because they may be slow to find.
 Labels = Callable[[], np.ndarray | None]
 
-_SLACK = 0.2  # of its share, by which a class's part of a split may be off before rows are moved to mend that
+_SLACK = 0.2  # the fraction by which a class may miss its fair share of a split before rows are moved
 _LIKELY = 0.4  # the chance of a copy from which equal rows are taken to be separate events
 
 
 @dataclass
 class Rows:
-    """What a cut goes by. Each array has a value for each row."""
+    """The keys, classes, groups and times that decide a cut. Each array has a value for each row."""
 
     keys: np.ndarray  # the same for copies of a row
     classes: np.ndarray | None = None
-    groups: np.ndarray | None = None  # keys too
+    groups: np.ndarray | None = None  # the key of each row's group
     times: np.ndarray | None = None
     # Keys that also cover what the model is not shown, so that the choice of inputs moves no row.
     whole: np.ndarray | None = None
@@ -34,11 +37,12 @@ class Rows:
 
     @cached_property
     def units(self) -> tuple[np.ndarray, np.ndarray]:
-        """The keys of the sets of rows that must stay together, and each row's index among them."""
+        """The keys of the units, and each row's index among them. A unit is a group, or a row with its copies."""
         return np.unique(self.keys if self.groups is None else self.groups, return_inverse=True)
 
     @property
     def all_keys(self) -> np.ndarray:
+        """Every key by which a row can be recognised, as a (kinds of key, rows) array."""
         return np.stack(
             [keys for keys in (self.keys, self.whole, self.groups, *self.aliases) if keys is not None]
         )
@@ -49,11 +53,11 @@ class Rows:
         return np.sort(np.unique(self.keys if self.whole is None else self.whole, return_index=True)[1])
 
     def with_companions(self, is_chosen: np.ndarray) -> np.ndarray:
-        """Returns the chosen rows, and those that must stay with them."""
+        """Returns a mask of the chosen rows and of all other rows in their units."""
         return np.isin(self.units[1], self.units[1][is_chosen])
 
     def keys_of_targets(self, count: int) -> list[int]:
-        """Returns two keys for the first rows' targets: in their order, and in any. They are 0 if those are not known."""
+        """Returns a key of the first `count` targets in order, and one of all targets sorted; or zeros if unknown."""
         targets = self.classes if self.targets is None else self.targets
         return [0, 0] if targets is None else [content_key(targets[:count]), content_key(np.sort(targets))]
 
@@ -66,12 +70,12 @@ class Source:
     classes: Labels
     rows: Callable[[], Rows]
     sample: Callable[[], int] = int  # for `Cut.sample`, where no checksum covers the rows
-    # From the data folder of a run that kept no `Cut`, the keys of the rows that it held out, if it shows them.
+    # Takes the data folder of a run that saved no `Cut`, and returns the keys of its held-out rows, if it lists them.
     held_out_in: Callable[[Path], np.ndarray | None] = lambda folder: None
 
 
 def keys_for_copies(inputs: np.ndarray, chance_of_a_copy: float, targets: np.ndarray | None) -> np.ndarray:
-    """Returns `Rows.keys`, from those of what the model sees.
+    """Returns `Rows.keys`: the keys of the model's `inputs`, made distinct if copies are likely to be chance.
 
     Where there are few possible inputs, new data will repeat them too. Keeping those rows together would score the
     model on nothing but inputs that it has never met.
@@ -82,10 +86,10 @@ def keys_for_copies(inputs: np.ndarray, chance_of_a_copy: float, targets: np.nda
 
 
 def cut_by_key(rows: Rows, seed: int, fraction: float, folds: int | None, fold: int) -> np.ndarray:
-    """Returns each row's side, with one of the folds held out if there are any, or else the fraction.
+    """Returns each row's side. One `fold` is held out if there are `folds`, or else a `fraction` of the rows.
 
-    A unit is a group, or a row with its copies. Each gets a place between 0 and 1 from its key. That alone would decide,
-    and no other row would matter; but where chance has left a class far from its share, the units nearest to an edge cross it.
+    Each unit gets a place between 0 and 1 from its key. That alone would decide, and no other row would matter; but
+    where chance has left a class far from its share, the units nearest to an edge cross it.
     """
     unit_keys, unit_of = rows.units
     least = np.full(len(unit_keys), np.iinfo(np.uint64).max, np.uint64)
@@ -130,7 +134,7 @@ def _folds_of(places: np.ndarray, folds: int, rounding: float) -> np.ndarray:
 def _fraction_of(
     places: np.ndarray, sizes: np.ndarray, fraction: float, rounding: float, is_alone: bool
 ) -> np.ndarray:
-    """Returns which of a class's units are held out. They come in the order of their places, and have so many rows."""
+    """Returns which of a class's units are held out. They are sorted by place, and `sizes` counts their rows."""
     is_held, fair = places < fraction, fraction * sizes.sum()
     slack = _SLACK * min(fair, sizes.sum() - fair)
     if abs(sizes[is_held].sum() - fair) <= slack:
@@ -148,7 +152,7 @@ def _fraction_of(
 
 
 def cut_by_time(rows: Rows, start: float, end: float) -> np.ndarray:
-    """Returns each row's side. Those between two shares of the way through time are held out, and no later one trains."""
+    """Returns each row's side. Rows from the quantile `start` to `end` of time are held out; no later row trains."""
     assert rows.times is not None
     times = begun = rows.times
     if rows.groups is not None:  # a group goes by its first row
@@ -166,7 +170,7 @@ def cut_by_time(rows: Rows, start: float, end: float) -> np.ndarray:
 
 @dataclass
 class Cut:
-    """A run's cut, which it keeps as data/cut.npz."""
+    """The record of a run's cut, saved as data/cut.npz. The names of the fields are part of the disk format."""
 
     sides: np.ndarray  # by a row's index
     trained: np.ndarray  # the keys of all that this run, and those that it started from, have trained on
@@ -176,6 +180,7 @@ class Cut:
 
     @classmethod
     def of(cls, rows: Rows, sides: np.ndarray, sample: int, earlier: "Cut | None") -> "Cut":
+        """Returns the record of these `sides`. What an `earlier` cut has trained on counts as trained on here too."""
         keys = rows.all_keys
         trained = np.union1d(keys[:, sides == TRAIN], earlier.trained if earlier else keys[0, :0])
         marks = (np.array(key, np.uint64) for key in (rows.keys_of_targets(len(sides)), sample))
@@ -183,26 +188,30 @@ class Cut:
 
     @classmethod
     def of_a_few(cls, keys: Sequence[int]) -> "Cut":
-        """Returns the record of a run that has trained on all of its rows, and knows only these. It has no `sides`."""
+        """Returns a record without `sides`, for a run that trains on all its rows and has read only a few `keys`."""
         nothing = np.zeros(0, np.uint64)
         return cls(np.zeros(0, np.int8), np.array(keys, np.uint64), nothing, nothing, nothing)
 
     @classmethod
     def load(cls, folder: Path) -> "Cut | None":
+        """Returns the cut that is saved in a run's data folder, or None if there is none."""
         if not (folder / "cut.npz").exists():
             return None
         with np.load(folder / "cut.npz") as saved:
             return cls(*(saved[field.name] for field in fields(cls)))
 
     def save(self, folder: Path) -> None:
+        """Writes the cut into a run's data folder, atomically."""
         with replacing(folder / "cut.npz") as temporary, open(temporary, "wb") as file:
             np.savez(file, **vars(self))
 
     def sides_of(self, rows: Rows) -> np.ndarray:
-        """Returns the side that each of these rows was on: UNUSED for a new one, and TRAIN for one that may have been."""
+        """Returns the side that each row had in this cut: UNUSED if it is new, and TRAIN if it may have trained."""
         keys, count = rows.all_keys, len(self.sides)
         sides = np.select(
-            [np.isin(keys, some).any(0) for some in (self.trained, self.held_out)], [TRAIN, HELD_OUT], UNUSED
+            [np.isin(keys, side_keys).any(0) for side_keys in (self.trained, self.held_out)],
+            [TRAIN, HELD_OUT],
+            UNUSED,
         )
         # A row that was corrected, or is now scaled otherwise, has another key. It is known by its place.
         in_order, in_any_order = np.array(rows.keys_of_targets(count), np.uint64)

@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 def _as_tensors(dataset: Any) -> Any:
-    """A Hugging Face dataset without a format gives lists, of which torch would make a column for each number."""
+    """Makes an unformatted Hugging Face dataset give tensors. Torch would collate its lists number by number."""
     if type(dataset) is Subset and (inner := _as_tensors(dataset.dataset)) is not dataset.dataset:
         return Subset(inner, dataset.indices)
     if not hasattr(dataset, "with_format"):
@@ -57,13 +57,13 @@ def _as_tensors(dataset: Any) -> Any:
 
 @dataclass(kw_only=True)
 class Datasets(Splitting, Data):
-    """A torch `Dataset` for each split. conf/data/dataset.yaml has the settings."""
+    """Data made of a torch `Dataset` for each split. conf/data/dataset.yaml explains the settings."""
 
     train: Any = None
     valid: Any = None
     test: Any = None
-    valid_sets: Mapping[str, Any] | None = None  # further ones, by name
-    held_out: Any = None  # `train` without its augmentation; or "train", for that one as it is
+    valid_sets: Mapping[str, Any] | None = None  # further validation sets, by name
+    held_out: Any = None  # `train` without its augmentation; or "train", to hold out augmented rows
     batch_size: Count = 32
     eval_batch_size: Count | None = None
     shuffle: bool = True
@@ -74,7 +74,7 @@ class Datasets(Splitting, Data):
 
     domain = "samples"
     # These are set before `prepare`.
-    target_key: str | None = field(default=None, init=False)  # the task's, which tells a dict's class
+    target_key: str | None = field(default=None, init=False)  # the task's key for a dict sample's class
     processes: Processes = field(default_factory=Processes, init=False)
 
     def __post_init__(self) -> None:
@@ -87,18 +87,18 @@ class Datasets(Splitting, Data):
             raise UsageError("Too little data: the samples that are not held out are too few for a batch.")
 
     def save(self, folder: Path) -> None:
-        """A run that trains on all of a dataset has not read it for a cut. A few keys let a later run know it again."""
+        """Saves the cut. A run without one saves a few samples' keys, by which a later run recognises the dataset."""
         if self.is_new_run and not (self.is_cut or isinstance(self.train, IterableDataset)):
             with suppress(Exception):  # training reports a sample that cannot be read, in its turn
                 self._record = Cut.of_a_few(keys_of_a_few(self.train, "train"))
         super().save(folder)
 
     def restore(self, folder: Path) -> None:
-        """The cut is made only once a stream needs it, since a tool may have been given no training set."""
+        """Only checks the settings. The cut waits until a stream needs it, since a tool may have no training set."""
         self.check_settings()
 
     def check_settings(self) -> None:
-        """It reads no sample, and may be called again."""
+        """Checks the settings and datasets, and sets `splits`. It reads no sample, and may be called again."""
         if self.train is None:
             raise UsageError("data.train is missing: give a dataset, as in {_target_: my_project.Houses}.")
         if isinstance(self.collate, str):
@@ -114,9 +114,11 @@ class Datasets(Splitting, Data):
         self.splits = list(dict.fromkeys(["train", *(["valid"] if self.is_cut else []), *given_splits]))
 
     def as_read(self, dataset: Any) -> Any:
+        """Returns a dataset in the form in which it is read: without `collate`, a Hugging Face one gives tensors."""
         return dataset if self.collate else _as_tensors(dataset)
 
     def replace(self, split: str, dataset: Any) -> None:
+        """Sets the dataset of a split, which may be a further validation set such as "valid_NAME"."""
         if split.startswith("valid_"):
             self.valid_sets = {**(self.valid_sets or {}), split.removeprefix("valid_"): dataset}
         else:
@@ -129,11 +131,12 @@ class Datasets(Splitting, Data):
 
     @property
     def every_dataset(self) -> dict[str, Any]:
+        """All the datasets that were given, by split, including "held_out" and the further validation sets."""
         usual = {"train": self.train, "valid": self.valid, "test": self.test}
         usual["held_out"] = (
             None if isinstance(self.held_out, str) and self.held_out == "train" else self.held_out
         )
-        return {split: one for split, one in usual.items() if one is not None} | further_splits(
+        return {split: dataset for split, dataset in usual.items() if dataset is not None} | further_splits(
             self.valid_sets
         )
 
@@ -190,7 +193,7 @@ class Datasets(Splitting, Data):
             else:
                 times = times_of_texts(list(map(str, moments)), "sample {}".format)
             named = keys_of(moments)
-        if groups is not None or times is not None:  # which spares reading every sample
+        if groups is not None or times is not None:  # these serve as keys, so no sample need be read
             return Rows(told_apart(named if groups is None else groups), self._labels, groups, times)
         (dataset, name), size = self._unaugmented, len(self.train)
         if size > 10_000 and not is_plain_tensors(dataset):
@@ -198,8 +201,8 @@ class Datasets(Splitting, Data):
                 "Data: reading every sample once, to cut by content. data.group=ATTRIBUTE, such as its file names, spares this."
             )
         keys = np.fromiter(keys_of_samples(dataset, range(size), name), np.uint64)
-        some = (sample for _, sample in plain_samples_of(dataset, spread(size, 2000), name))
-        chance = chance_of_a_copy(some, size) if len(np.unique(keys)) < size else 0.0
+        samples = (sample for _, sample in plain_samples_of(dataset, spread(size, 2000), name))
+        chance = chance_of_a_copy(samples, size) if len(np.unique(keys)) < size else 0.0
         return Rows(keys_for_copies(keys, chance, self._labels), self._labels)
 
     def _named_values(self, setting: str) -> list[Any]:
@@ -234,7 +237,7 @@ class Datasets(Splitting, Data):
     # What the engine and the tools ask
 
     def facts(self) -> dict[str, Any]:
-        """The sizes of a flat input and of the output, where (tensor, target) samples show them."""
+        """Returns `input_size` and `output_size`, as far as the first sample shows them if it is (tensor, target)."""
         if isinstance(self.train, IterableDataset):
             return {}
         try:
@@ -256,11 +259,13 @@ class Datasets(Splitting, Data):
 
     def datasets(self) -> dict[str, Any]:
         return {
-            split: one for split, one in self.every_dataset.items() if not isinstance(one, IterableDataset)
+            split: dataset
+            for split, dataset in self.every_dataset.items()
+            if not isinstance(dataset, IterableDataset)
         }
 
     def checksums(self) -> dict[str, str]:
-        """A dataset's `checksum` attribute if it has one; otherwise only its length is known."""
+        """Returns each dataset's `checksum` attribute, or else its length, which is then all that is compared."""
         found = {}
         for split, dataset in self.every_dataset.items():
             if hasattr(dataset, "checksum"):
@@ -277,7 +282,7 @@ class Datasets(Splitting, Data):
         return plain_samples_of(dataset, range(len(dataset)) if rows is None else rows.tolist(), split)
 
     def draws_random_numbers(self, split: str) -> bool:
-        """Of an iterable dataset that cannot be told."""
+        """Returns whether a split's samples differ between readings. An iterable dataset counts as not random."""
         return not isinstance(dataset := self._comparable(split), IterableDataset) and is_random(
             dataset, split
         )

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def download(corpus: str, url: str, checksums: Mapping[str, str]) -> Path:
-    """The cache's folder for `corpus`, holding each file that `checksums` names."""
+    """Returns the cache's folder for `corpus`, after fetching each missing file of `checksums` and verifying all."""
     folder = cache_root() / "downloads" / corpus
     for name, expected in checksums.items():
         path, address = folder / name, f"{url.rstrip('/')}/{name}"

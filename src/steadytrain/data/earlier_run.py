@@ -1,4 +1,4 @@
-"""How a run takes over the cut of the one that it goes on from, so that no row which that trained on is scored."""
+"""Carries an earlier run's cut over to a resumed or new run, so that no row that was trained on is scored."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -19,26 +19,28 @@ CUT_SETTINGS = ("valid_fraction", "folds", "fold", "split_seed", "group", "time"
 
 @dataclass
 class EarlierRun:
-    """The run whose cut holds: this one as it began, or that of `init_from`."""
+    """The run whose cut must be respected: this run as it began, if it is resumed, or the run of `init_from`."""
 
     folder: Path  # its data folder
-    is_own: bool
+    is_own: bool  # it is this run, being resumed
     settings: Mapping[str, Any]  # its config's `data`
     checksum: str | None  # of its training data
-    has_same_class: bool  # of training dataset, as this run
-    has_same_arguments: bool  # for that class
-    # For a run that kept no `Cut`: which rows it held out, from their number and classes, and the usual fraction.
+    has_same_class: bool  # its training dataset has the same class as this run's
+    has_same_arguments: bool  # and the same arguments too
+    # For a run that saved no `Cut`: marks its held-out rows, given the row count, classes and default fraction.
     was_held_out: Callable[[int, Labels, float], np.ndarray]
 
     @cached_property
     def cut(self) -> Cut | None:
+        """The cut that the run saved, or None if it saved none."""
         return Cut.load(self.folder)
 
     def sides_by_index(self, source: Source, usual_fraction: float) -> np.ndarray:
+        """Returns each row's side in a run that saved no `Cut`, assuming that the rows are the same and in order."""
         return np.where(self.was_held_out(source.size, source.classes, usual_fraction), HELD_OUT, TRAIN)
 
     def sides_of(self, rows: Rows, source: Source, checksum: str | None, usual_fraction: float) -> np.ndarray:
-        """Returns the side that each row was on: UNUSED for a new one, and TRAIN for one that may have been."""
+        """Returns the side that each row had in that run: UNUSED if it is new, and TRAIN if it may have trained."""
         if self.cut and len(self.cut.sides):
             return self.cut.sides_of(rows)
         if self.cut and np.isin(self.cut.trained, rows.keys).mean() >= 0.5:
@@ -58,7 +60,11 @@ class EarlierRun:
         settings: Mapping[str, Any],
         usual_fraction: float,
     ) -> np.ndarray:
-        """Returns the sides that the new run's `settings` have `wanted`, but with each known row where it was `before`."""
+        """Returns the `wanted` sides, corrected by the sides `before` so that no trained row is held out.
+
+        Held-out rows stay held out, unless the cut is by time or its `settings` have changed. Raises `UsageError` if
+        too few rows are left to hold out.
+        """
         if (before == UNUSED).all():
             return wanted
         had = {key: self.settings.get(key) or 0 for key in CUT_SETTINGS}

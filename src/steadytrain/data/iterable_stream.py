@@ -21,21 +21,23 @@ from steadytrain.state.holders import ATOMS
 
 @dataclass(frozen=True)
 class _Pass:
-    """Where a pass that has begun stands. The fields are part of the disk format."""
+    """The position within a pass that has begun. The fields are part of the disk format."""
 
     start: State  # the stream as the pass found it
     rows: tuple[int, ...]  # taken from each part
     divided: bool  # each process has rows of its own; or else each reads all, and keeps its share of a batch
-    marks: dict[int, State]  # of this process's parts
+    marks: dict[int, State]  # the latest mark (see `Reader`) of each of this process's parts
     turn: int = 0  # the part that gives the next batch, if it has one
     read: int = 0  # rows that the training process has read itself, which is more than it has taken
-    edits: tuple[tuple[int, State], ...] = ()  # what policies have set in the stream, after so many of those
+    # Attributes that policies have set on the dataset, each with the value of `read` at the time.
+    edits: tuple[tuple[int, State], ...] = ()
 
 
 class IterableStream(BatchStream):
-    """The parts of a stream give batches in turn. One is fetched ahead, to know which is the last.
+    """Batches of an `IterableDataset`, from each of its parts in turn. A part is what one worker reads.
 
-    In training, a process that has run out gives fillers until all have. In evaluation each ends in its own time.
+    One batch is fetched ahead, to know which is the last. In training, a process that has run out gives fillers until
+    all have, so all must ask for each batch together. In evaluation each ends in its own time.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class IterableStream(BatchStream):
         self._batching, self._shard, self._processes = batching, shard, processes
         self._pass_index = 0
         self._pass: _Pass | None = None
-        self._seeks: bool | None = None
+        self._seeks: bool | None = None  # whether the dataset's state_dict is sound; None until tested
         self._pieces: Iterator[Any] | None = None
         self._reader: Reader | None = None  # if it runs in this process
         self._ahead: Piece | None = None
@@ -90,7 +92,7 @@ class IterableStream(BatchStream):
             rows[piece.part], marks, turn = piece.taken, marks | {piece.part: piece.mark}, piece.part + 1
         has_one, has_more = piece is not None, self._ahead is not None
         if self._keeps_in_step:
-            # Each learns how far all parts are, so that another number of processes can take them over.
+            # Each process learns how far all parts are, so that another number of processes can take them over.
             own = [float(taken * self._is_own(part)) for part, taken in enumerate(rows)]
             totals = self._processes.sum([has_one, has_more, *([] if self._habits.by_process else own)])
             has_one, has_more, rows = bool(totals[0]), bool(totals[1]), list(map(int, totals[2:])) or rows
@@ -132,7 +134,7 @@ class IterableStream(BatchStream):
             self._begin(self._pass)
             return
         self._begin(_Pass(self._keeper.capture(), *self._layout(), marks={}))
-        if self._ahead is None and self._pass_index:  # it stays at its end until it is told otherwise
+        if self._ahead is None and self._pass_index:  # a stateful dataset stays at its end until it is reset
             self._stop()
             self._keeper.restore(self._keeper.as_built)
             self._begin(_Pass(self._keeper.as_built, *self._layout(), marks={}))
@@ -182,7 +184,7 @@ class IterableStream(BatchStream):
             self._left_by_worker, item = item, None
         return item
 
-    # What policies set in the stream in mid-pass. Reading the pass again must meet it at the same row.
+    # Edits: attributes that policies set on the dataset in mid-pass. A resume must apply each at the same row.
 
     def _plain_attributes(self) -> State:
         return {name: value for name, value in vars(self._dataset).items() if type(value) in ATOMS}
@@ -235,7 +237,7 @@ class IterableStream(BatchStream):
         self._pieces = self._reader = self._ahead = self._left_by_worker = None
 
     def close(self) -> None:
-        """Leaves the dataset as it was found, for another stream."""
+        """Ends the workers, and leaves the dataset as it was built, so that another stream can read it."""
         self._stop()
         self._keeper.restore(self._keeper.as_built)
         self._plain = self._plain_attributes()

@@ -1,4 +1,4 @@
-"""Classes: that of each sample of a user's dataset, for a split or a sampler; and those of a model's outputs."""
+"""Finds each sample's class, weight or group in a user's dataset, and chooses the classes of a model's outputs."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def class_labels(dataset: Any, target_key: str | None = None) -> np.ndarray | None:
-    """None unless each sample's target is one whole number or name."""
+    """Returns each sample's class, or None unless every target is a whole number or a name. It may read them all."""
     if isinstance(dataset, Subset):
         labels = class_labels(dataset.dataset, target_key)
         return None if labels is None else labels[np.asarray(dataset.indices)]
@@ -39,7 +39,7 @@ def class_labels(dataset: Any, target_key: str | None = None) -> np.ndarray | No
 
 
 def values_by_sample(dataset: Any, name: str, setting: str) -> list[Any]:
-    """Returns what a dataset has under a name for each sample: in an attribute, a column, or a field of its samples."""
+    """Returns each sample's value of `name`: a column, an attribute or a field. Errors name the `setting`."""
     if isinstance(dataset, Subset) and not hasattr(dataset, name):
         values = values_by_sample(dataset.dataset, name, setting)
         return [values[index] for index in dataset.indices]
@@ -65,6 +65,7 @@ def values_by_sample(dataset: Any, name: str, setting: str) -> list[Any]:
 
 
 def sample_weights(dataset: Any) -> Any:
+    """Returns a dataset's `weights` attribute, also through a `Subset`, or None if it has none."""
     if isinstance(dataset, Subset) and not hasattr(dataset, "weights"):
         weights = sample_weights(dataset.dataset)
         return None if weights is None else np.asarray(weights)[np.asarray(dataset.indices)]
@@ -96,7 +97,10 @@ def _class_of(dataset: Any, index: int, keys: Sequence[Any]) -> int | str | None
 
 
 def classes_to_use(found: list[str], trained: list[str], key: Callable[[str], str] = str) -> list[str]:
-    """Those that the first weights were `trained` on, if they cover the data's: each output keeps its meaning."""
+    """Returns the classes that the initial weights were `trained` on if they cover those `found`, or else `found`.
+
+    Each output then keeps its meaning. Names are compared by their `key`.
+    """
     if set(map(key, found)) <= set(map(key, trained)):
         return trained
     if trained:

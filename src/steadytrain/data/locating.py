@@ -19,6 +19,7 @@ SPLIT_WORDS = {
 
 
 def existing(path: Path | str | None, expected: str, key: str = "data.path") -> Path:
+    """Returns the path that the setting `key` gives. Raises `UsageError` if it is unset or does not exist."""
     if path is None:
         raise UsageError(f"{key} is missing: give {expected}.")
     found = Path(path).expanduser()
@@ -29,20 +30,22 @@ def existing(path: Path | str | None, expected: str, key: str = "data.path") -> 
 
 
 def name_parts(path: Path) -> list[str]:
+    """Returns the runs of letters in a file's name, in lower case: "train" and "txt" for Train_01.txt."""
     return re.findall(r"[^\W\d_]+", path.name.lower())
 
 
 def visible_files(folder: Path) -> list[Path]:
+    """Returns the files directly in a folder, sorted, without those whose names start with a dot."""
     return sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
 
 
 def listed(names: Any) -> list[str]:
-    """A setting that takes no name, one, or a list."""
+    """Returns a setting that takes no name, one name or several as a list of strings."""
     return [] if names is None else list(map(str, names if isinstance(names, list) else [names]))
 
 
 def chosen_names(files: Mapping[str, Any] | None) -> dict[str, list[str]]:
-    """The entries of `data.files` that are set."""
+    """Returns the names that `data.files` gives, by split, and refuses an unknown split."""
     chosen = {}
     for split, names in (files or {}).items():
         if split not in SPLIT_WORDS:
@@ -55,7 +58,7 @@ def chosen_names(files: Mapping[str, Any] | None) -> dict[str, list[str]]:
 def named_outright(
     path: Path | str | None, files: Mapping[str, Any] | None, expected: str
 ) -> dict[str, list[Path]]:
-    """Each split's files, where `data.path` is the training file or `data.files` does without it. Empty for a folder."""
+    """Returns each split's files, if `data.path` or `data.files.train` is the training file; or {} for a folder."""
     chosen = chosen_names(files)
     given = None if path is None and "train" in chosen else existing(path, expected)
     if given and given.is_dir():
@@ -77,14 +80,17 @@ def named_outright(
 def candidates(
     folder: Path, accepts: Callable[[Path], bool] = bool, files: Mapping[str, Any] | None = None
 ) -> dict[str, list[Path]]:
-    """Each split that has any files. A name in `files` is a path from the folder, or a part of some files' names."""
+    """Returns the files in a folder that may belong to each split. A split without any is left out.
+
+    A name in `files` is a path from the folder, or a part of some files' names. Other splits go by `SPLIT_WORDS`.
+    """
     present, found = list(filter(accepts, visible_files(folder))), {}
     chosen = chosen_names(files)
     for split, names in chosen.items():
         found[split] = [path for name in names for path in _named(folder, name, present, accepts)]
         if not found[split]:
             raise UsageError(
-                f"data.files.{split}: {folder} has no such file. {suggest(names[0], (one.name for one in present))}"
+                f"data.files.{split}: {folder} has no such file. {suggest(names[0], (path.name for path in present))}"
             )
     taken = {path for paths in found.values() for path in paths}
     for split, words in SPLIT_WORDS.items():
@@ -110,7 +116,7 @@ def find_splits(
     files: Mapping[str, Any] | None = None,
     warn: bool = True,
 ) -> dict[str, Path]:
-    """One file for each. Train and valid must be there. `example` is a file name with {} for the split."""
+    """Returns one file for each split; train and valid must be there. `example` is a name with {} for the split."""
     if not folder.is_dir():
         raise UsageError(
             f"data.path: {folder} must be a folder with files such as {example.format('train')}."
@@ -130,6 +136,7 @@ def find_splits(
 
 
 def file_checksums(files: Mapping[str, Path]) -> dict[str, str]:
+    """Returns the SHA-256 of each file, under the same keys. An unreadable file is a `UsageError`."""
     try:
         return {name: sha256(path) for name, path in files.items()}
     except OSError as error:

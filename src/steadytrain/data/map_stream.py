@@ -68,7 +68,7 @@ class Fetcher(Dataset[Batch]):
 
 
 class _Cuts(Sequence[Entry]):
-    """A pass's batches, cut from its order only when they are asked for."""
+    """A pass's batches, sliced from its order only when they are asked for."""
 
     def __init__(self, pass_index: int, order: np.ndarray, size: int, length: int) -> None:
         self._pass, self._order, self._size, self._length = pass_index, order, size, length
@@ -81,7 +81,7 @@ class _Cuts(Sequence[Entry]):
 
 
 class MapStream(IndexedStream):
-    """Batches of any map-style dataset."""
+    """Batches of any map-style dataset, read in this process or by a `DataLoader`'s workers."""
 
     def __init__(self, fetcher: Fetcher, order: Order, size: int, drop_last: bool, workers: int) -> None:
         super().__init__()
@@ -121,9 +121,12 @@ class MapStream(IndexedStream):
         return next(self._loaded)
 
     def _has_dataset_changed(self) -> bool:
-        """The workers' copies know nothing of what a policy has done since. Contents are compared once a pass."""
+        """Returns whether a policy has changed the dataset since the workers copied it.
+
+        Objects' attributes are compared at every batch, and the contents of containers only once a pass.
+        """
         holders = self._given.holders.values()
-        return any(one.changed() for one in holders if self._index == 0 or isinstance(one, Object))
+        return any(holder.changed() for holder in holders if self._index == 0 or isinstance(holder, Object))
 
     def _entries_from(self, first_pass: int, first_index: int) -> Iterator[Entry]:
         for pass_index in count(first_pass):
@@ -142,6 +145,7 @@ class MapStream(IndexedStream):
 
 
 def start_worker(trainer_pid: int, worker: int) -> None:
+    """Sets up a loader's worker to end with the trainer, and to ignore the signals that the trainer handles."""
     end_with(trainer_pid)  # torch's own watch would leave it waiting to hand over a batch
     # Terminals and schedulers signal the whole process group, and the step in hand needs its batch.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):

@@ -21,18 +21,18 @@ from steadytrain.data.plain_samples import (
 from steadytrain.data.stream_reader import Keeper, first_rows
 from steadytrain.data.streams import generator, time_limit
 
-_HARMLESS = 0.1  # public corpora share a few rows among their splits
+_HARMLESS = 0.1  # an overlap that is tolerated, since public corpora share a few rows among their splits
 _ROWS_OF_A_STREAM = 4000
 _NUMBERS, _MOST_SMALL_SAMPLES = 256, 50_000
 _GLANCE_SECONDS = 0.1
 
 
 class Sampled(NamedTuple):
-    """Some of a dataset's samples."""
+    """The keys and a few numbers of some of a dataset's samples, for comparing it with another dataset."""
 
     keys: np.ndarray
-    numbers: Sequence[np.ndarray]  # a few of each one's
-    size: int  # of the whole
+    numbers: Sequence[np.ndarray]  # a few from each sample's inputs
+    size: int  # of the whole dataset; for a stream, the rows that were read
 
 
 def _noted(sample: Any) -> tuple[int, np.ndarray]:
@@ -44,7 +44,11 @@ def _sampled(notes: Sequence[tuple[int, np.ndarray]], size: int) -> Sampled:
 
 
 def sampled(dataset: Any, name: str, largest: int) -> Sampled:
-    """Reads so many that two cuts of a table with the `largest` number of rows would have about a hundred in common."""
+    """Reads a random subset of a dataset, or the first rows of a stream.
+
+    The subset is so large that two of them, from a table of `largest` rows, would have about a hundred rows in
+    common.
+    """
     if isinstance(dataset, IterableDataset):
         return _sampled(notes := first_rows(Keeper(dataset), _ROWS_OF_A_STREAM, _noted, name), len(notes))
     ((_, first),) = plain_samples_of(dataset, [0], name)
@@ -55,7 +59,7 @@ def sampled(dataset: Any, name: str, largest: int) -> Sampled:
 
 
 def glanced_at(dataset: Any, name: str) -> Sampled | None:
-    """Returns all of its samples, if they can be read in a moment."""
+    """Reads all of a dataset's samples if that takes only a moment, and otherwise returns None."""
     if isinstance(dataset, IterableDataset) or len(dataset) > _MOST_SMALL_SAMPLES:
         return None
     notes, has_time = [], time_limit(10 * _GLANCE_SECONDS)
@@ -68,9 +72,9 @@ def glanced_at(dataset: Any, name: str) -> Sampled | None:
 
 
 def shared_part(held_out: Sampled, train: Sampled) -> float:
-    """Returns the share of the held-out samples that are in the whole training set, judged by what was read of it."""
+    """Estimates, from the samples that were read, the share of held-out samples that are in the training set."""
     keys, counts = np.unique(train.keys, return_counts=True)
-    # One that was met twice is common, and stands for no others that were missed.
+    # Only matches of keys met once are scaled up to the whole set. A key met twice is common, and implies no others.
     rare, common = (np.isin(held_out.keys, keys[is_so]).sum() for is_so in (counts == 1, counts > 1))
     copies = common + rare * (train.size / len(train.keys) if rare > 2 else 1)
     return min(1.0, max(float(copies) / max(1, len(held_out.keys)), _near_copies(held_out, train)))
@@ -95,7 +99,7 @@ def _near_copies(held_out: Sampled, train: Sampled) -> float:
 
 
 def is_leak(share: float, held_out: Sampled, train: Any, size: int) -> bool:
-    """Whether more is shared than a few rows, and than chance gives where there are few possible samples."""
+    """Returns whether an overlap of `share` is more than a few rows, and more than chance would give."""
     if share <= _HARMLESS or share * held_out.size < 3:
         return False
     if isinstance(train, IterableDataset):

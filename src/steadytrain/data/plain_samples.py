@@ -19,26 +19,28 @@ from steadytrain.state.holders import Generator, bytes_of
 from steadytrain.state.snapshot import preserved
 from steadytrain.tensors import is_dense
 
-_TRIED, _SEEDS = 16, 5
+_TRIED, _SEEDS = 16, 5  # how many samples, and how many seeds, show whether a dataset is random
 _FEW_NUMBERS = 32  # a sample with more does not repeat by chance
 _BYTES_AT_ONCE = 2**24
 
 
 def is_plain_tensors(dataset: Any) -> bool:
+    """Returns whether a dataset reads samples as `TensorDataset` does, so that its `tensors` can be used directly."""
     return getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
 
 
 def spread(size: int, count: int) -> range:
-    """Returns about so many indices, from all over a dataset."""
+    """Returns up to `count` evenly spaced indices into a dataset of `size` samples."""
     return range(0, size, -(-size // count))
 
 
 def plain_samples_of(
     dataset: Any, indices: Sequence[int], split: str
 ) -> abc.Generator[tuple[int, Any], None, None]:
-    """All draw the same random numbers, so that one augmentation makes the same of equal samples.
+    """Yields each index with its sample. All get the same seed, so that equal samples are augmented alike.
 
-    A dataset that makes its samples up from those numbers would repeat itself, and so draws its own.
+    A dataset that generates its samples from random numbers would then repeat itself, so it gets a seed for each
+    index.
     """
     draws, first = is_random(dataset, split), indices[:_TRIED]
     with _borrowed(dataset) as generators:
@@ -51,7 +53,10 @@ def plain_samples_of(
 
 
 def is_random(dataset: Any, split: str) -> bool:
-    """Tries several samples with several seeds, since an augmentation may often leave one as it is."""
+    """Returns whether a dataset's samples depend on the seed.
+
+    Several samples and seeds are tried, since an augmentation may often leave a sample as it is.
+    """
     if is_plain_tensors(dataset):
         return False
     indices = spread(len(dataset), _TRIED)
@@ -68,6 +73,7 @@ def is_random(dataset: Any, split: str) -> bool:
 
 
 def keys_of_a_few(dataset: Any, split: str) -> list[int]:
+    """Returns the keys of up to eight evenly spaced samples, by which a dataset can be recognised cheaply."""
     with _borrowed(dataset) as generators:
         return [
             key_of_inputs(_read(dataset, index, split, 0, generators)) for index in spread(len(dataset), 8)
@@ -75,7 +81,7 @@ def keys_of_a_few(dataset: Any, split: str) -> list[int]:
 
 
 def seconds_to_read(dataset: Any, split: str) -> float:
-    """Returns the time that a sample and its key take at best."""
+    """Returns the time to read a sample and compute its key, as the best of a few tries."""
     times = []
     with _borrowed(dataset):
         for index in spread(len(dataset), 3):
@@ -87,7 +93,7 @@ def seconds_to_read(dataset: Any, split: str) -> float:
 
 @contextmanager
 def _borrowed(dataset: Any) -> Iterator[list[Generator]]:
-    """Yields the generators that it keeps for itself."""
+    """Yields the dataset's own random generators, and afterwards restores the dataset and the global generators."""
     with generators_preserved(), preserved({"data.": dataset}) as found:
         yield found.generators()
 
@@ -105,7 +111,10 @@ def _read(dataset: Any, index: int, split: str, seed: int | None, generators: li
 
 
 def inputs_of(sample: Any) -> list[Any]:
-    """Returns the fields in which copies of a sample agree. Beside an array or a text, a number may be a label or an index."""
+    """Returns the fields of a sample in which its copies agree.
+
+    A single number beside an array or a text is left out, since it may be a label or an index.
+    """
     if isinstance(sample, Mapping):
         fields = [sample[name] for name in sorted(sample, key=str)]
     else:
@@ -126,6 +135,7 @@ def _is_array(field: Any) -> bool:
 
 
 def key_of_inputs(sample: Any) -> int:
+    """Returns the key of a sample's `inputs_of`, which is the same for its copies."""
     parts = (
         bytes_of(field).tobytes() if _is_array(field) else content_key(field).to_bytes(8)
         for field in inputs_of(sample)
@@ -134,7 +144,7 @@ def key_of_inputs(sample: Any) -> int:
 
 
 def numbers_in(sample: Any, limit: int) -> np.ndarray:
-    """Returns up to so many of the numbers in its inputs, from all over its largest array."""
+    """Returns up to `limit` evenly spaced numbers from the largest array among a sample's inputs, as float32."""
     largest = max(filter(_is_array, inputs_of(sample)), key=lambda field: field.nbytes, default=np.zeros(0))
     values = largest.reshape(-1)[:: math.prod(largest.shape) // limit + 1]
     return (
@@ -145,7 +155,7 @@ def numbers_in(sample: Any, limit: int) -> np.ndarray:
 
 
 def keys_of_samples(dataset: Any, indices: Sequence[int], split: str) -> Iterator[int]:
-    """Yields `key_of_inputs` for each."""
+    """Yields `key_of_inputs` for each index. Plain tensors are hashed in bulk, which must give the same keys."""
     if not (is_plain_tensors(dataset) and all(map(is_dense, dataset.tensors))):
         yield from (key_of_inputs(sample) for _, sample in plain_samples_of(dataset, indices, split))
         return
@@ -154,14 +164,14 @@ def keys_of_samples(dataset: Any, indices: Sequence[int], split: str) -> Iterato
     tensors = [tensor for tensor, field in zip(dataset.tensors, first, strict=True) if id(field) in used]
     step = _BYTES_AT_ONCE // (1 + sum(tensor[0].nbytes for tensor in tensors)) + 1
     for start in range(0, len(indices), step):
-        some = np.array(indices[start : start + step])
+        block = np.array(indices[start : start + step])
         yield from map(
-            key_of_bytes, np.hstack([bytes_of(tensor[some]).reshape(len(some), -1) for tensor in tensors])
+            key_of_bytes, np.hstack([bytes_of(tensor[block]).reshape(len(block), -1) for tensor in tensors])
         )
 
 
 def chance_of_a_copy(samples: Iterable[Any], among: int) -> float:
-    """As for a table's rows, with each of a sample's numbers as a column."""
+    """Returns `row_keys.chance_of_a_copy` for samples, with each number of their inputs as a column."""
     rows = []
     for sample in samples:
         row: list[Any] = []

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class Unlabelled(NamedTuple):
-    """A batch to predict."""
+    """A batch of new samples, without targets, for `steadytrain predict`."""
 
     inputs: Any  # a tensor, or a dict of the model's keyword arguments
     cells: dict[str, list[str]]  # by column: what the output repeats of each sample
@@ -21,7 +21,7 @@ class Intake(NamedTuple):
     module: nn.Module  # from `raw` to the model's input
     name: str  # of `raw`, in an ONNX file
     raw: Tensor
-    free_axes: int  # so many of its first axes may have any size
+    free_axes: int  # how many of the leading axes of `raw` may have any size
     inputs: Tensor  # what `predict` gives the model for the same samples
     about: dict[str, Any]  # what a program must know to use the export
     # ONNX has strings, which torch lacks. There `text` is the input, and this gives the graph that turns it into `raw`.
@@ -34,9 +34,10 @@ class Predictable(Protocol):
     """Data that can prepare new samples as it prepared those of the run."""
 
     def would_read(self, path: Path) -> bool:
-        """Whether a new file there would change what is found in the data's folder."""
+        """Returns whether a new file at this path would change what is found in the data's folder."""
 
     def unlabelled(self, path: Path, flags: Mapping[str, Any]) -> Iterator[Unlabelled]:
-        """In the order of the input, and without holding all of it. `flags` are those that say how to read it."""
+        """Yields batches of the samples at `path`, in order, without holding all. `flags` say how to read them."""
 
-    def intake(self) -> Intake: ...
+    def intake(self) -> Intake:
+        """Returns the preprocessing that an export puts in front of the model."""

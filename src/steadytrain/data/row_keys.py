@@ -13,6 +13,7 @@ from steadytrain.state.digests import digest
 
 
 def key_of_bytes(content: Any) -> int:
+    """Returns the first 64 bits of the content's SHA-256. Saved cuts hold such keys, so this must not change."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
@@ -28,7 +29,7 @@ def content_key(value: Any) -> int:
 
 
 class _ByContent(pickle.Pickler):
-    """A tensor would be pickled with all of the storage that it views."""
+    """Pickles tensors and arrays by their values. Plain pickling would include all the storage that they view."""
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -47,19 +48,19 @@ def keys_of(values: Iterable[Any]) -> np.ndarray:
 
 
 def mixed(keys: np.ndarray, other: np.ndarray | int) -> np.ndarray:
-    """Returns keys that depend on both, and are spread evenly."""
+    """Returns new, evenly spread keys that depend on both `keys` and `other`, such as a seed."""
     return _scrambled(keys ^ _scrambled(np.atleast_1d(other).astype(np.uint64) + np.uint64(1)))
 
 
 def _scrambled(keys: np.ndarray) -> np.ndarray:
-    """The constants are those of SplitMix64."""
+    """Applies the finaliser of SplitMix64."""
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
     return keys ^ (keys >> np.uint64(31))
 
 
 def told_apart(keys: np.ndarray) -> np.ndarray:
-    """Returns other keys for the second copy of a row, the third, and so on."""
+    """Returns the keys made distinct: the first copy of each stays, and later copies get keys of their own."""
     order = np.argsort(keys, kind="stable")
     earlier_copies = np.empty(len(keys), np.int64)
     earlier_copies[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
@@ -67,7 +68,7 @@ def told_apart(keys: np.ndarray) -> np.ndarray:
 
 
 def chance_of_a_copy(columns: Iterable[np.ndarray], among: int) -> float:
-    """Returns how likely a new row is to equal one of so many, merely because each column has few values."""
+    """Returns how likely a new row is to equal one of `among` rows, merely because each column has few values."""
     agreement = 1.0
     for column in columns:
         counts = np.unique(column, return_counts=True)[1]

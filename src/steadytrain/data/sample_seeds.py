@@ -28,11 +28,14 @@ class SampleSeeds:
 
     def __init__(self) -> None:
         self._used: set[str] = set()
-        self._marks: dict[str, Any] = {}  # of the others, as the dataset was given them
+        self._marks: dict[str, Any] = {}  # where the unused generators stood, to see whether they move
         self._is_first = True
 
     def read(self, batch: Callable[[Seed | None], Result]) -> Result:
-        """`batch` calls what it is given, if anything, before each sample. The generators end as they began."""
+        """Returns `batch(seed)`, and leaves the global generators as they were. `batch` may be called again.
+
+        Unless `seed` is None, `batch` must call it with each sample's seed before it reads that sample.
+        """
         if self._is_first:  # so a dataset that draws for most samples never has one read twice
             self._is_first = False
             return self._watch(batch, self._seed_all, restored=HOST_GENERATORS)
@@ -41,7 +44,7 @@ class SampleSeeds:
             try:
                 result = self._watch(batch, self._seed_used if seeded else None, restored=self._used)
             except Exception:
-                if len(self._used) == seeded:  # or else the wrong numbers may have caused it
+                if len(self._used) == seeded:  # otherwise unseeded numbers may have caused the error
                     raise
             else:
                 if len(self._used) == seeded:
@@ -51,7 +54,7 @@ class SampleSeeds:
     def _watch(
         self, batch: Callable[[Seed | None], Result], seed: Seed | None, restored: Collection[str]
     ) -> Result:
-        """Adds to `_used` each generator that the batch uses."""
+        """Reads the batch, and adds each generator that it uses to `_used`."""
         saved, originals, self._marks = {}, [], {}
         for name, generator in HOST_GENERATORS.items():
             saved[name] = generator.save()
@@ -86,7 +89,7 @@ class SampleSeeds:
 
 
 class _Watched:
-    """Stands in for one of `_WAYS_IN` while a batch is read."""
+    """Stands in for one of `_WAYS_IN` while a batch is read, and notes any use of it."""
 
     def __init__(self, original: Any, name: str, used: set[str]) -> None:
         self._original, self._name, self._used = original, name, used

@@ -23,7 +23,10 @@ Folds = Annotated[int, Rule(lambda value: value >= 2, "at least 2")]
 
 @dataclass(kw_only=True)
 class Splitting:
-    """The settings that datasets, tables and image folders share. docs/data.md explains them."""
+    """The settings and logic for holding rows out and sampling, shared by datasets, tables and image folders.
+
+    docs/data.md explains the settings.
+    """
 
     valid_fraction: Fraction | None = None
     folds: Folds | None = None
@@ -39,13 +42,15 @@ class Splitting:
 
     @property
     def is_new_run(self) -> bool:
-        """A run that has begun goes on as it began, so what would refuse a new one is not asked again."""
+        """Whether the run is new, not resumed. A resumed run skips the checks that could refuse a new one."""
         return not (self.earlier and self.earlier.is_own)
 
     def checksums(self) -> dict[str, str]:
+        """Returns each split's checksum. That of "train" shows whether an earlier run had the same data."""
         raise NotImplementedError
 
     def save(self, folder: Path) -> None:
+        """Writes the record of the cut, if there is one, into the run's data folder."""
         if self._record:
             self._record.save(folder)
 
@@ -138,7 +143,7 @@ class Splitting:
         seed: int,
         shuffle: bool = True,
     ) -> Order:
-        """Of `rows` among `size` samples, or of all. `labels` and `weights` are of all."""
+        """Returns the training order of `rows`, or of all. `labels` and `weights` cover all `size` samples."""
         if self.sampler is None:
             return Order(size, rows, seed if shuffle else None)
         if not shuffle:
@@ -175,7 +180,10 @@ def _checked(weights: Any, size: int, chosen: Any) -> np.ndarray:
 
 
 def times_of_texts(texts: Sequence[str], place: Callable[[int], str]) -> np.ndarray:
-    """Returns each one's rank in time. That is certain only for a single number, or a date with its year first."""
+    """Returns each text's rank in time. Only a single number, or a date with its year first, has a certain order.
+
+    Any other text is a `UsageError`, in which `place` describes its index.
+    """
     numbers = {text: tuple(map(int, re.findall("[0-9]{1,30}", text))) for text in set(texts)}
     for at, text in enumerate(texts):
         is_year_first = re.fullmatch(r"[0-9]{4,}([-/._: TQWZ+]+[0-9]+)*Z?", text)

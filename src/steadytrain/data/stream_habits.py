@@ -1,4 +1,4 @@
-"""Finds out what a stream does by itself, by reading its first rows. Nothing is taken on trust."""
+"""Finds out how an `IterableDataset` shards, shuffles and resumes by itself, by reading its first rows."""
 
 import logging
 from collections import Counter
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _FEW, _COMPARED = 8, 128  # rows
 _AUDITED_ROWS, _AUDIT_SECONDS = 4096, 0.3
-_ROWS_BETWEEN_STATES = 61  # a prime, so that few of them lie where a shard or a buffer ends
+_ROWS_BETWEEN_STATES = 61  # a prime, so that few states are taken where a shard or a buffer ends
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,16 @@ class Habits:
     fills_processes: bool = False  # if each process acts as some of the workers, none goes without
     is_cut_by_position: bool = False  # it must not be told of workers, since that would move the cut
     takes_epoch: bool = True  # `set_epoch` changes only the order of its rows
-    some_row: Any = None  # for a process that has run out to go through the motions with
+    some_row: Any = None  # from which a process that has run out makes its filler batches
 
 
 def find_habits(
     keeper: Keeper, split: str, workers: int, processes: Processes, may_refuse: bool, splits: Iterable[Any]
 ) -> Habits:
-    """Every process must call this. `splits` are all of the run's datasets."""
+    """Returns how a stream shares out its rows. Every process must call this, since they compare their rows.
+
+    `splits` are all of the run's datasets. With `may_refuse`, a training stream that is not repeatable is an error.
+    """
     # Hugging Face's `take` and `skip` cut a stream by position. Each worker would make that cut in its own shards, and
     # after a shuffle, each epoch in its own order; so held-out rows would come to be trained on.
     stages = _stages(keeper.dataset)
@@ -70,7 +73,7 @@ def find_habits(
         return Habits(by_worker, is_cut_by_position=is_cut, takes_epoch=takes_epoch)
     by_process = _is_cut_by_process(processes.gather(own), split)
     has_rows = False
-    with suppress(Exception):  # it may know of no more workers than data.num_workers
+    with suppress(Exception):  # the stream may reject more workers than data.num_workers
         has_rows = by_worker and bool(keys(1, Part(processes.rank, processes.count * max(1, workers))))
     with processes.failing_together():
         rows = first_rows(keeper, 1, lambda row: row, split, Part() if by_worker else usual)
@@ -105,7 +108,7 @@ def _check_repeatable(dataset: Any, first: Sequence[int], second: Sequence[int])
 
 
 def _members(dataset: Any) -> list[Any]:
-    """Returns a stream of each kind in a chain, since they may differ in their habits; or else the stream itself."""
+    """Returns the streams in a chain, whose habits may differ (of many, one of each class); or the stream itself."""
     if not isinstance(dataset, ChainDataset):
         return [dataset]
     found = [member for part in dataset.datasets for member in _members(part)]
@@ -117,8 +120,8 @@ def _first_keys(keeper: Keeper, split: str, limit: int, part: Part | None) -> Se
 
 
 def _is_cut_by_worker(keys: Callable[[int, Part], Sequence[int]]) -> bool:
-    """In doubt it is not, since one worker that reads everything loses only time."""
-    with suppress(Exception):  # which a real reading reports
+    """Returns whether two workers get different rows. In doubt it says no, since a lone worker loses only time."""
+    with suppress(Exception):  # the real reading will report the error
         if keys(_FEW, Part(0, 2)) != keys(_FEW, Part(1, 2)):
             first, second = (keys(_COMPARED, Part(number, 2)) for number in (0, 1))
             return _in_common(first, second) <= 0.02 * min(len(first), len(second))
@@ -126,7 +129,7 @@ def _is_cut_by_worker(keys: Callable[[int, Part], Sequence[int]]) -> bool:
 
 
 def _is_cut_by_process(everyone: Sequence[Sequence[Sequence[int]]], split: str) -> bool:
-    """`everyone` has each process's first keys of each member."""
+    """Returns whether the processes get different rows. `everyone` has each process's first keys of each member."""
     if all(theirs == everyone[0] for theirs in everyone):
         return False
     for readings in zip(*everyone, strict=False):
@@ -143,15 +146,15 @@ def _is_cut_by_process(everyone: Sequence[Sequence[Sequence[int]]], split: str) 
 
 
 def _in_common(keys: Sequence[int], others: Sequence[int]) -> int:
-    """A row that comes twice in one reading, such as a blank line, is no sign that the two have read the same."""
+    """Counts the keys that occur once in both readings. A repeated row, such as a blank line, shows no overlap."""
     once, once_there = (
-        {key for key, count in Counter(some).items() if count == 1} for some in (keys, others)
+        {key for key, count in Counter(reading).items() if count == 1} for reading in (keys, others)
     )
     return len(once & once_there)
 
 
 def has_sound_state(keeper: Keeper, part: Part | None) -> bool:
-    """Returns whether the stream's own state, taken at several places, leads on to the very rows that came after it."""
+    """Returns whether the stream's own `state_dict`, taken at several places, leads to the rows that followed."""
     keys, states, has_time = list[int](), {}, time_limit(_AUDIT_SECONDS)
     with suppress(Exception):
         with trying(keeper, "train", part) as reader:

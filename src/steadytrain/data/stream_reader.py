@@ -28,19 +28,19 @@ log = logging.getLogger(__name__)
 _END = object()
 _ROWS_BETWEEN_MARKS = 256
 _ROWS_OF_A_SEED = 8
-_ROWS_WORTH_A_WORD = 10_000
+_ROWS_WORTH_A_WORD = 10_000  # reading more than these again is logged
 _BLOCK_BYTES = 2**26  # large samples are shuffled among fewer
 
 
 class Part(NamedTuple):
-    """What `get_worker_info` tells a stream: it is this one of so many workers."""
+    """A worker's part of a stream, as `get_worker_info` describes it: worker `number` out of `of`."""
 
     number: int = 0
     of: int = 1
 
 
 class Row(NamedTuple):
-    """A sample, as a `Reader` gives it."""
+    """A sample with its place in the stream, and the mark from which a resume can find it again."""
 
     place: int  # in the stream's own order
     sample: Any
@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 
 class Keeper:
-    """Notes how a stream stands between two passes, and puts it back so."""
+    """Captures and restores the state of an `IterableDataset` between passes. `as_built` is its first state."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -59,12 +59,14 @@ class Keeper:
         return Attributes({"data.": self.dataset}, is_strict=False)
 
     def capture(self) -> State:
+        """Returns a copy of the dataset's own `state_dict`, if it has one, and of its changed attributes."""
         own = None
         with suppress(AttributeError):  # it has no state_dict, or has a state only once it is read
             own = copy.deepcopy(self.dataset.state_dict())
         return {"dataset": own, "attributes": copied(self._attributes.state_dict())}
 
     def restore(self, saved: State) -> None:
+        """Puts the dataset back into a state that `capture` returned."""
         self._attributes.load_state_dict(copied(saved.get("attributes", {})))
         self._load_own_state(saved)
 
@@ -85,6 +87,7 @@ class Keeper:
 
 
 def set_epoch(dataset: Any, epoch: int) -> None:
+    """Calls `set_epoch` on a dataset that has it, or on each member of a `ChainDataset`."""
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)
     elif isinstance(dataset, ChainDataset):
@@ -94,10 +97,11 @@ def set_epoch(dataset: Any, epoch: int) -> None:
 
 @dataclass
 class Reader:
-    """Each row's random numbers follow from its place, so that reading again gives the same rows.
+    """Reads a pass of a stream. Each row's random numbers follow from its place, so a second reading is the same.
 
-    Rows are read and shuffled in blocks. A block's mark has its place, the stream's own state there, and the keys of two
-    of its rows, by which a resume sees whether that state has really led back to it.
+    Rows are read and shuffled in blocks. A mark, taken at the start of some blocks, has the place, the stream's own
+    state there, and the keys of two rows, by which a resume sees whether that state has really led back. Marks are
+    saved in checkpoints.
     """
 
     dataset: Any
@@ -105,16 +109,16 @@ class Reader:
     seed: int = 0
     pass_index: int = 0
     salt: tuple[int, ...] = ()  # gives each worker other random numbers
-    # All rows draw the same numbers, so that one augmentation makes the same of equal rows.
+    # If set, all rows draw the same random numbers, so that equal rows are augmented alike.
     same_noise: bool = False
     block: int = 1
     shuffles: bool = False
     seeks: bool = False  # the stream's own state has been found sound
-    edits: dict[int, State] = field(default_factory=dict)  # to its attributes, before that row
+    edits: dict[int, State] = field(default_factory=dict)  # dataset attributes to set before each such row
     read: int = 0  # rows so far
 
     def open(self, place: int = 0, state: State | None = None) -> None:
-        """Begins at that place, to which the `state` leads."""
+        """Starts iterating over the dataset. To start at a later `place`, give the `state` that was taken there."""
         seed_host(derive_seed(self.seed, self.pass_index))
         if state is not None and hasattr(self.dataset, "load_state_dict"):
             self.dataset.load_state_dict(copy.deepcopy(state))
@@ -125,10 +129,11 @@ class Reader:
             vars(self.dataset).update(self.edits[earlier])
 
     def close(self) -> None:
+        """Drops the dataset's iterator, so that it releases what it has open."""
         self._rows = iter(())
 
     def own_state(self) -> State | None:
-        """As in torchdata, it may be the stream's or its iterator's."""
+        """Returns a copy of the `state_dict` of the dataset or, as in torchdata, of its iterator; or None."""
         owner: Any = self.dataset if hasattr(self.dataset, "load_state_dict") else self._rows
         return copy.deepcopy(owner.state_dict()) if hasattr(owner, "state_dict") else None
 
@@ -138,11 +143,11 @@ class Reader:
         return math.gcd(self.block, _ROWS_OF_A_SEED) if self.shuffles else 1
 
     def samples(self) -> Iterator[Any]:
-        """Yields those that follow, in the stream's order."""
+        """Yields the remaining samples, in the stream's own order. `open` must come first."""
         stride = self._stride
-        while some := list(takewhile(lambda sample: sample is not _END, map(self._next, range(stride)))):
-            yield from some
-            if len(some) < stride:
+        while samples := list(takewhile(lambda sample: sample is not _END, map(self._next, range(stride)))):
+            yield from samples
+            if len(samples) < stride:
                 return
 
     def _next(self, place_in_stride: int) -> Any:
@@ -162,7 +167,11 @@ class Reader:
         return sample
 
     def rows_after(self, taken: int, mark: State | None) -> Iterator[Row]:
-        """Yields the rows that follow once so many have been `taken`, of which the last had that mark."""
+        """Opens the stream, and returns the rows after the first `taken`, of which the last had this `mark`.
+
+        It seeks to the mark's state if that leads to the right rows, and otherwise reads the pass again from its
+        start.
+        """
         if mark and mark["state"] is not None:
             keeper = Keeper(self.dataset)
             self.open(mark["row"], mark["state"])
@@ -191,7 +200,7 @@ class Reader:
         )
 
     def _rows_in_blocks(self, state: State | None) -> Iterator[Row]:
-        """`state` is the stream's own, where it stands."""
+        """Yields the remaining rows, block by block. `state` is the stream's own state at its present place."""
         samples, block, start = self.samples(), list[Any](), self.read
         mark: State = {"row": -_ROWS_BETWEEN_MARKS}
         while block := block or list(islice(samples, 1)):
@@ -218,7 +227,7 @@ class Reader:
             block, start = following, start + len(block)
 
     def _length(self, first: Any) -> int:
-        """Returns that of the block which begins with this sample."""
+        """Returns the length of the block that begins with this sample."""
         if not self.shuffles:
             return self.block
         return (
@@ -229,7 +238,7 @@ class Reader:
 
 @contextmanager
 def closing_at_once() -> Iterator[None]:
-    """Hugging Face waits 5 s whenever a shuffled Parquet stream is closed, in case Python is about to exit. Here it is not."""
+    """Turns off the 5 s that Hugging Face waits on closing a shuffled Parquet stream, in case Python is exiting."""
     settings, name = (
         getattr(sys.modules.get("datasets.config"), "__dict__", {}),
         "SLEEP_TIME_ON_THREADS_SHUTDOWN",
@@ -243,7 +252,7 @@ def closing_at_once() -> Iterator[None]:
 
 @contextmanager
 def trying(keeper: Keeper, split: str, part: Part | None = None) -> Iterator[Reader]:
-    """Yields a reader for a first pass, as by that worker. It leaves no trace, and nothing in the log."""
+    """Yields a reader for a trial of the first pass, as the worker `part`. It leaves no trace, even in the log."""
     found, silenced = keeper.capture(), logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -264,7 +273,7 @@ def first_rows(
     part: Part | None = None,
     same_noise: bool = False,
 ) -> Sequence[Any]:
-    """Returns the `form` of each."""
+    """Returns `form(sample)` for the first `limit` samples of a stream, and leaves the stream as it was."""
     with trying(keeper, split, part) as reader:
         reader.same_noise = same_noise
         reader.open()

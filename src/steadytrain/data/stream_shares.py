@@ -39,13 +39,13 @@ class Piece:
 
     batch: Batch
     part: int
-    taken: int  # of that part's rows, with these
+    taken: int  # how many of that part's rows are used, including this batch's
     mark: State
 
 
 @dataclass
 class Share:
-    """One part's batches from some row on. It runs in a worker, or in the training process."""
+    """The batches of one part of a stream, after its first `taken` rows. It runs in a worker or the trainer."""
 
     reader: Reader
     part: Part
@@ -53,14 +53,14 @@ class Share:
     mark: State | None
     batching: Batching
     size: int  # the rows that are read for a batch
-    shard: Shard  # whose share of those is kept
-    numbering: Shard  # makes a row's index from its place, apart from all other readers' rows
+    shard: Shard  # which share of those rows this process keeps
+    numbering: Shard  # turns a row's place into an index that no other reader's row has
 
     def __iter__(self) -> Iterator[Piece]:
         rows, taken = self.reader.rows_after(self.taken, self.mark), self.taken
-        while len(some := list(islice(rows, self.size))) >= (self.size if self.batching.drop_last else 1):
-            taken += len(some)
-            own, filler = share(some, self.shard)
+        while len(chunk := list(islice(rows, self.size))) >= (self.size if self.batching.drop_last else 1):
+            taken += len(chunk)
+            own, filler = share(chunk, self.shard)
             indices = [row.place * self.numbering.processes + self.numbering.rank for row in own]
             reader = self.reader
             seed_host(derive_seed(reader.seed, reader.pass_index, "collate", taken, *reader.salt))
@@ -69,8 +69,8 @@ class Share:
             except Exception as error:
                 note_place(error, reader.split, f"collating samples {indices}")
                 raise
-            batch = Batch(data, indices, filler=filler, short=len(some) < self.size)
-            yield Piece(batch, self.part.number, taken, some[-1].mark)
+            batch = Batch(data, indices, filler=filler, short=len(chunk) < self.size)
+            yield Piece(batch, self.part.number, taken, chunk[-1].mark)
 
 
 class _InWorkers(IterableDataset[Any]):
@@ -80,7 +80,7 @@ class _InWorkers(IterableDataset[Any]):
         self._shares, self._tells_of_workers = shares, tells_of_workers
 
     def __iter__(self) -> Iterator[Any]:
-        """A worker that reads all of the stream ends by telling what that has changed in it."""
+        """Yields this worker's pieces. A worker that reads the whole stream ends with the state that it left."""
         own = self._shares[get_worker_info().id]  # type: ignore[union-attr]
         reader = own.reader
         keeper = Keeper(reader.dataset) if own.part.of == 1 else None
@@ -99,7 +99,7 @@ def _as_it_is(item: Any) -> Any:
 
 
 def in_workers(shares: list[Share], tells_of_workers: bool) -> Iterator[Piece | State]:
-    """Starts a worker for each share. They give their pieces in turn, passing over those that have run out."""
+    """Starts a worker for each share, and returns their pieces in turn. A lone part ends with the stream's state."""
     loader = DataLoader(
         _InWorkers(shares, tells_of_workers),
         batch_size=None,

@@ -12,9 +12,12 @@ from steadytrain.contracts import Batch, BatchStream, Shard, State
 from steadytrain.contracts.settings import check_name
 from steadytrain.hardware.randomness import derive_seed
 
+# Held-out samples get a fixed shuffle: files are often sorted by class, and a validation may read only the first.
+HELD_OUT_SEED = 0
+
 
 def share(items: Any, shard: Shard) -> tuple[Any, bool]:
-    """This process's run of a global batch's items, and whether that is only a filler."""
+    """Returns this process's slice of a global batch, and whether it is a filler because the slice would be empty."""
     if shard.processes == 1:
         return items, False
     start, stop = (-(-len(items) * rank // shard.processes) for rank in (shard.rank, shard.rank + 1))
@@ -22,29 +25,29 @@ def share(items: Any, shard: Shard) -> tuple[Any, bool]:
 
 
 def note_place(error: Exception, split: str, place: str) -> None:
-    """A note, so that callers can still catch their own error by its class."""
+    """Adds the split and the sample to an error as a note, so that callers can still catch it by its class."""
     error.add_note(f"in data.{split.replace('valid_', 'valid_sets.', 1)}, at {place}")
 
 
 def further_splits(valid_sets: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The entries of `data.valid_sets`, by the names of their splits."""
+    """Returns the entries of `data.valid_sets` that are set, each under its split's name, "valid_NAME"."""
     for name in valid_sets or ():
         check_name("data.valid_sets", name)
-    return {f"valid_{name}": one for name, one in (valid_sets or {}).items() if one is not None}
+    return {f"valid_{name}": source for name, source in (valid_sets or {}).items() if source is not None}
 
 
 def time_limit(seconds: float) -> Callable[[], bool]:
-    """Returns a function that says whether time is left. Waiting counts a tenth, so that a busy machine cuts no work short."""
+    """Returns a function that says whether this thread has CPU time left of `seconds`.
+
+    The wall clock's limit is ten times as long, so that a busy machine does not cut work short.
+    """
     worked, began = time.thread_time(), time.monotonic()
     return lambda: time.thread_time() - worked < seconds and time.monotonic() - began < 10 * seconds
 
 
 def generator(*address: int | str) -> np.random.Generator:
+    """Returns a NumPy generator whose seed follows from the arguments alone, such as (seed, "order", pass)."""
     return np.random.default_rng(derive_seed(*address))
-
-
-# Held-out samples are mixed, always alike: files are often sorted by class, and a validation may read only the first.
-HELD_OUT_SEED = 0
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,11 @@ class Order:
         return self.size if self.rows is None else len(self.rows)
 
     def batch_count(self, batch_size: int, drop_last: bool = False) -> int:
+        """Returns the number of batches in a pass."""
         return len(self) // batch_size if drop_last else -(-len(self) // batch_size)
 
     def draws(self, pass_index: int) -> np.ndarray:
-        """Each is an index, plus a multiple of `size` that tells the repeats of a sample apart."""
+        """Returns a pass's draws: each an index, plus a multiple of `size` that tells a sample's repeats apart."""
         rows = np.arange(self.size) if self.rows is None else self.rows
         if self.seed is None:
             return rows
@@ -74,21 +78,24 @@ class Order:
         return drawn + self.size * np.arange(len(rows))
 
     def indices(self, pass_index: int) -> np.ndarray:
+        """Returns the indices of the samples that a pass reads, in order."""
         return self.draws(pass_index) % self.size
 
 
 class IndexedStream(BatchStream):
-    """Subclasses plan a pass as one entry per batch, and make a batch from an entry."""
+    """A stream whose state is only a pass and a batch's index. Subclasses implement `plan` and `make`."""
 
     def __init__(self) -> None:
         self._pass = self._index = 0
         self._planned: tuple[int, Sequence[Any]] = (-1, ())
 
     @abstractmethod
-    def plan(self, pass_index: int) -> Sequence[Any]: ...
+    def plan(self, pass_index: int) -> Sequence[Any]:
+        """Returns one entry for each batch of a pass. The same pass must always give the same entries."""
 
     @abstractmethod
-    def make(self, entry: Any) -> Batch: ...
+    def make(self, entry: Any) -> Batch:
+        """Returns this process's part of the batch that an entry of `plan` describes."""
 
     def length(self, pass_index: int) -> int:
         return len(self.plan(pass_index))

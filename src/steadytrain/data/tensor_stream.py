@@ -13,7 +13,7 @@ _BLOCK_BYTES = 2**18
 
 
 class TensorStream(IndexedStream):
-    """Batches of a `TensorDataset`, cut from its tensors without a call for each sample."""
+    """Batches of a `TensorDataset`, gathered from its tensors without a call for each sample."""
 
     def __init__(
         self, tensors: Sequence[Tensor], order: Order, size: int, drop_last: bool, shard: Shard
