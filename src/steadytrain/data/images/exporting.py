@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from steadytrain.data.predicting import Intake
 
-_UNIT = 2.0**22  # Pillow's weights are whole numbers, in these parts
+_UNIT = 2.0**22  # Pillow's resampling weights are fixed-point numbers, with this as 1
 
 
 def intake_of(
@@ -19,7 +19,10 @@ def intake_of(
     square: Callable[[Image.Image], np.ndarray],
     as_inputs: Callable[[Sequence[np.ndarray]], Tensor],
 ) -> Intake:
-    """`square` and `as_inputs` are the run's own steps. The samples are made up, so the run's images are not needed."""
+    """Returns the preprocessing for an export, with made-up samples to check it, so the run's images are not needed.
+
+    `square` and `as_inputs` are the run's own steps, which give the expected inputs.
+    """
     black, bright = as_inputs([np.full((size, size, 3), level, np.uint8) for level in (0, 255)])[:, :, :1, :1]
     coarse = np.random.default_rng(0).integers(256, size=(4, 5, 7, 3), dtype=np.uint8)
     images = [Image.fromarray(pixels).resize((size + size // 2 + 5, size + 3)) for pixels in coarse]
@@ -28,7 +31,7 @@ def intake_of(
 
 
 class _Pixels(nn.Module):
-    """Takes (batch, height, width, 3) bytes. It rounds as Pillow's bilinear resizing does, and so gives the same pixels."""
+    """Resizes and scales (batch, height, width, 3) bytes, rounding exactly as Pillow's bilinear resizing does."""
 
     black: Tensor
     bright: Tensor

@@ -1,4 +1,4 @@
-"""Finds the images in a folder of classes, and reads each once to be sure of it."""
+"""Finds the images in a folder of classes, and reads each once to check that it is not damaged."""
 
 import hashlib
 import logging
@@ -23,10 +23,12 @@ _CHECKED_SIDE = 64
 
 
 def class_key(name: str) -> str:
+    """Returns a name in Unicode's composed form, so that it is the same on every file system."""
     return unicodedata.normalize("NFC", name)
 
 
 def in_natural_order(name: str) -> list[str | int]:
+    """Returns a sort key that compares the numbers in names by value, so that "2" comes before "10"."""
     return [
         int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]{1,18})", class_key(name)))
     ]
@@ -45,7 +47,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def images_under(folder: Path, others: list[Path], above: tuple[Path, ...] = ()) -> list[Path]:
-    """At any depth, in order. Other files are added to `others`."""
+    """Returns the images at any depth under a folder, in natural order, and adds other files to `others`."""
     found = []
     for path in _entries(folder) if folder.resolve() not in above else ():  # a link may lead back up
         if path.is_dir():
@@ -56,6 +58,7 @@ def images_under(folder: Path, others: list[Path], above: tuple[Path, ...] = ())
 
 
 def warn_of(others: Sequence[Path]) -> None:
+    """Logs a warning about files that were skipped because they are not images, if there are any."""
     if others:
         log.warning(
             "Data: %d files are passed over, such as %s. Images end in %s.",
@@ -66,7 +69,7 @@ def warn_of(others: Sequence[Path]) -> None:
 
 
 def find_images(root: Path) -> dict[str, dict[str, list[Path]]]:
-    """By split and class."""
+    """Returns the image files by split and class. Without folders for the splits, all are in "train"."""
     if not root.is_dir():
         raise UsageError(f"data.path: {root} must be a folder, with one subfolder of images for each class.")
     found, others = dict[str, dict[str, list[Path]]](), list[Path]()
@@ -95,7 +98,7 @@ def find_images(root: Path) -> dict[str, dict[str, list[Path]]]:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    """`train` may also be a class, as beside `bus` and `car`, but then it holds images and no classes."""
+    """Returns each split's folder. A `train` that holds only images is a class, as beside `bus` and `car`."""
     folders = [path for path in _entries(root) if path.is_dir()]
     named = {split: _named_for(words, folders) for split, words in SPLIT_WORDS.items()}
     if not (named["train"] and _has_subfolders(named["train"][0])):
@@ -109,15 +112,17 @@ def _split_folders(root: Path) -> dict[str, Path]:
             raise UsageError(
                 f"{root} has two {split} folders, {paths[0].name} and {paths[1].name}. Rename one."
             )
-    if unused := [one.name for one in folders if not any(one in paths for paths in named.values())]:
+    if unused := [folder.name for folder in folders if not any(folder in paths for paths in named.values())]:
         log.warning("Data: %s in %s is no split, and is passed over.", ", ".join(unused), root)
     return {split: paths[0] for split, paths in named.items() if paths}
 
 
 def _named_for(words: set[str], folders: list[Path]) -> list[Path]:
-    """Such as `train`; or else `train_set`, if it holds classes."""
-    exact = [one for one in folders if one.name.lower() in words]
-    return exact or [one for one in folders if words & set(name_parts(one)) and _has_subfolders(one)]
+    """Returns the folders with a split's exact name, such as `train`; or else any like `train_set` with classes."""
+    exact = [folder for folder in folders if folder.name.lower() in words]
+    return exact or [
+        folder for folder in folders if words & set(name_parts(folder)) and _has_subfolders(folder)
+    ]
 
 
 def _has_subfolders(folder: Path) -> bool:
@@ -128,15 +133,15 @@ class Checked(NamedTuple):
     """What reading every image has shown."""
 
     checksums: dict[str, str]  # by split
-    side: int  # the training images' usual longer one, up to 64
+    side: int  # the median of the training images' longer sides, up to 64
     contents: list[str]  # each training image's checksum
-    white: int  # of the 16-bit files
+    white: int  # the value that stands for white in the 16-bit files
 
 
 def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> Checked:
-    """Reads each image once.
+    """Reads every image once, and raises `UsageError` if any is damaged. The result is cached.
 
-    A damaged image must show now: taking it out in mid-run would change the data. The answer is cached.
+    A damaged image must show now: taking it out in mid-run would change the data.
     """
 
     def read_all(folder: Path) -> None:
@@ -161,5 +166,5 @@ def check_images(root: Path, splits: Mapping[str, Sequence[Path]]) -> Checked:
 
     listed = [list(map(str, paths)) for paths in splits.values()]
     stats = (os.stat(path) for paths in listed for path in paths if os.path.exists(path))
-    key = "with the longer side and the white", listed, [(one.st_size, one.st_ctime_ns) for one in stats]
+    key = "with the longer side and the white", listed, [(stat.st_size, stat.st_ctime_ns) for stat in stats]
     return Checked(*read_json(cached(key, read_all, "images", "Checking the images") / "checked.json"))

@@ -50,7 +50,7 @@ _REMEMBERED_BYTES = 2**28  # of decoded images, for each split and worker
 
 @dataclass
 class _Images:
-    """A split's files as a dataset. Decoding is the slow part, so the first so many stay in memory."""
+    """A split's files as a dataset. Decoding is the slow part, so images stay in memory up to `_REMEMBERED_BYTES`."""
 
     paths: Sequence[Path]
     labels: np.ndarray
@@ -76,7 +76,7 @@ class _Images:
 
 @dataclass(kw_only=True)
 class ImageFolder(Splitting, Data):
-    """One subfolder of images for each class. conf/data/image_folder.yaml has the settings."""
+    """Data from a folder with a subfolder of images for each class. conf/data/image_folder.yaml has the settings."""
 
     path: str | None = None
     size: _Side | None = None
@@ -157,13 +157,13 @@ class ImageFolder(Splitting, Data):
             self.pretrained.keep_whole_images(self._size)
 
     def _read(self, path: Path) -> Image.Image:
-        """A stretched picture is decoded in full, which lets an export give the same pixels."""
+        """Decodes an image. With `fit=stretch` it is decoded in full, so that an export gives the same pixels."""
         if self.fit == "crop":
             return read_image(path, 2 * self._size, self._white)
         return self._square(read_image(path, white=self._white))
 
     def _square(self, image: Image.Image) -> Image.Image:
-        """A pretrained model's processor does its own cropping."""
+        """Resizes an image to a square, unless a pretrained model's processor is to crop it."""
         return image if self.pretrained and self.fit == "crop" else squared(image, self._size, self.fit)
 
     def _as_inputs(self, pictures: Sequence[np.ndarray]) -> Tensor:
@@ -187,7 +187,7 @@ class ImageFolder(Splitting, Data):
         return self._labels["train"][self._rows[split]] if split in self._rows else self._labels[split]
 
     def usual_epochs(self) -> int:
-        """A few images need many passes to get enough steps, and many have them after a few."""
+        """Returns from 5 to 40 epochs: more for fewer images, which need more passes to get enough steps."""
         return round(np.clip(10 * (48_000 / len(self._labels_in("train"))) ** (1 / 3), 5, 40))
 
     def baseline(self, split: str) -> Baseline:
@@ -239,11 +239,13 @@ class ImageFolder(Splitting, Data):
         return bool(self._paths)
 
     def would_read(self, path: Path) -> bool:
+        """Returns whether a file at this path would be taken for one of the folder's images."""
         return path.suffix.lower() in ENDINGS and path.resolve().is_relative_to(
             Path(str(self.path)).resolve()
         )
 
     def unlabelled(self, path: Path, flags: Mapping[str, Any]) -> Iterator[Unlabelled]:
+        """Yields batches of the images in a folder, or of one image, with their file names."""
         if flags:
             raise UsageError(f"--{min(flags).replace('_', '-')} is for tables, not images.")
         others: list[Path] = []
@@ -253,11 +255,12 @@ class ImageFolder(Splitting, Data):
             raise UsageError(f"{path} has no images.")
         size = self._scoring_batch_size
         for start in range(0, len(paths), size):
-            some = paths[start : start + size]
-            images = self._as_inputs([np.asarray(self._square(self._read(one))) for one in some])
-            yield Unlabelled(images, {"file": [str(one.relative_to(root)) for one in some]})
+            files = paths[start : start + size]
+            images = self._as_inputs([np.asarray(self._square(self._read(file))) for file in files])
+            yield Unlabelled(images, {"file": [str(file.relative_to(root)) for file in files]})
 
     def intake(self) -> Intake:
+        """Returns the resizing and scaling that an export puts in front of the model."""
         if self.pretrained and self.fit == "crop":
             raise UsageError(
                 "This run's images are cropped by the model's own processor. Export it with --format hf."
@@ -268,7 +271,7 @@ class ImageFolder(Splitting, Data):
 
 
 def _parts_of(names: Sequence[str], pattern: str, setting: str) -> list[str]:
-    """Returns what the pattern, or its first group, matches in each file's name; or in its path, if it has a slash."""
+    """Returns what a pattern, or its first group, matches in each file's name, or path if it has a slash."""
     try:
         search = re.compile(pattern).search
     except re.error as error:

@@ -1,4 +1,4 @@
-"""One image file, as upright RGB, and what is done to it on its way to the model."""
+"""Reads an image file as upright RGB, and augments, resizes and scales it for the model."""
 
 import math
 import warnings
@@ -30,15 +30,18 @@ ENDINGS = (
     ".pgm",
 )
 MOST_PIXELS = 80_000_000
-# Pillow would hand some others to a program.
+# Only these are opened, since Pillow runs an external program for some other formats.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _SMALLEST_CROP = 0.7  # of the area
 _SHIFT = 1 / 24  # of the side, at most
-WHITE = 65535  # of 16 bits, if all are used
+WHITE = 65535  # the value of white in a 16-bit file that uses all its bits
 
 
 def read_image(path: Path, least_side: int | None = None, white: int = WHITE) -> Image.Image:
-    """With `least_side`, a much larger image is shrunk on the way, but not below that. `white` is for 16-bit files."""
+    """Returns an image as upright 8-bit RGB. `white` is the value that becomes 255 in a 16-bit file.
+
+    With `least_side`, a much larger image is shrunk while it is read, but not below that side.
+    """
     with _opened(path) as file:
         if least_side:
             file.draft("RGB", (least_side, least_side))
@@ -55,7 +58,7 @@ def white_of(path: Path) -> int:
         if not (file.mode.startswith("I") or _has_deep_colour(file)):
             return 0
         values = np.atleast_3d(_deep_values(file, path))[..., :3]
-    brightest = np.quantile(values, 0.999, method="lower")  # but for a sensor's few hot pixels
+    brightest = np.quantile(values, 0.999, method="lower")  # ignoring a sensor's few hot pixels
     return next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
 
 
@@ -128,7 +131,10 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def augmented(image: Image.Image, kinds: Collection[str]) -> Image.Image:
-    """It draws from torch's generator, which the stream seeds for each sample."""
+    """Returns an image randomly cropped and flipped, as far as `kinds` names "crop" and "flip".
+
+    It draws from torch's global generator, which the stream seeds for each sample.
+    """
     area, stretch, left, top, flip = torch.rand(5).tolist()
     if "crop" in kinds:
         area, stretch = 1 - area * (1 - _SMALLEST_CROP), (4 / 3) ** (stretch - 0.5)
@@ -140,19 +146,19 @@ def augmented(image: Image.Image, kinds: Collection[str]) -> Image.Image:
 
 
 def shifted(pixels: np.ndarray) -> np.ndarray:
-    """Moves a square by a few pixels, and repeats its edge in their place. It draws as `augmented` does."""
+    """Moves a square by a few random pixels, repeating its edge in the gap. It draws from torch's generator."""
     reach = max(1, round(len(pixels) * _SHIFT))
     rows, columns = np.arange(len(pixels)) + torch.randint(-reach, reach + 1, (2, 1)).numpy()
     return pixels.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
 
 
 def squared(image: Image.Image, size: int, fit: str) -> Image.Image:
-    """Returns all of the image, stretched, or its middle. exporting.py does the same arithmetic in torch."""
+    """Returns a square of `size`: the image's middle, or all of it stretched. exporting.py must match this."""
     if fit == "crop":
         return ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
     return image.resize((size, size), Image.Resampling.BILINEAR)
 
 
 def as_inputs(squares: Sequence[np.ndarray]) -> Tensor:
-    """Returns (batch, 3, size, size) values from -1 to 1."""
+    """Stacks (size, size, 3) bytes into a (batch, 3, size, size) tensor with values from -1 to 1."""
     return torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
