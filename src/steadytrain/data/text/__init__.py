@@ -1,4 +1,4 @@
-"""Optional. Corpora for language models and translation, and `steadytrain generate`."""
+"""Corpora for language models and translation, and `steadytrain generate`. This folder is optional."""
 
 from steadytrain.data.text.dates import Dates
 from steadytrain.data.text.parallel_text import Multi30k, ParallelText

@@ -1,4 +1,4 @@
-"""Batches of sentence pairs of like length."""
+"""Batches of sentence pairs of similar length, which need little padding."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,7 +24,7 @@ class Sentences:
         return (self._ids[at : at + length] for at, length in zip(self._starts, self.lengths, strict=True))
 
     def padded(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The sentences as rows, and a mask that is True at real tokens."""
+        """Returns the chosen sentences as rows padded with `eos`, and a mask that is True at real tokens."""
         columns = np.arange(self.lengths[indices].max())
         mask = columns < self.lengths[indices, None]
         rows = np.where(mask, self._ids.take(self._starts[indices, None] + columns, mode="clip"), self._eos)
@@ -32,7 +32,10 @@ class Sentences:
 
 
 class Buckets(IndexedStream):
-    """With a seed, pairs of equal lengths are dealt out anew in each pass, and batches are shuffled."""
+    """Batches of the `kept` pairs, grouped by length. `limits` are a batch's sentences and, overriding that, tokens.
+
+    With a seed, pairs of equal lengths are dealt out anew in each pass, and the batches are shuffled.
+    """
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class Buckets(IndexedStream):
 
 
 def _token_cuts(lengths: np.ndarray, budget: int) -> list[int]:
-    """Cuts so that no batch's longer side, padding included, is over the budget, unless it is one pair."""
+    """Returns where batches start, so that no padded side is over `budget` tokens, unless it is a single pair."""
     cuts, start, longest = [], 0, 0
     for index, length in enumerate(lengths.tolist()):
         longest = max(longest, length)

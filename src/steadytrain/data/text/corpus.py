@@ -33,16 +33,15 @@ _MIN_SIZES = {"word": 3, "char": 3, "bpe": 258}
 
 @dataclass(kw_only=True)
 class Corpus(Data):
-    """Text that is tokenised once, into the cache, and read from there."""
+    """The base class of text data, which is tokenised once, into the cache, and read from there."""
 
     level: Level = "word"
     vocab_size: Count | None = None  # an upper limit
     min_count: Count = 1
     batch_size: Count = 20
     eval_batch_size: Count | None = None
-    valid_sets: Mapping[str, Any] | None = (
-        None  # further ones, by name: a file, or a list with one for each side
-    )
+    # Further validation sets, by name: a file, or a list with one for each side.
+    valid_sets: Mapping[str, Any] | None = None
 
     pretrained: Any = None  # src/train.py passes it for model=hf, which brings its tokenizer
 
@@ -59,7 +58,7 @@ class Corpus(Data):
         """Writes `<split>*.bin` and `<side>.tokenizer.json`; returns `splits` and `notes` for the log."""
 
     def _further(self) -> dict[str, list[Path]]:
-        """The files of each further validation set, by split."""
+        """Returns the files of each further validation set, by split."""
         found = {}
         for split, files in further_splits(self.valid_sets).items():
             paths = files if isinstance(files, list) else [files]
@@ -71,7 +70,7 @@ class Corpus(Data):
         return found
 
     def _reading_settings(self) -> list[Any]:
-        """The subclass's settings that change what `_build` writes."""
+        """Returns the subclass's settings that change what `_build` writes. They are part of the cache's key."""
         return []
 
     @property

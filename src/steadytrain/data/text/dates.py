@@ -28,7 +28,7 @@ _DAYS = range(datetime.date(1900, 1, 1).toordinal(), datetime.date(2100, 1, 1).t
 
 @dataclass(kw_only=True)
 class Dates(SentencePairs):
-    """No date is in two splits. The corpus is the same for every seed."""
+    """Generated pairs of a written date and its ISO form. No date is in two splits, and the seed has no effect."""
 
     train_size: Count = 10_000
     held_out_size: Count = 1000

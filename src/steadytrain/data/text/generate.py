@@ -1,4 +1,4 @@
-"""`steadytrain generate`."""
+"""`steadytrain generate`: continues a prompt, or translates lines, with a trained run."""
 
 import io
 import logging
@@ -43,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
+    """Loads the run's checkpoint, and prints the continuation or the translations."""
     run = SavedRun(options.run, options.device, options.threads, options.trust)
     if not isinstance(run.task, Language | Translation):
         raise UsageError(f"generate needs a language or translation run, not {type(run.task).__name__}.")

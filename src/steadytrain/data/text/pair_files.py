@@ -18,7 +18,7 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def find_pair_files(path: Path | None, files: Mapping[str, Any] | None, sides: Pair) -> dict[str, list[Path]]:
-    """Each split's two files, or its one file of pairs. `sides` are what marks each side's names."""
+    """Returns each split's two aligned files, or its one file of pairs. `sides` mark the names, as "en" and "de"."""
     expected = f"a folder with train.{sides[0]}, train.{sides[1]} and valid files, or one file of tab-separated pairs"
     if named := named_outright(path, files, expected):
         if odd := [split for split, paths in named.items() if len(paths) > 2]:
@@ -28,11 +28,11 @@ def find_pair_files(path: Path | None, files: Mapping[str, Any] | None, sides: P
         return named
     folder = Path(str(path)).expanduser()
     present = visible_files(folder)
-    marks = (one for one in (_has_suffix, _has_word) if any(one(sides[0], path) for path in present))
+    marks = (test for test in (_has_suffix, _has_word) if any(test(sides[0], path) for path in present))
     has_mark = next(marks, None)
     if has_mark is None and any(_has_suffix("tsv", path) for path in present):
         tabbed = find_splits(folder, "{}.tsv", partial(_has_suffix, "tsv"), files)
-        return {split: [one] for split, one in tabbed.items()}
+        return {split: [file] for split, file in tabbed.items()}
     try:
         sources, targets = (_find_side(folder, files, sides, at, has_mark or _has_suffix) for at in (0, 1))
     except UsageError as error:
@@ -62,11 +62,12 @@ def _has_suffix(suffix: str, path: Path) -> bool:
 
 
 def _has_word(word: str, path: Path) -> bool:
-    """As OpenNMT's src-train.txt has."""
+    """Returns whether a file's name has this word, as OpenNMT's src-train.txt has "src"."""
     return word.lower() in re.split(r"[\W_]+", path.name.lower())
 
 
 def read_pairs(paths: list[Path], encoding: str) -> Iterator[Pair]:
+    """Yields (source, target) pairs from two aligned files, or from one tab-separated file."""
     return _aligned(paths[0], paths[1], encoding) if len(paths) == 2 else _tabbed(paths[0], encoding)
 
 
@@ -86,7 +87,7 @@ def _aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
 
 
 def _tabbed(path: Path, encoding: str) -> Iterator[Pair]:
-    """Further columns, such as a credit, are passed over."""
+    """Yields the first two columns of each line. Further columns, such as a credit, are ignored."""
     cells = (
         cell
         for line in read_lines(path, encoding, PAIR_CHARACTERS)
@@ -111,11 +112,11 @@ def _tabbed(path: Path, encoding: str) -> Iterator[Pair]:
 
 
 def _unquoted(cell: str, is_all_quoted: bool) -> str:
-    """A sentence may be a quotation, so the marks go only where they are surely a spreadsheet's."""
+    """Removes a cell's quotation marks only if they are surely a spreadsheet's: a sentence may be a quotation."""
     quoted = _QUOTED.fullmatch(cell)
     return quoted[1].replace('""', '"') if quoted and (is_all_quoted or '""' in quoted[1]) else cell
 
 
 def is_held_out(pair: Pair) -> bool:
-    """A tenth, by the source alone, so that two translations of a sentence are never on both sides."""
+    """Returns True for about a tenth of pairs. It goes by the source, so a sentence's translations stay together."""
     return zlib.crc32(" ".join(pair[0].casefold().split()).encode()) % 10 == 0

@@ -44,7 +44,7 @@ class SentencePairs(Corpus):
 
     @abstractmethod
     def _pairs(self) -> Mapping[str, Iterable[tuple[str, str]]]:
-        """By split."""
+        """Returns the (source, target) pairs of each split."""
 
     def _reading_settings(self) -> list[Any]:
         return [self.shared_vocabulary, *filter(None, [self.source_prefix])]
@@ -146,7 +146,7 @@ def _chunks(path: Path) -> Iterator[str]:
 
 @dataclass(kw_only=True)
 class ParallelText(SentencePairs):
-    """A folder with train.<source>, train.<target>, and the same for valid and perhaps test; or a file of pairs."""
+    """The user's pairs: a folder of train.<source>, train.<target> and so on, or one tab-separated file."""
 
     path: str | None = None
     source: str = "src"
@@ -180,7 +180,7 @@ class ParallelText(SentencePairs):
 
 @dataclass(kw_only=True)
 class Multi30k(ParallelText):
-    """Elliott, Frank, Sima'an and Specia, 2016; for non-commercial research and education."""
+    """The Multi30k corpus (Elliott, Frank, Sima'an and Specia, 2016), for non-commercial research and education."""
 
     source: str = "en"
     target: str = "de"

@@ -24,20 +24,20 @@ _MAX_BYTES = 4 * 2**30  # of a split's hidden states
 
 
 class _Call(NamedTuple):
-    """The latest one of a layer that may be the output layer."""
+    """The input and output of the latest call of a layer that may be the output layer."""
 
     hidden: Tensor
     logits: Tensor
 
 
 class _Source(NamedTuple):
-    """Where the hidden states are found."""
+    """The output layer, whose inputs are the hidden states, and the order of their axes."""
 
     layer: nn.Module
     is_time_first: bool
 
     def by_token(self, values: Tensor, shape: torch.Size) -> Tensor:
-        """(batch, time, width)."""
+        """Returns the values as (batch, time, width), for targets of this `shape`."""
         rows, length = shape
         return (
             values.reshape(length, rows, -1).transpose(0, 1)
@@ -49,7 +49,10 @@ class _Source(NamedTuple):
 def score(
     run: SavedRun, split: str, window: int | None, theta: float | None, share: float | None
 ) -> dict[str, float]:
-    """A theta or share of None is chosen on the validation split, whichever is scored."""
+    """Returns a split's scores with the cache pointer, and the pointer's settings, by tag.
+
+    A `theta` or `share` of None is tuned on the validation split, whichever split is scored.
+    """
     if not (isinstance(run.task, Language) and isinstance(run.data, RunningText)):
         raise UsageError(
             "--pointer needs task=language on running text, as data=text gives it, "
@@ -63,7 +66,8 @@ def score(
     pointer = best_pointer(tuned_on, window or _WINDOW, theta, share)
     sums = {"loss": pointer.loss(reading), "count": 1.0}
     scores = {
-        tag.replace("/", "/pointer_"): one for tag, one in mean_scalars(prefix_of(split), sums, True).items()
+        tag.replace("/", "/pointer_"): value
+        for tag, value in mean_scalars(prefix_of(split), sums, True).items()
     }
     return scores | {
         "pointer/window": pointer.window,
@@ -74,6 +78,7 @@ def score(
 
 @torch.no_grad()
 def _read(run: SavedRun, split: str) -> Reading:
+    """Runs the model over a split, and returns each token's hidden state, target and loss, in the text's order."""
     seed_everything(0)  # as for any evaluation
     places, parts, device = [], [], next(run.model.parameters()).device
     source = None
@@ -90,19 +95,21 @@ def _read(run: SavedRun, split: str) -> Reading:
             _check_size(4 * hidden.numel() * (stream.length(0) or 0), split)
             counted = arrays["target"].cpu() >= 0  # the last row may end early
             places.append(_places(batch, counted.shape[1])[counted])
-            parts.append([one.cpu()[counted] for one in (hidden.float(), arrays["target"], arrays["loss"])])
+            parts.append(
+                [array.cpu()[counted] for array in (hidden.float(), arrays["target"], arrays["loss"])]
+            )
     order = torch.cat(places).argsort()
     return Reading(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))
 
 
 def _places(batch: Batch, length: int) -> Tensor:
-    """Each token's position in the text. A sample's index is that of its first."""
+    """Returns each token's position in the text. A sample's index is the position of its first token."""
     return torch.tensor(batch.samples)[:, None] + torch.arange(length)
 
 
 @contextmanager
 def _output_layer_calls(run: SavedRun) -> Iterator[dict[nn.Module, _Call]]:
-    """Those of every linear layer, or adapter around one, that is wide enough."""
+    """Records the latest call of each linear layer, or adapter around one, that is as wide as the vocabulary."""
     calls: dict[nn.Module, _Call] = {}
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor], logits: Tensor) -> None:
@@ -116,7 +123,7 @@ def _output_layer_calls(run: SavedRun) -> Iterator[dict[nn.Module, _Call]]:
 
 
 def _find_source(calls: Mapping[nn.Module, _Call], arrays: Mapping[str, Any]) -> _Source:
-    """The one whose logits come nearest to the task's losses. A model may still cap or scale them."""
+    """Returns the layer whose logits come nearest to the task's losses. The model may still cap or scale them."""
     targets, errors = arrays["target"], {}
     for layer, is_time_first in product(calls, (False, True)):
         source, logits = _Source(layer, is_time_first), calls[layer].logits

@@ -16,7 +16,7 @@ _BLOCK = 8  # paragraphs that stay together in one split
 class Pydoc(RunningText):
     """The topics of `help()`, split by blocks of paragraphs."""
 
-    paragraphs: Count | None = None  # use only the first so many
+    paragraphs: Count | None = None  # a limit on how many are used
 
     def _fingerprints(self) -> dict[str, str]:
         from pydoc_data.topics import topics

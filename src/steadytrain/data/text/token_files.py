@@ -19,7 +19,7 @@ _BLOCK = 2**22
 
 @dataclass(frozen=True)
 class VocabularySettings:
-    """What decides a vocabulary, besides the text."""
+    """The settings that decide a vocabulary, besides the text."""
 
     level: Level
     size: int
@@ -27,6 +27,7 @@ class VocabularySettings:
 
 
 def id_type(tokenizer: Tokenizer) -> np.dtype:
+    """Returns the type of the ids in a `.bin` file: little-endian, of 16 bits if the vocabulary fits, or else 32."""
     return np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
 
 
@@ -50,7 +51,7 @@ def tokenise(
         tokenizer = tokenizer or BytePairs.train(texts, settings.size)
     reader = tokenizer or Vocabulary(settings.level, room=MAX_DISTINCT)
     spans = {}
-    # The training text goes first, so that it has the first claim on the room.
+    # The training text goes first, so that held-out words cannot use up `MAX_DISTINCT` before it.
     for name in sorted(sources, key=lambda name: name not in train):
         raw = folder / f"{name}.raw"
         with raw.open("wb") as file:
@@ -101,7 +102,7 @@ class _Span:
 def _choose_vocabulary(
     seen: Vocabulary, spans: Mapping[str, _Span], train: Sequence[str], settings: VocabularySettings
 ) -> tuple[Vocabulary, np.ndarray]:
-    """The control tokens, then the commonest first; and each old id's new one."""
+    """Returns the vocabulary (control tokens, then the commonest first), and the new id for each id in `seen`."""
     assert seen.unknown is not None
     counts = np.sum([spans[name].counts(len(seen)) for name in train], axis=0)
     counts[[seen.eos, seen.unknown]] = 0

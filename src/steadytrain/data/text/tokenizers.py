@@ -33,29 +33,33 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_chunks(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
-        """Ids that do not depend on where the text was cut into chunks."""
+        """Yields arrays of ids that do not depend on where the text was cut into chunks. They may hold `NO_ID`."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text that the ids stand for."""
 
     @abstractmethod
     def _contents(self) -> Any: ...
 
     def settle(self, ids: np.ndarray) -> tuple[np.ndarray, int]:
-        """Makes what the vocabulary lacks unknown, or drops it if there is no such token, and counts it."""
+        """Makes each `NO_ID` unknown, or drops it if there is no such token. Also returns how many there were."""
         lacking = ids == NO_ID
         settled = ids[~lacking] if self.unknown is None else np.where(lacking, self.unknown, ids)
         return settled, int(lacking.sum())
 
     def encode(self, text: str) -> tuple[list[int], int]:
+        """Returns a text's ids, and how many of its tokens the vocabulary lacks."""
         ids, lacking = self.settle(np.concatenate([np.empty(0, np.uint32), *self.encode_chunks([text])]))
         return ids.tolist(), lacking
 
     def save(self, path: Path) -> None:
+        """Writes the tokenizer as a JSON file."""
         write_json(path, {"level": self.level, "contents": self._contents()})
 
     @staticmethod
     def load(path: Path) -> "Tokenizer":
+        """Returns the word, character or byte-pair tokenizer that `save` wrote to a file."""
         saved = read_json(path, most=2**31)  # a vocabulary is as large as the user has asked for
         if saved["level"] == "bpe":
             return BytePairs(_library().Tokenizer.from_str(saved["contents"]))
@@ -65,7 +69,7 @@ class Tokenizer(ABC):
 class _Ids(dict[str, int]):
     """Gives each new token the next id, while there is room."""
 
-    room = 0  # grows by itself up to this size
+    room = 0  # the size up to which new tokens are added
 
     def __missing__(self, token: str) -> int:
         if len(self) >= self.room or len(token) > MAX_WORD_LENGTH:
@@ -75,7 +79,7 @@ class _Ids(dict[str, int]):
 
 
 class Vocabulary(Tokenizer):
-    """A list of words or characters. With `room`, it takes in new ones as it meets them."""
+    """A tokenizer by word or by character. It adds the new tokens that it meets, until it has `room` of them."""
 
     def __init__(self, level: Level, tokens: Sequence[str] | None = None, room: int = 0) -> None:
         self.level = level
@@ -91,6 +95,7 @@ class Vocabulary(Tokenizer):
 
     @property
     def tokens(self) -> list[str]:
+        """The tokens, in the order of their ids."""
         if len(self._tokens) != len(self._ids):
             self._tokens = list(self._ids)
         return self._tokens
@@ -138,6 +143,7 @@ class BytePairs(Tokenizer):
 
     @classmethod
     def train(cls, chunks: Iterable[str], size: int) -> "BytePairs":
+        """Learns a vocabulary of at most `size` tokens, including the two control tokens, from the text."""
         library = _library()
         backend = library.Tokenizer(library.models.BPE())
         backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -147,7 +153,7 @@ class BytePairs(Tokenizer):
             initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        pieces = (piece for some in _pieces(chunks) for piece in some if piece not in ("\n", f" {UNKNOWN}"))
+        pieces = (piece for words in _pieces(chunks) for piece in words if piece not in ("\n", f" {UNKNOWN}"))
         backend.train_from_iterator(pieces, trainer)
         return cls(backend)
 
@@ -181,7 +187,7 @@ class BytePairs(Tokenizer):
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[list[str]]:
-    """Words with their leading space. A line's first word gets one too, so it is spelt like the others."""
+    """Yields lists of words with their leading space. A line's first word gets one too, to be spelt like the rest."""
     begun, line_begins = "", True
     for chunk in filter(None, chunks):
         text = (" " if line_begins else "") + chunk

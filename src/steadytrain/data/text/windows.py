@@ -12,7 +12,7 @@ IGNORED = -100
 
 
 def _batch(tokens: np.ndarray, starts: np.ndarray, length: int, shard: Shard) -> Batch:
-    """A sample's index is the position of its first token. Targets past the end are ignored."""
+    """Returns the windows at `starts`, which are also the samples' indices. Targets past the end are ignored."""
     starts, filler = share(starts, shard)
     positions = starts[:, None] + np.arange(length + 1)
     window = torch.from_numpy(tokens.take(positions, mode="clip").astype(np.int64))
@@ -26,7 +26,10 @@ def _batch(tokens: np.ndarray, starts: np.ndarray, length: int, shard: Shard) ->
 
 
 class ContiguousWindows(IndexedStream):
-    """Cuts the text into `rows` rows, each of which a batch continues. Every token is a target once."""
+    """Cuts the text into `rows` rows, each of which a batch continues. Every token but the first is a target once.
+
+    With `vary_seed`, the windows' lengths vary, and each batch scales the learning rate by its relative length.
+    """
 
     def __init__(
         self, tokens: np.ndarray, rows: int, window: int, shard: Shard, vary_seed: int | None
@@ -45,7 +48,7 @@ class ContiguousWindows(IndexedStream):
         return list(zip(edges.tolist(), np.diff(edges, append=self._row_length).tolist(), strict=True))
 
     def _lengths(self, seed: int, pass_index: int) -> list[int]:
-        """AWD-LSTM's: the base length with probability 0.95, else half; then normal, and at least 5."""
+        """Draws AWD-LSTM's lengths: normal around the window (or, one time in 20, half of it), and at least 5."""
         random, lengths, total = generator(seed, "windows", pass_index), [], 0
         while total < self._row_length:
             centres = np.where(random.random(1024) < 0.95, self._window, self._window / 2)
