@@ -1,4 +1,5 @@
 # Later entries win. `model` and `data` come after the groups for which they choose a fitting option.
+# In any file, ${oc.select:tuned.NAME,VALUE} is VALUE, unless the model's file has NAME under `tuned`.
 defaults:
   - _self_
   - hydra_settings
@@ -32,7 +33,7 @@ trainer:
   # The run ends at whichever limit comes first; null for none. Epochs may be auto, to suit the size of a table or of images.
   max_epochs: ${if_max_steps:null,${.default_epochs}}
   max_steps: null
-  default_epochs: ${if_pretrained:3,10}  # the data's file may set another
+  default_epochs: ${oc.select:tuned.epochs,10}  # the data's file may set another
   steps_per_epoch: null  # default: an epoch is a pass over the data
   log_every: 50
   log_samples: 3         # texts that a language or translation model writes after each epoch

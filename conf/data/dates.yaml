@@ -8,7 +8,7 @@ data:
   _target_: steadytrain.data.Dates
   train_size: 10000
   held_out_size: 1000
-  level: ${if_pretrained:pretrained,char}
+  level: ${oc.select:tuned.pairs.level,char}
   vocab_size: null
   min_count: 1
   shared_vocabulary: false

@@ -9,7 +9,7 @@ data:
   size: null  # of the square that the model sees; default: a pretrained model's own, or the images', up to 64
   fit: stretch  # the whole picture into the square; or crop, for its middle
   augment: [shift]  # shift, crop, flip; true for crop and flip, false for none
-  batch_size: ${if_pretrained:16,null}  # default: a 64th of the training images, from 16 to 128
+  batch_size: ${oc.select:tuned.images.batch_size,null}  # default: a 64th of the training images, from 16 to 128
   eval_batch_size: null
   num_workers: 0
   valid_fraction: null  # of train, where there is no validation set; default: 0.2
@@ -21,4 +21,4 @@ data:
   allow_overlap: false  # true scores rows that were trained on, where that would be refused
   sampler: null         # balanced, weighted
 trainer:
-  default_epochs: ${if_pretrained:3,auto}
+  default_epochs: ${oc.select:tuned.epochs,auto}

@@ -10,12 +10,12 @@ data:
   target: tgt
   valid_sets: {}  # further ones: {news: [news.src, news.tgt]}
   encoding: utf-8
-  level: ${if_pretrained:pretrained,word}
+  level: ${oc.select:tuned.pairs.level,word}
   source_prefix: null  # for a pretrained model, such as "translate English to German: "
   vocab_size: null
   min_count: 1
   shared_vocabulary: false
-  batch_size: ${if_pretrained:16,64}  # sentences
+  batch_size: ${oc.select:tuned.pairs.batch_size,64}  # sentences
   batch_tokens: null  # or a budget of tokens, padding included
   eval_batch_size: null
   max_length: 1024    # longer training pairs are dropped

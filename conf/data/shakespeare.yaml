@@ -2,5 +2,5 @@
 defaults: [text, _self_]
 data:
   _target_: steadytrain.data.Shakespeare  # downloads, unless data.path is given
-  level: ${if_pretrained:pretrained,char}
+  level: ${oc.select:tuned.text.level,char}
   window: 64

@@ -23,7 +23,7 @@ data:
   decimal: null      # point, comma; default: as the cells show
   date_format: null  # as for strptime; default: as the cells show
   encoding: utf-8
-  batch_size: ${if_pretrained:32,null}  # default: a 32nd of the training rows, from 16 to 256
+  batch_size: ${oc.select:tuned.table.batch_size,null}  # default: a 32nd of the training rows, from 16 to 256
   eval_batch_size: null
   valid_fraction: null  # of train, where there is no validation set; default: 0.2
   folds: null           # or cross-validation: so many folds,
@@ -34,4 +34,4 @@ data:
   allow_overlap: false  # true scores rows that were trained on, where that would be refused
   sampler: null         # balanced, weighted
 trainer:
-  default_epochs: ${if_pretrained:3,auto}
+  default_epochs: ${oc.select:tuned.epochs,auto}

@@ -6,11 +6,11 @@ data:
   text_field: null  # of JSON Lines; default: text
   valid_sets: {}  # further ones: {news: news.txt}
   encoding: utf-8
-  level: ${if_pretrained:pretrained,word}  # word, char, bpe
+  level: ${oc.select:tuned.text.level,word}  # word, char, bpe
   vocab_size: null  # an upper limit; by default 1,000,000 words or 8,000 BPE tokens
   min_count: 1      # rarer words are unknown
-  batch_size: ${if_pretrained:8,20}
+  batch_size: ${oc.select:tuned.text.batch_size,20}
   eval_batch_size: null
-  window: ${if_pretrained:128,35}
-  variable_windows: ${if_model:[AWDLSTM],true,false}
-  shuffle: ${if_pretrained:true,${if_model:[Transformer],true,false}}  # only for models that carry no state
+  window: ${oc.select:tuned.text.window,35}
+  variable_windows: ${oc.select:tuned.text.variable_windows,false}
+  shuffle: ${oc.select:tuned.text.shuffle,false}  # only for models that carry no state

@@ -10,7 +10,7 @@ model:
   stages: null  # default: as many as leave about 4 pixels a side, from 2 to 5
   dropout: 0.1
   channels_last: true  # the memory layout in which convolutions are fastest
-tuned:  # the optimizers' files read these
+tuned:  # defaults that suit this model, for the other groups
   muon_lr: 0.01
   muon_weight_decay: 0.1
   adam_beta2: 0.99

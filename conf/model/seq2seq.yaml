@@ -9,8 +9,9 @@ model:
   dropout: 0.1
   shared_embeddings: false  # between source and target; needs data.shared_vocabulary
   tied: true                # the target embedding is also the output layer
-tuned:  # the optimizers' files read these
+tuned:  # defaults that suit this model, for the other groups
   adam_lr: 0.001
   adam_beta2: 0.99
   adam_clip_norm: 1.0
   sgd_clip_norm: 1.0
+  find_unused_parameters: false

@@ -11,7 +11,7 @@ model:
   members: 8         # of the ensemble. They share the hidden layers.
   embedding_size: 8  # of each number; less, where there are more than 64
   dropout: 0.05
-tuned:  # the optimizers' files read these
+tuned:  # defaults that suit this model, for the other groups
   muon_lr: 0.01
   muon_weight_decay: 0.1
   adam_beta2: 0.99

@@ -1,7 +1,7 @@
 # @package _global_
 optimizer:
   _target_: steadytrain.optim.Muon
-  lr: ${if_pretrained:${if_lora:5.0e-4,5.0e-5},${oc.select:tuned.muon_lr,0.005}}
+  lr: ${oc.select:tuned.muon_lr,0.005}
   matrix_scale: 0.2  # a matrix update's RMS is about lr times this
   momentum: 0.9
   iterations: 5

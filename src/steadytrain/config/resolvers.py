@@ -1,4 +1,4 @@
-"""The resolvers that conf/ uses. `import steadytrain` registers them, so this must not import torch."""
+"""The resolvers that a config can call. `import steadytrain` registers them, so this must not import torch."""
 
 import os
 from collections.abc import Callable
