@@ -74,11 +74,6 @@ def plain_file_system(machine="here"):
     os.fsync, fcntl.flock, platform.node = sync_files_only, no_lock, lambda: machine
 
 
-def hide_private_methods():
-    """Those of torch that are looked for at each use."""
-    torch_private._find = lambda owner, path: None
-
-
 def stall_in_a_save(moment, machine=None):
     """Until the file `go` appears, "before" or "after" the checkpoint is written. The folder is yet to be tidied."""
     if machine:

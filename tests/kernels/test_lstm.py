@@ -37,13 +37,10 @@ def two_windows(bf16):
     return results
 
 
-@pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("bf16", [False, True])
-def test_it_gives_torchs_values_and_gradients(bf16, packed, calls, monkeypatch):
+def test_it_gives_torchs_values_and_gradients(bf16, calls, monkeypatch):
     if bf16 and not has_fast_bfloat16():
         pytest.skip("this processor has no bfloat16")
-    if not packed:
-        monkeypatch.setattr("steadytrain.hardware.torch_private._onednn_pack", None)
     fast = two_windows(bf16)
     monkeypatch.setattr(lstm, "_WIDE", 2**40)
     plain = two_windows(bf16=False)

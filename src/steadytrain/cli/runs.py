@@ -17,7 +17,7 @@ import yaml
 from steadytrain.errors import UsageError
 from steadytrain.files.io import to_json
 from steadytrain.files.limits import CONFIG_BYTES, check_yaml, parse_yaml
-from steadytrain.files.tables import printable
+from steadytrain.files.tables import aligned, printable
 from steadytrain.files.trees import leaves
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.folder import INVOCATION_KEYS
@@ -143,9 +143,7 @@ def _table(runs: list[_Run]) -> str:
         more = [f"and {hidden} more"] if (hidden := len(run.settings) - len(settings)) else []
         last = run.reason if run.status == "damaged" else " ".join(settings + more)
         rows.append((run.path, run.status, "" if run.step is None else str(run.step), best, last or ""))
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return aligned([printable(cell) for cell in row] for row in rows)
 
 
 def _most_telling(runs: list[_Run]) -> Iterator[list[str]]:

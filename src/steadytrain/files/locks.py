@@ -1,4 +1,8 @@
-"""Stands in for a lock on a file system without `flock`, as Lustre and NFS may be mounted."""
+"""A lock between processes: `flock`, or a lease on a file system without it, as Lustre and NFS may be mounted.
+
+filelock's lease would not do. It judges a holder dead only after watching it for a whole lease, and `steadytrain runs`
+must tell at a glance. Its holder learns of a loss only at the next heartbeat, and a run must know before it writes.
+"""
 
 import fcntl
 import json

@@ -1,4 +1,4 @@
-"""CSV in which users' text stays text."""
+"""Tables for a terminal or a spreadsheet, in which users' text stays text."""
 
 import csv
 import re
@@ -23,6 +23,13 @@ def _as_text(cell: Any) -> Any:
     """A spreadsheet would run a cell that begins like a formula, unless an apostrophe comes first."""
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
+
+
+def aligned(rows: Iterable[Iterable[str]], side: str = "left") -> str:
+    """Returns the rows as lines of text, with their cells in columns."""
+    from tabulate import tabulate  # Most runs print no table.
+
+    return tabulate(rows, tablefmt="plain", stralign=side, disable_numparse=True)
 
 
 def printable(text: str) -> str:

@@ -41,7 +41,7 @@ class Processes:
 
     def collectives_entered(self) -> list[int]:
         """These; and those of DDP and FSDP, if torch tells."""
-        return [self._entered, collectives_entered(dist.group.WORLD) or 0]
+        return [self._entered, collectives_entered(dist.group.WORLD)]
 
     def sum(self, values: list[float]) -> list[float]:
         if self.count == 1:

@@ -1,5 +1,6 @@
-"""TensorBoard's event files. Its own writer needs a thread and a fifth of a second of imports."""
+"""TensorBoard's event files, written without its `SummaryWriter`, whose thread may lose the last lines at a kill."""
 
+import io
 import struct
 import time
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_STRING
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from steadytrain.boundary.media import png
 from steadytrain.contracts import Histogram, Image, Line, Scalars, Text
@@ -18,31 +20,14 @@ from steadytrain.files.io import replacing, writing
 from steadytrain.runs.folder import RunFolder
 
 
-def _crc_of_byte(value: int) -> int:
-    for _ in range(8):
-        value = (value >> 1) ^ (0x82F63B78 if value & 1 else 0)
-    return value
-
-
-_CRC32C = [_crc_of_byte(byte) for byte in range(256)]
-
-
-def _masked_crc(data: bytes) -> bytes:
-    crc, table = 0xFFFFFFFF, _CRC32C
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
 def record(**fields: Any) -> bytes:
     return _framed(Event(**fields))
 
 
 def _framed(event: Any) -> bytes:
-    data = event.SerializeToString()
-    length = struct.pack("<Q", len(data))
-    return length + _masked_crc(length) + data + _masked_crc(data)
+    file = io.BytesIO()
+    RecordWriter(file).write(event.SerializeToString())
+    return file.getvalue()
 
 
 def header(wall_time: float) -> bytes:

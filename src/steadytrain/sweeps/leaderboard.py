@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from steadytrain.files.io import replacing, write_text
-from steadytrain.files.tables import show, write_rows
+from steadytrain.files.tables import aligned, show, write_rows
 from steadytrain.files.trees import leaves
 from steadytrain.loggers import events
 from steadytrain.runs.folder import INVOCATION_KEYS, REPEAT_KEYS, step_name
@@ -158,9 +158,7 @@ class Leaderboard:
         return self.setting_of(row.jobs[0]) + (f" ({', '.join(notes)})" if notes else "")
 
     def summary(self, default_threads: int) -> str:
-        cells = [[show(cell) for cell in row] for row in self.short_table()]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        lines = [aligned([show(cell) for cell in row] for row in self.short_table())]
         parts = lines, self.cautions(), self.problems(), self.winner(default_threads), self.verdict()
         return "\n\n".join("\n".join(part) for part in parts if part)
 

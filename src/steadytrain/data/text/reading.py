@@ -15,13 +15,6 @@ from steadytrain.errors import UsageError, suggest
 from steadytrain.files.limits import DOCUMENT_CHARACTERS, LimitError
 
 CHUNK_BYTES = 2**20
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _SIGNATURES = {
     b"version https://git-lfs.": "is a Git LFS pointer, not the data. Run 'git lfs pull' in its repository.",
     b"PK\x03\x04": "is a zip archive or an Office document. Unpack it, or save it as plain text.",
@@ -66,7 +59,8 @@ def decode(
     for signature, problem in _SIGNATURES.items():
         if data.startswith(signature):
             raise UsageError(f"{name} {problem}")
-    encoding = next((named for mark, named in _BYTE_ORDER_MARKS if data.startswith(mark)), encoding)
+    if (marked := json.detect_encoding(data)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte-order mark
+        encoding = marked.removesuffix("-sig")
     try:
         decoder = codecs.getincrementaldecoder(encoding)()
     except LookupError as error:
