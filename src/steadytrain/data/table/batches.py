@@ -17,7 +17,7 @@ _BATCHES_SORTED_TOGETHER = 50  # more would pad less, and leave a batch's rows l
 
 
 class Features:
-    """Some rows' values. They are encoded only a batch at a time, since a category becomes many inputs."""
+    """The parsed values of some rows. They are encoded a batch at a time, since a category becomes many inputs."""
 
     def __init__(self, values: np.ndarray, encoder: Encoder) -> None:
         self.values, self._encoder = values, encoder
@@ -27,7 +27,7 @@ class Features:
 
 
 class Texts:
-    """Each row's tokens, of one text or a pair. They are padded only a batch at a time."""
+    """The tokens of each row's text, or pair of texts. They are padded a batch at a time."""
 
     def __init__(self, columns: Sequence[Any], tokenizer: Any, max_length: int) -> None:
         self._tokenizer = tokenizer
@@ -44,6 +44,7 @@ class Texts:
         self._starts = np.cumsum(self.lengths) - self.lengths
 
     def tokens_of(self, row: int) -> np.ndarray:
+        """Returns a row's token ids, without padding."""
         return self._fields["input_ids"][self._starts[row] :][: self.lengths[row]]
 
     def __getitem__(self, rows: np.ndarray) -> dict[str, Tensor]:
@@ -58,16 +59,19 @@ class Texts:
 
 
 class Rows(NamedTuple):
-    """A split: some of the rows of its files."""
+    """A split, as the `chosen` rows among all those that were read from its files."""
 
-    inputs: Features | Texts  # of all those rows, as `targets` is
+    inputs: Features | Texts  # of all the rows that were read, as `targets` is
     targets: np.ndarray
     chosen: np.ndarray
-    numbers: np.ndarray | None = None  # each one's row in the source, if the file is only a copy of the split
+    numbers: np.ndarray | None = None  # each row's index in the source, if the file is a copy of the split
 
 
 class RowStream(IndexedStream):
-    """A sample's index is its row among the split's files, counted from 0. Texts are bucketed by length."""
+    """Streams a split's rows in batches. Texts of a similar length are batched together, to save padding.
+
+    A sample's index is its row among the split's files, counted from 0.
+    """
 
     def __init__(self, rows: Rows, order: Order, size: int, shard: Shard) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Which of a column's spellings are one category, and which are none."""
+"""Decides which of a column's spellings are the same category, and which stand for a missing value."""
 
 import logging
 import re
@@ -25,7 +25,7 @@ _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")  #
 
 
 def exact_key(label: str) -> str:
-    """Returns the same for spellings that differ only as programs save them: 1 and 1.0, or a curly quote and a straight one."""
+    """Returns a key that ignores how programs save a label: 1 equals 1.0, and a curly quote a straight one."""
     if is_number(label) and float(label).is_integer() and not re.match(r"0\d", label) and len(label) < 16:
         return str(int(float(label)))
     label = " ".join(unicodedata.normalize("NFKC", label).translate(_STRAIGHT).split())
@@ -33,7 +33,7 @@ def exact_key(label: str) -> str:
 
 
 def label_key(label: str) -> str:
-    """Returns the same in any letter case too, but for short codes such as 'a' and 'A'."""
+    """Returns an `exact_key` that also ignores letter case, except in short codes such as 'a' and 'A'."""
     key = exact_key(label)
     return key.casefold() if len(label) > 2 or key.casefold() == "no" else key
 
@@ -43,7 +43,10 @@ def _folded(label: str, ignores_case: bool) -> str:
 
 
 def codes_of(labels: Sequence[str], categories: Sequence[str], ignores_case: bool) -> list[int]:
-    """Returns each label's category: the one that is spelt so, or else the only one that it is in another case."""
+    """Returns each label's index among the categories, or else `MISSING_CODE` or `UNSEEN`.
+
+    A label matches the category that is spelt the same, or else the only one that differs from it in case alone.
+    """
     exact = {exact_key(category): at for at, category in enumerate(categories)}
     sharing = Counter(keys := [_folded(category, ignores_case) for category in categories])
     folded = {key: at for at, key in enumerate(keys) if sharing[key] == 1}
@@ -57,7 +60,10 @@ def codes_of(labels: Sequence[str], categories: Sequence[str], ignores_case: boo
 
 
 def tally(column: Column, rows: Any, keeps_na: bool) -> tuple[Counter[str], bool]:
-    """Returns how often each spelling occurs in those rows, and whether a cell is missing."""
+    """Returns how often each spelling occurs in the given rows, and whether any of their cells is missing.
+
+    With `keeps_na`, spellings such as NA count as categories, not as missing values.
+    """
     codes, labels = column.labels()
     counts = np.bincount(codes[rows] + 1, minlength=len(labels) + 1)
     found, spelling_of, has_gaps = Counter[str](), dict[str, str](), bool(counts[0])
@@ -94,12 +100,18 @@ def with_case_settled(name: str, counts: Counter[str], is_as_written: bool, igno
 
 
 def _has_meaningful_case(spellings: list[str]) -> bool:
-    """Whether one has a letter twice in two cases, as AaBb does, and is not what a typist would write."""
-    odd = [one for one in spellings if one not in (one.lower(), one.upper(), one.title(), one.capitalize())]
-    return any(first == second.swapcase() != second for one in odd for first, second in pairwise(one))
+    """Returns whether a spelling repeats a letter in the other case, as AaBb does and no typist would."""
+    odd = [
+        word
+        for word in spellings
+        if word not in (word.lower(), word.upper(), word.title(), word.capitalize())
+    ]
+    return any(first == second.swapcase() != second for word in odd for first, second in pairwise(word))
 
 
 def in_order(labels: Any) -> list[str]:
+    """Returns the labels sorted: numbers first, by value, and then the others by their `label_key`."""
+
     def place(label: str) -> tuple[float, str, str]:
         key = label_key(label)
         return float(key) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", key) else np.inf, key, label
@@ -108,7 +120,10 @@ def in_order(labels: Any) -> list[str]:
 
 
 def class_names(columns: Sequence[Column], is_stated: bool, ignores_case: bool) -> list[str]:
-    """Returns the classes of the target's columns in all splits. `is_stated` means that the user has called it categorical."""
+    """Returns the sorted classes of the target, from its column in each split. The training split's comes first.
+
+    `is_stated` means that the user has named the target in data.categorical.
+    """
     first = columns[0]
     is_numbers = first.is_numeric() and not first.is_dates()
     found = [tally(column, slice(None), keeps_na=not is_numbers)[0] for column in columns]
@@ -134,6 +149,7 @@ def class_names(columns: Sequence[Column], is_stated: bool, ignores_case: bool) 
 
 
 def _check_count(column: Column, counts: Counter[str], is_stated: bool, is_numbers: bool) -> None:
+    """Refuses a target that has too many different values to be classes."""
     if is_numbers:
         has_fractions = any(re.search(r"[.,]\d*[1-9]", label) for label in counts)
         are_classes = len(counts) <= _MOST_NUMBERED_CLASSES and not has_fractions
@@ -152,4 +168,5 @@ def _check_count(column: Column, counts: Counter[str], is_stated: bool, is_numbe
 
 
 def some_of(labels: Sequence[str]) -> str:
+    """Returns the first few labels, quoted, for a message."""
     return ", ".join(repr(label[:40]) for label in labels[:6]) + (", ..." if len(labels) > 6 else "")

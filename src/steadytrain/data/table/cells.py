@@ -1,4 +1,4 @@
-"""Rows of a table in memory, which can say where in its file each one stands."""
+"""Rows of a table in memory, which remember their place in the file so that an error can name it."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ from steadytrain.errors import UsageError, suggest
 
 
 def key_of(name: Any) -> str:
-    """Two spellings of a column's name have the same."""
+    """Returns a column name's key, in which case does not matter and spaces, hyphens and underscores are alike."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", str(name)).casefold().strip())
 
 
@@ -23,7 +23,7 @@ class NoSuchColumn(Unclear):
 
 
 class Stretch(NamedTuple):
-    """Rows that follow one another in a file."""
+    """A range of consecutive rows of one file."""
 
     path: Path
     first: int  # among the file's rows of data
@@ -33,7 +33,7 @@ class Stretch(NamedTuple):
 
 @dataclass
 class Cells:
-    """Some rows of one or more files."""
+    """Some rows of one or more files, held by column. A column's key is `key_of` its name."""
 
     columns: dict[str, Any]  # Arrow arrays, by key
     names: dict[str, str]  # as the header spells them, by key
@@ -45,9 +45,11 @@ class Cells:
 
     @property
     def path(self) -> Path:
+        """The file that the first row comes from."""
         return self.stretches[0].path
 
     def first(self, count: int) -> "Cells":
+        """Returns the first `count` rows."""
         *stretches, last = self.stretches
         while count <= (before := sum(stretch.length for stretch in stretches)):
             *stretches, last = stretches
@@ -55,6 +57,7 @@ class Cells:
         return Cells(columns, self.names, [*stretches, last._replace(length=count - before)], self.separator)
 
     def place(self, row: int) -> str:
+        """Returns a row's file and place in it, such as "train.csv, line 7"."""
         for stretch in self.stretches:
             if row < stretch.length:
                 return f"{stretch.path}, {stretch.locate(stretch.first + row)}"
@@ -62,6 +65,7 @@ class Cells:
         raise IndexError(row)
 
     def key(self, name: Any, setting: str) -> str:
+        """Returns the key of the named column. If there is none, it raises `NoSuchColumn` and blames `setting`."""
         if key_of(name) not in self.columns:
             nearest = suggest(str(name), self.names.values())
             raise NoSuchColumn(f"{setting}: {self.path} has no column '{name}'. {nearest}")
@@ -69,6 +73,7 @@ class Cells:
 
 
 def joined(parts: Sequence[Cells]) -> Cells:
+    """Returns the rows of all the parts, in order. The parts must have the same columns."""
     first = parts[0]
     for part in parts:
         if odd := part.columns.keys() ^ first.columns.keys():

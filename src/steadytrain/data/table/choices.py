@@ -1,4 +1,4 @@
-"""A question that a file leaves open, and the settings that would answer it, spelt for the command in hand."""
+"""The error for an ambiguous file, which lists the settings that would settle it, ready to paste."""
 
 import json
 import re
@@ -19,7 +19,7 @@ class Choice(NamedTuple):
 
 
 class Unclear(UsageError):
-    """Its text is for training. `predict` takes fewer settings, as flags, and words it with `with_flags`."""
+    """An error that offers `Choice`s. Its text gives them as Hydra overrides, for training."""
 
     def __init__(self, problem: str, *choices: Choice) -> None:
         super().__init__(problem, *choices)
@@ -32,12 +32,13 @@ class Unclear(UsageError):
         )
 
     def with_flags(self, known: Sequence[str]) -> UsageError:
+        """Returns the same error for `predict`, which takes only the `known` settings, and takes them as flags."""
         lines = [(_flags(choice), choice.meaning) for choice in self.choices if choice.key in known]
         return UsageError(offering(self.problem, lines))
 
 
 def offering(problem: str, lines: Sequence[tuple[str, str]]) -> str:
-    """Returns a message that ends in what to add to the command, each with its meaning."""
+    """Returns the problem, followed by a list of what to add to the command, from (words, meaning) pairs."""
     if not lines:
         return problem
     width = max(len(words) for words, _ in lines)

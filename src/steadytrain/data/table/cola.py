@@ -15,7 +15,7 @@ _CHECKSUMS = {
 
 @dataclass(kw_only=True)
 class CoLA(Table):
-    """Its two `dev` files together are GLUE's validation set. The test set's labels are not public."""
+    """Downloads CoLA. Its two `dev` files together are GLUE's validation set; its test labels are not public."""
 
     url: str = (
         "https://raw.githubusercontent.com/nyu-mll/CoLA-baselines/"

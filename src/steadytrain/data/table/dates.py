@@ -1,4 +1,4 @@
-"""The spellings of a date, and the days since 1970 that they stand for."""
+"""Recognises the formats of dates, and turns dates into days since 1970."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 ISO, QUARTERS, WEEKS = "ISO 8601", "quarters", "weeks"  # the formats that strptime cannot spell
 ISO_PARTS = r"^(\d{4}-\d\d-\d\d)[ T]?(\d\d:\d\d)?(:\d\d)?(?:\.\d+)? ?(Z|UTC|[-+]\d\d:?\d\d)?$"
-# Each one's letter, as in 2024Q1 and 2024-W05, its pattern, and its length in days.
+# Each period's letter, as in 2024Q1 and 2024-W05, its pattern, and its length in days.
 PERIODS = {
     QUARTERS: ("Q", r"^(?P<year>\d{4})[- ]?[Qq](?P<number>[1-4])$", 91),
     WEEKS: ("W", r"^(?P<year>\d{4})[- ]?[Ww](?P<number>[0-5]?\d)$", 7),
@@ -34,26 +34,30 @@ FORMATS = (ISO, *(day + time for day in _DAYS.split("|") for time in _TIMES), *_
 
 
 def has_year_first(spelling: str | None) -> bool:
+    """Returns whether a date format begins with a year of four digits."""
     return spelling is not None and (spelling == ISO or spelling.startswith("%Y"))
 
 
 def is_a_season(text: str) -> bool:
-    """Whether it names two years in a row, as 2010-11 does."""
+    """Returns whether the text names two years in a row, as 2010-11 does."""
     match = re.fullmatch(r"(\d{4})[-/](\d\d)", text)
     return match is not None and (int(match[1]) + 1) % 100 == int(match[2])
 
 
 def formats_after(usual: str | None) -> list[str]:
-    """Returns those that a column may have which had this one in training: all that do not swap its day and month."""
+    """Returns the formats to try on a column that had `usual` in training: all that do not swap day and month."""
     swapped = (
         {"%d": "%m.%d", "%m": "%d.%m"}.get(usual[:2]) if usual and "%m" in usual and "%d" in usual else None
     )
-    kept = (one for one in FORMATS if not (swapped and re.match(swapped, one)))
+    kept = (spelling for spelling in FORMATS if not (swapped and re.match(swapped, spelling)))
     return list(dict.fromkeys([usual, *kept] if usual else kept))
 
 
 def days_of(text: Any, spelling: str, near: float | None, takes_short_years: bool) -> np.ndarray:
-    """Returns NaN for a cell that is missing or does not fit. A year of two digits goes to the century of `near`."""
+    """Returns each cell's days since 1970 in the format `spelling`, or NaN if the cell is missing or does not fit.
+
+    With `takes_short_years`, a year of two digits gets the century that brings it nearest to the year `near`.
+    """
     times = _times(text, spelling)
     months = times.astype("M8[M]")
     years = np.where(np.isnat(times), np.nan, months.astype(np.int64) // 12 + 1970)
@@ -67,7 +71,7 @@ def days_of(text: Any, spelling: str, near: float | None, takes_short_years: boo
 
 
 def _middle_of(short_years: np.ndarray) -> float:
-    """Returns the middle of the shortest span that holds all of these years. It ends between 1969 and 2068."""
+    """Returns the middle of the shortest span that holds these two-digit years, and ends between 1969 and 2068."""
     years = np.unique(short_years)
     gaps = np.diff(years, append=years[0] + 100)
     last = years[gaps.argmax()]

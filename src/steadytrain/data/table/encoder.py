@@ -1,4 +1,4 @@
-"""From a row's values to the model's inputs. Training, `predict` and the exports all go through this one module."""
+"""Turns a row's parsed values into the model's inputs. Training, `predict` and the exports all use this code."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from steadytrain.data.table.fields import Field
 
-_LINEAR_WITHIN = 4.0  # deviations from the median. Beyond, a value grows as its logarithm, so that no outlier drowns the rest.
+# Beyond so many deviations from the median, a value grows as its logarithm, so that no outlier drowns the rest.
+_LINEAR_WITHIN = 4.0
 
 
 class Encoder(nn.Module):
-    """Takes (rows, columns) of what `Parser.values` gives, as float64, and returns (rows, inputs) as float32."""
+    """Scales numbers, adds a date's sines and cosines, and one-hot encodes categories and missing values.
+
+    It takes (rows, columns) of what `Parser.values` gives, as float64, and returns (rows, inputs) as float32.
+    """
 
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__()
@@ -87,7 +91,7 @@ class Encoder(nn.Module):
         return within + scaled.sign() * (1 + (scaled - within).abs()).log()
 
     def quantiles(self) -> list[list[float]]:
-        """Returns those of each input. One that is only 0 or 1 has none."""
+        """Returns the quantiles of each input, as encoded. An input that is only 0 or 1 has none."""
         found: list[list[float]] = [[] for _ in range(self.width)]
         rows = [
             field.quantiles or [field.mean - field.scale, field.mean + field.scale]

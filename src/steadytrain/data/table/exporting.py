@@ -1,4 +1,4 @@
-"""What an export of a table's run carries: the encoder; and in ONNX, a graph that reads the cells' text as `Column` does."""
+"""What a table's export puts before the model: the encoder, and in ONNX a graph that parses cells like `Column`."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,10 @@ _PARTS |= {"y": _PARTS["Y"], "B": _PARTS["b"]} | dict.fromkeys("HIMS", r"\d\d?")
 def intake_of(
     schema: Schema, columns: Sequence[Column], features: Features, rows: np.ndarray, encoding: str
 ) -> Intake:
-    """`columns` and `features` are the same real rows, as text and as values."""
+    """Returns a table's `Intake`. `columns` and `features` hold the same real rows, as text and as values.
+
+    `rows` chooses those on which the export is checked.
+    """
     about = {
         "names": schema.targets[0].categories or [field.name for field in schema.targets],
         "columns": [field.name for field in schema.features],
@@ -50,7 +53,7 @@ def intake_of(
 
 
 def _reading_graph(schema: Schema, columns: Sequence[Column]) -> Any:
-    """Returns a model from (rows, columns) of strings to what the encoder takes. A cell that does not fit is an error."""
+    """Returns an ONNX model from (rows, columns) of strings to the encoder's input. It fails on a bad cell."""
     graph, fields, parser = Graph(), schema.features, schema.parser
     cells, missing = (
         graph.input("cells", str, ["rows", len(fields)]),
@@ -70,7 +73,7 @@ def _reading_graph(schema: Schema, columns: Sequence[Column]) -> Any:
 
 
 def _codes(text: Value, field: Field, met: Sequence[str], missing: Sequence[str]) -> Value:
-    """ONNX cannot fold a text, so the graph lists the spellings that `predict` would take for each category."""
+    """Returns each cell's category. ONNX cannot normalise text, so the graph lists the spellings `predict` takes."""
     spellings = {*MISSING, *field.spellings, *met}
     for name, ending in product(field.categories, ("", ".", ".0")):
         spellings |= {
@@ -98,7 +101,10 @@ def _numbers(text: Value, mark: str, missing: Sequence[str]) -> Value:
 
 
 def _checked(text: Value, pattern: str, what: str) -> Value:
-    """ONNX has no way to raise an error but an index out of range. The message has the node's name."""
+    """Returns the text, through a node that fails if a cell does not match the pattern.
+
+    ONNX can raise an error only by an index out of range. The error's message has the node's name.
+    """
     misfits = (~text.graph.op("RegexFullMatch", text, pattern=pattern)).cast(np.int64)
     nothing = text.graph.op("Gather", np.array([""], object), misfits, name=f"each cell must be {what}")
     return text.joined(nothing)

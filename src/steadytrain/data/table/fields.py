@@ -1,4 +1,4 @@
-"""What each column is, and how it becomes numbers. That is fitted on the training rows alone, and saved with the run."""
+"""Each column's kind, and how it becomes numbers. Both are fitted on the training rows and saved with the run."""
 
 import logging
 import re
@@ -29,7 +29,7 @@ NAMES_A_TIME = re.compile(r"(^|_)(time|timestamp|ts|datetime|date|year|month|wee
 
 @dataclass
 class Field:
-    """One feature, or one target."""
+    """All that was fitted to one feature or target. Its attributes' names are keys in the run's table.json."""
 
     name: str
     kind: Literal["number", "date", "category", "label"]
@@ -39,18 +39,20 @@ class Field:
     date_format: str | None = None
     categories: list[str] = field(default_factory=list)
     ignores_case: bool = False  # even of short codes
-    # The other spellings of the categories in the file. An ONNX file cannot work out that they mean the same, and so lists them.
+    # The file's other spellings of the categories. An ONNX graph cannot match them by rule, so it lists them.
     spellings: list[str] = field(default_factory=list)
-    # At even steps, from the least value to the greatest. A field without them is neither squashed nor bounded.
+    # Evenly spaced, from the minimum to the maximum. A field without them is neither squashed nor bounded.
     quantiles: list[float] = field(default_factory=list)
-    # Of a date. Each is two further inputs, a sine and a cosine.
+    # A date's cycles, such as "week". Each adds two inputs, a sine and a cosine.
     cycles: list[str] = field(default_factory=list)
 
     @property
     def width(self) -> int:
+        """The number of inputs that the encoder makes of this field."""
         return (len(self.categories) if self.kind == "category" else 1 + 2 * len(self.cycles)) + self.has_gaps
 
     def codes_of(self, labels: Sequence[str]) -> list[int]:
+        """Returns each label's index among the categories, or a negative code if it is missing or unknown."""
         return categories.codes_of(labels, self.categories, self.ignores_case)
 
     @property
@@ -60,7 +62,7 @@ class Field:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """The range of training, and half as much again on each side. A value beyond them counts as the nearer one."""
+        """The limits to which values are clipped: the training range, widened by half on each side."""
         if not self.quantiles:
             return -np.inf, np.inf
         low, high = self.quantiles[0], self.quantiles[-1]
@@ -68,7 +70,7 @@ class Field:
 
     @property
     def middle_year(self) -> float | None:
-        """The one to which a year of two digits is taken to be nearest. It is None until the dates have been read."""
+        """The year near which a two-digit year is placed. It is None until the dates have been read."""
         if self.quantiles:
             return 1970 + sum(self.bounds) / 2 / YEAR
         return 2018.5 if self.date_format else None
@@ -76,19 +78,20 @@ class Field:
 
 @dataclass
 class Parser:
-    """The user's say in how cells are read."""
+    """Parses cells, by the user's settings and the decimal mark that the file shows."""
 
     decimal: str | None = None
     is_decimal_stated: bool = False
     date_format: str | None = None
     missing: Sequence[str] = ()
-    separator: str | None = None  # of the file that `decimal` is of
+    separator: str | None = None  # of the file in which `decimal` was found
 
     def columns(self, cells: Cells, names: Iterable[Any], setting: str) -> list[Column]:
+        """Returns the named columns. `setting` is what the error blames if one is absent."""
         return [Column(cells, cells.key(name, setting), self.missing, self.date_format) for name in names]
 
     def for_file(self, columns: Sequence[Column]) -> "Parser":
-        """With the decimal mark that these show. A comma in any of them speaks for the file.
+        """Returns a parser with the decimal mark that these columns show. A comma in any of them decides.
 
         If they show none, the mark of the last file holds only if that had the same separator.
         """
@@ -97,14 +100,17 @@ class Parser:
             return replace(self, separator=separator)
         marks = set()
         for column in columns:
-            if not ("point" in marks and column.is_plain):  # which could only say so again
+            if not ("point" in marks and column.is_plain):  # a plain column could only show a point again
                 marks.add(column.decimal_mark())
         usual = self.decimal if separator in (None, self.separator) else None
         shown = "comma" if "comma" in marks else "point" if "point" in marks else None
         return replace(self, decimal=shown or usual, separator=separator)
 
     def values(self, column: Column, field: Field) -> np.ndarray:
-        """Returns numbers, days since 1970, or each category's index. NaN is missing, and -1 an unknown category."""
+        """Returns numbers, days since 1970, or category indices. NaN is missing, and -1 an unknown category.
+
+        A date field that has no format yet is given the one that is found.
+        """
         if field.kind == "number":
             return column.numbers(self.decimal, self.is_decimal_stated)
         if field.kind == "label":
@@ -137,7 +143,7 @@ class Fitting:
     column_count: int
 
     def field(self, column: Column, stated: Stated) -> Field | None:
-        """Returns None for a column that is left out."""
+        """Returns the column's field, or None if the column is left out, as an identifier or an empty one is."""
         is_quantity = not column.is_codes() and (column.is_dates() or column.is_numeric())
         if stated.is_numeric or (is_quantity and not stated.is_categorical):
             return self._quantity(column, stated)
@@ -163,10 +169,14 @@ class Fitting:
         return field
 
     def _is_identifier(self, column: Column, values: np.ndarray) -> bool:
-        """A counter of another name is kept. But if it predicts the target, the file may just be sorted by that."""
+        """Returns whether the column's values are distinct whole numbers, and its name is an identifier's.
+
+        A counter of another name is kept. But if the target follows it, the file may just be sorted by the target, so
+        the user is asked.
+        """
         if len(values) < _FEW and not column.name.startswith("unnamed "):
             return False
-        if not all((some % 1 == 0).all() for some in (values[:_FEW], values)):
+        if not all((part % 1 == 0).all() for part in (values[:_FEW], values)):
             return False
         is_years = 1500 < values.min() < values.max() < 2200 and not column.words.endswith("id")
         if NAMES_A_TIME.search(column.words) or len(np.unique(values)) < len(values):
@@ -221,7 +231,10 @@ class Fitting:
 
 
 def _cycles_shown_by(moments: np.ndarray) -> list[str]:
-    """Returns those that the dates go round more than once, and meet in several places. A month's weekday says nothing."""
+    """Returns the cycles that the dates go round more than once, and meet at several phases.
+
+    Monthly dates get no weekly cycle, since their weekday says nothing.
+    """
     shown = [
         name
         for name, days in _CYCLES.items()
@@ -231,22 +244,24 @@ def _cycles_shown_by(moments: np.ndarray) -> list[str]:
 
 
 def _spread_beside(usual: float, values: np.ndarray) -> float:
-    """Returns a scale for a column in which most values are one, such as 0: the usual distance of the others from it."""
+    """Returns a scale for a column that is mostly one value, such as 0: the others' median distance from it."""
     return float(np.median(np.abs(values[values != usual] - usual))) if (values != usual).any() else 1.0
 
 
 def steps_between(targets: np.ndarray) -> np.ndarray:
-    """Returns how far each target is from the next. Classes are whole numbers, and are equal or not."""
+    """Returns how far each target is from the next: a squared difference, or for classes whether they differ."""
     return np.diff(targets.astype(np.float64)) ** 2 if targets.dtype.kind == "f" else np.diff(targets) != 0
 
 
 def step_by_chance(targets: np.ndarray) -> float:
+    """Returns the mean that `steps_between` would have if the rows were shuffled."""
     if targets.dtype.kind == "f":
         return 2 * float(targets.astype(np.float64).var())
     return 1 - float(((np.bincount(targets) / len(targets)) ** 2).sum())
 
 
 def moves_gradually(targets: np.ndarray) -> bool:
+    """Returns whether neighbouring targets are much more alike than chance would make them."""
     return bool(steps_between(targets).mean() < 0.5 * step_by_chance(targets))
 
 
@@ -256,6 +271,7 @@ def _leave_out(column: Column, why: str) -> Field | None:
 
 
 def describe(field: Field) -> str:
+    """Returns a field's kind and its range or categories, for the log."""
     if field.kind == "category":
         what = f"{len(field.categories):,} categories: {categories.some_of(field.categories)}"
     elif field.kind == "date":

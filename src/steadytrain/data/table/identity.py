@@ -1,4 +1,4 @@
-"""What tells a table's rows apart, and whether some of them belong together or follow one another in time."""
+"""Finds which of a table's rows are copies, belong to one group, or form a series in time, for the split."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -37,7 +37,7 @@ _MANY = 20  # values; a column with fewer is an ordinary category unless its nam
 
 
 class Values:
-    """A column as it is meant, whichever way its file spells it."""
+    """A column's parsed values, and a key for each cell that does not depend on how the file spells it."""
 
     def __init__(self, column: Column, parser: Parser) -> None:
         self.column, self.words, self._parser = column, column.words, parser
@@ -63,18 +63,20 @@ class Values:
 
     @cached_property
     def is_discrete(self) -> bool:
+        """Whether the column holds text or whole numbers, and not dates or fractions."""
         if self.numbers is None or self.is_dates:
             return self.numbers is None
-        # The first few settle most columns, and sooner.
-        return not any((some % 1 > 0).any() for some in (self.numbers[:_MANY], self.numbers))
+        # The first few values settle most columns quickly.
+        return not any((part % 1 > 0).any() for part in (self.numbers[:_MANY], self.numbers))
 
     @cached_property
     def distinct(self) -> int:
+        """The number of different values, not counting missing ones."""
         return len(np.unique(self.keys[~self.is_missing]))
 
     @property
     def numbers_the_rows(self) -> bool:
-        """Whether it is a counter or an identifier, in which even the copies of a row differ."""
+        """Whether the column is a counter or an identifier, in which even the copies of a row differ."""
         if not self.is_discrete or self.distinct < max(2, 0.9 * len(self.keys)):
             return False
         is_counting = (
@@ -84,6 +86,7 @@ class Values:
         return bool(is_counting or _NAMES_A_COUNTER.search(self.words))
 
     def times(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the times of the given rows, for data.time. It refuses a row that has none."""
         if (is_lacking := self.is_missing & np.isin(np.arange(len(self.keys)), rows)).any():
             self.column.refuse(
                 is_lacking, "is no time, and data.time needs one for each row. Mend or delete it."
@@ -98,11 +101,11 @@ class Values:
 def rows_of(
     columns: Sequence[Values], inputs: Sequence[Values], chosen: np.ndarray, targets: np.ndarray
 ) -> Rows:
-    """Describes the `chosen` rows, whose targets these are, for a cut."""
+    """Returns the keys and classes by which the `chosen` rows are split. `targets` are those of the chosen rows."""
 
-    def keys_from(some: Sequence[Values]) -> np.ndarray:
-        chance = chance_of_a_copy((values.keys[chosen] for values in some), len(chosen))
-        return keys_for_copies(keys_of_rows(some, chosen), chance, targets)
+    def keys_from(compared: Sequence[Values]) -> np.ndarray:
+        chance = chance_of_a_copy((values.keys[chosen] for values in compared), len(chosen))
+        return keys_for_copies(keys_of_rows(compared, chosen), chance, targets)
 
     contents = [values for values in columns if not values.numbers_the_rows]
     whole = keys_from(contents) if len(contents) > len(inputs) else None
@@ -112,7 +115,7 @@ def rows_of(
 
 
 def keys_of_rows(columns: Iterable[Values], chosen: np.ndarray) -> np.ndarray:
-    """They do not depend on the order of the columns, and an empty cell adds nothing."""
+    """Returns a key for each chosen row's contents. The order of the columns and empty cells do not affect it."""
     keys = np.zeros(len(chosen), np.uint64)
     for values in columns:
         keys += mixed(values.keys[chosen], keys_of([values.column.key])) * ~values.is_missing[chosen]
@@ -120,7 +123,7 @@ def keys_of_rows(columns: Iterable[Values], chosen: np.ndarray) -> np.ndarray:
 
 
 def find_groups(columns: Iterable[Values], rows: np.ndarray, targets: np.ndarray) -> Values | None:
-    """Returns a column that names people or things, and repeats. `rows` have no copies among them."""
+    """Returns a column whose repeated values seem to name people or things, if any. `rows` must hold no copies."""
     for values in (values for values in columns if values.is_discrete):
         present = rows[~values.is_missing[rows]]
         count = len(np.unique(values.keys[present]))
@@ -138,13 +141,13 @@ def find_groups(columns: Iterable[Values], rows: np.ndarray, targets: np.ndarray
 
 
 def _has_serial_numbers(values: Values) -> bool:
-    """Whether its cells are all of one length, and such as P017, or long and hexadecimal."""
+    """Returns whether the cells are all of one length, and look like P017 or like long hexadecimal numbers."""
     cells = values.column.sample[:200].to_pylist() if values.numbers is None else [""]
     return len(set(map(len, cells))) == 1 and all(map(_SERIAL_NUMBER.fullmatch, cells))
 
 
 def _gives_target_away(values: Values, rows: np.ndarray, targets: np.ndarray) -> bool:
-    """Whether rows of one value have one target, though the next value says little of it, unlike with a quantity."""
+    """Returns whether rows of one value share a target, while neighbouring values, unlike a quantity's, do not."""
     rows = rows[np.argsort((values.keys if values.numbers is None else values.numbers)[rows], kind="stable")]
     steps, is_same_value = steps_between(targets[rows]), np.diff(values.keys[rows]) == 0
     by_chance = step_by_chance(targets[rows])
@@ -156,7 +159,7 @@ def _gives_target_away(values: Values, rows: np.ndarray, targets: np.ndarray) ->
 
 
 def find_time(columns: Collection[Values], rows: np.ndarray, targets: np.ndarray) -> Values | None:
-    """Returns a column along which the table is a series: it is recorded at even steps, or its target moves gradually."""
+    """Returns a column along which the rows are a series, if any: evenly spaced, or with a gradual target."""
     for values in columns:
         if values.numbers is None or not (values.is_dates or NAMES_A_TIME.search(values.words)):
             continue
@@ -185,6 +188,7 @@ def _has_a_row_a_month(years: np.ndarray, rows: np.ndarray, columns: Iterable[Va
 
 
 def refuse_ambiguous(path: Path, group: Values | None, time: Values | None) -> NoReturn:
+    """Raises the error that asks for data.group or data.time, naming the columns that seem to relate the rows."""
     findings, choices = [], []
     if group:
         findings.append(

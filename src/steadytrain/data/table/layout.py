@@ -27,16 +27,16 @@ _STRAY_QUOTE = re.compile(r'(?:^|\t)"(?!(?:[^"\t]|"")*"(?:\t|$))')
 
 
 class Row(NamedTuple):
-    """One that is not empty."""
+    """A row of the file that is not empty."""
 
-    line: int  # its first; the file's first is 1
+    line: int  # on which the row begins, counted from 1
     cells: list[str]  # trimmed
 
 
 class Layout:
-    """The header is the first full row that holds any of `wanted`.
+    """Finds a delimited file's separator, header and quoting. The header is the first full row with any of `wanted`.
 
-    With `columns` there is none, unless the first row repeats those or holds all of `wanted`.
+    With `columns`, the file has no header, unless its first row repeats those names or holds all of `wanted`.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Layout:
         self._find_quoting()
 
     def data_rows(self) -> Iterator[Row]:
+        """Yields the rows below the header that are not empty."""
         return islice(self._rows(self.separator), self.has_header, None)
 
     def _lines(self) -> Iterator[str]:
@@ -90,7 +91,7 @@ class Layout:
             ) from error
 
     def _find_first_row(self) -> tuple[str, list[Row]]:
-        """The separator under which the most rows are as wide as the table's first; and the rows from that one on."""
+        """Returns the separator under which most rows are as wide as the table's first, and the rows from there."""
         samples = {separator: list(self._rows(separator, _LINES_LOOKED_AT)) for separator in _SEPARATORS}
         if not samples[","]:
             raise UsageError(f"{self._path} is empty.")
@@ -130,7 +131,10 @@ class Layout:
         return no_header(self._path, self._wanted, widest)
 
     def _find_quoting(self) -> None:
-        """Between tabs a quotation mark is often an ordinary character. Elsewhere a stray one would swallow rows."""
+        """Sets `is_quoted`, and refuses a quotation mark that is never closed, since it would swallow rows.
+
+        Between tabs, a quotation mark is often an ordinary character.
+        """
         has_stray = has_odd = False
         is_regular = self.separator == "\t"  # each line is one row, if quotation marks mean nothing
         for line in self._lines():
@@ -145,6 +149,7 @@ class Layout:
 
 
 def no_header(path: Any, wanted: Sequence[str], widest: Sequence[str]) -> NoSuchColumn:
+    """Returns the error for a file in which no row names the wanted column. It suggests names from `widest`."""
     nearest = suggest(wanted[0], (cell[:40] for cell in widest))
     return NoSuchColumn(
         f"No row of {path} names the column '{wanted[0]}'. {nearest}",
@@ -153,7 +158,7 @@ def no_header(path: Any, wanted: Sequence[str], widest: Sequence[str]) -> NoSuch
 
 
 def _have_row_names(rows: list[Row], named: int) -> bool:
-    """R begins each row with its name or number, and gives that column no place in the header."""
+    """Returns whether each row begins with a name or number that the header has no cell for, as R writes them."""
     names = {row.cells[0] for row in rows if not re.fullmatch(r"(-?\d*[.,]\d+)?", row.cells[0])}
     if not rows or len(names) < len(rows) or any(len(row.cells) != named + 1 for row in rows):
         return False
@@ -163,7 +168,10 @@ def _have_row_names(rows: list[Row], named: int) -> bool:
 
 
 def from_header(rows: list[Row], wanted: Collection[str]) -> list[Row]:
-    """A title or a note may hold a column's name too, but is narrower than the rows below it."""
+    """Returns the rows from the header on, or none if no row holds any of the `wanted` keys.
+
+    A title or a note may hold a column's name too, but is narrower than the rows below it.
+    """
     longest = 4 * max(map(len, wanted), default=0) + 100  # under a wrong separator, a cell is a whole line
     widths = [next(at for at in range(len(row.cells), 0, -1) if row.cells[at - 1]) for row in rows]
     first = len(rows)

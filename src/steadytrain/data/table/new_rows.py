@@ -25,7 +25,7 @@ _TOO_MANY_GAPS = 20  # rows without any value, even in a column that had gaps in
 
 
 class NewRows:
-    """`flags` say how this file is spelt. The run's own settings stand where they are silent."""
+    """Reads a file of rows to predict. `flags` say how it is spelt; the run's own settings fill in the rest."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class NewRows:
     ) -> None:
         if not file.path.is_file():
             raise UsageError(f"This run predicts the rows of a table, and {file.path} is not a file.")
-        # data.sheet and data.decimal spoke of the run's own files.
+        # data.sheet and data.decimal describe the run's own files, so they do not bind this one.
         layout: dict[str, Any] = {"sheet": None} | {
             key: flags[key] for key in flags.keys() & {"encoding", "sheet", "columns"}
         }
@@ -52,6 +52,7 @@ class NewRows:
         self._novelties = Counter[tuple[str, str]]()
 
     def batches(self, size: int) -> Iterator[Unlabelled]:
+        """Yields the rows in batches of at most `size`, and then warns of values unlike those of training."""
         try:
             if not self._may_be_empty:
                 self._refuse_empty_columns()
@@ -69,7 +70,10 @@ class NewRows:
             log.warning("In '%s', %s rows have %s.", name, f"{count:,}", what)
 
     def _refuse_empty_columns(self) -> None:
-        """This comes first, so that no row has been written by then. It reads on only while a column is still empty."""
+        """Refuses a feature that has no values, before any prediction is written.
+
+        It reads on only while some column is still empty.
+        """
         empty, rows = list(range(len(self._features))), 0
         for cells in self._file.parts() if empty else ():
             inputs, rows = self._inputs_of(cells, self._parser), rows + len(cells)

@@ -1,4 +1,4 @@
-"""From a column of text to numbers, dates or labels. A cell that does not fit is named; nothing ambiguous is guessed."""
+"""Parses a column of text as numbers, dates or labels. It names a cell that does not fit, and never guesses."""
 
 import re
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ _PLACEHOLDERS = 5  # more kinds of odd cells than these are no spellings of a mi
 
 @dataclass
 class Column:
-    """One column of some rows."""
+    """One column of `Cells`, with the tests of what it holds and a parser for each kind of value."""
 
     cells: Cells
     key: str
@@ -57,11 +57,12 @@ class Column:
 
     @cached_property
     def words(self) -> str:
-        """Its name, as in passenger_id for PassengerId."""
+        """The column's name in snake case, such as passenger_id for PassengerId."""
         return re.sub(r"[\W_]+", "_", re.sub("(?<=[a-z])(?=[A-Z])", "_", self.name).lower()).strip("_")
 
     @cached_property
     def text(self) -> Any:
+        """The cells as Arrow strings, even if the file stores numbers."""
         return self._values.cast(pa.string()).fill_null("") if self.is_typed else self._values
 
     def _present(self, text: Any) -> Any:
@@ -70,7 +71,7 @@ class Column:
 
     @cached_property
     def sample(self) -> Any:
-        """Cells that are not missing, from all over the column."""
+        """About a thousand cells that are not missing, from all over the column if it has enough values."""
         rows = np.arange(0, len(self._values), max(1, len(self._values) // _SAMPLE))
         spread = self._values.take(rows).cast(pa.string()).fill_null("")
         if len(found := self._present(spread).drop_null()) >= min(len(rows), _SAMPLE // 10):
@@ -82,7 +83,7 @@ class Column:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether it has only finite numbers as a program writes them, and perhaps gaps."""
+        """Whether the column has only finite numbers as a program writes them, and perhaps missing values."""
         if self.is_typed:
             return True
         if not self._has_digits:
@@ -95,7 +96,7 @@ class Column:
 
     @cached_property
     def _is_whole(self) -> bool:
-        """Whether it is plain, and no cell has a decimal mark."""
+        """Whether the column is plain, and no cell has a decimal mark."""
         return self.is_plain and not _any(self.text, "[.]")
 
     @cached_property
@@ -106,9 +107,11 @@ class Column:
         return self._has_digits and 2 * _matches(self.sample, "|".join(patterns)).sum() > len(self.sample)
 
     def is_numeric(self) -> bool:
+        """Returns whether most cells look like numbers, or like amounts such as $5 and 12%."""
         return self.is_plain or self._mostly(*NUMBERS.values(), _AMOUNT)
 
     def is_dates(self) -> bool:
+        """Returns whether most cells look like dates. Seasons, such as 2010-11, do not count."""
         if self._has_stated_format:
             return True
         if self.is_plain or not self._mostly(dates.LOOKS_LIKE_A_DATE):
@@ -117,14 +120,14 @@ class Column:
 
     @cached_property
     def _has_stated_format(self) -> bool:
-        """A table may have other dates too, and those are read as they show."""
+        """Whether the cells fit data.date_format. A table may have other dates too, whose format is detected."""
         if not (self.date_format and self._has_digits and len(self.sample)):
             return False
         fits = np.isfinite(dates.days_of(self.sample, self.date_format, None, True))
         return bool(fits.mean() > (0.99 if self.is_plain else 0.5))
 
     def is_codes(self) -> bool:
-        """Whether its numbers are no quantities: postcodes with leading zeros, or tickets of which some have letters."""
+        """Returns whether the numbers are codes: postcodes with leading zeros, or tickets, some with letters."""
         if self.is_typed or not self._has_digits or self._has_stated_format:
             return False
         if (
@@ -138,20 +141,21 @@ class Column:
         return len(pc.unique(self.text.filter(_matches(self.text, _SERIAL)))) > _PLACEHOLDERS
 
     def decimal_mark(self) -> str | None:
-        """The one that its cells show, if they do."""
+        """Returns "point" or "comma" if the cells fit only that decimal mark, and otherwise None."""
         if self.is_typed or self._is_whole or not self.is_numeric() or self.is_dates():
             return None
         fitting = [mark for mark, pattern in NUMBERS.items() if _matches(self.sample, pattern).all()]
         return fitting[0] if len(fitting) == 1 else None
 
     def refuse(self, is_wrong: np.ndarray, problem: str, *choices: Choice) -> NoReturn:
+        """Raises `Unclear`, with the place and the text of the first cell that `is_wrong` marks."""
         row, others = int(is_wrong.argmax()), int(is_wrong.sum()) - 1
         cell = self.text[row].as_py()[:80]
         more = f" It is the first of {others + 1:,} such cells." if others else ""
         raise Unclear(f"{self.cells.place(row)}, column '{self.name}': {cell!r} {problem}{more}", *choices)
 
     def refuse_cells(self, is_wrong: np.ndarray, problem: str, *choices: Choice) -> NoReturn:
-        """For cells that do not fit the rest of their column."""
+        """Refuses cells that do not fit the rest of their column, and offers the usual ways around them."""
         odd = pc.unique(self.text.filter(is_wrong)).to_pylist()
         if len(odd) <= _PLACEHOLDERS and not (is_wrong.all() and odd[1:]):
             choices += (Choice("missing", odd, "if such a cell has no value"),)
@@ -164,13 +168,16 @@ class Column:
         )
 
     def numbers(self, usual_mark: str | None, is_stated: bool = False) -> np.ndarray:
-        """NaN where one is missing. `usual_mark` decides what the cells leave open, or everything if it is stated."""
+        """Returns the cells as float64, with NaN where one is missing.
+
+        `usual_mark` is the decimal mark where the cells leave it open; or for all of them, if the user has stated it.
+        """
         if self.is_typed:
             numbers = self._values.cast(pa.float64(), safe=False)
         else:
             numbers = self._parsed(self._present(self.text), usual_mark, is_stated)
         values = numbers.to_numpy(zero_copy_only=False)
-        if placeholders := [float(one) for one in self.missing if is_number(one)]:
+        if placeholders := [float(spelling) for spelling in self.missing if is_number(spelling)]:
             values = np.where(np.isin(values, placeholders), np.nan, values)
         if (too_large := np.abs(values) > np.finfo(np.float32).max).any():
             self.refuse(too_large, "is not a finite number in float32. Mend it, or leave the cell empty.")
@@ -188,7 +195,7 @@ class Column:
                 return text.cast(pa.float64())  # many times faster than what follows
         marks = [usual_mark] if is_stated and usual_mark else list(NUMBERS)
         wrong = {mark: ~_matches(text, NUMBERS[mark], if_null=True) for mark in marks}
-        mark = min(wrong, key=lambda one: (wrong[one].sum(), one != (usual_mark or "point")))
+        mark = min(wrong, key=lambda name: (wrong[name].sum(), name != (usual_mark or "point")))
         if wrong[mark].any():
             self.refuse_cells(
                 wrong[mark], f"is not a number{f' with a decimal {mark}' if is_stated else ''}."
@@ -205,7 +212,7 @@ class Column:
         return pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-").cast(pa.float64())
 
     def days(self, usual: str | None, middle_year: float | None) -> tuple[np.ndarray, str]:
-        """Returns the days since 1970, with NaN where one is missing; and the format. `usual` is that of training."""
+        """Returns the days since 1970, with NaN for missing cells, and their format. `usual` is that of training."""
         text, stated = self._present(self.text), self.date_format if self._has_stated_format else None
         is_present = ~text.is_null().to_numpy(zero_copy_only=False)
         usual = usual and usual.replace("%y", "%Y")
@@ -220,18 +227,18 @@ class Column:
 
         # Day and month are never swapped unasked: one slip, or one block of a long file, would decide for the rest.
         formats = [stated] if stated else dates.formats_after(usual)
-        fits = {one: np.isfinite(read(self.sample[:100], one)).sum() for one in formats}
-        likeliest = [one for one in formats if fits[one] == max(fits.values())][:4]
-        found = {one: read(text, one) for one in likeliest}
-        wrong = {one: np.isnan(days) & is_present for one, days in found.items()}
-        best, *others = sorted(found, key=lambda one: wrong[one].sum())
+        fits = {form: np.isfinite(read(self.sample[:100], form)).sum() for form in formats}
+        likeliest = [form for form in formats if fits[form] == max(fits.values())][:4]
+        found = {form: read(text, form) for form in likeliest}
+        wrong = {form: np.isnan(days) & is_present for form, days in found.items()}
+        best, *others = sorted(found, key=lambda form: wrong[form].sum())
         if wrong[best].any():
             fitting = (
-                one
-                for one in dates.FORMATS
-                if not (np.isnan(read(text[:5000], one)) & is_present[:5000]).any()
+                form
+                for form in dates.FORMATS
+                if not (np.isnan(read(text[:5000], form)) & is_present[:5000]).any()
             )
-            spelling = next((one for one in fitting if one != best), None) if usual else None
+            spelling = next((form for form in fitting if form != best), None) if usual else None
             other = choice(
                 spelling or "FORMAT",
                 "if all are spelt so" if spelling else "with your own in the place of FORMAT, such as %Y%m%d",
@@ -241,18 +248,21 @@ class Column:
             differs = (found[other_format] != found[best]) & is_present
             if differs.any() and not wrong[other_format].any():
                 days = {
-                    one: np.datetime64(int(found[one][differs.argmax()] // 1), "D")
-                    for one in (best, other_format)
+                    form: np.datetime64(int(found[form][differs.argmax()] // 1), "D")
+                    for form in (best, other_format)
                 }
                 self.refuse(
                     differs,
                     "can be read in two ways.",
-                    *(choice(one, f"if it is {day}") for one, day in days.items()),
+                    *(choice(form, f"if it is {day}") for form, day in days.items()),
                 )
         return found[best], best
 
     def labels(self) -> tuple[np.ndarray, list[str]]:
-        """Returns each cell's index among the distinct values, or -1 if it is empty or stated to be missing; and those values."""
+        """Returns each cell's index among the distinct values, and those values.
+
+        The index is -1 for a cell that is empty or listed in data.missing.
+        """
         distinct = pc.unique(self.text)
         distinct = distinct.filter(pc.invert(pc.is_in(distinct, _array_of("", *self.missing))))
         return pc.index_in(self.text, distinct).fill_null(-1).to_numpy(), distinct.to_pylist()
@@ -268,6 +278,7 @@ class Column:
 
 
 def is_number(text: str) -> bool:
+    """Returns whether the text is a plain decimal number, without an exponent or thousands separators."""
     return re.fullmatch(r"[-+]?\d+(\.\d*)?", text, re.ASCII) is not None
 
 

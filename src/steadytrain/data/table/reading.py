@@ -1,4 +1,4 @@
-"""Finds a table's files, and reads them into Arrow's columns of trimmed text. What a file stores as numbers stays numbers."""
+"""Finds a table's files, and reads them into Arrow columns of trimmed text. Stored numbers stay numbers."""
 
 import logging
 from collections import Counter
@@ -47,25 +47,25 @@ class _Block(NamedTuple):
 
 
 def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, list[Path]]:
-    """Each split's files. A folder's only table is the training file, whatever its name."""
+    """Returns each split's files. A folder's only table is the training file, whatever its name."""
     if named := named_outright(path, files, "a table's file, or a folder of them"):
         return named
     folder, chosen = Path(str(path)).expanduser(), chosen_names(files)
     names = {Path(name).name for listed in chosen.values() for name in listed}
-    found = candidates(folder, lambda one: _is_table(one) or one.name in names, chosen)
+    found = candidates(folder, lambda file: _is_table(file) or file.name in names, chosen)
     if "train" not in found:
-        taken = {one for paths in found.values() for one in paths}
-        others = [one for one in visible_files(folder) if _is_table(one) and one not in taken]
+        taken = {file for paths in found.values() for file in paths}
+        others = [file for file in visible_files(folder) if _is_table(file) and file not in taken]
         found["train"] = others = [
-            one for one in others if one.suffix.lower() not in (".txt", ".json")
+            file for file in others if file.suffix.lower() not in (".txt", ".json")
         ] or others
         if len(others) != 1:
-            listed = f" It has {', '.join(one.name for one in others[:8])}." if others else ""
+            listed = f" It has {', '.join(file.name for file in others[:8])}." if others else ""
             raise UsageError(
                 f"{folder} has no train file, such as train.csv.{listed} Name one in data.path or data.files.train."
             )
     for split, paths in found.items():
-        if split not in chosen and len({one.suffix.lower() for one in paths}) > 1:
+        if split not in chosen and len({file.suffix.lower() for file in paths}) > 1:
             raise UsageError(
                 f"{folder} has {split} files of several kinds. Choose with data.files.{split}=NAME."
             )
@@ -78,7 +78,7 @@ def find_tables(path: str | None, files: Mapping[str, Any] | None) -> dict[str, 
 
 
 def would_be_found(new: Path, folder: Path, files: Mapping[str, Any] | None) -> bool:
-    """Whether a new file would join the folder's splits, or leave it open which is the training file."""
+    """Returns whether a new file would join the folder's splits, or make it unclear which is the training file."""
     if not (_is_table(new) and new.resolve().parent == folder.resolve()):
         return False
     named = {split for split, words in SPLIT_WORDS.items() if words & set(name_parts(new))}
@@ -95,7 +95,7 @@ def _ends_in(path: Path, endings: tuple[str, ...]) -> bool:
 
 @dataclass
 class TableFile:
-    """`Layout` says what `wanted` and `columns` do. Parquet and JSON need neither."""
+    """A table's file, in any of the formats. `wanted` and `columns` are `Layout`'s; Parquet and JSON need neither."""
 
     path: Path
     wanted: Sequence[str] = ()
@@ -104,10 +104,14 @@ class TableFile:
     sheet: str | None = None
 
     def read(self) -> Cells:
+        """Returns all of the file's rows."""
         return joined(list(self.parts()))
 
     def parts(self) -> Iterator[Cells]:
-        """A few megabytes at a time, without the empty rows."""
+        """Yields the file's rows a few megabytes at a time, without the empty ones.
+
+        A workbook or a JSON file comes in one part.
+        """
         first = 0
         with self._naming_faults():
             for names, arrays, locate, separator in self._blocks():
@@ -117,7 +121,7 @@ class TableFile:
                         f"{self.path} has two columns named '{twice[0]}', in any letter case. Rename one."
                     )
                 if length := len(arrays[0]):
-                    columns, spellings = (dict(zip(keys, some, strict=True)) for some in (arrays, names))
+                    columns, spellings = (dict(zip(keys, values, strict=True)) for values in (arrays, names))
                     yield Cells(columns, spellings, [Stretch(self.path, first, length, locate)], separator)
                 first += length
         if not first:
@@ -181,7 +185,7 @@ class TableFile:
             raise
 
     def _batches(self, found: layout.Layout) -> Any:
-        """All as text, since Arrow would take a column of numbers with one bad cell for text too."""
+        """Opens the file with all columns as text, since Arrow would take numbers with one bad cell for text too."""
         numbered, blank = list(map(str, range(len(found.names)))), f'\ufeff" \t{found.separator}'
         return pyarrow.csv.open_csv(
             self.path,
@@ -211,7 +215,7 @@ def _without_empty_rows(arrays: list[Any]) -> list[Any]:
 
 
 def _plain(array: Any) -> Any:
-    """Numbers, or text as a CSV file would give it. A nested or binary column stays, to be refused if it is used."""
+    """Returns numbers, or text as a CSV file would have it. Nested or binary columns stay, to be refused if used."""
     if pa.types.is_decimal(array.type):
         return array.cast(pa.float64())
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_nested

@@ -1,4 +1,4 @@
-"""Tables that come row by row, as Python's values: a workbook's sheet, and JSON. Each is read whole."""
+"""Reads workbooks and JSON, the formats that come row by row as Python values. Each file is read whole."""
 
 import io
 import json

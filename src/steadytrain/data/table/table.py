@@ -55,7 +55,7 @@ _ROW = "row in source"  # the column that the kept rows gain
 
 @dataclass(kw_only=True)
 class Table(Splitting, Data):
-    """Delimited text, Parquet, workbooks or JSON. conf/data/table.yaml has the settings."""
+    """Data from delimited text, Parquet, workbooks or JSON. conf/data/table.yaml explains the settings."""
 
     path: str | None = None
     files: Mapping[str, Any] | None = None
@@ -131,7 +131,7 @@ class Table(Splitting, Data):
         targets = self._named(tables["train"], "target")
         kind: Any = "number" if self.target_kind == "number" else "label" if targets[1:] else "category"
         schema = Schema(
-            self._parser.for_file([*features, *targets]), [Field(one.name, kind) for one in targets]
+            self._parser.for_file([*features, *targets]), [Field(column.name, kind) for column in targets]
         )
         if schema.has_classes:
             stated = self._stated(targets[0])
@@ -145,12 +145,15 @@ class Table(Splitting, Data):
                 self.pretrained.in_its_order(classes) if self.pretrained else classes
             )
         elif saved and schema.has_targets_of(saved):
-            schema.targets = saved.targets  # in its order too, so that each output keeps its meaning
+            schema.targets = saved.targets  # in the saved order too, so that each output keeps its meaning
         return schema
 
     @contextmanager
     def _advising(self) -> Iterator[None]:
-        """Makes a refusal's choices fit this command. A list keeps what it has, and a column that is needed cannot be left out."""
+        """Fits an `Unclear` error's choices to this command's settings.
+
+        A list keeps the entries that it has, and no choice may leave out a column that is needed.
+        """
         try:
             yield
         except Unclear as error:
@@ -237,7 +240,7 @@ class Table(Splitting, Data):
         return Stated(numeric or self.features is not None, numeric, categorical, ignore_case)
 
     def _feature_columns(self, cells: Cells) -> list[Column]:
-        """By default in the order of their names, so that the order in the file cannot matter."""
+        """Returns the features' columns. By default they are sorted by name, so the file's order cannot matter."""
         others = {
             cells.key(name, f"data.{key}")
             for key in ("target", "ignore", "weights", *(["group"] if self.features is None else []))
@@ -251,7 +254,7 @@ class Table(Splitting, Data):
     def _rows_to_cut(
         self, cells: Cells, features: list[Column], targets: np.ndarray, labelled: np.ndarray
     ) -> cut.Rows:
-        """Refuses a table whose rows may be related, unless the user has said how."""
+        """Returns what the split goes by. It refuses rows that seem related, unless the user has said how."""
         columns = self._values_in(cells, features)
         rows = rows_of(columns, self._inputs_among(columns, features), labelled, targets[labelled])
         if not (self.group or self.time) and self.is_new_run and self.valid_fraction != 0:
@@ -271,7 +274,7 @@ class Table(Splitting, Data):
         return rows
 
     def _values_in(self, cells: Cells, features: list[Column]) -> list[Values]:
-        """Returns each column that has any, but for the target."""
+        """Returns the values of each column that is neither a target nor empty."""
         known, found = {column.key: column for column in features if column.cells is cells}, []
         for key in sorted(cells.columns.keys() - set(map(key_of, listed(self.target)))):
             with suppress(UsageError):  # a nested column, which is not read
@@ -280,7 +283,7 @@ class Table(Splitting, Data):
         return [values for values in found if not values.is_missing.all()]
 
     def _inputs_among(self, columns: list[Values], features: list[Column]) -> list[Values]:
-        """Returns those of the model's inputs in which copies of a row agree."""
+        """Returns the input columns in which copies of a row agree, which leaves out counters and identifiers."""
         keys = {*(column.key for column in features), *map(key_of, listed(self.text))}
         inputs = [values for values in columns if values.column.key in keys]
         return [values for values in inputs if not values.numbers_the_rows] or inputs
@@ -307,7 +310,7 @@ class Table(Splitting, Data):
     def _inputs(
         self, cells: Cells, parser: Parser | None = None, seen: Sequence[Column] = ()
     ) -> Features | Texts:
-        """`seen` are columns of these cells that need not be examined again."""
+        """Returns the model's inputs for these cells. `seen` are columns of them that need not be examined again."""
         known = {column.key: column for column in seen}
         named = (parser or self._parser).columns(cells, self._input_names, "The model's inputs")
         columns = [known.get(column.key, column) for column in named]
@@ -344,7 +347,7 @@ class Table(Splitting, Data):
         return facts | ({"training_rows": self._training_rows} if "train" in self._splits else {})
 
     def _training_rows(self, most: int) -> tuple[Tensor, Tensor]:
-        """Returns the inputs and the targets of up to so many, mixed. Numbers are standardised, as a model learns them."""
+        """Returns the inputs and targets of up to `most` shuffled rows. Numeric targets come standardised."""
         inputs, targets, chosen, _ = self._splits["train"]
         assert isinstance(inputs, Features)
         rows, scaling = (
@@ -356,7 +359,7 @@ class Table(Splitting, Data):
         )
 
     def usual_epochs(self) -> int:
-        """A small table needs many passes to get enough steps, and a large one has them after a few."""
+        """Returns 5 to 40 epochs: a small table needs many to get enough steps, and a large one only a few."""
         return round(np.clip(40 * (10_000 / len(self._splits["train"].chosen)) ** 0.5, 5, 40))
 
     def baseline(self, split: str) -> Baseline:
@@ -419,13 +422,16 @@ class Table(Splitting, Data):
         return split in self._splits
 
     def would_read(self, path: Path) -> bool:
+        """Returns whether a new file at this path would change which files the splits are read from."""
         return self.path is not None and would_be_found(path, Path(self.path), self.files)
 
     def unlabelled(self, path: Path, flags: Mapping[str, Any]) -> Iterator[Unlabelled]:
+        """Returns the batches of a file of new rows, for `predict`."""
         rows = NewRows(self._file(path, self._input_names), self._schema, self._inputs, flags)
         return rows.batches(self._scoring_batch_size)
 
     def intake(self) -> Intake:
+        """Returns what an export puts before the model, with some real rows to check it on."""
         from steadytrain.data.table.exporting import intake_of
 
         if self.text is not None:
@@ -445,7 +451,7 @@ class Table(Splitting, Data):
 
 
 def _copy(cells: Cells, rows: np.ndarray) -> Any:
-    """Those rows as an Arrow table, if they are few enough to keep."""
+    """Returns the given rows as an Arrow table, or None if they are too large to keep in the run's folder."""
     if sum(column.nbytes for column in cells.columns.values()) * len(rows) / len(cells) > _KEPT_BYTES:
         return None
     kept = {
