@@ -1,4 +1,4 @@
-"""A folder for `from_pretrained`."""
+"""Exports a run's model as a folder that `from_pretrained` can load."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,10 @@ from steadytrain.huggingface.source import Source, quietly
 def write_pretrained(
     model: Any, source: Source | None, facts: dict[str, Any], folder: Path, merge: bool
 ) -> str:
-    """Returns what it has written. `source` is None for a model that the user's own code has built."""
+    """Writes the model or its LoRA adapter to the folder, and returns which: "model" or "adapter".
+
+    It may change the model in place. `source` is None for a model that the user's own code has built.
+    """
     has_adapter = hasattr(model, "peft_config") and hasattr(model, "merge_and_unload")
     if merge and not has_adapter:
         raise UsageError("--merge is for a run with LoRA, and this model has no adapter.")
@@ -32,7 +35,7 @@ def write_pretrained(
     with quietly():
         if has_adapter and not merge:
             model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub
-            (folder / "README.md").unlink(missing_ok=True)  # an empty form
+            (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
             model.config.save_pretrained(folder / "base")  # with the classes, and what model.config changed
         else:
             (model.merge_and_unload() if merge else model).save_pretrained(folder)

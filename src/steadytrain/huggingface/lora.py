@@ -23,6 +23,10 @@ _TASK_TYPES = {
 
 
 def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifies: bool) -> nn.Module:
+    """Returns the model with a LoRA adapter. `settings` are those of peft's `LoraConfig`.
+
+    Modules that have no pretrained weights are trained whole, and so is the head if the model `classifies`.
+    """
     peft = import_extra("peft", "hf", "model.lora")
     valid = {field.name for field in dataclasses.fields(peft.LoraConfig)}
     if unknown := settings.keys() - valid:
@@ -31,7 +35,9 @@ def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifie
     arguments = {"task_type": _TASK_TYPES.get(source.facts["head"]), "lora_alpha": 2 * settings.get("r", 8)}
     if model.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
         tied = tied_weights(model)
-        layers = (name for name, one in model.named_modules() if _takes_lora(one) and one.weight not in tied)
+        layers = (
+            name for name, layer in model.named_modules() if _takes_lora(layer) and layer.weight not in tied
+        )
         arguments["target_modules"] = [name for name in layers if not _is_inside(f"{name}.", heads)]
     arguments |= {**settings, "modules_to_save": [*heads, *(settings.get("modules_to_save") or ())] or None}
     if source.is_saved:
@@ -45,7 +51,7 @@ def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifie
         raise UsageError(f"model.lora: {' '.join(str(error).split())[:400]}") from error
     wrapped.peft_config["default"].base_model_name_or_path = source.facts["name"]
     for norm in batch_norms(wrapped):
-        if not any(one.requires_grad for one in norm.parameters()):
+        if not any(weight.requires_grad for weight in norm.parameters()):
             norm.eval()  # an adapter's export has no statistics
     if not source.is_saved and arguments.get("init_lora_weights", True) in (True, False, "gaussian"):
         source.facts["base_checksum"] = base_checksum(wrapped)
@@ -53,7 +59,7 @@ def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifie
 
 
 def _heads(model: Any, source: Source, classifies: bool) -> list[str]:
-    """The modules that train whole, and go into the adapter's export."""
+    """Returns the names of the modules that are trained whole, and go into the adapter's export."""
     names = set(source.facts["new_modules"])
     for name, module in model.named_children() if classifies else ():
         if module is not model.base_model and list(module.parameters()):
@@ -70,15 +76,17 @@ def _takes_lora(module: nn.Module) -> bool:
 
 
 def tied_weights(model: nn.Module) -> set[nn.Parameter]:
-    """Those of more than one module."""
-    owners = Counter(one for module in model.modules() for one in module.parameters(recurse=False))
-    return {one for one, count in owners.items() if count > 1}
+    """Returns the parameters that belong to more than one module."""
+    owners = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
+    return {weight for weight, count in owners.items() if count > 1}
 
 
 def base_checksum(model: Any) -> str:
-    """Of what an adapter's export leaves to the model that it was made from."""
+    """Returns a checksum of the weights that an adapter's export leaves out, and takes from the base model."""
     exported = ["lora_", "modules_to_save", "original_module"]
     if model.peft_config["default"].bias != "none":
         exported.append("bias")
-    left = [one for name, one in model.state_dict().items() if not any(part in name for part in exported)]
+    left = [
+        tensor for name, tensor in model.state_dict().items() if not any(part in name for part in exported)
+    ]
     return hashlib.sha256(repr(list(map(checksum, left))).encode()).hexdigest()

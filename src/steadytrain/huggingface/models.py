@@ -30,7 +30,10 @@ def pretrained_model(
     class_names: Sequence[str] | None = None,
     label_names: Sequence[str] | None = None,
 ) -> nn.Module:
-    """transformers' own model, or peft's. conf/model/hf.yaml has the settings; the run gives the rest."""
+    """Returns a transformers model in training mode, wrapped by peft if `lora` is given.
+
+    conf/model/hf.yaml explains the settings. The run supplies the arguments from `pretrained` on.
+    """
     source = pretrained or Source(name, revision, None, classifies=False)
     head = source.facts["head"] = source.facts.get("head") or head or auto_class or _usual_head(source)
     class_names = class_names or label_names
@@ -54,7 +57,7 @@ def pretrained_model(
 
 def _usual_head(source: Source) -> str:
     fitting = [
-        one for one in _CLASSIFIERS if type(source.config) in getattr(transformers(), one)._model_mapping
+        head for head in _CLASSIFIERS if type(source.config) in getattr(transformers(), head)._model_mapping
     ]
     return fitting[0] if source.classifies and fitting else (source.config.architectures or ["AutoModel"])[0]
 
@@ -63,7 +66,7 @@ def _class_of(head: str, source: Source) -> Any:
     library, config = transformers(), source.config
     kind = getattr(library, head, None) if "Model" in head or "For" in head else None
     if not hasattr(kind, "from_pretrained"):
-        nearest = suggest(head, (one for one in dir(library) if one.startswith("AutoModel")))
+        nearest = suggest(head, (name for name in dir(library) if name.startswith("AutoModel")))
         raise UsageError(f"model.head: transformers has no '{head}'. {nearest}")
     what = f"'{source.facts['name']}' is a {config.model_type} model"
     is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
@@ -100,6 +103,7 @@ def _configured(
 
 
 def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype, with_new_head: bool) -> Any:
+    """Returns the model with its pretrained weights. It refuses a body that would partly start at random."""
     model, report = source.load(
         kind,
         "weights",
@@ -116,7 +120,9 @@ def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype, with_new
             layer.reset_parameters()
             fresh.add(name)
     modules = source.facts["new_modules"] = sorted(fresh)
-    inner = [one for one in modules if one.startswith(f"{model.base_model_prefix}.") and "pooler" not in one]
+    inner = [
+        path for path in modules if path.startswith(f"{model.base_model_prefix}.") and "pooler" not in path
+    ]
     if inner and model.base_model is not model:
         raise UsageError(
             f"The weights of '{source.facts['name']}' do not fit {inner[0]}, which would start at random. "
@@ -137,7 +143,7 @@ def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype, with_new
 
 
 def _empty(source: Source, kind: Any, config: Any, dtype: torch.dtype) -> Any:
-    """For a checkpoint to fill."""
+    """Returns the model with uninitialised weights, for a checkpoint to fill."""
     from transformers.initialization import no_init_weights
 
     with quietly(), no_init_weights():

@@ -22,31 +22,35 @@ _UNCUT_LENGTH = "uncut_max_length"  # in an exported tokenizer's config: what it
 
 
 def transformers() -> Any:
+    """Imports and returns transformers, or says which extra to install."""
     return import_extra("transformers", "hf", "model=hf")
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' bars and reports. What matters in them goes to the run's log."""
-    theirs = transformers().utils.logging
-    level, had_bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
+    """Silences transformers' progress bars and reports. What matters in them goes to the run's log instead."""
+    library_logging = transformers().utils.logging
+    level, had_bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
     clients = {client: client.level for client in map(logging.getLogger, ("httpx", "httpx2"))}
     for client in clients:  # it would log each request
         client.setLevel(logging.WARNING)
-    theirs.set_verbosity_error()
-    theirs.disable_progress_bar()
+    library_logging.set_verbosity_error()
+    library_logging.disable_progress_bar()
     try:
         yield
     finally:
-        theirs.set_verbosity(level)
-        for client, its_level in clients.items():
-            client.setLevel(its_level)
+        library_logging.set_verbosity(level)
+        for client, client_level in clients.items():
+            client.setLevel(client_level)
         if had_bars:
-            theirs.enable_progress_bar()
+            library_logging.enable_progress_bar()
 
 
 class Source:
-    """A run keeps all of a model but its weights, which are in its checkpoints. So it never needs the Hub again."""
+    """Loads a pretrained model's parts from the Hub, from a folder, or from a run's own copy.
+
+    A run copies all but the weights, which are in its checkpoints. So it never needs the Hub again.
+    """
 
     def __init__(self, name: str | None, revision: str | None, saved: Path | None, classifies: bool) -> None:
         """`saved` is the data folder of a run that has weights. `classifies` says that its task needs such a head."""
@@ -80,24 +84,28 @@ class Source:
             raise UsageError(f"model.name: cannot load the {what} of '{self._place}': {told}") from error
 
     def load(self, kind: Any, what: str, **arguments: Any) -> Any:
+        """Returns `kind.from_pretrained` of this source, with remote code off. `what` names the part in an error."""
         with self._naming_faults(what):
             return kind.from_pretrained(
                 self._place, revision=self._revision, trust_remote_code=False, **arguments
             )
 
     def has_file(self, name: str) -> bool:
+        """Returns whether the source is a local folder that has this file."""
         return Path(self._place, name).exists()
 
     def uses(self, part: str) -> bool:
-        """Whether the run's data takes the model's "tokenizer", or its "image_processor"."""
+        """Returns whether the run's data takes the model's "tokenizer", or its "image_processor"."""
+        # A cached property is among the attributes only once the data has asked for it.
         return part in vars(self) or (self.is_saved and self.has_file(_PREPROCESSING[part]))
 
     @cached_property
     def config(self) -> Any:
+        """The model's transformers config."""
         return self.load(transformers().AutoConfig, "config")
 
     def in_its_order(self, classes: list[str]) -> list[str]:
-        """If the model has a head for just these classes, each must keep its output."""
+        """Returns the classes in the order of the model's outputs if its head has just these, or else unchanged."""
         places = {str(name).casefold(): at for at, name in self.config.id2label.items()}
         if sorted(places) != sorted(name.casefold() for name in classes):
             return classes
@@ -107,6 +115,7 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The model's transformers tokenizer. If it has no padding token, it pads with the end token."""
         tokenizer = self.load(transformers().AutoTokenizer, "tokenizer")
         # Where there are no files, transformers makes one up of the special tokens.
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
@@ -116,6 +125,7 @@ class Source:
         return tokenizer
 
     def tokenizer_for(self, side: str, prefix: str = "") -> Any:
+        """Returns the tokenizer for a corpus. `side` is "text" for running text, or else "source" or "target"."""
         from steadytrain.huggingface.tokenizer import RunningTextTokenizer, SentenceTokenizer
 
         if self.tokenizer.eos_token_id is None:
@@ -127,6 +137,7 @@ class Source:
         return SentenceTokenizer(self.tokenizer, side, prefix)
 
     def tokenizer_checksum(self) -> str:
+        """Returns a checksum of the tokenizer's class, start and end tokens, and rules."""
         tokenizer = self.tokenizer
         if tokenizer.is_fast:
             rules = tokenizer.backend_tokenizer.to_str()
@@ -136,6 +147,10 @@ class Source:
         return hashlib.sha256(described.encode()).hexdigest()
 
     def fitting_length(self, asked: int | None, key: str, usual: int = 512) -> int:
+        """Returns the length in tokens that was asked for, or else `usual` cut to what the model can read.
+
+        It refuses a length that is too long for the model, and blames the setting `key`.
+        """
         positions = getattr(self.config, "max_position_embeddings", None)
         most = min(positions, self.tokenizer.model_max_length) if positions else None
         if asked and most and asked > most:
@@ -152,10 +167,11 @@ class Source:
 
     @cached_property
     def image_processor(self) -> Any:
+        """The model's transformers image processor."""
         return self.load(transformers().AutoImageProcessor, "image processor")
 
     def use_image_size(self, size: int | None) -> int:
-        """Returns the side of the images that the model gets, which by default is its own."""
+        """Sets the side of the images that the model gets, and returns it. None means the model's own."""
         processor = self.image_processor
         names = ["size", "crop_size"] if getattr(processor, "do_center_crop", False) else ["size"]
         sides = {
@@ -171,9 +187,9 @@ class Source:
         return size or own
 
     def keep_whole_images(self, size: int) -> None:
-        """Puts a processor that stretches in the place of one that may crop, if it treats colours alike.
+        """Replaces the processor, which may crop, with one that stretches, if both treat colours alike.
 
-        The run and its export then keep that one.
+        The run and its export then keep the new processor.
         """
         kept = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
         settings = {name: getattr(self.image_processor, name, None) for name in kept}
@@ -184,19 +200,22 @@ class Source:
             self.image_processor = stretching
 
     def pixel_values(self, image: Any) -> Tensor:
+        """Returns one image as the model takes it, (channels, height, width)."""
         return self.image_processor(image, return_tensors="pt")["pixel_values"][0]
 
     # In a folder
 
     def save_preprocessing(self, folder: Path) -> None:
+        """Writes the tokenizer or the image processor, whichever the run uses, into the folder."""
         for name in filter(self.uses, _PREPROCESSING):
             getattr(self, name).save_pretrained(folder)
 
     def save(self, data_folder: Path) -> None:
+        """Writes all of the model but its weights to pretrained/ in the run's data folder."""
         with writing(folder := data_folder / "pretrained"), quietly():
             self.save_preprocessing(folder)
             for config in self.configs:
                 config.save_pretrained(folder)
             for path in folder.iterdir():
                 sync(path)
-        write_json(folder / _FACTS, self.facts)
+        write_json(folder / _FACTS, self.facts)  # last, since this file marks the copy as complete

@@ -16,10 +16,10 @@ _LINES_AT_ONCE = 1024
 
 
 class _Pretrained(Tokenizer):
-    """It is saved with the model, not with the corpus."""
+    """Adapts a transformers tokenizer. It is saved with the model, so `save` writes nothing for the corpus."""
 
     level: Level = "pretrained"
-    unknown = None  # it has its own, which it uses by itself
+    unknown = None  # the backend inserts its own unknown token
 
     def __init__(self, backend: Any) -> None:
         self._backend, self.eos = backend, backend.eos_token_id
@@ -74,14 +74,14 @@ class RunningTextTokenizer(_Pretrained):
         return self._backend(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A document's end shows as an empty line."""
+        """Returns the text, with an empty line for each document's end."""
         ends = [at for at, index in enumerate(ids) if index == self.eos]
         bounds = zip([0, *(at + 1 for at in ends)], [*ends, len(ids)], strict=True)
         return "\n\n".join(_Pretrained.decode(self, ids[start:stop]) for start, stop in bounds)
 
 
 class SentenceTokenizer(_Pretrained):
-    """Each line is one input or output, with the model's own special tokens, and the end token last."""
+    """Encodes each line as one input or output, with the model's own special tokens and the end token last."""
 
     def __init__(self, backend: Any, side: str, prefix: str) -> None:
         super().__init__(backend)
@@ -89,6 +89,6 @@ class SentenceTokenizer(_Pretrained):
 
     def encode_chunks(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
         sentences = (self._prefix + line for line in lines(chunks))
-        while some := list(islice(sentences, _LINES_AT_ONCE)):
-            for ids in self._backend(**{self._argument: some}, verbose=False)["input_ids"]:
+        while batch := list(islice(sentences, _LINES_AT_ONCE)):
+            for ids in self._backend(**{self._argument: batch}, verbose=False)["input_ids"]:
                 yield np.array([*(index for index in ids if index != self.eos), self.eos], np.uint32)
