@@ -1,4 +1,7 @@
-"""The adaptive softmax: Grave, Joulin, Cissé, Grangier and Jégou, "Efficient softmax approximation for GPUs", 2017."""
+"""The adaptive softmax.
+
+Grave, Joulin, Cissé, Grangier and Jégou, "Efficient softmax approximation for GPUs", 2017.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,13 +18,13 @@ _LOGITS_AT_ONCE = 2**22
 
 
 class AdaptiveSoftmax(nn.Linear):
-    """An output layer that first chooses among the common tokens and a few clusters of rare ones, then within a cluster.
+    """An output layer that chooses among the common tokens and a few clusters of rare ones, then within a cluster.
 
     Each token keeps a whole row of `weight`, so the layer can be tied to an embedding.
     """
 
     order: Tensor  # the tokens, from the commonest
-    ranks: Tensor  # each token's place in that
+    ranks: Tensor  # each token's place in `order`
 
     def __init__(self, width: int, token_counts: Tensor, cutoffs: Sequence[int]) -> None:
         super().__init__(width, len(token_counts))
@@ -37,11 +40,11 @@ class AdaptiveSoftmax(nn.Linear):
         self.clusters = nn.Embedding.from_pretrained(torch.zeros(len(cutoffs), width), freeze=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        """Every token's log-probability. That saves no work; `token_losses` does."""
+        """Returns every token's log-probability. That saves no work over a plain softmax; `token_losses` does."""
         return self._by_rank(input, self._layers()).index_select(-1, self.ranks)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> TokenLosses:
-        """`TokenLosses.of(self(hidden), targets)`. A row meets only the cluster of its target."""
+        """Returns `TokenLosses.of(self(hidden), targets)`, scoring each row against only its target's cluster."""
         first, *clusters = layers = self._layers()
         ranks = torch.where(targets >= 0, self.ranks[targets.clamp(min=0)], targets)
         choices, within = ranks, []
@@ -61,13 +64,16 @@ class AdaptiveSoftmax(nn.Linear):
         return TokenLosses(objective, losses, self.order[likeliest])
 
     def _layers(self) -> list[_Layer]:
-        """That of the first choice, then each cluster's. Without its weight, a cluster is as likely as its members."""
+        """Returns the weight and bias of the first choice, and then those of each cluster.
+
+        A cluster's bias is the logsumexp of its members', so without its weight it is as likely as they are together.
+        """
         (weight, bias), *clusters = zip(
             self.weight.index_select(0, self.order).split(self._sizes),
             self.bias.index_select(0, self.order).split(self._sizes),
             strict=True,
         )
-        cluster_biases = torch.stack([of_members.logsumexp(0) for _, of_members in clusters])
+        cluster_biases = torch.stack([member_biases.logsumexp(0) for _, member_biases in clusters])
         return [(torch.cat([weight, self.clusters.weight]), torch.cat([bias, cluster_biases])), *clusters]
 
     def _by_rank(self, hidden: Tensor, layers: list[_Layer]) -> Tensor:

@@ -4,12 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Up to here the fused CPU kernel's many tiny products take up to twice as long.
+# Up to so many keys, the fused CPU kernel's many tiny products take up to twice as long.
 _SHORT = 128
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    """(batch, heads, time, width) each. `mask` is True at the keys that may be seen."""
+    """Returns scaled dot-product attention over tensors of (batch, heads, time, width).
+
+    `mask` is True at the keys that may be seen.
+    """
     if not queries.is_cpu or torch.compiler.is_compiling():
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
     fused = keys.shape[2] > _SHORT or queries.shape[2] == 1

@@ -10,7 +10,10 @@ _LEVELS = 2**16
 
 
 def dropout_mask(like: Tensor, shape: Sequence[int], rate: float) -> Tensor:
-    """0 with probability `rate`, else 1 / (1 - rate). On the CPU the rate is rounded to 1/65536."""
+    """Returns a mask that is 0 with probability `rate` and else 1 / (1 - rate), in `like`'s dtype and device.
+
+    On the CPU the rate is rounded down to a multiple of 1/65536.
+    """
     if not 0 <= rate < 1:
         raise ValueError(f"A dropout rate must be at least 0 and below 1, not {rate}.")
     if not like.is_cpu or torch.compiler.is_compiling():
@@ -24,5 +27,5 @@ def dropout_mask(like: Tensor, shape: Sequence[int], rate: float) -> Tensor:
 
 
 def dropout(values: Tensor, rate: float, shape: Sequence[int] | None = None) -> Tensor:
-    """A `shape` with ones shares the mask along those axes."""
+    """Applies dropout, even outside training. A `shape` with ones shares the mask along those axes."""
     return values * dropout_mask(values, shape or values.shape, rate) if rate else values

@@ -8,7 +8,7 @@ from steadytrain.kernels.output_loss import TokenLosses, output_loss
 
 
 def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> TokenLosses:
-    """`TokenLosses.of(head(hidden), targets, smoothing)`; by a shorter way only where nothing hangs on the call."""
+    """Returns `TokenLosses.of(head(hidden), targets, smoothing)`, fused if the head is a known, unhooked layer."""
     if isinstance(head, nn.Linear) and is_plain(head, nn.Linear, Linear):
         return output_loss(hidden, head.weight, head.bias, targets, smoothing)
     if isinstance(head, AdaptiveSoftmax) and is_plain(head, AdaptiveSoftmax) and not smoothing:

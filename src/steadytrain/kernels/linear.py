@@ -15,11 +15,12 @@ _ROW_MULTIPLE = 32
 
 
 def is_plain(layer: nn.Module, *kinds: type) -> bool:
-    """Whether a call of it does just what that of one of these classes does."""
+    """Returns whether the layer is exactly of one of these classes, with no hooks and no patched `forward`."""
     return type(layer) in kinds and "forward" not in vars(layer) and not may_be_hooked(layer)
 
 
 def prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    """Returns whether oneDNN is faster for this product: a large one in float32, on an AMD CPU with AVX-512."""
     return (
         inputs.is_cpu
         and not torch.compiler.is_compiling()
@@ -31,14 +32,14 @@ def prefers_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, outside autograd."""
+    """Returns `F.linear` by the faster backend, for use outside autograd."""
     if prefers_onednn(inputs, weight):
         return onednn_linear(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
-    """`output_grad.T @ inputs`. oneDNN copies a transposed left side, so the narrower one goes there."""
+    """Returns `output_grad.T @ inputs`. oneDNN copies a transposed left side, so the narrower one goes there."""
     if not prefers_onednn(output_grad, inputs.t()):
         return output_grad.t() @ inputs
     if output_grad.shape[1] <= inputs.shape[1]:
@@ -68,6 +69,7 @@ class _OneDNNLinear(torch.autograd.Function):
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `F.linear`, through oneDNN where that is faster. Unlike `product`, it is safe under autograd."""
     rows = inputs.numel() // inputs.shape[-1]
     if spare := spare_rows(inputs, weight):
         padded = F.pad(inputs.reshape(rows, -1), (0, 0, 0, spare))
@@ -78,7 +80,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def spare_rows(inputs: Tensor, weight: Tensor) -> int:
-    """oneDNN compiles a kernel for each shape, at the cost of several products. Padded rows make shapes few."""
+    """Returns how many rows of padding to add to the inputs, so that oneDNN meets few shapes.
+
+    oneDNN compiles a kernel for each shape, which costs as much as several products.
+    """
     in_16_bits = inputs.is_cpu and torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
     rows = inputs.numel() // inputs.shape[-1]
     return (
@@ -89,7 +94,7 @@ def spare_rows(inputs: Tensor, weight: Tensor) -> int:
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`, with the same parameters."""
+    """An `nn.Linear`, with the same parameters, that computes through `linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

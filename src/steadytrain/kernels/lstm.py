@@ -1,4 +1,4 @@
-"""Trains a wide LSTM layer on the CPU. Every product that needs no earlier step is taken once, for the whole window."""
+"""Trains a wide LSTM layer on the CPU. Each product that needs no earlier step is taken once for the whole window."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def _dtype() -> torch.dtype:
 
 
 def is_worthwhile(layer: Any, inputs: Tensor, state: Any) -> bool:
-    """Whether `wide_lstm` can stand in for this call of the layer, and is faster."""
+    """Returns whether `wide_lstm` can stand in for this call of the layer, and is faster."""
     if not (inputs.is_cpu and torch.is_grad_enabled()) or torch.compiler.is_compiling():
         return False
     if not is_plain(layer, nn.LSTM) or any(part.requires_grad for part in state or ()):
@@ -43,18 +43,21 @@ def is_worthwhile(layer: Any, inputs: Tensor, state: Any) -> bool:
 def wide_lstm(
     layer: Any, hidden_weight: Tensor, inputs: Tensor, state: Any
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """`layer(inputs, state)`, with `hidden_weight` in place of its own. The last cell state has no gradient."""
+    """Returns `layer(inputs, state)`, with `hidden_weight` as the recurrent weight. Ask `is_worthwhile` first.
+
+    The last cell state has no gradient.
+    """
     hidden, cell = state or torch.zeros(2, 1, inputs.shape[1], layer.hidden_size)
     weights, dtype = (layer.weight_ih_l0, hidden_weight, layer.bias_ih_l0 + layer.bias_hh_l0), _dtype()
     with torch.autocast("cpu", enabled=False):
         outputs, cell = _Window.apply(
-            *(one.to(dtype) for one in (inputs, *weights, hidden[0])), cell[0].float()
+            *(tensor.to(dtype) for tensor in (inputs, *weights, hidden[0])), cell[0].float()
         )
     return outputs, (outputs[-1:].clone(), cell[None])
 
 
 class _Window(torch.autograd.Function):
-    """The products are in the inputs' type, and the gates and the cell in float32."""
+    """An LSTM layer over a whole window. Products are in the inputs' dtype, and the gates and the cell in float32."""
 
     @staticmethod
     def forward(
@@ -71,23 +74,24 @@ class _Window(torch.autograd.Function):
         from_inputs = product(inputs, input_weight, bias).view(length, rows, -1)
         hiddens = inputs.new_empty(length + 1, rows, width)
         hiddens[0] = hidden
-        recur, of_steps = onednn_linear_adding(hidden_weight, rows), []
+        # In the usual terms, `admit` is the input gate, `keep` the forget gate and `show` the output gate.
+        recur, activations = onednn_linear_adding(hidden_weight, rows), []
         for at in range(length):
             gates = recur(hiddens[at], from_inputs[at]).float()
             candidate = gates[:, 2 * width : 3 * width].tanh()
             admit, keep, _, show = gates.sigmoid_().chunk(4, 1)
             earlier, cell = cell, torch.addcmul(keep * cell, admit, candidate)
             torch.mul(show, squashed := cell.tanh(), out=hiddens[at + 1])
-            of_steps += [gates, candidate, earlier, squashed]
-        ctx.save_for_backward(inputs, input_weight, hidden_weight, hiddens, *of_steps)
+            activations += [gates, candidate, earlier, squashed]
+        ctx.save_for_backward(inputs, input_weight, hidden_weight, hiddens, *activations)
         ctx.mark_non_differentiable(cell)
         return hiddens[1:].clone(), cell
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, output_grads: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, input_weight, hidden_weight, hiddens, *of_steps = ctx.saved_tensors
-        grads = _gate_grads(output_grads.contiguous(), hidden_weight, of_steps).flatten(0, 1)
+        inputs, input_weight, hidden_weight, hiddens, *activations = ctx.saved_tensors
+        grads = _gate_grads(output_grads.contiguous(), hidden_weight, activations).flatten(0, 1)
         by_gate = grads.t().contiguous() if prefers_onednn(grads, inputs.t()) else grads.t()
         for_inputs, for_input_weight, for_hidden_weight, for_bias, *_unused = ctx.needs_input_grad
         return (
@@ -100,24 +104,24 @@ class _Window(torch.autograd.Function):
         )
 
 
-def _gate_grads(output_grads: Tensor, hidden_weight: Tensor, of_steps: list[Tensor]) -> Tensor:
-    """The gradients of every step's four gates, before their squashing."""
+def _gate_grads(output_grads: Tensor, hidden_weight: Tensor, activations: list[Tensor]) -> Tensor:
+    """Returns the gradients of every step's four gates, before their sigmoid or tanh."""
     length, rows, width = output_grads.shape
     grads = output_grads.new_empty(length, rows, 4 * width)
     recur = onednn_linear_adding(hidden_weight.t(), rows)
-    cell_grad, of_step = torch.zeros(rows, width), torch.zeros(rows, 4 * width)
-    of_admit, of_keep, of_candidate, of_show = of_step.chunk(4, 1)
+    cell_grad, step_grad = torch.zeros(rows, width), torch.zeros(rows, 4 * width)
+    admit_grad, keep_grad, candidate_grad, show_grad = step_grad.chunk(4, 1)
     for at in reversed(range(length)):
-        gates, candidate, earlier, squashed = of_steps[4 * at : 4 * at + 4]
+        gates, candidate, earlier, squashed = activations[4 * at : 4 * at + 4]
         admit, keep, _, show = gates.chunk(4, 1)
         hidden_grad = output_grads[at] if at == length - 1 else recur(grads[at + 1], output_grads[at])
         hidden_grad = hidden_grad.float()
         cell_grad += _aten.tanh_backward(hidden_grad * show, squashed)
-        torch.mul(cell_grad, candidate, out=of_admit)
-        torch.mul(cell_grad, earlier, out=of_keep)
-        torch.mul(hidden_grad, squashed, out=of_show)
-        _aten.sigmoid_backward(of_step, gates, grad_input=of_step)
-        _aten.tanh_backward(cell_grad * admit, candidate, grad_input=of_candidate)
-        grads[at] = of_step
+        torch.mul(cell_grad, candidate, out=admit_grad)
+        torch.mul(cell_grad, earlier, out=keep_grad)
+        torch.mul(hidden_grad, squashed, out=show_grad)
+        _aten.sigmoid_backward(step_grad, gates, grad_input=step_grad)
+        _aten.tanh_backward(cell_grad * admit, candidate, grad_input=candidate_grad)
+        grads[at] = step_grad
         cell_grad *= keep
     return grads

@@ -22,7 +22,7 @@ class TokenLosses(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> "TokenLosses":
-        """The plain form. Targets of -100 count for nothing."""
+        """Returns the losses of whole logits, by torch's own operations. Targets of -100 are ignored."""
         log_probabilities = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
         losses = F.nll_loss(log_probabilities, targets, reduction="none")
         objective = losses.sum()
@@ -35,7 +35,7 @@ class TokenLosses(NamedTuple):
 def output_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float = 0.0
 ) -> TokenLosses:
-    """`TokenLosses.of(F.linear(hidden, weight, bias), targets, smoothing)`, for rows of `hidden`."""
+    """Returns `TokenLosses.of(F.linear(hidden, weight, bias), targets, smoothing)`, for (rows, width) `hidden`."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
     if not hidden.is_cpu or torch.compiler.is_compiling() or dtype not in (torch.float32, torch.bfloat16):
         return TokenLosses.of(linear(hidden, weight, bias), targets, smoothing)
