@@ -1,4 +1,4 @@
-"""Plain `nn.Module`s."""
+"""The models that conf/model/ names. Each is a plain `nn.Module`."""
 
 from steadytrain.models.awd_lstm import AWDLSTM
 from steadytrain.models.cnn import CNN

@@ -73,5 +73,5 @@ class AWDLSTM(LanguageModel):
         return Features(dropped.transpose(0, 1), carried, penalties)
 
     def _locked_dropout(self, values: Tensor, rate: float) -> Tensor:
-        """One mask for all time steps."""
+        """Applies dropout with one mask for all time steps."""
         return dropout(values, rate, (1, *values.shape[1:])) if self.training else values

@@ -13,12 +13,13 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def angles(start: int, length: int, width: int, device: torch.device) -> Tensor:
-    """(length, width / 2) position angles, for sinusoidal and rotary positions."""
+    """Returns the (length, width / 2) angles of the positions from `start` on, for sinusoidal or rotary encoding."""
     frequencies = 10_000.0 ** -(torch.arange(0, width, 2, device=device) / width)
     return torch.arange(start, start + length, device=device)[:, None] * frequencies
 
 
 def rotation(length: int, width: int, device: torch.device) -> Rotation:
+    """Returns the cosines and signed sines, each (length, width), that rotate queries and keys by their position."""
     turn = angles(0, length, width, device)
     return turn.cos().repeat(1, 2), torch.cat([-turn.sin(), turn.sin()], -1)
 
@@ -33,7 +34,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, 
 
 
 def _output_projection(inputs: int, outputs: int) -> Linear:
-    """Zeroed, so that each block starts as the identity."""
+    """Returns a layer of zeros, so that each block starts as the identity."""
     layer = Linear(inputs, outputs, bias=False)
     nn.init.zeros_(layer.weight)
     return layer
@@ -44,7 +45,7 @@ def _split_heads(values: Tensor, parts: int, heads: int) -> Tensor:
 
 
 class SelfAttention(nn.Module):
-    """A sequence attends to itself."""
+    """Multi-head self-attention. Given a rotation, it normalises queries and keys and then rotates them."""
 
     def __init__(self, width: int, heads: int, causal: bool) -> None:
         super().__init__()
@@ -68,7 +69,7 @@ class SelfAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    """The decoder attends to the encoder's output."""
+    """Multi-head attention from the decoder to the encoder's output."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -88,7 +89,7 @@ class CrossAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """Two linear layers, applied to each position."""
+    """Two linear layers with a squared ReLU between them, applied to each position."""
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the language models share."""
+"""The base class of the language models, and the layers that they share."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -26,21 +26,22 @@ class Features(NamedTuple):
 
 
 class LanguageModel(nn.Module, ABC):
-    """`features` then `head`. They are apart so that the task can fuse the head with the loss."""
+    """A model made of `features` and then `head`. They are apart so that the task can fuse the head with the loss."""
 
     domain = "text"
     head: nn.Linear  # or any module, such as an adapter around one
 
     @abstractmethod
-    def features(self, tokens: Tensor, state: Any = None) -> Features: ...
+    def features(self, tokens: Tensor, state: Any = None) -> Features:
+        """Returns the hidden states for (batch, time) tokens. `state` is the one that the last window returned."""
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Logits for (batch, time) tokens, from an empty state."""
+        """Returns the logits for (batch, time) tokens, from an empty state."""
         return self.head(self.features(tokens).hidden)
 
     @torch.no_grad()
     def _start_at_unigram(self, token_counts: Tensor | None) -> None:
-        """Saves the many steps that it would take to learn how common each token is."""
+        """Sets the head's bias to the tokens' log-frequencies, which would take many steps to learn."""
         if token_counts is None:
             raise ValueError("unigram_bias needs token_counts.")
         smoothed = token_counts.double() + 1
@@ -50,6 +51,7 @@ class LanguageModel(nn.Module, ABC):
 def output_layer(
     width: int, vocab_size: int, cutoffs: Sequence[int] | None, token_counts: Tensor | None
 ) -> nn.Linear:
+    """Returns a language model's head: a linear layer, or an adaptive softmax if there are `cutoffs`."""
     if cutoffs is None:
         return Linear(width, vocab_size)
     if token_counts is None:
@@ -64,7 +66,10 @@ def _has_cpu_lstm(dtype: torch.dtype) -> bool:
 def run_lstm(
     layer: nn.LSTM, inputs: Tensor, state: Any, weight_dropout: float = 0.0
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """One layer over (time, batch, width), with DropConnect on its recurrent weights."""
+    """Runs one layer over (time, batch, width), with DropConnect on its recurrent weights.
+
+    It returns the outputs and the last state, which is detached so that no gradient flows between windows.
+    """
     if (
         inputs.is_cpu
         and torch.is_autocast_enabled("cpu")

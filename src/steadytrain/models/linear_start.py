@@ -13,7 +13,7 @@ _STRENGTHS = [4.0**power for power in range(6, -2, -1)]
 
 
 def fit_linear(inputs: Tensor, targets: Tensor, outputs: int, are_labels: bool) -> Tensor:
-    """Returns (inputs + 1, outputs) weights, with the bias last. Whole targets are classes, and NaN is a missing one."""
+    """Returns (inputs + 1, outputs) weights, with the bias last. Integer targets are classes; NaN is missing."""
     inputs = F.pad(inputs, (0, 1), value=1.0).double()
     if targets.is_floating_point():
         targets = targets.reshape(len(inputs), 1, outputs).double().expand(-1, FOLDS + 1, -1)

@@ -10,7 +10,7 @@ from steadytrain.models.blocks import Block, Cache, angles
 
 
 class Seq2Seq(nn.Module):
-    """Masks are (batch, source length), True at real tokens."""
+    """An encoder-decoder Transformer. Its methods take masks of (batch, source length), True at real tokens."""
 
     domain = "parallel text"
 
@@ -51,6 +51,7 @@ class Seq2Seq(nn.Module):
             nn.init.normal_(layer.weight, std=0.5 * width**-0.5)
 
     def encode(self, source: Tensor, mask: Tensor) -> Tensor:
+        """Returns the encoder's output, (batch, source length, width), which `decode` takes as `memory`."""
         rate = self.dropout if self.training else 0.0
         values = dropout(_embed(self.source_embedding, source, 0), rate)
         for block in self.encoder:
@@ -60,7 +61,7 @@ class Seq2Seq(nn.Module):
     def decode(
         self, tokens: Tensor, memory: Tensor, mask: Tensor, caches: list[Cache] | None = None
     ) -> Tensor:
-        """Features for `head`. With `caches`, a list that starts empty, pass one new token at a time."""
+        """Returns the hidden states for `head`. With `caches`, a list that starts empty, pass one token at a time."""
         rate = self.dropout if self.training else 0.0
         start = caches[0]["self"].shape[3] if caches else 0
         if caches == []:

@@ -14,7 +14,7 @@ from steadytrain.errors import UsageError
 from steadytrain.kernels import dropout
 
 _MOST_EMBEDDED = 512  # inputs to the first layer from all numbers together, as long as each still has one
-_MOST_FLAGS = 128  # more inputs of 0 and 1 than these are embedded to as many
+_MOST_FLAGS = 128  # with more inputs of 0 and 1 than these, they are embedded to this width
 _BEND = 0.5  # slows the embeddings' bends, so that a small table does not learn its noise first
 _FIT_BUDGET = 2 * 10**7  # rows times weights, for the linear model
 _MOST_FITTED = 10_000  # rows
@@ -45,7 +45,7 @@ class Tabular(nn.Module):
         embedding_size: Count = 8,
         dropout: Fraction = 0.05,
     ) -> None:
-        """A table gives `input_quantiles`, with none for an input of 0 and 1, and up to so many `training_rows`.
+        """A table supplies `input_quantiles`, empty for an input of 0 and 1, and `training_rows(most)`.
 
         Other data's inputs are taken to be standard normal, and its linear model is zero.
         """
@@ -56,13 +56,13 @@ class Tabular(nn.Module):
         quantiles = input_quantiles or [(-3, -1.15, -0.67, -0.32, 0, 0.32, 0.67, 1.15, 3)] * input_size
         self.dropout, self.output_size = dropout, output_size
         numbers, flags = (
-            [at for at, some in enumerate(quantiles) if bool(some) == kind] for kind in (True, False)
+            [at for at, points in enumerate(quantiles) if bool(points) == kind] for kind in (True, False)
         )
         size = max(1, min(embedding_size, _MOST_EMBEDDED // max(1, len(numbers))))
         self.numbers = _PiecewiseLinear(numbers, [quantiles[at] for at in numbers], size) if numbers else None
         self.flags = _Flags(flags) if flags else None
 
-        # The parameters that are no hidden matrices are embeddings, which is how Muon tells them apart.
+        # Matrices that Muon must leave to AdamW are stored as embeddings, which is how it tells them apart.
         flag_width = min(len(flags), _MOST_FLAGS)
         first_scales = [
             torch.randn(members, len(numbers)).repeat_interleave(size, 1),
@@ -93,7 +93,10 @@ class Tabular(nn.Module):
                 self.linear = fit_linear(inputs, targets, output_size, bool(label_names))
 
     def forward(self, inputs: Tensor, by_member: bool = False) -> Tensor:
-        """Returns the members' mean; or `by_member`, (members, batch, outputs)."""
+        """Returns the members' mean, or in training a random member's output for each row.
+
+        With `by_member`, it returns every member's output, as (members, batch, outputs).
+        """
         inputs, members = inputs.flatten(1), self.scales.num_embeddings
         embedded = torch.cat([part(inputs) for part in (self.numbers, self.flags) if part is not None], 1)
         values = embedded * self.scales.weight[:, None]
@@ -125,8 +128,8 @@ class _PiecewiseLinear(nn.Module):
     def __init__(self, places: Sequence[int], quantiles: Sequence[Sequence[float]], size: int) -> None:
         super().__init__()
         bins = max(map(len, quantiles)) - 1
-        edges = torch.tensor([[*some, *[some[-1]] * (bins + 1 - len(some))] for some in quantiles])
-        widths, counts = edges.diff(), torch.tensor([[len(some) - 1] for some in quantiles])
+        edges = torch.tensor([[*points, *[points[-1]] * (bins + 1 - len(points))] for points in quantiles])
+        widths, counts = edges.diff(), torch.tensor([[len(points) - 1] for points in quantiles])
         self.register_buffer("places", torch.tensor(places))
         self.register_buffer("starts", edges[:, :-1].clone())
         self.register_buffer("steepness", torch.where(widths > 1e-6, 1 / widths, 0))
@@ -145,7 +148,7 @@ class _PiecewiseLinear(nn.Module):
 
 
 class _Flags(nn.Module):
-    """The inputs that mark a category or a missing value: as they are, or if they are many, as the sum of their embeddings."""
+    """Passes on the inputs that mark a category or a missing value, or sums their embeddings if they are many."""
 
     places: Tensor
 
