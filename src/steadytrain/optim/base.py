@@ -36,9 +36,10 @@ class EagerOptimizer(Optimizer):
     _hooked_step = Optimizer.profile_hook_step(_plain_step)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """torch's wrapper for hooks costs more than a small model's update, so it runs only if there are any."""
+        """Takes a step. torch's wrapper for hooks runs only if there are any: it costs more than a small update."""
         if may_have_step_hooks(self):
             return self._hooked_step(closure)
         return self._plain_step(closure)
 
+    # This mark keeps `Optimizer.__init__` from wrapping `step` after all.
     step.hooked = True  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)
 
 
 class Muon(EagerOptimizer):
-    """Matrix updates have the RMS `lr * matrix_scale`, so one learning rate serves both kinds.
+    """Muon with AdamW. Matrix updates have the RMS `lr * matrix_scale`, so one learning rate serves both.
 
     `torch.optim.Muon` takes only matrices, one at a time, and always in bfloat16, which most CPUs emulate.
     """
@@ -98,7 +98,7 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
 
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """Everything with two or more axes, but for embeddings and the last linear layer."""
+    """Returns the parameters with two or more axes, except for embeddings and the last linear layer."""
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     output = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
     outer = {module.weight for module in (*embeddings, *output)}

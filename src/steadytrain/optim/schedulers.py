@@ -17,10 +17,12 @@ from steadytrain.errors import UsageError
 from steadytrain.hardware.torch_private import members_of
 from steadytrain.state.packing import pack
 
+_Interval = Literal["step", "epoch", "metric"]
+
 
 @dataclass
 class _Factor(Scheduler):
-    """Warm-up, and a factor on each group's configured rate."""
+    """A schedule that warms up, and multiplies each group's configured rate by `_factor`."""
 
     optimizer: Optimizer
     warmup_steps: Natural = 0
@@ -31,7 +33,7 @@ class _Factor(Scheduler):
 
     @abstractmethod
     def _factor(self) -> float:
-        """For the coming update, apart from warm-up."""
+        """Returns the factor for the coming update, apart from warm-up."""
 
     def _write(self) -> None:
         factor = self._factor()
@@ -62,7 +64,7 @@ class _Factor(Scheduler):
 
 @dataclass
 class Constant(_Factor):
-    """The configured rate, after warm-up."""
+    """Holds the configured rate, after warm-up."""
 
     interval = "epoch"
 
@@ -72,7 +74,7 @@ class Constant(_Factor):
 
 @dataclass
 class Step(_Factor):
-    """Multiplies by `gamma` every `step_size` epochs; first at `first_epoch`, if that is given."""
+    """Multiplies the rate by `gamma` every `step_size` epochs; first at `first_epoch`, if that is given."""
 
     step_size: Count = 10
     gamma: Positive = 0.1
@@ -113,7 +115,7 @@ class _Decay(_Factor):
 
 @dataclass
 class Cosine(_Decay):
-    """Falls along half a cosine."""
+    """Lowers the rate along half a cosine."""
 
     def _remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
@@ -121,7 +123,7 @@ class Cosine(_Decay):
 
 @dataclass
 class Linear(_Decay):
-    """Falls along a straight line."""
+    """Lowers the rate along a straight line."""
 
     def _remaining(self, progress: float) -> float:
         return 1 - progress
@@ -140,7 +142,7 @@ class Noam(_Factor):
 
 @dataclass
 class Plateau(_Factor, Ranks):
-    """Multiplies by `factor` after more than `patience` validations without improvement."""
+    """Multiplies the rate by `factor` after more than `patience` validations without improvement."""
 
     metric: str = "val/loss"
     mode: Mode | None = None
@@ -169,6 +171,7 @@ class Plateau(_Factor, Ranks):
         super().epoch_finished(metrics)
 
     def forget_scores(self) -> None:
+        """Forgets the best score, when later ones are not comparable with it. The rate keeps its cuts."""
         self._improvement.forget()
 
     def state_dict(self) -> State:
@@ -180,14 +183,12 @@ class Plateau(_Factor, Ranks):
         super().load_state_dict(state)
 
 
-_Interval = Literal["step", "epoch", "metric"]
-
-
 def _built(build: Any, optimizer: Optimizer) -> Any:
-    """`SequentialLR` and `ChainedScheduler` take other schedulers, which need the optimizer too."""
+    """Builds a scheduler, and first any that it holds, as `SequentialLR` does, since they need the optimizer too."""
     if isinstance(build, partial) and "schedulers" in build.keywords:
         return build(
-            optimizer=optimizer, schedulers=[_built(one, optimizer) for one in build.keywords["schedulers"]]
+            optimizer=optimizer,
+            schedulers=[_built(member, optimizer) for member in build.keywords["schedulers"]],
         )
     return build(optimizer)
 
@@ -201,10 +202,14 @@ def _usual_interval(scheduler: Any) -> _Interval:
 
 
 def _plain_part(state: State) -> State:
-    """torch's `state_dict` is all of a scheduler's attributes. Objects among them are saved as anyone's attributes are."""
+    """Returns the entries of a torch scheduler's state that a checkpoint can store as they are.
+
+    torch's `state_dict` has all of a scheduler's attributes. Objects among them are saved like the attributes of any
+    user's object.
+    """
     plain = {}
     for name, value in state.items():
-        is_members = isinstance(value, list) and all(type(one) is dict for one in value)
+        is_members = isinstance(value, list) and all(type(member) is dict for member in value)
         with suppress(UsageError):
             pack(value := list(map(_plain_part, value)) if is_members else value, name)
             plain[name] = value
@@ -240,6 +245,7 @@ class TorchScheduler(Scheduler):
             self._scheduler.step()
 
     def forget_scores(self) -> None:
+        """Makes a `ReduceLROnPlateau` forget its best score, when later ones are not comparable with it."""
         if isinstance(plateau := self._scheduler, lr_scheduler.ReduceLROnPlateau):
             plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0
 

@@ -105,6 +105,7 @@ class ASGD(SGD):
                     self.state[weight]["average"] = weight.detach().clone()
 
     def averages(self) -> dict[Tensor, Tensor]:
+        """Returns each weight's running mean, by weight. It is empty until averaging begins."""
         return {weight: state["average"] for weight, state in self.state.items() if "average" in state}
 
     def state_dict(self) -> State:
@@ -146,6 +147,7 @@ class NTASGD(ASGD):
         return self.triggered
 
     def epoch_finished(self, metrics: Scalars) -> Scalars:
+        """Records the validation loss, and starts averaging if it has stopped improving. Returns a tag to log."""
         if not self.triggered:
             loss = metrics[self.watches]
             self._losses.append(math.inf if math.isnan(loss) else loss)
@@ -155,6 +157,7 @@ class NTASGD(ASGD):
         return {"optimizer/averaging": float(self.triggered)}
 
     def forget_scores(self) -> None:
+        """Forgets the earlier losses, when later ones are not comparable with them. Their epochs still count."""
         self._losses = [math.inf] * len(self._losses)
 
     def _fires(self) -> bool:
