@@ -1,4 +1,4 @@
-"""Saves what validation returned."""
+"""Saves the arrays that the task returns in validation, such as its predictions."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from steadytrain.contracts.settings import Count
 
 @dataclass
 class Arrays(Policy):
-    """Writes arrays/valid/step_N.npz."""
+    """Writes the validation's arrays to arrays/valid/step_N.npz, every `every_epochs` epochs."""
 
     every_epochs: Count = 1
 

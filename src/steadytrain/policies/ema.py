@@ -11,7 +11,10 @@ from steadytrain.tensors import placed_like
 
 
 class EMA(Policy):
-    """Starts at the first iterate. Buffers are not averaged; the engine measures batch norm's statistics anew."""
+    """Keeps an exponential moving average of the weights, which starts at the weights after the first update.
+
+    Buffers are not averaged; the engine measures batch norm's statistics anew.
+    """
 
     untracked = ("_averages",)  # state_dict has them
 
@@ -44,6 +47,7 @@ class EMA(Policy):
         lerp_each_(list(self._averages.values()), [self._weights[name] for name in self._averages], 1 - decay)
 
     def averages(self) -> dict[Tensor, Tensor]:
+        """Returns each weight's moving average, by weight. It is empty until the first update."""
         return {self._weights[name]: average for name, average in self._averages.items()}
 
     def state_dict(self) -> State:

@@ -13,13 +13,13 @@ log = logging.getLogger(__name__)
 
 
 class Freeze(Policy):
-    """The matched parameters get no gradients, and modules that have no others are in eval mode."""
+    """Turns off the matched parameters' gradients, and puts the modules that have no others in eval mode."""
 
     def __init__(self, model: nn.Module, match: str | list[str], until_epoch: Natural | None = None) -> None:
         matched = matching(model, match, "match")
         if matched == set(model.parameters()):
             raise UsageError(f"'{match}' matches every parameter, which leaves nothing to train.")
-        self._parameters = [one for one in matched if one.is_floating_point() or one.is_complex()]
+        self._parameters = [weight for weight in matched if weight.is_floating_point() or weight.is_complex()]
         self._modules = _outermost(model, matched)
         self._match, self._until_epoch = match, until_epoch
         self._set(frozen=True)
@@ -30,7 +30,9 @@ class Freeze(Policy):
     def epoch_started(self, event: EpochStarted) -> None:
         if event.epoch == self._until_epoch:
             log.info(
-                "Thawing %s: %s parameters.", self._match, f"{sum(one.numel() for one in self._parameters):,}"
+                "Thawing %s: %s parameters.",
+                self._match,
+                f"{sum(weight.numel() for weight in self._parameters):,}",
             )
         self._follow(event.epoch)
 
@@ -38,7 +40,7 @@ class Freeze(Policy):
         self._follow(event.epoch)
 
     def _follow(self, epoch: int) -> None:
-        """It has no state, and freezes anew at each step: a rollback may go back past the thaw."""
+        """Freezes or thaws by the epoch alone, at every step, since a rollback may go back past the thaw."""
         frozen = self._until_epoch is None or epoch < self._until_epoch
         if frozen or self._frozen:
             self._set(frozen)
@@ -52,6 +54,7 @@ class Freeze(Policy):
 
 
 def _outermost(module: nn.Module, matched: set[Tensor]) -> list[nn.Module]:
+    """Returns the largest modules whose parameters are all matched."""
     if (own := set(module.parameters())) and own <= matched:
         return [module]
     return [found for child in module.children() for found in _outermost(child, matched)]

@@ -22,7 +22,7 @@ _STEPS_BETWEEN_CHECKS = 1000  # within a long epoch
 
 @dataclass
 class Memory(Policy):
-    """Nothing here is state: the numbers belong to this process."""
+    """Logs and plots memory use, and warns if it keeps growing. It saves no state: the numbers are this process's."""
 
     plot_seconds: Positive = 60.0
     growth_checks: Count = 5  # warn after growth at this many checks in a row
@@ -110,6 +110,6 @@ class Memory(Policy):
         self._painter.paint(self._run.folder / "plots" / "memory.png", {"Memory (MB)": series}, last=last)
 
     def run_finished(self, event: RunFinished) -> None:
-        if hasattr(self, "_painter"):  # or another policy failed at the start
+        if hasattr(self, "_painter"):  # it has none if another policy failed at the start
             self._plot(last=True)
             self._painter.close(finish=event.status != "failed")

@@ -28,7 +28,7 @@ def _clock(seconds: float) -> str:
 
 
 def _by_split(metrics: Scalars) -> list[str]:
-    """As in "val loss 0.5 accuracy 0.8", for training and each validation set; without the parts of a loss."""
+    """Returns a text such as "val loss 0.5 accuracy 0.8" for each split, without the parts of a loss."""
     shown: dict[str, str] = {}
     for tag, value in metrics.items():
         split, _, name = tag.partition("/")

@@ -14,7 +14,7 @@ from steadytrain.errors import UsageError
 
 @dataclass(kw_only=True)
 class Constant(ValuePolicy):
-    """Holds `initial`."""
+    """Holds the value at `initial`."""
 
     def value(self, initial: float, index: int) -> float:
         return initial
@@ -22,7 +22,7 @@ class Constant(ValuePolicy):
 
 @dataclass(kw_only=True)
 class Exponential(ValuePolicy):
-    """Multiplies by `multiplier` every `step_length` epochs or steps."""
+    """Multiplies the value by `multiplier` every `step_length` epochs or steps."""
 
     multiplier: Positive
     step_length: Count = 1
@@ -57,7 +57,7 @@ def _by_index(name: str, values: Mapping[Any, float] | None) -> list[tuple[int, 
 
 @dataclass(kw_only=True)
 class Schedule(ValuePolicy):
-    """Multiplies by given factors, each from a given epoch or step on."""
+    """Multiplies the value by given factors, each from a given epoch or step on."""
 
     epoch2value_multiplier: Mapping[Any, float] | None = None
     multiplier: float | None = None  # with `epochs`, in place of the map
@@ -77,7 +77,7 @@ class Schedule(ValuePolicy):
 
 @dataclass(kw_only=True)
 class Switch(ValuePolicy):
-    """Takes given values, each from a given epoch or step on."""
+    """Switches to given values, each from a given epoch or step on."""
 
     epoch_to_value: Mapping[Any, float] | None = None
 
@@ -90,7 +90,7 @@ class Switch(ValuePolicy):
 
 @dataclass(kw_only=True)
 class Function(ValuePolicy):
-    """`function(index, *args, **kwargs)`."""
+    """Takes the value from `function(index, *args, **kwargs)`, where the index is the epoch or the step."""
 
     function: Any  # a dotted path
     args: Sequence[Any] | None = None
@@ -119,7 +119,7 @@ class Function(ValuePolicy):
 
 @dataclass(kw_only=True)
 class Plateau(ValuePolicy, Ranks):
-    """Multiplies by `multiplier` whenever a metric has stopped improving."""
+    """Multiplies the value by `multiplier` whenever a metric has stopped improving."""
 
     multiplier: Positive
     patience: Natural
@@ -135,7 +135,7 @@ class Plateau(ValuePolicy, Ranks):
             raise UsageError(f"by=step does not apply: {self.metric} is judged once an epoch.")
         self.watches = self.metric
         self._improvement = Improvement(self.rtol, self.atol)
-        # From which epoch or step, and by how much. A resume may have moved the metric to the other axis.
+        # Each cut's first epoch or step, and its factor. A resume may have moved the metric to the other axis.
         self._cuts: dict[str, list[tuple[int, float]]] = {"epoch": [], "step": []}
 
     def value(self, initial: float, index: int) -> float:

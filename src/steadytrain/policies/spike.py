@@ -55,7 +55,10 @@ class _Baseline:
         self.pairs: deque[tuple[float, float]] = deque(maxlen=_MEMORY)  # each loss, and the mean before it
 
     def scatter(self) -> float:
-        """From the median to the ninth decile of log(loss / mean). A small batch's loss is ordinary on this scale."""
+        """Returns the distance from the median to the ninth decile of log(loss / mean), or 0 if it is unknown.
+
+        On this scale, the noisy loss of a small batch looks ordinary.
+        """
         if len(self.pairs) < _REFRESH or any(loss < 0 or mean < 0 for loss, mean in self.pairs):
             return 0.0
         logs = sorted(math.log((loss + 1e-30) / (mean + 1e-30)) for loss, mean in self.pairs)
@@ -75,7 +78,10 @@ class _Baseline:
 
 @dataclass(kw_only=True)
 class Spike(Policy):
-    """conf/policy/spike.yaml explains the settings. The engine itself raises the alarm for non-finite numbers."""
+    """Raises an alarm when the loss or the gradient norm jumps. conf/policy/spike.yaml explains the settings.
+
+    The engine itself raises the alarm for non-finite numbers.
+    """
 
     warmup: Natural = 30
     window: Count = 10
@@ -123,6 +129,7 @@ class Spike(Policy):
         return Alarm(reason) if reason else None
 
     def _examine(self, event: GradientsReady, log_norm: float | None, baseline: _Baseline) -> str | None:
+        """Returns why the step is a spike, or None if it is ordinary."""
         loss, mean = event.loss, baseline.losses.mean
         # A short batch is noisier, through no fault of the run.
         noise = math.sqrt(baseline.usual_size / event.size) if event.size < baseline.usual_size else 1.0
@@ -149,7 +156,10 @@ class Spike(Policy):
         return None
 
     def _stands_out(self, loss: float, baseline: _Baseline, strictness: float) -> bool:
-        """From the scatter of a noisy run. `strictness` is 1 at the default thresholds, and follows them."""
+        """Returns whether the loss stands out even from the scatter of a noisy run.
+
+        `strictness` is 1 at the default thresholds, and grows with them.
+        """
         if not (scatter := baseline.scatter()) or baseline.losses.mean <= 0:
             return True
         highest = max(earlier for earlier, _ in baseline.pairs)
@@ -159,7 +169,7 @@ class Spike(Policy):
         )
 
     def state_dict(self) -> State:
-        others = {name: one.state_dict() for name, one in self._baselines.items() if name != MAIN}
+        others = {name: baseline.state_dict() for name, baseline in self._baselines.items() if name != MAIN}
         return self._baselines[MAIN].state_dict() | ({"optimizers": others} if others else {})
 
     def load_state_dict(self, state: State) -> None:

@@ -42,6 +42,7 @@ class LossStop(Policy):
         return None
 
     def forget_scores(self) -> None:
+        """Forgets the lowest loss, when later ones are not comparable with it."""
         self._lowest = math.inf
 
     def state_dict(self) -> State:
@@ -76,6 +77,7 @@ class EarlyStop(Policy, Ranks):
         return None
 
     def forget_scores(self) -> None:
+        """Forgets the best score, when later ones are not comparable with it."""
         self._improvement.forget()
 
     def state_dict(self) -> State:
@@ -87,17 +89,16 @@ class EarlyStop(Policy, Ranks):
 
 @dataclass
 class TimeLimit(Policy):
-    """Saves and leaves in time. The clock starts with the process, or with torchrun, as a cluster's does."""
+    """Saves and pauses the run before `minutes` are over.
+
+    The clock starts with the process, or with torchrun, as a cluster's does.
+    """
 
     minutes: Positive
     margin_minutes: NonNegative = 0.0  # left for saving
 
-    untracked = (
-        "_deadline",
-        "_mark",
-        "_validation_seconds",
-        "_step_seconds",
-    )  # each process has its own clock
+    # Each process has its own clock.
+    untracked = ("_deadline", "_mark", "_validation_seconds", "_step_seconds")
 
     def __post_init__(self) -> None:
         self._start_clock((torchrun_agent() or psutil.Process()).create_time())
