@@ -1,4 +1,4 @@
-"""How a model and a batch give a loss."""
+"""The tasks that conf/task/ names. A task turns a model and a batch into a loss."""
 
 from steadytrain.tasks.language import Language
 from steadytrain.tasks.supervised import Classification, Regression

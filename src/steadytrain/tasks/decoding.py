@@ -17,9 +17,9 @@ def beam_search(
     length_penalty: float = 1.0,
     cached: bool = True,
 ) -> list[list[int]]:
-    """Each sentence's best output, of at most `limits` tokens, by log-probability / length ** penalty.
+    """Returns each sentence's best output, of at most `limits` tokens, by log-probability / length ** penalty.
 
-    Every choice is made per sentence, so the rest of the batch has no say in it.
+    Every choice is made per sentence, so the rest of the batch cannot affect it.
     """
     device = source.device
     memory = model.encode(source, mask).repeat_interleave(beam, 0)
@@ -72,7 +72,7 @@ def generated(
     beam: int = 1,
     length_penalty: float = 1.0,
 ) -> list[list[int]]:
-    """`beam_search`, for a model of transformers'."""
+    """Returns what `beam_search` does, for a transformers model, by that model's own search."""
     positions = getattr(model.config, "max_position_embeddings", 2**31)
     search = {"num_beams": beam, **({"length_penalty": length_penalty} if beam > 1 else {})}
     outputs = generate(model, source, mask.long(), min(int(limits.max()), positions - 1), **search)

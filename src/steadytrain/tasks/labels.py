@@ -1,4 +1,4 @@
-"""Classification where a sample may have any number of labels. A label that is not known is NaN, and counts for nothing."""
+"""Multi-label classification, where a sample may have any number of labels. An unknown label is NaN and ignored."""
 
 import math
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ def loss_of_labels(logits: Tensor, target: Tensor, smoothing: float) -> Output:
 
 
 def add_accuracy(output: Output, logits: Tensor, target: Tensor) -> Output:
+    """Adds the accuracy over the known labels to the output, with the arrays to keep, and returns the output."""
     output.metrics = {"accuracy": ((logits > 0) == target).sum(1), **output.metrics}
     output.metric_counts = {"accuracy": (~target.isnan()).sum(), **output.metric_counts}
     output.arrays = {"logits": logits, "target": target, "prediction": (logits > 0).long()}
@@ -35,7 +36,7 @@ def add_accuracy(output: Output, logits: Tensor, target: Tensor) -> Output:
 
 
 def summary_of_labels(by_label: np.ndarray, names: Sequence[str]) -> dict[str, float]:
-    """Returns each label's AUROC, and the means of those and of F1 over the labels for which they are defined."""
+    """Returns each label's AUROC, and the mean AUROC and F1 over the labels for which they are defined."""
     aurocs, f1s = {}, []
     for name, (targets, logits) in zip(names, by_label.T, strict=True):
         wanted, logits = targets[~np.isnan(targets)] == 1, logits[~np.isnan(targets)]

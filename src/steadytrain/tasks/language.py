@@ -18,7 +18,7 @@ _PROMPT_TOKENS, _SAMPLED_TOKENS = 8, 24
 
 
 class Language(Task):
-    """The model is a `LanguageModel`, or any module from (batch, time) tokens to logits."""
+    """Next-token prediction, with a `LanguageModel` or any module from (batch, time) tokens to logits."""
 
     domain = "text"
     counts_tokens = True
@@ -66,7 +66,7 @@ class Language(Task):
         return [self.tokenizer.decode(row) for row in batch["input"].tolist()]
 
     def examples_to_log(self, model: Any, batch: dict[str, Any], count: int) -> list[str]:
-        """How it goes on from the first tokens of each row."""
+        """Returns the text that the model samples after the first tokens of each row, which are in brackets."""
         window, texts = batch["input"].shape[1], []
         for seed, prompt in enumerate(batch["input"][:count, :_PROMPT_TOKENS].tolist()):
             following = sample(model, prompt, _SAMPLED_TOKENS, window=window, seed=seed)

@@ -1,4 +1,7 @@
-"""The neural cache pointer: Grave, Joulin and Usunier, "Improving Neural Language Models with a Continuous Cache", 2017."""
+"""The neural cache pointer.
+
+Grave, Joulin and Usunier, "Improving Neural Language Models with a Continuous Cache", 2017.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +15,7 @@ _SHARES = [hundredths / 100 for hundredths in range(100)]
 
 
 class Reading(NamedTuple):
-    """What a model made of a text, with a row for each token, in the text's order."""
+    """A model's hidden states and losses on a text, with a row for each token, in the text's order."""
 
     hidden: Tensor  # the input of the output layer, from which the token was predicted
     targets: Tensor
@@ -20,18 +23,19 @@ class Reading(NamedTuple):
 
 
 class Pointer(NamedTuple):
-    """Mixes the model's prediction with a vote of the recent tokens, in which those with a like hidden state count most."""
+    """Mixes the model's prediction with a vote of the recent tokens, weighted by the likeness of hidden states."""
 
     window: int  # tokens that vote
     theta: float  # how sharply likeness counts
     share: float  # the vote's part of the mixture; lambda in the paper
 
     def loss(self, reading: Reading) -> float:
+        """Returns the mixture's mean loss per token on the text."""
         return _mixed_loss(reading, _votes(reading, self.window, [self.theta])[0], self.share)
 
 
 def best_pointer(reading: Reading, window: int, theta: float | None, share: float | None) -> Pointer:
-    """Chooses those that are None, for the lowest loss on this text."""
+    """Returns the pointer with the lowest loss on this text. `theta` and `share` are searched if they are None."""
     # Likeness is a dot product, so the thetas worth trying follow from the states' length.
     unit = 1 / max(reading.hidden.square().sum(1).mean().item(), 1e-12)
     thetas = [float(f"{unit * 2 ** (at / 2):.3g}") for at in range(17)] if theta is None else [theta]
@@ -45,7 +49,10 @@ def best_pointer(reading: Reading, window: int, theta: float | None, share: floa
 
 
 def _votes(reading: Reading, window: int, thetas: Sequence[float]) -> Tensor:
-    """For each theta, the probability that the vote gives each token. The first has no voters, and keeps the model's."""
+    """Returns, for each theta, the probability that the vote gives each token.
+
+    The first token has no voters, and keeps the model's probability.
+    """
     hidden, targets, losses = reading
     votes = losses.neg().exp().repeat(len(thetas), 1)
     rows = max(1, min(_TOKENS_AT_ONCE, _SCORES_AT_ONCE // min(window, len(targets))))

@@ -13,7 +13,10 @@ from steadytrain.tasks.decoding import generate
 
 
 def next_token_probabilities(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
-    """Temperature 0 is greedy. Top-p keeps the fewest likeliest tokens whose probabilities reach it."""
+    """Returns the distribution to draw the next token from. Temperature 0 is greedy.
+
+    Top-p keeps the fewest of the likeliest tokens whose probabilities reach it.
+    """
     ranked, order = logits.double().sort(descending=True, stable=True)
     kept = (ranked[:1] if temperature == 0 else ranked[:top_k] / temperature).softmax(0)
     kept = kept * (kept.cumsum(0) - kept < top_p)
@@ -32,7 +35,10 @@ def sample(
     top_k: int | None = None,
     top_p: float = 1.0,
 ) -> list[int]:
-    """A recurrent model carries its state, and a pretrained one its cache. Any other sees the last `window` tokens."""
+    """Returns up to `length` tokens drawn after the prompt, from a generator of its own that has this seed.
+
+    A recurrent model carries its state, and a pretrained one its cache. Any other sees the last `window` tokens.
+    """
     device = next(model.parameters()).device
     random = torch.Generator().manual_seed(seed)
 
@@ -58,7 +64,7 @@ def sample(
 
 
 def _generated(model: Any, prompt: list[int], length: int, draw: Callable[[Tensor], int]) -> list[int]:
-    """By transformers' loop, for its cache, but with our draws. It ends early at the end of a document."""
+    """Samples in transformers' loop, for its cache, but with our draws. It ends early at the end of a document."""
 
     def only_the_drawn(_: Tensor, logits: Tensor) -> Tensor:
         return torch.full_like(logits, -math.inf).index_fill(

@@ -1,4 +1,4 @@
-"""Scores of a classifier that are no mean over samples, and so need the whole split."""
+"""Scores of a classifier that are not a mean over samples, and so need the whole split."""
 
 import math
 from collections.abc import Sequence
@@ -10,27 +10,28 @@ _LONGEST_NAME = 24
 
 
 def macro_f1(targets: np.ndarray, predictions: np.ndarray) -> float:
-    """Over the classes that occur as a target or as a prediction."""
+    """Returns the mean F1 over the classes that occur as a target or as a prediction."""
     right, wanted, predicted = _counts(targets, predictions)
     occurs = wanted + predicted > 0
     return float((2 * right[occurs] / (wanted + predicted)[occurs]).mean()) if occurs.any() else math.nan
 
 
 def matthews_correlation(targets: np.ndarray, predictions: np.ndarray) -> float:
-    """Gorodkin's form for any number of classes; 0 if either side has only one."""
+    """Returns the Matthews correlation, in Gorodkin's form for many classes; 0 if either side has only one."""
     (right, wanted, predicted), total = _counts(targets, predictions), float(len(targets))
     spread = (total**2 - wanted @ wanted) * (total**2 - predicted @ predicted)
     return float((right.sum() * total - wanted @ predicted) / math.sqrt(spread)) if spread else 0.0
 
 
 def _counts(targets: np.ndarray, predictions: np.ndarray) -> list[np.ndarray]:
+    """Returns, for each class, how often it is predicted rightly, is the target, and is predicted."""
     classes = max(targets.max(initial=0), predictions.max(initial=0)) + 1
     sides = targets[targets == predictions], targets, predictions
     return [np.bincount(side, minlength=classes).astype(np.float64) for side in sides]
 
 
 def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
-    """The chance that a positive sample outscores a negative one, with ties as half. NaN without both kinds."""
+    """Returns the chance that a positive sample outscores a negative one, with ties as half; NaN without both."""
     positives, negatives = scores[is_positive], np.sort(scores[~is_positive])
     if not (len(positives) and len(negatives)) or np.isnan(scores).any():
         return math.nan
@@ -39,7 +40,7 @@ def auroc(is_positive: np.ndarray, scores: np.ndarray) -> float:
 
 
 def confusion_matrix(targets: np.ndarray, predictions: np.ndarray, names: Sequence[str] | None) -> str:
-    """As a table of text; with many classes, as a list of the commonest mistakes."""
+    """Returns the confusion matrix as text; or with many classes, a list of the commonest mistakes."""
     size = max(targets.max(initial=0) + 1, predictions.max(initial=0) + 1, len(names or ()))
     cells, counts = np.unique(targets * size + predictions, return_counts=True)
 

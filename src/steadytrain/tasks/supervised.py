@@ -50,7 +50,7 @@ class _Supervised(Task):
             )
 
     def load_state_dict(self, state: State) -> None:
-        if isinstance(self.loss, nn.Module):  # format 2 had its moved buffers here
+        if isinstance(self.loss, nn.Module):  # a checkpoint of format 2 has the loss's changed buffers here
             Buffers(self.loss, persistent_too=True).load_state_dict(state)
 
     @abstractmethod
@@ -76,18 +76,18 @@ class _Supervised(Task):
     def _score_members(self, predictions: Tensor, target: Tensor) -> Output:
         """Reports the loss of an ensemble's mean prediction, and optimises the mean of its members' own losses."""
         output = self._score(predictions.mean(0), target, True)
-        each = self._score(predictions.flatten(0, 1), torch.cat([target] * len(predictions)), True)
-        output.objective = (each.loss if each.objective is None else each.objective).sum() / len(predictions)
+        own = self._score(predictions.flatten(0, 1), torch.cat([target] * len(predictions)), True)
+        output.objective = (own.loss if own.objective is None else own.objective).sum() / len(predictions)
         return output
 
     def _as_scored(self, prediction: Any) -> Any:
-        """A loss of the user's gets what the model returned, unless that is transformers' wrapping."""
+        """Returns the model's logits. A user's loss gets the whole output, unless transformers has wrapped it."""
         if self.loss is not None and not hasattr(prediction, "to_tuple"):
             return prediction
         return logits_of(prediction)
 
     def _own_loss(self, prediction: Tensor, target: Tensor, is_training: bool) -> tuple[Output, list[Call]]:
-        """Also returns the calls that it made to torch's losses."""
+        """Returns the output of the user's loss, and the calls that it made to torch's losses."""
         if torch.compiler.is_compiling():  # which could not follow what is done with the calls
             return torch.compiler.disable(self._own_loss)(prediction, target, is_training)
         with Watching(keeps_terms=True) as watching:
@@ -96,7 +96,7 @@ class _Supervised(Task):
         return as_sums(result, len(target), watching.calls, forms_of(self), key), watching.calls
 
     def _slopes(self, prediction: Tensor, target: Tensor, by: Tensor) -> Tensor:
-        """Returns where the user's loss changes with `by`, which is one of the two. This shows what it leaves out."""
+        """Returns where the user's loss has a gradient by `by`, the prediction or the target. It masks the rest."""
         with torch.enable_grad(), generators_preserved(by.device), preserved({"task.loss": self.loss}):
             loss = self._own_loss(prediction, target, False)[0].loss.sum()
             return torch.autograd.grad(loss, by, materialize_grads=True)[0].nan_to_num(0) != 0
@@ -104,11 +104,11 @@ class _Supervised(Task):
 
 @dataclass(kw_only=True)
 class Classification(_Supervised):
-    """Cross-entropy on class labels, with accuracy; and for a whole split macro F1, Matthews correlation and AUROC."""
+    """Cross-entropy on class labels, with accuracy. A whole split also gets macro F1, MCC and AUROC."""
 
     label_smoothing: Fraction = 0.0  # optimised, but kept out of the reported loss
     class_names: Sequence[str] | None = None  # where the data knows them
-    label_names: Sequence[str] | None = None  # in their place, where a sample may have several labels
+    label_names: Sequence[str] | None = None  # instead of classes, where a sample may have several labels
 
     wants_arrays = ("_labels", "_margin", "_by_label")
     metric_modes: ClassVar[Mapping[str, Mode]] = {"macro_f1": "max", "mcc": "max", "auroc": "max"}
@@ -178,7 +178,7 @@ class Classification(_Supervised):
         return output
 
     def _find_counted_classes(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Returns for each class whether the user's loss learns from that label, or masks it as padding or unknown."""
+        """Returns for each class whether the user's loss learns from it, or masks it as padding or unknown."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._find_counted_classes)(prediction, target)
         classes, places = prediction.shape[1], torch.arange(target.numel(), device=target.device)
@@ -195,7 +195,7 @@ class Classification(_Supervised):
                 try_labels((places + first) % classes)
             for label in (~counted).nonzero().flatten().tolist():  # alone, for a loss that picks hard samples
                 try_labels(torch.full_like(places, label))
-        except Exception:  # it takes only real labels
+        except Exception:  # the loss takes only real labels
             return torch.ones_like(counted)
         return counted if counted.any() else ~counted
 
@@ -217,31 +217,32 @@ class Classification(_Supervised):
 
 
 def _for_summary(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """A few numbers for each sample, where the logits of a whole split might not fit."""
+    """Returns the few numbers per sample that `summarise` needs, since a whole split's logits might not fit."""
     arrays = {"_labels": torch.stack([labels, logits.argmax(1)], 1)}
     return arrays | ({"_margin": logits[:, 1].float() - logits[:, 0].float()} if logits.shape[1] == 2 else {})
 
 
 def _labels_in(target: Tensor) -> Tensor | int:
-    """Those that count: torch ignores -100."""
+    """Returns the number of labels that count: torch ignores -100."""
     if target.is_cpu and not torch.compiler.is_compiling():
-        return len(labels := target.tolist()) - labels.count(-100)  # sooner than two calls of torch
+        return len(labels := target.tolist()) - labels.count(-100)  # quicker than two calls of torch
     return (target != -100).sum()
 
 
 @dataclass(kw_only=True)
 class Regression(_Supervised):
-    """The default loss is each sample's mean squared error. A whole split also gets `mae` and `rmse`."""
+    """Regression, by default on each sample's mean squared error. A whole split also gets `mae` and `rmse`."""
 
-    # A mean and a scale, or a list of each. With them the model predicts standardised targets, which this turns back.
+    # A mean and a scale, or a list of each. With them, the model predicts standardised targets.
     target_scaling: tuple[Any, Any] | None = None
-    # Of a table's several targets, among which a missing one is NaN.
+    # The names of a table's several targets. A missing value among them is NaN.
     target_names: Sequence[str] | None = None
 
     wants_arrays = ("_errors",)
     metric_modes: ClassVar[Mapping[str, Mode]] = {"mae": "min", "rmse": "min"}
 
     def in_own_units(self, prediction: Tensor) -> Tensor:
+        """Returns the prediction in the target's own units, by undoing `target_scaling`."""
         if self.target_scaling is None:
             return prediction
         mean, scale = self.target_scaling
@@ -279,7 +280,7 @@ class Regression(_Supervised):
         return output
 
     def _loss_of_several(self, prediction: Tensor, target: Tensor, is_training: bool) -> Output:
-        """Standardises them, since in their own units the target with the largest numbers would decide alone."""
+        """Returns the loss on standardised targets, since in their own units the largest would decide alone."""
         mean, scale = map(prediction.new_tensor, self.target_scaling or ())
         prediction, target = (prediction - mean) / scale, (target - mean) / scale
         if self.loss is not None:
@@ -288,7 +289,7 @@ class Regression(_Supervised):
         return Output(((prediction - target.nan_to_num()) * is_known).square().sum(1), is_known.sum())
 
     def _targets_in_use(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Returns those that the loss does not mask. Where it is flat at the prediction, other points are tried."""
+        """Returns which targets the loss does not mask. If it is flat at the prediction, other points are tried."""
         if self.loss is None:
             return ~target.isnan()
         used = torch.zeros_like(target, dtype=torch.bool)

@@ -87,7 +87,7 @@ class Translation(Task):
         return [" ".join(self.tokenizer.decode(output).split()) for output in outputs]
 
     def translate(self, model: Any, sentences: Sequence[str], batch_size: int = 64) -> list[str]:
-        """One output for each sentence, in order; an empty one stays empty."""
+        """Returns a translation of each sentence, in order. An empty sentence stays empty."""
         device = next(model.parameters()).device
         encoded = [self.source_tokenizer.encode(" ".join(line.split()) + "\n") for line in sentences]
         if lacking := sum(count for _, count in encoded):
@@ -125,6 +125,7 @@ class Translation(Task):
 
     @property
     def wants_arrays(self) -> bool:  # type: ignore[override]
+        """Whether `summarise` is needed, which it is only to score decoded text."""
         return bool(self.scores)
 
     def examples_to_log(self, model: Any, batch: dict[str, Tensor], count: int) -> list[str]:
