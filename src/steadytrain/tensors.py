@@ -18,8 +18,11 @@ _PLAIN = frozenset({float, int, bool, str, type(None), torch.Size})
 def map_tensors(
     function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
 ) -> Any:
-    """A copy of nested containers and dataclasses, with `function` applied to each tensor, and to any other leaf."""
-    if type(tree) in _PLAIN:  # sooner told than that it is no tensor
+    """Returns a copy of nested containers and dataclasses, with `function` applied to each tensor.
+
+    It is also applied to any other value that `is_leaf` accepts.
+    """
+    if type(tree) in _PLAIN:  # quicker than `isinstance(tree, Tensor)`
         return tree
     if isinstance(tree, Tensor) or (is_leaf and is_leaf(tree)):
         return function(tree)
@@ -31,7 +34,7 @@ def map_tensors(
                 mapped[key] = map_tensors(function, value, is_leaf)
         return mapped
     if isinstance(tree, list):
-        return [one if type(one) in _PLAIN else map_tensors(function, one, is_leaf) for one in tree]
+        return [item if type(item) in _PLAIN else map_tensors(function, item, is_leaf) for item in tree]
     if isinstance(tree, tuple):
         values = [map_tensors(function, value, is_leaf) for value in tree]
         return tree._make(values) if hasattr(tree, "_make") else tuple(values)
@@ -52,17 +55,22 @@ def _attributes_with_data(holder: Any) -> list[str]:
 
 
 def cloned(tree: Any) -> Any:
+    """Returns a copy of nested containers, with each tensor detached and cloned."""
     return map_tensors(lambda tensor: tensor.detach().clone(), tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """Returns all the tensors in nested containers."""
     found: list[Tensor] = []
     map_tensors(found.append, tree)
     return found
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
-    """An object with a `to` of its own, such as a `PackedSequence` or a graph, moves itself."""
+    """Returns nested containers with their tensors on the device. Where that has no float64, they become float32.
+
+    An object with a `to` of its own, such as a `PackedSequence` or a graph, moves itself.
+    """
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -85,7 +93,7 @@ def _moves_itself(value: Any) -> bool:
 
 @functools.cache
 def has_float64(device: torch.device) -> bool:
-    """MPS has none, while NumPy and Python's floats make it the default of many datasets."""
+    """Returns whether the device has float64. MPS does not, though many datasets get it from NumPy or Python."""
     try:
         torch.empty(1, dtype=torch.float64, device=device)
     except TypeError:
@@ -94,22 +102,24 @@ def has_float64(device: torch.device) -> bool:
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Returns whether the tensor is a `DTensor`, as FSDP's parameters are."""
     # The module is slow to import, and nothing is sharded until someone has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_part(tensor: Any) -> Tensor:
+    """Returns this process's shard of a sharded tensor, and any other tensor as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """A collective, if the tensor is sharded."""
+    """Returns all of a tensor. For a sharded one this is a collective, which every process must call."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def placed_like(tensor: Tensor, parameter: Any) -> Tensor:
-    """`tensor` on the parameter's device, and cut to this process's shard if the parameter is."""
+    """Returns the tensor on the parameter's device, cut to this process's shard if the parameter is sharded."""
     tensor = tensor.to(parameter.device)
     if is_sharded(parameter) and not is_sharded(tensor):
         from torch.distributed.tensor import distribute_tensor
@@ -118,11 +128,16 @@ def placed_like(tensor: Tensor, parameter: Any) -> Tensor:
     return tensor
 
 
-def differing_tensors(one: Mapping[str, Any], other: Mapping[str, Any], both_only: bool = False) -> list[str]:
-    """The names of those that do not have the same bits. A collective, if any is sharded."""
+def differing_tensors(
+    first: Mapping[str, Any], other: Mapping[str, Any], both_only: bool = False
+) -> list[str]:
+    """Returns the names of the tensors in `first` that `other` lacks, or has with different bits.
+
+    With `both_only`, those that it lacks are left out. If any tensor is sharded, every process must call this.
+    """
     return [
         name
-        for name, value in one.items()
+        for name, value in first.items()
         if isinstance(value, Tensor)
         and (not torch.equal(_bytes(value), _bytes(other[name])) if name in other else not both_only)
     ]
@@ -139,7 +154,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def nodes_behind(result: Tensor) -> Iterator[Any]:
-    """Yields each node of the graph that its backward pass would run."""
+    """Yields each autograd node that the result's backward pass would run."""
     pending: list[Any] = [result.grad_fn]
     seen = {None}
     while pending:
@@ -150,7 +165,7 @@ def nodes_behind(result: Tensor) -> Iterator[Any]:
 
 
 def is_dense(value: Any) -> bool:
-    """Returns whether it is a tensor of the ordinary kind, whose values can be copied and compared."""
+    """Returns whether the value is a tensor of the ordinary kind, whose values can be copied and compared."""
     return (
         isinstance(value, Tensor)
         and value.layout == torch.strided

@@ -31,7 +31,7 @@ class SAM(Update):
         here = step.gradients(of=step.optimizers)
         if here.is_finite and here.grad_norm > 0:
             weights = step.parameters(step.optimizers)
-            # With the buffers, so that running statistics stay those of the weights themselves.
+            # Buffers are restored too, so that running statistics come only from the unperturbed weights.
             kept = [(tensor, tensor.detach().clone()) for tensor in (*weights, *step.model.buffers())]
             with torch.no_grad():
                 for weight in weights:
@@ -45,9 +45,9 @@ class SAM(Update):
 
 @dataclass
 class Alternating(Update):
-    """Each of `optimizers` in turn, on the task's method NAME_loss; then the main one, on the task's `step`."""
+    """Updates each of `optimizers` on the task's method NAME_loss, and then the main one on the task's `step`."""
 
-    every: Mapping[str, Count] = field(default_factory=dict)  # by optimizer: only one step in so many
+    every: Mapping[str, Count] = field(default_factory=dict)  # by optimizer: update on one step in so many
 
     def __call__(self, step: Step) -> None:
         main, *others = step.optimizers
