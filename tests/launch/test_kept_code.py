@@ -307,14 +307,14 @@ def test_a_fork_resumes_with_its_kept_package_and_script():
         return done.stderr
 
     in_fork("fork/src/train.py", *RUN, "until=8", "run_dir=run")
-    script, rescoring = Path("fork/src/train.py"), Path("fork/src/steadytrain/engine/rescoring.py")
-    script.write_text(script.read_text().replace("return job.run(trainer)", "raise KeyError"))
-    with rescoring.open("a") as file:
-        file.write("Trainer.fit = None\n")
-    with Path("fork/src/steadytrain/tools/diff.py").open("a") as file:
+    script, lifecycle = Path("fork/src/train.py"), Path("fork/src/steadytrain/engine/lifecycle.py")
+    script.write_text(script.read_text().replace("return run_job(cfg, build)", "raise KeyError"))
+    with lifecycle.open("a") as file:
+        file.write("fit = None\n")
+    with Path("fork/src/steadytrain/reproduce/diff.py").open("a") as file:
         file.write("# The run has not imported this, so it is not named.\n")
     said = in_fork("-m", "steadytrain", "evaluate", "run")
-    assert "was trained: src/train.py, steadytrain/engine/rescoring.py." in said
+    assert "was trained: src/train.py, steadytrain/engine/lifecycle.py." in said
     assert "has changed" not in in_fork("fork/src/train.py", "resume=run", "saved_code=true")
     train(*RUN, "run_dir=straight")
     assert_same_run("straight", "run")
