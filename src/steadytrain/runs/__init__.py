@@ -15,7 +15,7 @@ _NEEDING_TORCH = {"Checkpoints": "checkpoints", "new_checkpoints": "watching"}
 
 
 def __getattr__(name: str) -> Any:
-    """So that `steadytrain runs` does not wait for torch."""
+    """Imports the names that need torch on first use, so that `steadytrain runs` starts quickly."""
     if name not in _NEEDING_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}"), name)

@@ -1,4 +1,4 @@
-"""The checkpoints in a run folder."""
+"""Lists the checkpoints in a run's folder, each with its metrics."""
 
 import json
 import logging
@@ -21,13 +21,14 @@ class Checkpoint:
     path: Path
     step: int
     epoch: int
-    metrics: dict[str, float] = field(default_factory=dict)  # its epoch's tags, then a watcher's
+    metrics: dict[str, float] = field(default_factory=dict)  # its own validation's, and a watcher's
     cut_short: bool = False  # validated in mid-epoch, because the run was ending
-    checksum: str = ""
-    scored_splits: frozenset[str] = frozenset()  # by a watcher
+    checksum: str = ""  # of its manifest
+    scored_splits: frozenset[str] = frozenset()  # the splits on which a watcher has scored it
 
 
 def score_path(folder: RunFolder, split: str, step: int) -> Path:
+    """Returns the path of the file in which a watcher writes a checkpoint's metrics on one split."""
     return folder.watch / split / f"{step_name(step)}.json"
 
 
@@ -45,7 +46,7 @@ def read_score(path: Path) -> dict[str, Any] | None:
 
 
 def read_rescored(folder: RunFolder) -> dict[str, Any]:
-    """If changed code has withdrawn scores: up to which `step`, and by checksum the `metrics` that replace them."""
+    """Returns up to which `step` changed code has withdrawn scores, and the new `metrics` by checkpoint checksum."""
     try:
         return checksums.read_json(folder.rescored)
     except FileNotFoundError:
@@ -53,7 +54,7 @@ def read_rescored(folder: RunFolder) -> dict[str, Any]:
 
 
 def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
-    """Oldest first; without those whose manifest cannot be read."""
+    """Returns the run's checkpoints, oldest first, without those whose manifest cannot be read."""
     found, rescored = [], read_rescored(folder)["metrics"]
     for step, path in step_folders(folder.checkpoints).items():
         try:

@@ -24,16 +24,17 @@ _DIGITS = 16  # of SHA-256: enough against accidents, and short enough to have o
 
 
 def list_of(path: Path) -> Path:
-    """Returns where the checksums of a file or folder are."""
+    """Returns the path of the list that holds a file's or a folder's checksums."""
     return path.parent / FOLDER / path.name
 
 
 def checksum_of(content: bytes) -> bytes:
+    """Returns the short checksum that a list holds for this content."""
     return hashlib.sha256(content).hexdigest()[:_DIGITS].encode()
 
 
 def entry_for(checksum: bytes) -> bytes:
-    """Returns what a list gains. The line break comes first, so that an entry torn by a kill spoils no later one."""
+    """Returns the bytes to append to a list. The line break comes first, so that a torn entry spoils no later one."""
     return b"\n" + checksum
 
 
@@ -46,6 +47,7 @@ def listed(path: Path) -> list[bytes] | None:
 
 
 def add_to_list(path: Path, checksums: Iterable[bytes]) -> None:
+    """Appends checksums to a file's list and syncs it. Call this before their content appears in the file."""
     entries = b"".join(map(entry_for, checksums))
     if not list_of(path).exists():
         with replacing(list_of(path)) as temporary:
@@ -58,6 +60,7 @@ def add_to_list(path: Path, checksums: Iterable[bytes]) -> None:
 
 
 def damaged(what: Path | str, path: Path, problem: str = "does not match its checksum") -> DamagedError:
+    """Returns the error for a damaged file or line `what`, whose checksums are in the list of `path`."""
     return DamagedError(
         f"{what} is damaged: it {problem}. Restore it from a copy. "
         f"If it was changed on purpose, or by an older release, delete {list_of(path)}."
@@ -79,11 +82,12 @@ def sealed(value: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_sealed(value: Mapping[str, Any]) -> bool:
+    """Returns whether the object has a `checksum` that matches the rest of it."""
     return bool(value.get("checksum") == _checksum_of_json(value))
 
 
 def unsealed(value: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Returns an object that has been read from that file without its checksum, once that is found to match."""
+    """Checks the `checksum` of an object that was read from `path`, if it has one, and returns the rest."""
     if "checksum" in value and not is_sealed(value):
         raise DamagedError(
             f"{path} is damaged: it does not match its checksum. Restore it from a copy. "
@@ -93,10 +97,12 @@ def unsealed(value: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Mapping[str, Any], last_check: Callable[[], None] = lambda: None) -> None:
+    """Writes an object with its checksum, atomically. `last_check` may raise to keep the old file."""
     write_text(path, to_json(sealed(value), indent=2) + "\n", last_check)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads an object, checks its checksum if it has one, and returns it without."""
     try:
         return unsealed({**parse_json(read_limited(path, JSON_BYTES), path)}, path)
     except (ValueError, TypeError):
@@ -107,9 +113,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write(path: Path, content: bytes | str) -> None:
+    """Replaces a file atomically, and lists the new content's checksum first."""
     content = content.encode() if isinstance(content, str) else content
     with replacing(path) as temporary:
         temporary.write_bytes(content)
+        # A file from before there were lists must still be sound if a kill keeps it from being replaced.
         unlisted = [path.read_bytes()] if path.exists() and not list_of(path).exists() else []
         add_to_list(path, map(checksum_of, [*unlisted, content]))
 
@@ -125,6 +133,7 @@ def check(path: Path, content: bytes | str) -> None:
 
 
 def read_text(path: Path, most: int = JSON_BYTES) -> str:
+    """Returns a file's text, once it has been checked against its list. It may have at most `most` bytes."""
     try:
         text = read_limited(path, most)
     except UnicodeError:
@@ -133,7 +142,7 @@ def read_text(path: Path, most: int = JSON_BYTES) -> str:
     return text
 
 
-# A folder that others' code fills
+# A folder that other code fills, such as a run's data/
 
 
 def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
@@ -145,7 +154,7 @@ def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
 
 
 def renew_folder(folder: Path, fill: Callable[[Path], None]) -> None:
-    """Replaces those of its files that `fill` writes. Each stays whole, since the run may have no other copy."""
+    """Replaces the folder's files that `fill` writes, each atomically, since the run may have no other copy."""
     known = _listed_in(folder) or _checksums_in(folder)
     with writing(folder), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
         fill(fresh := Path(scratch, folder.name))
@@ -158,6 +167,7 @@ def renew_folder(folder: Path, fill: Callable[[Path], None]) -> None:
 
 
 def check_folder(folder: Path) -> None:
+    """Raises if a file in the folder's list is missing or does not match its checksum."""
     for name, checksum in _listed_in(folder).items():
         if ".." in Path(name).parts or name.startswith("/") or not (folder / name).is_file():
             raise damaged(folder / name, folder, "is missing")

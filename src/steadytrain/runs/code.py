@@ -1,4 +1,4 @@
-"""RUN/code/: each version of the source that a run has had, in N/, with its listing in N.json."""
+"""Reads, writes and imports the source code that a run has kept. Version N is in code/N/, listed in code/N.json."""
 
 import ast
 import hashlib
@@ -24,14 +24,14 @@ SCRIPT = "src/train.py"  # the name of the script that built the run, whatever i
 
 
 def is_safe_name(name: str) -> bool:
-    """A Python file within the folder, and neither hidden nor in a folder that is."""
+    """Returns whether a listed name is that of a Python file within the folder, with no hidden part in its path."""
     return name.endswith(".py") and all(part and part[0] != "." for part in name.split("/"))
 
 
-def does_the_same(one: bytes | None, other: bytes | None) -> bool:
+def does_the_same(source: bytes | None, other: bytes | None) -> bool:
     """Returns whether two versions of a file differ in nothing but comments, docstrings and layout."""
     with suppress(SyntaxError, ValueError):
-        return one is not None and other is not None and _statements(one) == _statements(other)
+        return source is not None and other is not None and _statements(source) == _statements(other)
     return False
 
 
@@ -52,14 +52,14 @@ class Listed:
 
     sha256: str
     module: str | None  # None for a script
-    home: str  # where it lay
+    home: str  # the original's path
     left_out: str | None = None  # why there is no copy
-    imported: bool = True  # or it is a part of this package that the run has not needed
+    imported: bool = True  # False for a part of this package that the run has not needed
 
 
 @dataclass(frozen=True)
 class KeptCode:
-    """One version."""
+    """One version of a run's source code, with the versions of the packages that were installed."""
 
     run: RunFolder
     number: int
@@ -68,6 +68,7 @@ class KeptCode:
 
     @classmethod
     def read(cls, run: RunFolder, number: Any) -> "KeptCode":
+        """Reads the listing of a version. `number` is a start's `code`; None raises, as that start kept no code."""
         if number is None:
             raise UsageError(f"{run.path} has no code: it is from a release that kept none.")
         try:
@@ -83,16 +84,18 @@ class KeptCode:
 
     @classmethod
     def latest(cls, run: RunFolder) -> "KeptCode":
+        """Reads the version with which the run last started."""
         starts = run.record().starts
         return cls.read(run, starts[-1].code if starts else None)
 
     @property
     def path(self) -> Path:
+        """The folder that holds the copies."""
         return self.run.code / str(self.number)
 
     @property
     def signature(self) -> str:
-        """What the record of the user's own runs vouches for."""
+        """A digest of the listing, by which `Ownership` vouches for this version as the user's own."""
         return f"code={hashlib.sha256(json.dumps(self._listing(), sort_keys=True).encode()).hexdigest()}"
 
     def _listing(self) -> dict[str, Any]:
@@ -100,7 +103,7 @@ class KeptCode:
         return {"files": files, "packages": self.packages}
 
     def content(self, name: str) -> bytes | None:
-        """None if there is no sound copy."""
+        """Returns the kept copy of a file, or None if it is missing or does not match its checksum."""
         with suppress(OSError), (self.path / name).open("rb") as file:
             content = file.read(SOURCE_BYTES + 1)
             if hashlib.sha256(content).hexdigest() == self.files[name].sha256:
@@ -108,7 +111,8 @@ class KeptCode:
         return None
 
     def write(self, contents: Mapping[str, bytes]) -> None:
-        """The listing comes last. The copies are not synced, which would take seconds; their checksums tell of a loss."""
+        """Writes the copies, and then the listing."""
+        # The copies are not synced, which would take seconds. Their checksums show any loss.
         with writing(self.path):
             for folder in sorted({name.rpartition("/")[0] for name in contents}):
                 (self.path / folder).mkdir(parents=True, exist_ok=True)
@@ -118,14 +122,14 @@ class KeptCode:
 
 
 class _KeptFinder:
-    """A kept module's `__file__` is its original's, since code finds its data from there."""
+    """Imports modules from kept code. `__file__` stays the original's, since code finds its data from there."""
 
     def __init__(self, kept: KeptCode) -> None:
-        self.kept_in = kept.path  # by this name, other releases' code knows that it is the kept one
+        self.kept_in = kept.path  # `code_in_use` of every release looks for this name.
         self._files = {
-            one.module: (name, one.home)
-            for name, one in kept.files.items()
-            if one.module and not one.left_out
+            file.module: (name, file.home)
+            for name, file in kept.files.items()
+            if file.module and not file.left_out
         }
         self._packages = {
             module.rsplit(".", cut)[0] for module in self._files for cut in range(1, module.count(".") + 1)
@@ -158,32 +162,34 @@ class _KeptFinder:
 
 
 def code_in_use() -> Path | None:
-    """The folder of the kept code that this process runs."""
+    """Returns the folder of the kept code that this process runs, or None if it runs the project's present code."""
     return next(
-        (path for one in sys.meta_path if isinstance(path := getattr(one, "kept_in", None), Path)), None
+        (path for finder in sys.meta_path if isinstance(path := getattr(finder, "kept_in", None), Path)), None
     )
 
 
 def kept_script() -> Path | None:
+    """Returns the kept training script, if this process runs kept code that has one."""
     folder = code_in_use()
     return folder / SCRIPT if folder and (folder / SCRIPT).exists() else None
 
 
 def check_usable(kept: KeptCode, trust: bool, flag: str) -> None:
+    """Raises unless the kept code is undamaged, and is trusted or the user's own. The error suggests `flag`."""
     if not (trust or kept.run.owner.vouches_for(kept.signature)):
         raise UsageError(
             f"The code in {kept.path} is not known as your own, and using it would run it. "
             f"If you trust whoever made this run, add {flag}."
         )
     if damaged := [
-        name for name, one in kept.files.items() if not one.left_out and kept.content(name) is None
+        name for name, file in kept.files.items() if not file.left_out and kept.content(name) is None
     ]:
         raise UsageError(f"{kept.path / damaged[0]} is missing or does not match its checksum.")
 
 
 def switch_to(kept: KeptCode) -> None:
-    """Whatever is imported after this is the kept version, this package included: import the entry point again."""
-    packages = {one.module.partition(".")[0] for one in kept.files.values() if one.module}
+    """Makes later imports use the kept code, this package included. The caller must import its entry point again."""
+    packages = {file.module.partition(".")[0] for file in kept.files.values() if file.module}
     for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
         del sys.modules[name]
     logging.getLogger().handlers.clear()  # the kept code adds its own

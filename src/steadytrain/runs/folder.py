@@ -1,4 +1,4 @@
-"""Where things are in a run folder, its lock, and run.json."""
+"""The layout of a run's folder, its lock, and the reading and updating of its run.json."""
 
 import filecmp
 import logging
@@ -26,7 +26,7 @@ from steadytrain.runs.record import RunRecord, as_json
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-# In a config, they say what to do with a run, and are no part of it.
+# These keys of a config say what to do with a run, and are no part of the run itself.
 INVOCATION_KEYS = ("run_dir", "resume", "branch", "until", "saved_code", "replay", "trust")
 
 # Jobs that differ only in these are repeats of one setting.
@@ -39,6 +39,7 @@ SWEEP_NAMES = (
 
 
 def step_name(step: int) -> str:
+    """Returns the name of the folder of a step's checkpoint or incident, such as step_000000100."""
     return f"step_{step:09d}"
 
 
@@ -47,9 +48,11 @@ def step_folders(parent: Path) -> dict[int, Path]:
     paths = parent.iterdir() if parent.is_dir() else ()
     named = (path for path in paths if re.fullmatch(r"step_\d{9}", path.name))
     # A pruned checkpoint leaves its folder behind if the user has put a file there.
-    telling = ("manifest.json", "shared.pt", "ranks.pt", "incident.json", "steps.jsonl")
+    own_files = ("manifest.json", "shared.pt", "ranks.pt", "incident.json", "steps.jsonl")
     return {
-        int(path.name[5:]): path for path in sorted(named) if any((path / name).exists() for name in telling)
+        int(path.name[5:]): path
+        for path in sorted(named)
+        if any((path / name).exists() for name in own_files)
     }
 
 
@@ -69,6 +72,7 @@ def refuse_taken(folder: Path, names: Iterable[str], owner: str) -> None:
 
 
 def check_format(contents: dict[str, Any], path: Path) -> None:
+    """Raises if a JSON file's contents are in a newer format than this release can read."""
     if contents["format_version"] > FORMAT_VERSION:
         raise UsageError(
             f"{path} has format version {contents['format_version']}, newer than this steadytrain's "
@@ -77,6 +81,7 @@ def check_format(contents: dict[str, Any], path: Path) -> None:
 
 
 def refuse_url(path: Path | str) -> None:
+    """Raises if the path is a URL, such as s3://bucket/run."""
     if re.match(r"[A-Za-z][\w+.:-]+:/", str(path)):
         raise UsageError(
             f"A run's folder must be on a file system, and {str(path).partition('/')[0]}// is a URL. "
@@ -89,7 +94,7 @@ class FolderLost(Exception):
 
 
 class RunFolder:
-    """The paths of one run, and its record."""
+    """Holds the paths in one run's folder, and reads and updates its record. Creating one touches no file."""
 
     # All that a run writes has one of these names, or lies in a folder that has. Other names are the user's.
     NAMES = (
@@ -104,6 +109,7 @@ class RunFolder:
         self.point_at(path)
 
     def point_at(self, path: Path | str) -> None:
+        """Sets all the paths for a folder. A run calls this again to move on when its folder is lost."""
         refuse_url(path)
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
@@ -113,14 +119,14 @@ class RunFolder:
         self.data = self.path / "data"
         self.code = self.path / "code"
         self.configs = self.path / "configs"
-        self.planned = self.configs / "planned.yaml"
-        self.rescored = self.path / "rescored.json"
+        self.planned = self.configs / "planned.yaml"  # the parent's later changes, which a branch follows
+        self.rescored = self.path / "rescored.json"  # the scores that were made again after a change of code
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.frozen = self.path / "frozen"
         self.incidents = self.path / "incidents"
         self.watch = self.path / "watch"
-        self.config_in_force = self.path / ".config.yaml"  # a copy, which shows an edit by hand
+        self.config_in_force = self.path / ".config.yaml"  # a copy, which reveals edits to config.yaml
         self.lock, self.owner = Lock(self.path / ".lock"), Ownership(self.path, self.path / ".lock")
         self.run_json = self.path / "run.json"
         self._starting = self.path / ".starting"  # marks the folder as a run's until it has a config
@@ -132,14 +138,14 @@ class RunFolder:
         if self.config_in_force.exists():
             return self.config_in_force
         if known := checksums.listed(self.config_in_force):
-            with suppress(OSError, UnicodeError):  # whoever reads it will say so
+            with suppress(OSError, UnicodeError):  # The caller's own read will report these.
                 if checksums.checksum_of(read_limited(self.config, CONFIG_BYTES).encode()) not in known:
                     problem = "is missing, and config.yaml differs from it"
                     raise checksums.damaged(self.config_in_force, self.config_in_force, problem)
         return self.config
 
     def settings(self) -> dict[str, Any]:
-        """Reads the standing config quickly, for those who build nothing from it."""
+        """Returns the standing config as plain values. This is the quick way, for callers that build nothing."""
         path = self.standing_config
         try:
             text = checksums.read_text(path, CONFIG_BYTES)
@@ -152,6 +158,7 @@ class RunFolder:
         return config
 
     def is_config_edited(self) -> bool:
+        """Returns whether config.yaml has been edited since the run last trained."""
         return self.config.exists() and not filecmp.cmp(self.config, self.standing_config, shallow=False)
 
     def checked_data(self) -> Path:
@@ -160,7 +167,7 @@ class RunFolder:
         return self.data
 
     def config_before(self, resume: int) -> Path:
-        """That which a resume replaced. The first resume is 1."""
+        """Returns the path of the config that a resume replaced. The first resume is 1."""
         return self.configs / f"before_resume_{resume}.yaml"
 
     def claim(self, trust: bool) -> None:
@@ -177,13 +184,14 @@ class RunFolder:
                 self._starting.touch()
 
     def _is_harmless(self, name: str) -> bool:
+        """Returns whether a new run may start although the folder already holds something under this name."""
         if name == self.log.name and self.log.is_file():
             # The shell or a scheduler may send this command's output there.
             return not self.log.stat().st_size or is_same_file(self.log, 1) or is_same_file(self.log, 2)
         return name.startswith(".") and (self.path / ".lock").exists()  # as `rm -r RUN/*` leaves them
 
     def release(self) -> None:
-        """Gives up the claim. The mark stays only if a start has failed halfway, so that the next may go on."""
+        """Releases the lock. The `.starting` marker stays only if a start failed halfway, so the next may go on."""
         if self.lock.is_ours() and not self.is_lost():
             begun = (self.data, self.code, self.frozen, self.path / ".branch")
             if self.config_in_force.exists() or not any(map(holds_anything, begun)):
@@ -200,10 +208,11 @@ class RunFolder:
             self.path.rmdir()
 
     def pin(self) -> None:
-        """Notes which folder is at the path. Its lock tells: a file that is open keeps its inode."""
+        """Remembers which folder is at the path, for `is_lost`. The open lock file keeps its inode, and so tells."""
         self._pinned = (self.path / ".lock").stat()
 
     def is_lost(self) -> bool:
+        """Returns whether the folder has been moved, deleted or taken over since `pin`."""
         try:
             is_same = self._pinned is None or os.path.samestat(self._pinned, (self.path / ".lock").stat())
             return not is_same or self.lock.is_lost()
@@ -211,12 +220,12 @@ class RunFolder:
             return True
 
     def check_is_ours(self) -> None:
-        """For just before a change: while this process waited for the disk, another run may have taken the path."""
+        """Raises if the folder is lost. Call it right before a change, since another run may have taken the path."""
         if self.is_lost():
             raise WriteError(f"{self.path} was moved, deleted or taken over in mid-run.")
 
     def check_links(self, trust: bool) -> None:
-        """A folder that holds no run yet is the user's own choice, whatever it links to."""
+        """Refuses a stranger's run whose links lead out of it. A folder without a run is the user's own choice."""
         if (
             os.path.lexists(self.config)
             or os.path.lexists(self.run_json)
@@ -225,22 +234,28 @@ class RunFolder:
             self.owner.check_links(trust)
 
     def holds_run(self) -> bool:
-        """Whether a run has been started here. Another program's config.yaml or run.json does not make one."""
+        """Returns whether a run has been started here. Another program's config.yaml or run.json does not count."""
         with suppress(OSError, ValueError, UsageError):
             if self.run_json.is_file() and '"format_version"' in read_limited(self.run_json, JSON_BYTES):
                 return True
-        # Without a sound run.json, or before there is one.
+        # run.json may be damaged, or not written yet.
         has_more = os.path.exists(self.config_in_force) or os.path.exists(self.metrics)
         return os.path.exists(self._starting) or (os.path.exists(self.config) and has_more)
 
     def holds_sweep(self) -> bool:
+        """Returns whether the folder is a sweep's."""
         return (self.path / ".jobs").exists()
 
     def holds_results(self) -> bool:
+        """Returns whether the folder has a log of metrics or any checkpoint."""
         return self.metrics.exists() or any(self.checkpoints.glob("*"))
 
     @classmethod
     def existing(cls, path: Path | str, trust: bool = False, to_resume: bool = False) -> "RunFolder":
+        """Opens a run's folder, and raises if it holds no run, is unsafe to read, or mixes the files of two runs.
+
+        With `to_resume`, run.json may be missing, since a resume rebuilds it.
+        """
         folder = cls(path)
         if not folder.config.is_file():
             if folder.holds_sweep():
@@ -290,27 +305,28 @@ class RunFolder:
             ) from error
 
     def lost_checkpoints(self) -> dict[int, Path]:
-        """Returns those that run.json lists and the folder lacks. Another process may be pruning, and then none counts."""
-        listed = {one["step"] for one in self.record().checkpoints}
+        """Returns the checkpoints that run.json lists and the folder lacks; none while another process may prune."""
+        listed = {entry["step"] for entry in self.record().checkpoints}
         lost = listed - step_folders(self.checkpoints).keys()
         if lost and not self.lock.is_ours() and self.lock.is_held():
             return {}
         return {step: self.checkpoints / step_name(step) for step in sorted(lost)}
 
     def check_record_is_there(self) -> None:
+        """Raises if the run has checkpoints but no run.json."""
         if not self.run_json.exists() and step_folders(self.checkpoints):
             raise DamagedError(f"{self.run_json} is missing. A resume rebuilds it from the checkpoints.")
 
     def origins(self) -> dict[Path, str]:
-        """Returns the mark of the start that wrote each checkpoint. Older releases left none."""
+        """Returns, by checkpoint, the id of the start that wrote it. Checkpoints of older releases have none."""
         found = {}
         for path in step_folders(self.checkpoints).values():
-            with suppress(OSError, KeyError, UsageError):  # whoever needs a damaged one will name it
+            with suppress(OSError, KeyError, UsageError):  # Damage is reported when it is loaded.
                 found[path] = checksums.read_json(path / "manifest.json")["origin"]
         return found
 
     def check_is_one_run(self) -> None:
-        """A checkpoint or a run.json from another run matches its own checksum, so only the other can tell."""
+        """Raises if a checkpoint and run.json are from different runs, which their own checksums cannot show."""
         if not (own := self.record().origins):
             return
         for path, origin in self.origins().items():
@@ -321,10 +337,11 @@ class RunFolder:
                 )
 
     def log_sizes(self) -> dict[str, int]:
+        """Returns the sizes in bytes of metrics.jsonl and media.jsonl, by file name."""
         return {path.name: path.stat().st_size for path in (self.metrics, self.media) if path.exists()}
 
     def warn_of_losses(self) -> None:
-        """Names the checkpoints and the logged lines that are gone, of which no checksum can tell."""
+        """Warns of checkpoints and logged lines that are gone, which no checksum can show."""
         record, sizes = self.record(), self.log_sizes()
         for path in self.lost_checkpoints().values():
             log.warning("%s is gone, though the run had kept it.", path)

@@ -25,17 +25,21 @@ def _record_of_output(path: Path) -> Path:
 
 
 def note_own_output(path: Path) -> None:
+    """Records that a tool has written this file, so that a later command does not take it for the user's data."""
     with suppress(WriteError, OSError):
         write_text(_record_of_output(path), "")
 
 
 def is_own_output(path: Path) -> bool:
-    """Whether a tool has written and noted this file, and nobody has changed it since."""
+    """Returns whether a tool has written and recorded this file, and nobody has changed it since."""
     return os.path.exists(_record_of_output(path))
 
 
 class Ownership:
-    """A folder is known by its lock's inode and change time, which a move keeps and no copy or archive can forge."""
+    """Records, under the user's home, that a folder is their own and which of its settings they chose.
+
+    A folder is known by its lock's inode and change time, which a move keeps and no copy or archive can forge.
+    """
 
     def __init__(self, folder: Path, lock: Path) -> None:
         self._folder, self._lock = folder, lock
@@ -45,6 +49,7 @@ class Ownership:
         return _record_of(f"{lock.st_ino} {lock.st_ctime_ns}")
 
     def _vouched(self) -> set[str] | None:
+        """Returns the digests of the user's own settings, or None if the folder is not known as theirs."""
         try:
             return set(self._record().read_text().split())
         except OSError:
@@ -53,10 +58,11 @@ class Ownership:
     def claim(self, settings: Iterable[str] = ()) -> None:
         """Notes the folder as the user's, and these settings, which name code, as the user's choice."""
         digests = (self._vouched() or set()) | set(map(_digest, settings))
-        with suppress(WriteError, OSError):  # without a home to write to, the run will only need trust
+        with suppress(WriteError, OSError):  # Without a writable home, the run will only need --trust.
             write_text(self._record(), "\n".join(sorted(digests)))
 
     def vouches_for(self, setting: str) -> bool:
+        """Returns whether the user has chosen this setting for this folder, so that its code may run."""
         return _digest(setting) in (self._vouched() or ())
 
     def check_links(self, trust: bool) -> None:

@@ -50,12 +50,12 @@ class Start:
     initial_weights: str | None = None  # where `init_from` led
 
     # Of a resume only
-    step: int = 0  # that of the checkpoint which it went on from
+    step: int = 0  # of the checkpoint that it resumed from
     validation_due: bool = False  # a signal had cut off that step's validation
     changes: Changes = field(default_factory=dict)
     moved: Changes | None = None  # settings that only say where the data lies now
     code_changes: list[str] | None = None  # the files that were edited since the start before
-    best: Best | None = None  # with which it began
+    best: Best | None = None  # the best so far when it began
     knows_best: bool = False  # without this, a `best` of None says nothing
     withdrawn: Best | None = None  # the former best, which the edited code did not reproduce
 
@@ -94,9 +94,8 @@ class RunRecord:
     best: Best | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # the latest validation's, and the test's
     tested_step: int | None = None  # whose weights the test scored
-    scores: dict[int, float | None] = field(
-        default_factory=dict
-    )  # the best at each step where a sweep paused it
+    # The best score so far at each step where a sweep paused the run.
+    scores: dict[int, float | None] = field(default_factory=dict)
 
     provenance: Start | None = None  # the first start
     resumes: list[Start] = field(default_factory=list)
@@ -105,19 +104,14 @@ class RunRecord:
     # What a repeat or a resume compares, and what tells of damage
     fingerprint: dict[str, Any] | None = None
     nondeterministic: list[str] = field(default_factory=list)  # operations without a deterministic kernel
-    undriven: dict[str, float] = field(
-        default_factory=dict
-    )  # a caller's attributes, before value policies set them
-    checkpoints: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # the step, epoch and metrics of each kept one
-    origins: list[str] = field(
-        default_factory=list
-    )  # a random id for each start, which its checkpoints carry
+    # The attributes of a caller's objects, before value policies set them.
+    undriven: dict[str, float] = field(default_factory=dict)
+    checkpoints: list[dict[str, Any]] = field(default_factory=list)  # each one's step, epoch and metrics
+    origins: list[str] = field(default_factory=list)  # each start's random id, which its checkpoints carry
     log_sizes: dict[str, int] | None = None  # in bytes, when the run last ended
 
     id: str | None = None  # in the run's trackers
-    id_used_in: str | None = None  # the folder that last used it
+    id_used_in: str | None = None  # the folder that last used that id
 
     @property
     def exists(self) -> bool:

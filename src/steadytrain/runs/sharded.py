@@ -1,4 +1,4 @@
-"""FSDP's tensors go through `torch.distributed.checkpoint`: each process writes its own shards."""
+"""Saves and loads FSDP's tensors with `torch.distributed.checkpoint`, where each process writes its own shards."""
 
 import io
 import pickle
@@ -17,7 +17,7 @@ from steadytrain.tensors import is_sharded, map_tensors
 
 
 def save_shards(state: State, folder: Path, processes: Processes) -> State:
-    """Returns the state with a storage-free "meta" tensor in the place of each one that it wrote."""
+    """Writes the sharded tensors, and returns the state with a storage-free "meta" tensor in the place of each."""
     shards: dict[str, Tensor] = {}
     stand_ins: dict[int, Tensor] = {}
 
@@ -40,7 +40,7 @@ def save_shards(state: State, folder: Path, processes: Processes) -> State:
 
 
 def load_shards(state: State, folder: Path) -> State:
-    """Whole tensors, in any number of processes."""
+    """Returns the state with each "meta" tensor replaced by the whole saved one, in any number of processes."""
     reader = _SafeReader(folder)
     described: dict[str, Any] = reader.read_metadata().state_dict_metadata
     tensors = {key: torch.empty(item.size, dtype=item.properties.dtype) for key, item in described.items()}
@@ -51,7 +51,7 @@ def load_shards(state: State, folder: Path) -> State:
 
 
 class _SafeReader(FileSystemReader):
-    """torch unpickles the index without restriction, which would run a stranger's code."""
+    """Replaces torch's reading of the index, which unpickles without restriction and could run a stranger's code."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         index = _IndexUnpickler(io.BytesIO((Path(self.path) / ".metadata").read_bytes())).load()
@@ -61,7 +61,7 @@ class _SafeReader(FileSystemReader):
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """Reads the shards' index, a pickle, without running a stranger's code."""
+    """Unpickles only the classes that an index of shards is made of."""
 
     _METADATA = "torch.distributed.checkpoint.metadata"
     _ALLOWED = (

@@ -1,4 +1,8 @@
-"""One saved state on disk: written whole or not at all, and verified when it is read."""
+"""The format of one saved state on disk. A state is written whole or not at all, and verified when it is read.
+
+Its folder holds shared.pt, ranks.pt with each process's own part, shards/ under FSDP, and manifest.json with a
+summary and the checksums of the others.
+"""
 
 import copy
 import functools
@@ -50,7 +54,11 @@ def write_state(
     processes: Processes,
     last_check: Callable[[], None] = lambda: None,
 ) -> None:
-    """`state` is packed, and has a "shared" part and this process's "rank" part. Every process must call this."""
+    """Writes a state into a hidden folder, and then renames that to `path`. Every process must call this.
+
+    `state` is packed, and has a "shared" part and this process's "rank" part. `summary` goes into the manifest.
+    `last_check` is called right before the rename, and may raise to prevent it.
+    """
     partial = path.with_name(f".partial-{path.name}")
     (shared, frozen), ranks = _refer_to_frozen(state["shared"]), processes.gather(state["rank"])
     try:
@@ -75,7 +83,7 @@ def write_state(
 
 
 def map_weights(function: Callable[[Any], Any], shared: State) -> State:
-    """A "shared" part with `function` applied to each of the model's entries and buffers, an anchor's too."""
+    """Returns a "shared" part with `function` applied to the weights and buffers, its rollback anchor's too."""
     mapped = {**shared}
     for part in shared.keys() & {"model", "buffers"}:
         mapped[part] = copy.copy(shared[part])  # with the version metadata of a module's state_dict
@@ -84,6 +92,7 @@ def map_weights(function: Callable[[Any], Any], shared: State) -> State:
 
 
 def _refer_to_frozen(shared: State) -> tuple[State, list[str]]:
+    """Replaces each frozen tensor by a reference to its file. Also returns those files' names."""
     files = set()
 
     def refer(value: Any) -> Any:
@@ -96,16 +105,19 @@ def _refer_to_frozen(shared: State) -> tuple[State, list[str]]:
 
 
 def _frozen_folder(path: Path) -> Path:
-    """That of the run to which a checkpoint, or an incident's state, belongs."""
+    """Returns frozen/ of the run to which a checkpoint, or an incident's state, belongs."""
     return RunFolder(path.absolute().parents[3 if path.parent.name == "states" else 1]).frozen
 
 
 def remove_unused_frozen(folder: RunFolder, among: Collection[str] | None = None) -> None:
-    """Only the holder of the run's lock may call this, and only once no state in memory is needed."""
+    """Deletes the files in frozen/ that no saved state needs; with `among`, only those of these names.
+
+    Only the holder of the run's lock may call this, and only once no state in memory is needed.
+    """
     if not folder.frozen.is_dir() or folder.is_lost():
         return
     states = [*folder.checkpoints.glob("*step_*"), *folder.incidents.glob("*/states/*")]
-    with suppress(OSError, UsageError):  # an unreadable manifest may need any of them
+    with suppress(OSError, UsageError):  # A state with an unreadable manifest may need any file.
         used = {name for path in states for name in read_manifest(path).get("frozen", ())}
         for file in folder.frozen.iterdir():
             is_ours = re.fullmatch(rf"{_FROZEN_NAME}|\.partial-[\d-]+", file.name)
@@ -121,7 +133,10 @@ def _make_empty(path: Path) -> None:
 
 
 def publish(partial: Path, path: Path) -> None:
-    """A folder cannot be renamed over another, so the old one steps aside; `recover` undoes that."""
+    """Renames a finished folder to `path`, in the place of any that is there.
+
+    A folder cannot be renamed over another, so the old one steps aside first. After a kill, `recover` puts it back.
+    """
     replaced = path.with_name(f".replaced-{path.name}")
     sync(partial)
     if path.exists():
@@ -133,7 +148,7 @@ def publish(partial: Path, path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Takes the name away first, so that a half-deleted folder never bears it."""
+    """Deletes a saved state's folder. It is renamed first, so that a half-deleted state is never listed."""
     doomed = path.with_name(f".partial-deleting-{path.name}")
     _delete(doomed, path)
     path.rename(doomed)
@@ -147,7 +162,7 @@ def _delete(folder: Path, home: Path) -> None:
         return
     patterns: tuple[str, ...] = _OF_A_STATE
     if home.parent.name == "incidents":
-        patterns = (*_OF_AN_INCIDENT, ".partial-*", *(f"states/*step_*/{one}" for one in _OF_A_STATE))
+        patterns = (*_OF_AN_INCIDENT, ".partial-*", *(f"states/*step_*/{pattern}" for pattern in _OF_A_STATE))
     for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
         name = str(path.relative_to(folder))
         with suppress(OSError):  # NFS keeps a file that is open elsewhere, and the next start tries again
@@ -161,7 +176,7 @@ def _delete(folder: Path, home: Path) -> None:
 
 
 def recover(parent: Path) -> None:
-    """Clears up after a kill. Only the holder of the run's lock may call this."""
+    """Clears up the writes and deletions that a kill has cut off. Only the holder of the run's lock may call this."""
     for path in sorted(parent.glob(".*"), reverse=True):
         if found := re.fullmatch(
             rf"\.(replaced|partial|partial-deleting)-(?:\.replaced-)?({_STEP})", path.name
@@ -174,7 +189,7 @@ def recover(parent: Path) -> None:
 
 
 class _HashingFile:
-    """Hashes on the way to disk."""
+    """Hashes what is written to a file, so that the file need not be read again."""
 
     def __init__(self, file: Any) -> None:
         self._file, self.flush = file, file.flush
@@ -186,6 +201,7 @@ class _HashingFile:
 
 
 def _save(value: Any, path: Path) -> str:
+    """Writes the value with `torch.save`, syncs the file, and returns its SHA-256."""
     with path.open("wb") as file:
         hashing: Any = _HashingFile(file)
         torch.save(value, hashing)
@@ -195,6 +211,7 @@ def _save(value: Any, path: Path) -> str:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """Returns a saved state's manifest, or raises `DamagedError`. Unlike `verify`, it reads no other file."""
     try:
         manifest = read_json(path / "manifest.json")
         check_format(manifest, path / "manifest.json")
@@ -214,7 +231,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def verify(path: Path) -> dict[str, Any]:
-    """Returns the manifest."""
+    """Checks each file of a saved state against its checksum, and returns the manifest or raises `DamagedError`."""
     manifest = read_manifest(path)
     for name, expected in manifest["files"].items():
         try:
@@ -233,7 +250,7 @@ def verify(path: Path) -> dict[str, Any]:
 
 
 def read_state(path: Path, lazily: bool = False) -> State:
-    """The verified "shared" part, with whole tensors, and the list of every process's "ranks" part.
+    """Verifies and reads a saved state: its "shared" part, with whole tensors, and "ranks", with each process's part.
 
     With `lazily`, a frozen tensor is a `Stored`, which `load_weights` reads straight into the model.
     """
@@ -266,7 +283,7 @@ def _read_state(path: Path, lazily: bool) -> State:
 
 
 def scored_weights(shared: State) -> State:
-    """The model's `state_dict` as validation saw it: with averages, where there are any."""
+    """Returns the model's `state_dict` as validation saw it: with averaged weights, where there are any."""
     weights = copy.copy(shared["model"])
     weights.update(shared["averages"])
     return weights

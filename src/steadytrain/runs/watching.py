@@ -22,9 +22,10 @@ class _Plan:
     name: str
     latest_only: bool
     every: int
-    done: list[str]  # checksums
+    done: list[str]  # the checksums of the checkpoints that it has seen
 
     def waiting(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """Returns the checkpoints that the watcher has yet to see, oldest first."""
         waiting: list[Checkpoint] = []
         for checkpoint in checkpoints:
             if self.name in checkpoint.scored_splits or checkpoint.checksum in self.done:
@@ -35,7 +36,7 @@ class _Plan:
 
 
 class Watch:
-    """An iterator that holds a lock, by which the run knows that it is alive."""
+    """Iterates over a run's new checkpoints. It holds a lock, by which the run knows that the watcher is alive."""
 
     def __init__(self, folder: RunFolder, plan: _Plan) -> None:
         self._folder, self._plan = folder, plan
@@ -56,7 +57,7 @@ class Watch:
         self._plan.done = [checksum for checksum in self._plan.done + self._in_hand if checksum in kept]
         self._announce()
         while True:
-            # Asked first: a run that has ended by now has nothing more to publish.
+            # The lock is read before the listing, so that a checkpoint written as the run ends is not missed.
             training = self._folder.lock.is_held()
             if waiting := self._plan.waiting(list_checkpoints(self._folder)):
                 checkpoint = waiting[-1 if self._plan.latest_only else 0]
@@ -81,14 +82,14 @@ def new_checkpoints(
 ) -> Watch:
     """Iterates over whole checkpoints as they appear, and ends when no process is training the run.
 
-    The run does not prune one until the loop has moved past it. `every` keeps the steps that it
-    divides. Loops on one run at one time need different names.
+    The run does not prune a checkpoint until the loop has moved past it. `latest_only` skips to the newest, and
+    `every` keeps only the steps that it divides. Loops on one run at one time need different names.
     """
     return Watch(RunFolder.existing(run, trust), _Plan(name, latest_only, every, []))
 
 
 def pending_steps(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> set[int]:
-    """What live watchers have yet to see. A dead one has lost its lock, and holds nothing back."""
+    """Returns the steps that live watchers have yet to see. A dead watcher has no lock, and holds nothing back."""
     steps = set()
     for path in folder.watch.glob("*/plan.json"):
         if Lock(path.with_name(".lock")).is_held():
