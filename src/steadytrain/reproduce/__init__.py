@@ -1,1 +1,1 @@
-"""Optional. Reruns a run's steps: `verify`, `diff`, `branch=` and `replay=`."""
+"""Reruns and compares runs, for `verify`, `diff`, `branch=` and `replay=`. Training works without this package."""

@@ -1,4 +1,4 @@
-"""Makes a branch's folder: the parent's, as it was at the step. From there a branch is a resume."""
+"""Makes a branch's folder, which is its parent's as it was at the step. From there on, a branch is a resume."""
 
 import logging
 import shutil
@@ -30,7 +30,11 @@ log = logging.getLogger(__name__)
 
 
 def make_branch(job: BuildContext, saved: Config, build: Builder, overridden: Collection[str]) -> None:
-    """`saved` is the job's config as it would be saved. Every process calls this, and it does nothing a second time."""
+    """Fills the job's folder with the parent's past, unless that is done already. Every process must call this.
+
+    `saved` is the job's config as it would be saved. The files are gathered in .partial-branch/, which is renamed
+    to .branch/ once it is whole, and then moved into place. So the same command can go on after a kill.
+    """
     parent, which = split_point(job.config["branch"])
     if not which.isdigit():
         raise UsageError("branch works only on the command line or in fit, and not from a config file.")
@@ -54,6 +58,7 @@ def make_branch(job: BuildContext, saved: Config, build: Builder, overridden: Co
 
 
 def _is_made(folder: RunFolder, parent: str, step: int) -> bool:
+    """Returns whether the folder already holds this branch, and raises if it cannot take a new one."""
     branch = folder.record().branch
     if branch and (branch.parent, branch.step) == (parent, step):
         return True
@@ -71,10 +76,10 @@ def _stretches_from(history: History, step: int) -> list[Stretch]:
 
 
 def _check(job: BuildContext, saved: Config, history: History, step: int) -> Config:
-    """Before the rerun, which may be long. Returns the new place of data that has moved, by key."""
+    """Refuses a bad branch before the rerun, which may be long. Returns the new place of any moved data, by key."""
     config = history.at(step).config
-    moves = {key: one["to"] for key, one in differences(config, saved).items() if is_move(key, one)}
-    if fixed := {key: one for key, one in unresumable(config, saved).items() if key not in moves}:
+    moves = {key: change["to"] for key, change in differences(config, saved).items() if is_move(key, change)}
+    if fixed := {key: change for key, change in unresumable(config, saved).items() if key not in moves}:
         raise UsageError(
             f"A branch cannot change {describe(fixed)}.\n"
             "To start a new run from one of the parent's checkpoints, use init_from=RUN@STEP."
@@ -115,6 +120,7 @@ def _reach(
 
 
 def _best_step(history: History, step: int) -> int | None:
+    """Returns the step of the parent's best score up to `step`, from its log, or None if it keeps no best."""
     stretch = history.at(step)
     if not stretch.config["checkpoint"]["keep_best"]:
         return None
@@ -127,9 +133,14 @@ def _best_step(history: History, step: int) -> int | None:
 
 
 def _inherit(history: History, step: int, branch: RunFolder, ready: Path) -> None:
+    """Copies the parent's files up to the step into `branch`, writes its record, and renames it to `ready`."""
     parent, stretch = history.folder, history.at(step)
     starts = history.starts[: stretch.index + 1]
-    earlier = [one for one in list_checkpoints(parent) if one.step < step and not one.cut_short]
+    earlier = [
+        checkpoint
+        for checkpoint in list_checkpoints(parent)
+        if checkpoint.step < step and not checkpoint.cut_short
+    ]
     ledger = read_state(step_folders(branch.checkpoints)[step], lazily=True)["shared"]["ledger"]
     last_incident = max([step, *(last for _, last in ledger["rollbacks"])])
     # The lines after the step are cut off when the branch starts, as on any resume.
@@ -144,7 +155,9 @@ def _inherit(history: History, step: int, branch: RunFolder, ready: Path) -> Non
     paths += [path for at, path in step_folders(parent.incidents).items() if at <= last_incident]
     paths += [parent.rescored] if any(start.withdrawn for start in starts) else []
     ranked = Criterion.of(stretch.config).rank(earlier)[: stretch.config["checkpoint"]["keep_best"]]
-    paths += [one.path for one in ranked if one.step not in step_folders(branch.checkpoints)]
+    paths += [
+        checkpoint.path for checkpoint in ranked if checkpoint.step not in step_folders(branch.checkpoints)
+    ]
     with writing(branch.path):
         # The lists last, since a live parent adds a line's checksum before the line.
         for path in dict.fromkeys(filter(Path.exists, [*paths, *map(checksums.list_of, paths)])):
@@ -173,8 +186,8 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _claim(history: History, branch: RunFolder) -> None:
-    """What was the user's own in the parent is so in the branch."""
-    settings = [setting for one in history.stretches for setting in code_settings(one.config)]
+    """Vouches in the branch for the settings and the code that were the user's own in the parent."""
+    settings = [setting for stretch in history.stretches for setting in code_settings(stretch.config)]
     for number in {start.code for start in history.starts if start.code is not None}:
         if (history.folder.code / f"{number}.json").exists():
             settings.append(KeptCode.read(history.folder, number).signature)
@@ -182,7 +195,7 @@ def _claim(history: History, branch: RunFolder) -> None:
 
 
 def _move_in(ready: Path) -> None:
-    """A kill in the middle is mended by the same command."""
+    """Moves the gathered files up into the run's folder, config.yaml last. A repeat finishes what a kill cut off."""
     if ready.exists():
         with writing(ready.parent):
             for path in sorted(ready.iterdir(), key=lambda path: path.name == "config.yaml"):

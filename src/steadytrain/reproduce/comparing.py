@@ -29,11 +29,14 @@ log = logging.getLogger(__name__)
 
 _DIFFERS = Outcome("failed", "the rerun differs")
 
+_Line = dict[str, Any]  # of metrics.jsonl or media.jsonl
+
 
 class Rerun:
-    """The trainer's folder must be a scratch one. Every process calls each method, and the main one compares.
+    """Drives a trainer through a run's steps again, and compares what it logs and its weights with the original's.
 
-    It is told the run's rollbacks at the start. Steps before the skipped ones come out the same either way.
+    The trainer's folder must be a scratch one. Every process calls each method, and the main one compares.
+    `is_whole` says that the original has ended, so that its logs and its ending must match to the last line.
     """
 
     def __init__(self, trainer: Trainer, original: RunFolder, is_whole: bool) -> None:
@@ -43,7 +46,7 @@ class Rerun:
         self.checkpoints_compared = 0
 
     def start(self, checkpoint: Path | None, resume: Start | None) -> None:
-        """`resume` is run.json's entry, if the original was resumed from this state."""
+        """Loads any checkpoint, and starts comparing. `resume` is given if the original was resumed from there."""
         trainer, progress = self._trainer, self._trainer.progress
         if checkpoint:
             trainer.checkpointer.load(saved := read_state(checkpoint, lazily=True))
@@ -52,6 +55,7 @@ class Rerun:
                 resume.best if resume and resume.knows_best else saved["shared"]["progress"]["best"]
             )
             trainer.recorder.close_incident()
+        # All rollbacks are known from the start. The steps before the skipped ones come out the same either way.
         trainer.recorder.load_rollbacks(self._processes.on_main(self._read_rollbacks))
         preflight(trainer)
         reopen(trainer)
@@ -73,11 +77,12 @@ class Rerun:
         return vars(Rollbacks())
 
     def holds(self) -> bool:
+        """Returns whether no difference has been found so far."""
         return not self._processes.any(self.record.difference is not None and self._processes.is_main)
 
     def run_to(self, step: int, validated: bool = True) -> None:
-        """It stops at a difference. On the way it compares the weights of each checkpoint that the original has kept."""
-        for stop in sorted({step, *(one for one in self._unchecked if one < step)}):
+        """Runs to the step or the first difference, and compares the weights of each kept checkpoint on the way."""
+        for stop in sorted({step, *(saved_step for saved_step in self._unchecked if saved_step < step)}):
             if self.holds() and (outcome := self._trainer.run_through_pauses(stop, validated or stop < step)):
                 reached = self._trainer.progress.step
                 self.record.differ(reached + (outcome.status == "diverged"), _ended(outcome, "goes on"))
@@ -86,7 +91,7 @@ class Rerun:
         self.record.expect_no_more(self._trainer.progress.has_logged)
 
     def run_to_next_line(self, at_most: int) -> None:
-        """A step that logged nothing is vouched for by the next that did."""
+        """If the present step logged nothing, runs on to the next that did, so that there is something to compare."""
         record, step = self.record, self._trainer.progress.step
         following = self._processes.on_main(lambda: None if step in record.same_steps else record.next_step)
         if following is not None and following <= at_most:
@@ -98,7 +103,7 @@ class Rerun:
         except DamagedError as error:
             self.record.differ(step, str(error))
             return
-        if saved:  # or a live run has pruned it
+        if saved:  # Otherwise a live run has pruned it.
             present = self._trainer.state.state_dict()["shared"]
             names = [
                 f"{label} of {name}"
@@ -110,7 +115,7 @@ class Rerun:
                 self.record.differ(step, *(f"{name} is not that in the checkpoint" for name in names))
 
     def finish(self, record: RunRecord) -> None:
-        """From the run's last step, before its validation: that, the ending, and the final scores."""
+        """Compares the last validation, the ending and the final scores. Call it at the last step, unvalidated."""
         step, outcome = self._trainer.progress.step, None
         if self._is_whole or self._has_lines_left():
             outcome = self._trainer.run_through_pauses(step)
@@ -125,7 +130,7 @@ class Rerun:
             self._compare_scores(record)
 
     def _has_ending(self) -> bool:
-        """Also if it was killed while it ended."""
+        """Returns whether the original has logged an ending, or a part of one before it was killed."""
         return self._is_whole or (self._trainer.at_limit() and self._has_lines_left())
 
     def _has_lines_left(self) -> bool:
@@ -139,20 +144,23 @@ class Rerun:
             evaluation = run_test(trainer, self._processes.on_main(theirs.choose_for_test))
             scores |= evaluation.metrics if evaluation else {}
         for values, best in (recorded, record.best), (scores, found_best):
-            if found_best:  # or a watcher has chosen it
+            if found_best:  # Otherwise a watcher has chosen the original's best.
                 values["best/value in run.json"] = best["value"] if best else math.nan
                 values["best/step in run.json"] = best["step"] if best else math.nan
         self.record.hold(trainer.progress.step, recorded, scores)
 
     def save(self) -> None:
-        """Into the scratch folder, with the rollbacks that have begun by now."""
-        trainer, every = self._trainer, copy.copy(self._trainer.recorder.rollbacks)
-        begun = sum(first <= trainer.progress.step for first, _ in every.rollbacks)
-        trainer.recorder.load_rollbacks(vars(Rollbacks(every.rollbacks[:begun], every.lr_factors[:begun])))
+        """Saves a checkpoint in the scratch folder, with only those rollbacks that have begun by this step."""
+        trainer, all_rollbacks = self._trainer, copy.copy(self._trainer.recorder.rollbacks)
+        begun = sum(first <= trainer.progress.step for first, _ in all_rollbacks.rollbacks)
+        trainer.recorder.load_rollbacks(
+            vars(Rollbacks(all_rollbacks.rollbacks[:begun], all_rollbacks.lr_factors[:begun]))
+        )
         trainer.checkpointer.save_now()
-        trainer.recorder.load_rollbacks(vars(every))
+        trainer.recorder.load_rollbacks(vars(all_rollbacks))
 
     def close(self) -> None:
+        """Tells the policies that the run has paused, so that they release what they hold."""
         finish_policies(self._trainer, "paused")
 
 
@@ -162,11 +170,8 @@ def _ended(outcome: Outcome | None, recorded: str) -> str:
     return f"the rerun {rerun}{reason}, where the run {recorded}"
 
 
-_Line = dict[str, Any]
-
-
 class Difference(NamedTuple):
-    """The first that was found."""
+    """The first step at which two runs differ, with a line of text for each thing that differs there."""
 
     step: int
     what: list[str]
@@ -174,19 +179,20 @@ class Difference(NamedTuple):
 
 
 def shown(value: Any) -> str:
+    """Returns a logged value as text for a message, with all its digits."""
     return "nothing" if value is None else "other media" if isinstance(value, Mapping) else repr(float(value))
 
 
 def values_of(line: _Line) -> dict[str, Any]:
-    """Of metrics.jsonl or of media.jsonl."""
+    """Returns the values by tag in a line of metrics.jsonl or media.jsonl."""
     return line["values"] if isinstance(line.get("values"), dict) else tags_of(line)
 
 
-def first_difference(one: RunFolder, other: RunFolder) -> tuple[Difference | None, int | None]:
-    """Over what both have logged at the same steps. Also returns the last step that was compared."""
+def first_difference(folder: RunFolder, other: RunFolder) -> tuple[Difference | None, int | None]:
+    """Returns the first difference in what both runs logged at the same steps, and the last step compared."""
     last_same, theirs = None, _by_step(other)
     at, their_values = next(theirs, (None, {}))
-    for step, values in _by_step(one):
+    for step, values in _by_step(folder):
         while at is not None and at < step:
             at, their_values = next(theirs, (None, {}))
         shared = {tag: value for tag, value in values.items() if tag in their_values} if at == step else {}
@@ -209,28 +215,29 @@ def _by_step(folder: RunFolder) -> Iterator[tuple[int, dict[str, float]]]:
 
 
 class RecordCheck:
-    """Listens to a rerun's log, and holds each line against the next of the record."""
+    """Listens to a rerun's log, and compares each line with the next line of the original's logs."""
 
     def __init__(self, record: RunFolder, is_past: Callable[[_Line], bool], is_whole: bool) -> None:
-        """`is_past` tells the lines from before the rerun. A record that is not whole may end anywhere."""
+        """`is_past` picks out the lines from before the rerun. Unless `is_whole`, the logs may end anywhere."""
         self._files_ahead = [
             _Ahead(line for line in read(path) if not is_past(line))
             for path, read in ((record.metrics, read_metrics), (record.media, read_records))
         ]
         self._is_whole = is_whole
         self.ignored: tuple[str, ...] = MEASURED
-        self.optional: set[str] = set()  # tags that a start adds, and so a resume
+        self.optional: set[str] = set()  # tags that only a start or a resume logs
         self.difference: Difference | None = None
         self.on_difference: Callable[[], None] = lambda: None
-        self.compared = 0  # values
+        self.compared = 0  # how many values were the same
         self.same_steps: deque[int] = deque(maxlen=2)  # the latest at which values were the same
 
     @property
     def next_step(self) -> int | None:
-        """Of the first line that has not been compared."""
+        """The step of the first line that has not been compared, or None if there is none left."""
         return min((ahead.line["step"] for ahead in self._files_ahead if ahead.line), default=None)
 
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
+        """Compares a line that the rerun logs with the original's next line."""
         if self.difference or not (self._is_whole or self._files_ahead[0].line):
             return
         scalars, media = apart(values)
@@ -259,6 +266,7 @@ class RecordCheck:
             ahead.advance()
 
     def hold(self, step: int, recorded: Mapping[str, Any], rerun: Mapping[str, Any]) -> None:
+        """Compares recorded values with the rerun's, and notes either the difference or how many were the same."""
         if tags := differing(recorded, rerun, self.ignored):
             told = (f"{tag}: recorded {shown(recorded[tag])}, rerun {shown(rerun.get(tag))}" for tag in tags)
             self.differ(step, *told)
@@ -268,6 +276,7 @@ class RecordCheck:
                 self.same_steps.append(step)
 
     def expect_no_more(self, is_due: Callable[[_Line], bool]) -> None:
+        """Notes a difference if the original has a line left that `is_due` says the rerun should have logged."""
         for ahead in self._files_ahead:
             if ahead.line and is_due(ahead.line):
                 self._miss(ahead.line)
@@ -278,8 +287,9 @@ class RecordCheck:
         )
 
     def differ(self, step: int, *what: str) -> None:
+        """Notes a difference and calls `on_difference`, unless an earlier one has been noted."""
         if self.difference is None:
-            last_same = max((one for one in self.same_steps if one < step), default=None)
+            last_same = max((same for same in self.same_steps if same < step), default=None)
             self.difference = Difference(step, list(what), last_same)
             self.on_difference()
 

@@ -18,7 +18,7 @@ _SHOWN = 5
 
 
 def told(difference: Difference) -> list[str]:
-    """What differs, a line each, and where it began if not every step is logged."""
+    """Returns indented lines that say what differs, and the last equal step if unlogged ones lie in between."""
     step, what, last_same = difference
     lines = what[:_SHOWN] + ([f"and {len(what) - _SHOWN} more"] if len(what) > _SHOWN else [])
     if last_same is not None and last_same < step - 1:
@@ -27,7 +27,7 @@ def told(difference: Difference) -> list[str]:
 
 
 def version_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """Those that decide most bits come first."""
+    """Returns a line for each package whose version differs. Python, torch and numpy matter most, and come first."""
     names = sorted({*before, *after}, key=lambda name: (name not in ("python", "torch", "numpy"), name))
     return [
         f"{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}"
@@ -37,16 +37,17 @@ def version_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list
 
 
 def report_of(result: Result, history: History, order: Order, saved_code_flag: str) -> str:
+    """Returns the message for a rerun that differs: at which step, in what, and the likely causes."""
     assert result.difference
     changes = list(changes_since(result, history, order, saved_code_flag))
     causes = changes or list(_other_causes(result, history, order))
     lines = [f"The rerun first differs at step {result.difference.step}:", *told(result.difference)]
-    lines += ["Likely cause:" if len(causes) == 1 else "Likely causes:", *(f"  {one}" for one in causes)]
+    lines += ["Likely cause:" if len(causes) == 1 else "Likely causes:", *(f"  {cause}" for cause in causes)]
     return "\n".join(lines)
 
 
 def changes_since(result: Result, history: History, order: Order, saved_code_flag: str = "") -> Iterator[str]:
-    """How the rerun's conditions were not the run's."""
+    """Yields a line for each way in which the rerun's code, data, versions or hardware were not the run's."""
     start, here = history.stretches[result.stretch].start, present_start(None, 1, torch.device("cpu"))
     if result.changed_code:
         way_out = f" To rerun the code that was kept, add {saved_code_flag}." if saved_code_flag else ""
@@ -68,18 +69,19 @@ def changes_since(result: Result, history: History, order: Order, saved_code_fla
 
 
 def _other_causes(result: Result, history: History, order: Order) -> Iterator[str]:
+    """Yields what else could explain a difference, for when no change of conditions is known."""
     assert result.difference
     step, _, last_same = result.difference
     stretch, since = history.stretches[result.stretch], max(last_same or 0, order.start)
     # State that is not saved shows after any restore, the run's or the rerun's.
     restored = [resume.step for resume in history.starts[1:]] + [order.start]
-    if steps := [one for one in restored if 0 < one < step and one >= since]:
+    if steps := [at for at in restored if 0 < at < step and at >= since]:
         yield f"state that no checkpoint holds, since step {max(steps)} was restored from one. Run steadytrain check."
     if not (history.folder.code / f"{stretch.start.code}.json").exists():
         yield "code: the run's folder holds none, so a change cannot be told."
     if stretch.start.threads > (os.cpu_count() or 1):
         yield f"threads: the run had {stretch.start.threads}, which is more than this machine has cores."
-    if any(str(one).endswith(" samples") for one in (history.record.data_checksums or {}).values()):
+    if any(str(checksum).endswith(" samples") for checksum in (history.record.data_checksums or {}).values()):
         yield "data: only a part of it is compared, so a change in it may go untold. Give the dataset a checksum."
     if operations := history.record.nondeterministic:
         yield f"kernels: torch has no deterministic form of {', '.join(operations)}."

@@ -1,4 +1,4 @@
-"""`steadytrain diff`. It builds nothing, so it needs none of the runs' code."""
+"""`steadytrain diff` shows how two runs differ. It builds nothing, so it needs none of the runs' code."""
 
 import difflib
 from argparse import ArgumentParser, Namespace
@@ -30,10 +30,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    one, other = (History(RunFolder.existing(path, options.trust)) for path in (options.run, options.other))
-    for history in one, other:
+    """Prints the differences in config, code, packages, machine, data, metrics and weights."""
+    run_a, run_b = (History(RunFolder.existing(path, options.trust)) for path in (options.run, options.other))
+    for history in run_a, run_b:
         history.folder.warn_of_losses()
-    lines = [_introduction("A", one), _introduction("B", other)]
+    lines = [_introduction("A", run_a), _introduction("B", run_b)]
     sections = {
         "Config": _config,
         "Code": _code,
@@ -45,7 +46,7 @@ def main(options: Namespace) -> None:
     }
     for title, section in sections.items():
         try:
-            found = list(section(one, other))
+            found = list(section(run_a, run_b))
         except UsageError as error:
             found = [str(error)]
         lines += [f"{title}:", *(f"  {line}" for line in found)] if found else [f"{title}: the same"]
@@ -58,10 +59,10 @@ def _introduction(letter: str, history: History) -> str:
     return f"{letter}: {history.folder.path}, to step {history.last_step}{origin}"
 
 
-def _config(one: History, other: History) -> Iterator[str]:
-    """Those in force at the end; and each run's changes, unless they were made alike."""
-    ours, theirs = _changes_of(one), _changes_of(other)
-    in_the_end = differences(one.stretches[-1].config, other.stretches[-1].config)
+def _config(run_a: History, run_b: History) -> Iterator[str]:
+    """Yields the differences in the final configs, and then each change in mid-run that only one run made."""
+    ours, theirs = _changes_of(run_a), _changes_of(run_b)
+    in_the_end = differences(run_a.stretches[-1].config, run_b.stretches[-1].config)
     for key, change in in_the_end.items():
         if not any(text == describe({key: change}) for step, text in theirs if (step, text) not in ours):
             yield describe({key: change})
@@ -79,9 +80,9 @@ def _changes_of(run: History) -> list[tuple[int, str]]:
     ]
 
 
-def _code(one: History, other: History) -> Iterator[str]:
-    """The latest of each. A file that only one has imported is named, and not shown."""
-    ours, theirs = KeptCode.latest(one.folder), KeptCode.latest(other.folder)
+def _code(run_a: History, run_b: History) -> Iterator[str]:
+    """Yields a diff of the runs' latest code. A file that only one run has imported is named, and not shown."""
+    ours, theirs = KeptCode.latest(run_a.folder), KeptCode.latest(run_b.folder)
     for name in sorted(ours.files.keys() | theirs.files.keys()):
         if name not in ours.files or name not in theirs.files:
             yield f"{name}: only in {'A' if name in ours.files else 'B'}"
@@ -93,39 +94,39 @@ def _code(one: History, other: History) -> Iterator[str]:
             else:
                 old, new = (content.decode(errors="replace").splitlines() for content in (before, after))
                 yield from difflib.unified_diff(old, new, f"A/{name}", f"B/{name}", n=2, lineterm="")
-    for letter, run, others in ("A", one, other.starts), ("B", other, one.starts):
+    for letter, run, others in ("A", run_a, run_b.starts), ("B", run_b, run_a.starts):
         for start in run.starts:
             if start.code_changes and start not in others:
                 yield f"{letter} changed after step {start.step}: {', '.join(start.code_changes)}"
 
 
-def _packages(one: History, other: History) -> list[str]:
-    ours, theirs = (run.starts[-1].versions for run in (one, other))
-    if all(run.starts[-1].code is not None for run in (one, other)):
-        ours = KeptCode.latest(one.folder).packages | ours
-        theirs = KeptCode.latest(other.folder).packages | theirs
+def _packages(run_a: History, run_b: History) -> list[str]:
+    ours, theirs = (run.starts[-1].versions for run in (run_a, run_b))
+    if all(run.starts[-1].code is not None for run in (run_a, run_b)):
+        ours = KeptCode.latest(run_a.folder).packages | ours
+        theirs = KeptCode.latest(run_b.folder).packages | theirs
     return version_changes(ours, theirs)
 
 
-def _machine(one: History, other: History) -> Iterator[str]:
+def _machine(run_a: History, run_b: History) -> Iterator[str]:
     for key in _MACHINE:
-        ours, theirs = _course_of(key, one), _course_of(key, other)
+        ours, theirs = _course_of(key, run_a), _course_of(key, run_b)
         if ours and theirs and ours != theirs:
             yield f"{key}: {ours} -> {theirs}"
 
 
 def _course_of(key: str, run: History) -> str:
-    """As in `2, then 1 after step 35`."""
+    """Returns how a field of the run's starts has changed, as in `2, then 1 after step 35`."""
     known = [stretch for stretch in run.stretches if getattr(stretch.start, key) is not None]
     turns = [next(group) for _, group in groupby(known, lambda stretch: getattr(stretch.start, key))]
     return ", then ".join(
-        f"{getattr(one.start, key)}" + (f" after step {one.step}" if one is not turns[0] else "")
-        for one in turns
+        f"{getattr(turn.start, key)}" + (f" after step {turn.step}" if turn is not turns[0] else "")
+        for turn in turns
     )
 
 
-def _data(one: History, other: History) -> Iterator[str]:
-    ours, theirs = (run.record.data_checksums or {} for run in (one, other))
+def _data(run_a: History, run_b: History) -> Iterator[str]:
+    ours, theirs = (run.record.data_checksums or {} for run in (run_a, run_b))
     for name in sorted({*ours, *theirs}):
         if ours.get(name) != theirs.get(name):
             yield f"{name}: {ours.get(name)!s:.20} -> {theirs.get(name)!s:.20}"
@@ -133,15 +134,15 @@ def _data(one: History, other: History) -> Iterator[str]:
         yield "the same as far as is recorded, which for a dataset without a checksum is only its length"
 
 
-def _metrics(one: History, other: History) -> list[str]:
-    difference, last = first_difference(one.folder, other.folder)
+def _metrics(run_a: History, run_b: History) -> list[str]:
+    difference, last = first_difference(run_a.folder, run_b.folder)
     if difference:
         return [f"They first differ at step {difference.step}:", *told(difference)]
     return ["They have logged no step in common." if last is None else f"the same, up to step {last}"]
 
 
-def _weights(one: History, other: History) -> list[str]:
-    ours, theirs = (step_folders(run.folder.checkpoints) for run in (one, other))
+def _weights(run_a: History, run_b: History) -> list[str]:
+    ours, theirs = (step_folders(run.folder.checkpoints) for run in (run_a, run_b))
     if not (shared := ours.keys() & theirs.keys()):
         return ["They have kept no checkpoint of the same step."]
     first, second = (read_state(paths[max(shared)])["shared"]["model"] for paths in (ours, theirs))

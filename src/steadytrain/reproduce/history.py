@@ -1,4 +1,4 @@
-"""A run's past, as the stretches of steps that were taken with one config, code and number of threads and processes."""
+"""Splits a run's past into stretches, each with one config, code, device and number of threads and processes."""
 
 import os
 from dataclasses import dataclass
@@ -18,34 +18,37 @@ from steadytrain.runs.record import Start
 
 @dataclass(frozen=True)
 class Stretch:
-    """It lasts until the next one starts. Resumes that changed nothing lie within it."""
+    """The steps from one start until the next that changed the conditions. Other resumes lie within it."""
 
     index: int  # of its start among the run's: 0 for the first, then the resumes
     start: Start
     config: Config
-    revision: int
+    revision: int  # how often resumes had changed the config by then
 
     @property
     def step(self) -> int:
+        """The step from which the stretch goes on."""
         return self.start.step
 
     @property
     def validated(self) -> bool:
-        """False if a signal had cut off the validation of that step, which is then this stretch's."""
+        """False if a signal had cut off the validation of `step`, which then belongs to this stretch."""
         return not self.start.validation_due
 
     @property
     def conditions(self) -> tuple[Any, ...]:
+        """What must stay the same for a resume to be part of this stretch."""
         start = self.start
         return self.revision, self.is_by_fit, start.code, start.threads, start.processes, start.device
 
     @property
     def is_by_fit(self) -> bool:
+        """Whether `steadytrain.fit` trained the stretch, and not the command line."""
         return str(self.start.command).startswith("steadytrain.fit")
 
 
 class History:
-    """Read from run.json and configs/. It builds nothing, so it needs no trust."""
+    """A run's stretches, as run.json and configs/ record them. It builds nothing, so it needs no trust."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.record = folder, folder.record()
@@ -60,12 +63,13 @@ class History:
             revision = sum(bool(start.changes) for start in self.starts[: index + 1])
             new = Stretch(index, self.starts[index], config, revision)
             # What came after the checkpoint that a resume starts from is no part of the run.
-            earlier = [one for one in self.stretches if (one.step, one.validated) < (new.step, new.validated)]
+            earlier = [old for old in self.stretches if (old.step, old.validated) < (new.step, new.validated)]
             self.stretches = (
                 earlier if earlier and earlier[-1].conditions == new.conditions else [*earlier, new]
             )
 
     def _configs(self) -> list[Config]:
+        """Returns the config of each start, working back from the present one."""
         folder = self.folder
         configs = [read_config(folder.standing_config)]
         for index in range(len(self.starts) - 1, 0, -1):
@@ -80,19 +84,19 @@ class History:
 
     @cached_property
     def last_step(self) -> int:
-        """Of an unfinished run, the last that was saved or logged."""
+        """The step at which the run ended, or for an unfinished run the last that was saved or logged."""
         if self.has_ended:
             return self.record.step
         logged = (line["step"] for line in read_metrics(self.folder.metrics))
         return max(max(logged, default=0), *step_folders(self.folder.checkpoints), 0)
 
     def at(self, step: int) -> Stretch:
-        """That which goes on from this step."""
-        return [one for one in self.stretches if one.step <= step][-1]
+        """Returns the stretch that goes on from this step."""
+        return [stretch for stretch in self.stretches if stretch.step <= step][-1]
 
 
 class BranchPoint(NamedTuple):
-    """What `branch=RUN@STEP` means."""
+    """The step that `branch=RUN@STEP` names, with the config and the version of the code that go on from it."""
 
     name: str  # with the whole path, and the step as a number
     source: RunFolder  # of the config and the code: the parent, or the branch once it has been made
@@ -101,6 +105,7 @@ class BranchPoint(NamedTuple):
 
 
 def find_point(given: str, run_dir: str | None, trust: bool) -> BranchPoint:
+    """Resolves RUN@STEP, RUN@best or RUN@last. If `run_dir` already holds the branch, its step and config count."""
     path, which = split_point(given)
     made = RunFolder(run_dir) if run_dir and RunFolder(run_dir).config.is_file() else None
     branch = RunFolder.existing(made.path, trust, to_resume=True).record().branch if made else None
@@ -118,7 +123,7 @@ def find_point(given: str, run_dir: str | None, trust: bool) -> BranchPoint:
 
 
 def split_point(given: str) -> tuple[str, str]:
-    """The parent's whole path, and the step as it was written."""
+    """Splits RUN@STEP into the parent's absolute path, and the step as it was written."""
     path, _, which = given.rpartition("@")
     if not path or Path(given).expanduser().is_dir():
         raise UsageError(f"branch takes RUN@STEP, as in branch={given}@100, or @best or @last.")

@@ -1,4 +1,4 @@
-"""The changes that resumes made to a branch's parent after the branch point. The branch makes them at the same steps."""
+"""Makes a branch repeat, at the same steps, the changes that later resumes made to its parent's config."""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
@@ -19,7 +19,7 @@ _Edit = dict[str, Any]  # the `key` as a list of names, and unless there was non
 
 
 class Change(NamedTuple):
-    """One resume's."""
+    """The edits that one resume made to the config, and the step at which it made them."""
 
     step: int
     validated: bool  # it came after that step's validation
@@ -27,14 +27,16 @@ class Change(NamedTuple):
 
 
 def write_plan(folder: RunFolder, stretches: Sequence[Stretch], overridden: Collection[str]) -> None:
-    """What the branch sets itself stays as it is. So do its trackers."""
+    """Writes the parent's later changes to configs/planned.yaml, except for `overridden` keys and the trackers."""
     fixed = tuple(
         f"{key.lstrip('~').rpartition('@')[2]}." for key in (*overridden, *INVOCATION_KEYS, "logger")
     )
     plan = []
     for before, after in pairwise(stretches):
-        edits = [one for one in _edits(before.config, after.config, []) if not _name(one).startswith(fixed)]
-        if secret := [one for one in edits if "${" in str(one)]:
+        edits = [
+            edit for edit in _edits(before.config, after.config, []) if not _name(edit).startswith(fixed)
+        ]
+        if secret := [edit for edit in edits if "${" in str(edit)]:
             key = _name(secret[0])[:-1]
             raise UsageError(
                 f"A resume set {key} from the environment at step {after.step}, which a branch cannot follow. "
@@ -55,6 +57,7 @@ def _edits(before: Config, after: Config, path: list[Any]) -> Iterator[_Edit]:
 
 
 def _name(edit: _Edit) -> str:
+    """Returns an edit's dotted key, with a dot at the end so that a prefix matches only whole names."""
     return "".join(f"{name}." for name in edit["key"])
 
 
@@ -65,17 +68,22 @@ def follow(config: Config, folder: RunFolder) -> tuple[list[str], Change | None]
     here = checkpoints[-1].step, not read_manifest(checkpoints[-1].path).get("validation_due")
     try:
         checksums.check(folder.planned, text := read_yaml_text(folder.planned))
-        plan = [Change(**one) for one in yaml.safe_load(text)]
-        reached = [one for one in plan if (one.step, one.validated) <= here]
-        # A resume's config has the earlier ones. That of a repeated command is still the branch point's.
-        due = [edit for one in reached if one.step == here[0] or config.get("branch") for edit in one.edits]
+        plan = [Change(**entry) for entry in yaml.safe_load(text)]
+        reached = [change for change in plan if (change.step, change.validated) <= here]
+        # A resume's config already has the earlier changes. A repeated `branch=` command's is the branch point's.
+        due = [
+            edit
+            for change in reached
+            if change.step == here[0] or config.get("branch")
+            for edit in change.edits
+        ]
         return [_name(edit) for edit in due if _apply(edit, config)], next(iter(plan[len(reached) :]), None)
     except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:
         raise UsageError(f"{folder.planned} is damaged. Delete it to go on without those changes.") from error
 
 
 def _apply(edit: _Edit, node: Any) -> bool:
-    """Not if a resume of the branch has given the key another value."""
+    """Makes the edit and returns True, unless a resume of the branch has given the key another value."""
     *parents, last = edit["key"]
     for name in parents:
         if not isinstance(node := node.get(name), dict):

@@ -1,4 +1,4 @@
-"""Reruns the steps up to an incident, and has it diagnosed."""
+"""`replay=INCIDENT` reruns the steps up to an incident, and prints a diagnosis of the step that went wrong."""
 
 import copy
 import logging
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def replay_incident(job: BuildContext, build: Builder) -> Outcome:
-    """Replays the incident that `replay=` names in a scratch folder, where policies may write, and prints the diagnosis."""
+    """Replays the incident in a scratch folder, where policies may write, and prints the diagnosis."""
     config, incident = job.config, Path(job.config["replay"]).expanduser()
     fill_in(config, copy.deepcopy(config), ())
     name_changes(job.folder, build=build)
@@ -44,7 +44,7 @@ def replay_incident(job: BuildContext, build: Builder) -> Outcome:
 
 
 def _starting_state(incident: Path) -> Path | None:
-    """One of its own, or else a checkpoint of its run. None stands for the run's beginning."""
+    """Returns a state that the incident holds, or else a checkpoint of its run. None means the run's beginning."""
     step = read_incident(incident)["step"]
     for folder in incident / "states", RunFolder(incident.resolve().parents[1]).checkpoints:
         if states := {at: path for at, path in step_folders(folder).items() if at < step}:

@@ -35,13 +35,13 @@ _OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "T
 
 @dataclass(frozen=True)
 class Order:
-    """What to rerun. It travels as JSON to other processes, which may run an older release's kept code."""
+    """Says which steps to rerun, and how. It goes as JSON to workers, which may run an older release's code."""
 
     run: str
     scratch: str
     start: int  # a step at which the run has a checkpoint, or 0
     end: int
-    saves: list[int] = field(default_factory=list)  # a branch's; without any, it goes on to the ending
+    saves: list[int] = field(default_factory=list)  # the steps that a branch needs saved; empty for verify
     trust: bool = False
     saved_code: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, in the place of the run's
@@ -50,19 +50,19 @@ class Order:
 
 @dataclass
 class Result:
-    """Of the stretches up to the first that differs."""
+    """What a rerun found, summed over the stretches up to the first that differs."""
 
     difference: Difference | None = None
     stretch: int = 0  # the last that was rerun
     values: int = 0  # how many were the same
-    checkpoints: int = 0
+    checkpoints: int = 0  # how many had their weights compared
     changed_code: list[str] = field(default_factory=list)
     changed_data: str | None = None
     device: str = ""
 
 
 def latest_start(folder: RunFolder, at_most: int) -> int:
-    """The step of the latest sound checkpoint up to there, or 0."""
+    """Returns the step of the latest undamaged checkpoint up to `at_most`, or 0."""
     for step, path in reversed(step_folders(folder.checkpoints).items()):
         try:
             if step <= at_most and verify(path):
@@ -80,7 +80,8 @@ def rerun(
 ) -> Result:
     """Reruns what the order names, up to the first difference. `nodes` carry the objects of a caller of `fit`.
 
-    A stretch that needs other processes or other code gets its own."""
+    A stretch that needs other code, or another number of processes, is rerun by worker.py.
+    """
     history, total = History(RunFolder(order.run)), Result()
     first, last = (history.stretches.index(history.at(step)) for step in (order.start, order.end))
     for place in range(first, last + 1):
@@ -112,6 +113,7 @@ def _trust_flag(order: Order) -> str:
 def rerun_stretch(
     order: Order, build: Builder, processes: Processes, nodes: Mapping[str, Config] | None = None
 ) -> Result:
+    """Builds a trainer in the scratch folder, and reruns one stretch in these processes, which must all call this."""
     history = History(folder := RunFolder(order.run))
     stretch = history.stretches[order.stretch]
     check_trusted(stretch.config, folder.config, folder.path, order.trust, _trust_flag(order))
@@ -173,6 +175,7 @@ def _config_of(stretch: Stretch, history: History, order: Order, nodes: Mapping[
 
 
 def _run(trainer: Trainer, order: Order, history: History, checkpoint: Path | None) -> Result:
+    """Runs the order's part of the stretch, and saves the steps that a branch or the next stretch needs."""
     stretch, later = history.stretches[order.stretch], history.stretches[order.stretch + 1 :]
     rerun = Rerun(trainer, history.folder, history.has_ended)
     is_resumed_here = stretch.index > 0 and stretch.step >= order.start
@@ -210,25 +213,26 @@ def _run(trainer: Trainer, order: Order, history: History, checkpoint: Path | No
 
 
 def _in_other_processes(order: Order, start: Start) -> Result:
-    letter = Path(order.scratch, ".order.json")
+    """Has worker.py rerun the stretch, with as many processes and threads as it had, and returns the result."""
+    order_file = Path(order.scratch, ".order.json")
     code = start.code if order.saved_code else None
-    write_json(letter, {"order": asdict(order), "code": code, "sender": os.getpid()})
+    write_json(order_file, {"order": asdict(order), "code": code, "sender": os.getpid()})
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
     launcher = ["-m", *torchrun, str(start.processes)] if start.processes > 1 else []
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
     environment |= {
-        "PYTHONPATH": os.pathsep.join(one for one in sys.path if one != str(code_in_use())),
+        "PYTHONPATH": os.pathsep.join(folder for folder in sys.path if folder != str(code_in_use())),
         "PYTHONSAFEPATH": "1",
         "OMP_NUM_THREADS": str(start.threads),
     }
-    words = [sys.executable, *launcher, "-m", f"{__package__}.worker", str(letter)]
+    words = [sys.executable, *launcher, "-m", f"{__package__}.worker", str(order_file)]
     with subprocess.Popen(words, env=environment) as child:
         try:
             child.wait()
         finally:
             child.terminate()
-    answer = read_json(letter)
-    letter.unlink()
+    answer = read_json(order_file)
+    order_file.unlink()
     if "result" not in answer:
         raise UsageError(answer.get("error") or "The rerun has failed, with the error above.")
     result = Result(**answer["result"])

@@ -1,4 +1,4 @@
-"""`steadytrain verify`."""
+"""`steadytrain verify` reruns a run, and compares its logged values and its checkpoints' weights, bit for bit."""
 
 import logging
 import math
@@ -26,6 +26,8 @@ from steadytrain.runs.folder import step_folders
 
 log = logging.getLogger(__name__)
 
+_ATTEMPTS = 20  # at copying a run that is training
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Declares the command's options."""
@@ -41,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
+    """Verifies the run, or a copy if it is still training, and returns the exit code."""
     if under_torchrun():
         raise UsageError("Start verify without torchrun. It starts as many processes as the run had.")
     folder = RunFolder.existing(options.run, options.trust)
@@ -56,7 +59,7 @@ def main(options: Namespace) -> int:
 
 
 def _check_trust(history: History, original: RunFolder, options: Namespace) -> None:
-    """A copy is nobody's own, so it is judged here by what is known of the original."""
+    """Checks a copy's configs and code against what is known of the original, since no copy is the user's own."""
     for stretch in history.stretches:
         check_trusted(stretch.config, original.config, original.path, options.trust, "--trust")
         if options.saved_code:
@@ -93,9 +96,6 @@ def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -
     return 0
 
 
-_ATTEMPTS = 20
-
-
 def copy_live_run(run: RunFolder, place: Path) -> RunFolder:
     """Copies the run as it was at its latest checkpoint. What the run only adds to is linked, not copied."""
     for _ in range(_ATTEMPTS):
@@ -108,7 +108,7 @@ def copy_live_run(run: RunFolder, place: Path) -> RunFolder:
 
 
 def _try_copy(run: RunFolder, copy: RunFolder) -> bool:
-    """Returns False if the run has rolled back meanwhile, or taken its latest checkpoint away."""
+    """Copies the run once. Returns False if it has rolled back meanwhile, or taken its latest checkpoint away."""
     with ExitStack() as files:
         metrics = files.enter_context(run.metrics.open("rb")) if run.metrics.exists() else None
         for source in run.data, run.frozen, run.code, run.configs, run.watch:
@@ -130,11 +130,12 @@ def _try_copy(run: RunFolder, copy: RunFolder) -> bool:
 
 
 def _copy_state(source: Path, target: Path) -> bool:
-    """Returns False if it was pruned or replaced before all its files were open. After that, they stay readable."""
+    """Copies a checkpoint. Returns False if it was pruned or replaced before all its files were open."""
     with ExitStack() as stack:
         try:
             folder = os.open(source, os.O_RDONLY)
             stack.callback(os.close, folder)
+            # An open file stays readable, even if the run then deletes it.
             files = {
                 path: stack.enter_context(path.open("rb")) for path in source.rglob("*") if path.is_file()
             }

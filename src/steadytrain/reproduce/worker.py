@@ -1,4 +1,4 @@
-"""A process of its own for one stretch of a rerun. It reads its order from a file, and writes its answer there."""
+"""The entry point of a separate process that reruns one stretch, with other code or another number of processes."""
 
 import importlib
 import os
@@ -13,14 +13,15 @@ from steadytrain.runs import RunFolder, migrate
 from steadytrain.runs.code import KeptCode, code_in_use, switch_to
 
 
-def main(letter: Path) -> None:
-    contents = read_json(letter)
+def main(order_file: Path) -> None:
+    """Reruns the `Order` in a JSON file, and replaces that file's contents with the result or the error."""
+    contents = read_json(order_file)
     if contents["code"] is not None and not code_in_use():
         kept = KeptCode.read(RunFolder(contents["order"]["run"]), contents["code"])
         switch_to(kept)
-        importlib.import_module(migrate.rerun_worker_among(kept.files)).main(letter)
+        importlib.import_module(migrate.rerun_worker_among(kept.files)).main(order_file)
         return
-    # Only now, or the kept code would have to import it all again.
+    # These imports wait until the code is chosen, or the kept code would have to import them all again.
     from steadytrain.hardware.processes import connect, disconnect, end_with
     from steadytrain.launch.console import log_to_console
     from steadytrain.launch.script import load_script
@@ -35,7 +36,7 @@ def main(letter: Path) -> None:
     except UsageError as error:
         answer = {"error": str(error)}
     if processes.is_main:
-        write_json(letter, answer)
+        write_json(order_file, answer)
     disconnect()
 
 
