@@ -1,1 +1,1 @@
-"""A sweep's folder, its ranking, and successive halving. app/sweepers.py and app/sweeping.py run the jobs."""
+"""Runs a sweep's jobs and ranks them. launching.py starts and ends a sweep, and sweepers.py chooses its jobs."""

@@ -21,11 +21,14 @@ _BATCHING = ("batch_size", "eval_batch_size", "num_workers", "shuffle", "shuffle
 
 
 def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
-    """An edit may come in mid-sweep, or between a sweep and the resume of one of its jobs."""
+    """Returns the jobs, with the status "outdated" and no score for those that do not compare with later ones.
+
+    Code or data may be edited in mid-sweep, or between a sweep and the resume of one of its jobs.
+    """
     scored = [
         job for job in jobs if (job.scored_steps or job.score() is not None) and job.folder.config.exists()
     ]
-    code: dict[str, KeptCode] = {}  # by a file's name, that of the latest job that has imported it
+    code: dict[str, KeptCode] = {}  # by file name, the code of the latest job that has imported the file
     # The latest job's data, by its settings and its seed. Under None is the part that all seeds share.
     data: dict[tuple[str, int | None], Fingerprint] = {}
     files: Fingerprint = {}  # of each file that a setting names, the latest job's entry
@@ -34,12 +37,12 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
     for job in sorted(scored, key=_latest_start, reverse=True):
         settings, found = _data_of(job)
         shared = {
-            name: one
-            for name, one in found.items()
+            name: entry
+            for name, entry in found.items()
             if name.startswith("the file ") or (settings, name) in unseeded
         }
         named = {
-            name: one for name, one in (job.record.fingerprint or {}).items() if name.startswith(OF_FILE)
+            name: entry for name, entry in (job.record.fingerprint or {}).items() if name.startswith(OF_FILE)
         }
         files = named | files
         changes = [
@@ -57,7 +60,7 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
 
 
 def scores_other_rows(row: Row, other: Row) -> bool:
-    """Returns whether two settings have cut as many rows, in a repeat that both have, and held out mostly other ones."""
+    """Returns whether two settings split as many rows, in a repeat that both have, but held out different ones."""
     jobs = {job.repeat: job for job, _ in other.results}
     pair = next(((job, jobs[job.repeat]) for job, _ in row.results if job.repeat in jobs), ())
     with suppress(OSError, ValueError, BadZipFile):
@@ -69,30 +72,31 @@ def scores_other_rows(row: Row, other: Row) -> bool:
 
 
 def _data_of(job: SweepJob) -> tuple[str, Fingerprint]:
-    """Returns the settings that choose its data, apart from the seed, and what that data was."""
-    source = {key: one for key, one in job.config["data"].items() if key not in _BATCHING}
+    """Returns the settings that choose a job's data, apart from the seed, and the fingerprint of that data."""
+    source = {key: value for key, value in job.config["data"].items() if key not in _BATCHING}
     found = of_data(job.record.fingerprint or {}) | (job.record.data_checksums or {})
     return repr((source, job.config["model"].get("name"))), found
 
 
 def _same_for_two_seeds(jobs: Sequence[SweepJob]) -> set[tuple[str, str]]:
-    """Data may be drawn or split by the seed. Returns the settings and the name of each part that is seen not to be."""
+    """Returns the settings and name of each part of the data that two seeds share, and so no seed draws or splits."""
     seeds: dict[tuple[str, str, str], set[int]] = defaultdict(set)
     for job in jobs:
         settings, found = _data_of(job)
-        for name, one in found.items():
-            if one and not is_number_entry(one):  # two draws of a small number may agree by chance
-                seeds[settings, name, repr(one)].add(job.config["seed"])
-    return {(settings, name) for (settings, name, _), some in seeds.items() if len(some) > 1}
+        for name, entry in found.items():
+            if entry and not is_number_entry(entry):  # two draws of a small number may agree by chance
+                seeds[settings, name, repr(entry)].add(job.config["seed"])
+    return {(settings, name) for (settings, name, _), its_seeds in seeds.items() if len(its_seeds) > 1}
 
 
 def _latest_start(job: SweepJob) -> tuple[float, float]:
-    """The record has whole seconds, and its file's time tells the jobs of one second apart."""
+    """Returns when a job last started. The record has whole seconds, so the config file's time breaks ties."""
     started = datetime.fromisoformat(job.record.starts[-1].time)
     return started.timestamp(), job.folder.config.stat().st_mtime
 
 
 def _changed_code(job: SweepJob, latest: dict[str, KeptCode]) -> list[str]:
+    """Returns the files whose code differs from `latest`, and adds there those that no later job has imported."""
     with suppress(UsageError):  # an older run has kept none
         kept = KeptCode.latest(job.folder)
         others = {name: latest.setdefault(name, kept) for name, file in kept.files.items() if file.imported}

@@ -1,7 +1,8 @@
-"""A grid's jobs, and which of them have nothing to do, found without composing each one's config.
+"""Lists a grid's jobs, and finds those that have nothing to do without composing each one's config.
 
-Hydra takes 0.3 s for that. Jobs that differ only in plain values share one composition here, and the values are set in it.
-Only a job whose saved config is exactly the result is passed over. Any other is started, and decides for itself.
+Hydra takes 0.3 s to compose one. Jobs that differ only in plain values share one composition here, and the values
+are set in it. Only a job whose saved config is exactly the result is passed over. Any other is started, and decides
+for itself.
 """
 
 import tempfile
@@ -33,12 +34,12 @@ from steadytrain.launch.script import load_script
 from steadytrain.runs import RunFolder, migrate
 from steadytrain.sweeps.folder import SweepFolder, has_reached
 
-# They say how the sweep is run, not what a job is.
+# These keys say how the sweep is run, not what a job is.
 _NOT_IDENTITY = ("run_dir", "launcher", "search", "trust", "until", "saved_code")
 
 
 def identity_of(cfg: DictConfig, overrides: Iterable[str]) -> list[str]:
-    """Those of Hydra's list that say what a job is. Reading it resolves them, so call `Secrets(cfg)` first."""
+    """Returns the overrides that say what a job is. Reading them resolves them, so call `Secrets(cfg)` first."""
     identity = [
         without_known_secrets(override) for override in overrides if key_of(override) not in _NOT_IDENTITY
     ]
@@ -55,9 +56,10 @@ class GridJob:
     path: Path | None = None
     until: int | None = None
     is_unchanged: bool = False  # it has begun, and with the config that it would get now
-    config: Config | None = None  # that one, if it is unchanged
+    config: Config | None = None  # that config, if it is unchanged
 
     def is_done(self, until: int | None) -> bool:
+        """Returns whether the job has ended or reached `until` with an unchanged config, and so need not start."""
         if not (self.is_unchanged and self.path):
             return False
         record = (folder := RunFolder(self.path)).record()
@@ -67,7 +69,7 @@ class GridJob:
 def look_at(
     grid: Sequence[list[str]], master: DictConfig, loader: ConfigLoader, invocation: Invocation
 ) -> list[GridJob]:
-    """Raises Hydra's error if a job cannot be composed."""
+    """Returns a `GridJob` for each list of overrides in the grid. Raises Hydra's error if one cannot be composed."""
     parser, sweep = OverridesParser.create(config_loader=loader), SweepFolder(master.hydra.sweep.dir)
     shared = set(grid[0]).intersection(*grid) if grid else set()
     options_of = cache(loader.get_group_options)
@@ -108,7 +110,7 @@ def look_at(
 
 
 def _config_if_same(folder: RunFolder, cfg: DictConfig, invocation: Invocation) -> Config | None:
-    """Returns it as a job would find it, if that is the folder's and has no edit by hand."""
+    """Returns the config that the job would get, if the folder has the same one and no edit to its config.yaml."""
     if not (folder.record().exists and folder.config.exists()) or folder.is_config_edited():
         return None
     config, secrets = load_config(cfg, invocation)
@@ -118,11 +120,13 @@ def _config_if_same(folder: RunFolder, cfg: DictConfig, invocation: Invocation) 
 
 
 def refuse_other_data(jobs: Sequence[GridJob], sweep: SweepFolder) -> None:
-    """Finished jobs are not started again, so each source of data is read here, once, in their place."""
+    """Raises if the data of finished jobs has changed. They do not start again, so each source is read once here."""
     done = {}
     for job in jobs:
         if job.config and job.path and job.is_done(None):
-            source = {key: one for key, one in job.config["data"].items() if not isinstance(one, int | float)}
+            source = {
+                key: value for key, value in job.config["data"].items() if not isinstance(value, int | float)
+            }
             done[repr(source)] = job.config, job.path
     for config, path in done.values():
         with tempfile.TemporaryDirectory() as scratch, generators_preserved():

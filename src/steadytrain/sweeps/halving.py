@@ -21,7 +21,7 @@ Setting = Sequence[Path]  # the folders of its repeats
 
 
 def survivors(settings: int, keep: Fraction) -> list[int]:
-    """How many are left after each round but the last."""
+    """Returns how many settings are left after each round but the last."""
     left = []
     while settings > 1:
         left.append(settings := max(1, min(settings - 1, round(settings * keep))))
@@ -29,20 +29,20 @@ def survivors(settings: int, keep: Fraction) -> list[int]:
 
 
 def pauses(first: Fraction, keep: Fraction, rounds: int) -> list[int]:
-    """The steps at which those rounds end."""
+    """Returns the step at which each round ends: `first`, and then each time 1/`keep` times as late."""
     return [math.ceil(first / keep**index) for index in range(rounds)]
 
 
 @dataclass
 class Rounds:
-    """Decides who goes on, and marks the others as dropped."""
+    """Runs the rounds of successive halving: decides which settings go on, and marks the others as dropped."""
 
     sweep: SweepFolder
     # Brings jobs to a step, or with None to their end. It raises if one is neither there nor lost.
     advance: Callable[[Sequence[Path], int | None], object]
 
     def run(self, settings: Sequence[Setting], steps: Sequence[int], places: Sequence[int]) -> None:
-        """After each of the `steps`, as many go on as there are `places`."""
+        """Keeps the best `places[i]` settings after `steps[i]`, and runs those that are left to their end."""
         going, reserve = list(settings), list[Setting]()
         for step, free in zip(steps, places, strict=True):
             ahead, ranking = self._round(going, reserve, step)
@@ -62,7 +62,7 @@ class Rounds:
     def _round(
         self, going: list[Setting], reserve: list[Setting], step: int | None
     ) -> tuple[list[Setting], list[Row]]:
-        """Returns the settings that cannot be compared here, since they are further already; and the others' ranking."""
+        """Runs the settings to the step. Returns those that are already past it, and the others' ranking."""
         while going:
             goal = "the end" if step is None else f"step {step}"
             log.info(
@@ -93,5 +93,5 @@ def _folders(row: Row) -> Setting:
 
 
 def _is_ahead(job: SweepJob, step: int | None) -> bool:
-    """Whether it has gone past the step without a pause, as under another plan."""
+    """Returns whether a job has gone past the step without a pause, as it may have under another plan."""
     return step is not None and step not in job.record.scores and has_passed(job.folder, step)

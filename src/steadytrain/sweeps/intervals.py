@@ -12,7 +12,7 @@ CONFIDENCE = 0.95
 
 
 class Difference(NamedTuple):
-    """A mean over pairs of scores, with its interval if there are two or more."""
+    """The mean difference between paired scores, with its confidence interval if there are two pairs or more."""
 
     mean: float | None = None
     low: float | None = None
@@ -21,13 +21,14 @@ class Difference(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
+        """Whether there is an interval, and it leaves out zero."""
         return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
 
 
 def paired_difference(
     scores: Mapping[Repeat, float], winners: Mapping[Repeat, float], settings: int, held_out_share: float
 ) -> Difference:
-    """Returns `scores` minus `winners`, over the repeats that both have. The winner is the best of so many `settings`."""
+    """Returns `scores` minus `winners`, over the repeats that both have. `settings` counts all that competed."""
     differences = {repeat: score - winners[repeat] for repeat, score in scores.items() if repeat in winners}
     if not differences or not all(map(math.isfinite, differences.values())):
         return Difference(pairs=len(differences))
@@ -52,7 +53,7 @@ def paired_difference(
 def _sources_of_doubt(
     differences: Mapping[Repeat, float], held_out_share: float
 ) -> Iterator[tuple[float, int]]:
-    """Yields what the cuts and the seeds each add to the variance of the mean, and how many there are."""
+    """Yields the variance that the data's splits, and then the seeds, add to the mean, each with their number."""
     by_cut = _means(differences, lambda repeat: (repeat.split_seed, repeat.fold))
     by_seed = _means(differences, lambda repeat: repeat.seed)
     if len(by_cut) > 1:

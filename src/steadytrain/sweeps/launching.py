@@ -1,4 +1,4 @@
-"""Runs a sweep's jobs so that each costs only itself, and ends the sweep with its ranking."""
+"""Starts a sweep, runs each job so that its failure does not end the others, and ends the sweep with its ranking."""
 
 import gc
 import logging
@@ -71,7 +71,7 @@ def start_sweep(config: DictConfig) -> None:
 
 
 def _refuse_other_code(sweep: SweepFolder) -> None:
-    """Jobs that kept the same code are asked once."""
+    """Refuses to add to a sweep whose code has been edited. Jobs that kept the same code are checked only once."""
     begun = (job.folder for job in sweep.jobs() if job.scored_steps or job.score() is not None)
     by_code = {frozenset(map(sha256, folder.code.glob("*.json"))): folder for folder in begun}
     if edited := sorted({name for folder in by_code.values() for name in edited_files(folder)}):
@@ -80,7 +80,7 @@ def _refuse_other_code(sweep: SweepFolder) -> None:
 
 
 def _check_grid(hydra: DictConfig) -> None:
-    """Its jobs are all listed before one starts."""
+    """Refuses a bad plan for halving, an interval, and a grid too large to list before its first job starts."""
     if "keep" in hydra.sweeper:
         checked_plan(hydra.sweeper.keep, hydra.sweeper.first_steps)
     configured = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
@@ -103,7 +103,7 @@ def _check_grid(hydra: DictConfig) -> None:
 
 
 def _stop_sweep(sweep: SweepFolder, number: int, frame: object) -> None:
-    """Between jobs, or while they run in child processes: lets those save, and then leaves."""
+    """Handles a signal between jobs, or while they run in child processes: lets those save, and then exits."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sweep.stop_marker.touch()
     children = {child.pid: child for child in psutil.Process().children(recursive=True)}
@@ -119,7 +119,7 @@ def _stop_sweep(sweep: SweepFolder, number: int, frame: object) -> None:
 
 
 class _SweptJob(Job):
-    """Where `until` pauses it, it records its score, by which the sweep compares it with the others."""
+    """A job that records its score where `until` pauses it, so that the sweep can compare it with the others."""
 
     def _outcome_without_work(self, record: RunRecord) -> Outcome | None:
         until = self.config.get("until")
@@ -130,11 +130,15 @@ class _SweptJob(Job):
         if (step := trainer.progress.step) != self.config.get("until"):
             return  # a branch pauses where its parent's config changed
         best = best_at_pause(trainer)
-        if not trainer.requests.pause:  # or a signal has cut the validation off
+        if not trainer.requests.pause:  # Otherwise a signal has cut the validation off.
             self.folder.update(scores={**self.folder.record().scores, step: best["value"] if best else None})
 
 
 def run_sweep_job(cfg: DictConfig, build: Builder, invocation: Invocation) -> float | None:
+    """Runs one job of a sweep, and returns its score for Hydra's sweeper.
+
+    A job that fails is reported and gets the worst score. None means that the sweep is being stopped.
+    """
     hydra = HydraConfig.get()
     sweep = SweepFolder(hydra.sweep.dir)
     if sweep.stop_marker.exists():
@@ -144,7 +148,7 @@ def run_sweep_job(cfg: DictConfig, build: Builder, invocation: Invocation) -> fl
         end_with(invocation.pid)
     if os.environ.get("SUBMITIT_EXECUTOR") == "local" and not hydra.launcher.get("gpus_per_node"):
         _show_gpus(invocation.visible_gpus)
-    gc.collect()  # a trainer's parts refer to one another, so the last job's model waits for this
+    gc.collect()  # A trainer's parts refer to one another, so only this frees the last job's model.
     Secrets(cfg)
     overrides = identity_of(cfg, hydra.overrides.task)
     entry = {"program": invocation.program, "invocation": invocation.new_folder}
@@ -171,7 +175,7 @@ def run_sweep_job(cfg: DictConfig, build: Builder, invocation: Invocation) -> fl
 
 
 def _show_gpus(visible: str | None) -> None:
-    """submitit hides every GPU from a local job that has not asked for one. It gets those of the command instead."""
+    """Gives a local submitit job the command's GPUs. submitit hides them all from a job that has asked for none."""
     if visible is None:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     else:
@@ -179,6 +183,7 @@ def _show_gpus(visible: str | None) -> None:
 
 
 def _leave(outcome: Outcome, job: Job, in_parallel: bool) -> None:
+    """Ends the process of an interrupted job, in the way that its launcher needs."""
     if "SUBMITIT_EXECUTOR" in os.environ and (signal.SIGUSR2 in job.signals.received or not outcome.signal):
         signal.raise_signal(signal.SIGUSR2)  # the job is saved; submitit's own handler now requeues it
     if not in_parallel:  # an exit in one of joblib's workers would kill the others while they save
@@ -219,7 +224,7 @@ def finish_sweep(invocation: Invocation, code: int) -> int:
 
 
 def best_at_pause(trainer: Trainer) -> Best | None:
-    """The best so far, with a validation of the present weights counted in.
+    """Returns the best score so far, with a validation of the present weights counted in.
 
     The state has been saved, and nothing here is saved or logged, so the run goes on as if it had never paused.
     """

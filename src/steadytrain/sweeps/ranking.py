@@ -21,7 +21,7 @@ class Row:
 
     @cached_property
     def results(self) -> list[tuple[SweepJob, float]]:
-        """Of the jobs that have one, in the order of their repeats. The same repeat under two names counts once."""
+        """The jobs that have a score, with it, in the order of their repeats. A repeat with two names counts once."""
         found = {
             job.repeat: (job, score)
             for job in self.jobs
@@ -31,24 +31,27 @@ class Row:
 
     @property
     def scores(self) -> dict[Repeat, float]:
-        """By repeat."""
+        """The score of each repeat that has one."""
         return {job.repeat: score for job, score in self.results}
 
     @property
     def mean(self) -> float:
+        """The mean of the scores. There must be at least one."""
         return sum(score for _, score in self.results) / len(self.results)
 
     @property
     def deviation(self) -> float | None:
+        """The standard deviation of the scores, or None unless there are two or more and all are finite."""
         scores = [score for _, score in self.results]
         return stdev(scores) if len(scores) > 1 and all(map(math.isfinite, scores)) else None
 
     @property
     def lost(self) -> int:
+        """How many of the jobs failed or diverged before they had a score at this step."""
         return sum(job.is_lost(self.step) for job in self.jobs)
 
     def minus(self, winner: "Row", settings: int) -> Difference:
-        """Compares it, at its own step, with the best of so many settings."""
+        """Returns this row's scores minus the winner's, at this row's step. `settings` counts all that competed."""
         share = max(row.results[0][0].held_out_share for row in (self, winner))
         return paired_difference(
             self.scores, Row(winner.jobs, self.step, self.criterion).scores, settings, share
@@ -56,13 +59,13 @@ class Row:
 
 
 def common_criterion(jobs: Iterable[SweepJob]) -> Criterion:
-    """That of the first job with a score. Jobs with another are not ranked."""
+    """Returns the criterion of the first job with a score. Jobs with another criterion are not ranked."""
     scored = (job for job in jobs if job.scored_steps or job.score() is not None)
     return next((job.criterion for job in scored), Criterion("val/loss", "min"))
 
 
 def ranked(rows: Iterable[Row]) -> list[Row]:
-    """Those with a result: the furthest first, and the best first among those of one step."""
+    """Returns the rows that have a result: the furthest first, then those that lost no job, then by mean score."""
 
     def place(row: Row) -> tuple[float, bool, float]:
         # The mean of the repeats that survived would flatter an unstable setting.

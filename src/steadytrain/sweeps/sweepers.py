@@ -1,4 +1,4 @@
-"""Our two sweepers for Hydra: a grid that launches only the jobs with something to do, and successive halving of one."""
+"""Two sweepers for Hydra: a grid that launches only the jobs with something to do, and successive halving."""
 
 import logging
 import sys
@@ -48,7 +48,7 @@ def install_sweeper(sweeper: DictConfig) -> bool:
 
 
 class Grid(Sweeper):
-    """As Hydra's own sweeper, but quick to repeat."""
+    """Runs every combination as Hydra's own sweeper does, but does not launch the jobs that are already done."""
 
     __module__ = _NAMESPACE
 
@@ -57,12 +57,14 @@ class Grid(Sweeper):
         self._launched = 0
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        """Takes the sweep's config from Hydra, and builds the launcher."""
         self._config, self._loader = config, hydra_context.config_loader
         self._launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
         self._folder = SweepFolder(config.hydra.sweep.dir)
         self._invocation = config.hydra.invocation
 
     def sweep(self, arguments: list[str]) -> Any:
+        """Expands the overrides into jobs, and launches those that have something to do."""
         words = [*(f"{key}={values}" for key, values in self._params.items()), *arguments]
         (grid,) = BasicSweeper.split_arguments(
             OverridesParser.create(self._loader).parse_overrides(words), None
@@ -76,7 +78,7 @@ class Grid(Sweeper):
         return self._launch(jobs, None)
 
     def _launch(self, jobs: Sequence[GridJob], until: int | None) -> list[Sequence[JobReturn]]:
-        """Without `until`, each goes as far as its own config says."""
+        """Launches the jobs that have not reached `until`. Without it, each goes as far as its own config says."""
         due, returns = [], []
         for job in jobs:
             if job.is_done(job.until if until is None else until):
@@ -101,7 +103,7 @@ class _Unfinished(Exception):
 
 
 class Halving(Grid):
-    """`search=halving`. conf/search/halving.yaml explains the settings."""
+    """Runs a grid by successive halving, for `search=halving`. conf/search/halving.yaml explains the settings."""
 
     __module__ = _NAMESPACE
 
@@ -129,7 +131,7 @@ class Halving(Grid):
             halving.Rounds(self._folder, self._advance).run(list(settings.values()), steps, places)
 
     def _length(self, start: int) -> int:
-        """The steps of the longest run. Only a job that has been built knows them, so some start and pause at once."""
+        """Returns the steps of the longest run. Only a built job knows its own, so some start and pause at once."""
         alike, lengths = defaultdict(list), []
         for path, job in self._jobs.items():
             key = _values(job, lambda key: key not in REPEAT_KEYS and key.partition(".")[0] in _LENGTH_GROUPS)
@@ -145,6 +147,7 @@ class Halving(Grid):
         return max(lengths)
 
     def _advance(self, paths: Sequence[Path], step: int | None) -> list[SweepJob]:
+        """Brings the jobs to the step, or with None to their end. Raises `_Unfinished` if the round must wait."""
         is_cut_off = self._until is not None and (step is None or self._until < step)
         if is_cut_off:
             log.info("Halving: until=%d pauses them before that.", self._until)
@@ -166,6 +169,7 @@ class Halving(Grid):
 
 
 def checked_plan(keep: Any, first_steps: Any) -> tuple[Fraction, int | None]:
+    """Checks halving's two settings, and returns them with `keep` as a fraction."""
     share = Fraction(0)
     with suppress(ValueError, ZeroDivisionError):
         share = Fraction(str(keep)).limit_denominator(1000)
@@ -179,6 +183,7 @@ def checked_plan(keep: Any, first_steps: Any) -> tuple[Fraction, int | None]:
 
 
 def _values(job: GridJob, counts: Callable[[str], bool]) -> tuple[tuple[str, str], ...]:
+    """Returns the job's overrides, as keys and values, for the keys that `counts` accepts."""
     return tuple(item for item in settings_of(job.identity or ()).items() if counts(item[0]))
 
 
