@@ -14,7 +14,10 @@ from steadytrain.tensors import map_tensors
 
 
 def check_batch_mixing(trainer: Trainer, batch: Batch) -> Result:
-    """Keeps one sample, and puts copies of it in the others' places, which is a valid batch of the same shape."""
+    """Checks that a sample's output stays the same when the rest of its batch changes.
+
+    Copies of the sample take the others' places, which makes a valid batch of the same shape.
+    """
     if (size := len(batch.samples)) < 2:
         return inapplicable("a batch has only one sample")
     plain, verdicts = run_pass(trainer, batch), []
@@ -50,9 +53,14 @@ def _row(row: int, size: int, tensor: Tensor) -> Tensor | None:
 
 
 def _is_mixed(before: Pass, after: Pass, part: Part) -> bool | None:
-    """A loss may compare samples, and an output may have time first. So if both can tell, both must."""
-    results = [[one for _, result in each.calls for one in result] for each in (before, after)]
-    of_model = [moves(one, other, part) for one, other in zip(*results, strict=False)]
+    """Returns whether the kept sample's results moved, or None if neither the outputs nor the loss can tell.
+
+    A loss may compare samples, and an output may have time first. So if both can tell, both must have moved.
+    """
+    results = [
+        [tensor for _, result in forward_pass.calls for tensor in result] for forward_pass in (before, after)
+    ]
+    of_model = [moves(old, new, part) for old, new in zip(*results, strict=False)]
     of_loss = [moves(before.output.loss, after.output.loss, part)]
-    told = [any(some) for some in (of_model, of_loss) if set(some) - {None}]
+    told = [any(verdicts) for verdicts in (of_model, of_loss) if set(verdicts) - {None}]
     return all(told) if told else None

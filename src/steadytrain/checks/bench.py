@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _NAMED = 8
-_MOST_WORK, _FEW_SAMPLES = 2e10, 4  # parameters times tokens, in a batch on a CPU
+# On a CPU, a batch with more than `_MOST_WORK` parameters times tokens is cut to `_FEW_SAMPLES`.
+_MOST_WORK, _FEW_SAMPLES = 2e10, 4
 
 
 class _TooHeavy(Exception):
@@ -27,7 +28,7 @@ class _TooHeavy(Exception):
 
 
 class Result(NamedTuple):
-    """Of one check. A finding's text says where, and its `advice` what to do."""
+    """The result of one check. For a finding, `text` says where the fault is, and `advice` what to do."""
 
     verdict: Literal["ok", "found", "does not apply"]
     text: str
@@ -35,18 +36,22 @@ class Result(NamedTuple):
 
 
 def ok(text: str) -> Result:
+    """Returns the result of a check that has found nothing wrong."""
     return Result("ok", text)
 
 
 def found(text: str, advice: str) -> Result:
+    """Returns the result of a check that has found a fault."""
     return Result("found", text, advice)
 
 
 def inapplicable(reason: str) -> Result:
+    """Returns the result of a check that cannot judge this run."""
     return Result("does not apply", reason)
 
 
 def listed(names: Iterable[str]) -> str:
+    """Joins the first few names with commas, and counts the rest."""
     names = list(names)
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
@@ -57,10 +62,13 @@ class Bench:
     def __init__(self, config: Config, build: Builder, scratch: Path) -> None:
         self.config, self._build, self._scratch = config, build, scratch
         self.total_steps: int | None = None  # of the run as it is configured, once a trainer has been built
-        self.refusals: list[Exception] = []  # of the probe, which would keep the run from training
+        self.refusals: list[Exception] = []  # the probe's errors, which would keep the run from training
 
     def with_trainer(self, purpose: Callable[[Trainer], T], folder: str, **replaced: Any) -> T:
-        """One that is given the same `folder` as an earlier one resumes from what that has saved."""
+        """Builds and starts a trainer, with `replaced` nodes in its config, and returns what `purpose` makes of it.
+
+        `folder` is a name within the scratch folder. A trainer resumes from what an earlier one has saved there.
+        """
 
         def begin(trainer: Trainer) -> T:
             if self._is_heavy(trainer):
@@ -82,7 +90,7 @@ class Bench:
         return self.with_trainer(purpose, folder, **replaced)
 
     def trainer_with(self, **settings: Any) -> Config:
-        """Returns the `trainer` node with these settings, and without the limit in epochs, which a check may shorten."""
+        """Returns the `trainer` node with these settings and no limit in epochs, since a check may shorten epochs."""
         return self.config["trainer"] | {"max_epochs": None} | settings
 
     def _is_heavy(self, trainer: Trainer) -> bool:
@@ -90,5 +98,5 @@ class Bench:
         is_running_text = type(data).__module__.startswith("steadytrain.") and hasattr(data, "window")
         if not is_running_text or trainer.parallel.device.type != "cpu":
             return False
-        parameters = sum(one.numel() for one in trainer.model.parameters())
+        parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
         return data.batch_size > _FEW_SAMPLES and parameters * data.batch_size * data.window > _MOST_WORK

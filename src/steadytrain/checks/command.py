@@ -1,4 +1,4 @@
-"""`steadytrain check`."""
+"""`steadytrain check` builds a run in a scratch folder, and looks for common bugs in it."""
 
 import logging
 import tempfile
@@ -35,6 +35,7 @@ _FLAGS = ("--config-dir", "-cd", "--config-name")
 
 
 def main(options: Namespace) -> int:
+    """Runs all checks on the run that the overrides describe, prints the results, and returns the exit code."""
     if {"-h", "--help"} & set(options.words):
         print(_USAGE)
         return 0
@@ -57,6 +58,7 @@ def main(options: Namespace) -> int:
 
 
 def _look_at_first_batch(bench: Bench, trainer: Trainer) -> dict[str, Result]:
+    """Runs the checks that take no step. The initial loss comes first, since probing alters the weights."""
     batch = next(trainer.stream)
     results = {"initial-loss": check_initial_loss(trainer, batch)}
     with ready_to_probe(trainer):
@@ -70,7 +72,7 @@ def _look_at_first_batch(bench: Bench, trainer: Trainer) -> dict[str, Result]:
 
 
 def _shown(results: dict[str, Result]) -> dict[str, Result]:
-    """The findings come last, together."""
+    """Prints the results that are not findings, and returns them all. The findings are printed last, together."""
     for name, result in results.items():
         if result.verdict != "found":
             print(redacted(f"{result.verdict:<16}{name}: {result.text}"), flush=True)
@@ -79,7 +81,7 @@ def _shown(results: dict[str, Result]) -> dict[str, Result]:
 
 def _paragraph(text: str) -> str:
     lines = (
-        textwrap.fill(one, 98, break_long_words=False, break_on_hyphens=False) for one in text.split("\n")
+        textwrap.fill(line, 98, break_long_words=False, break_on_hyphens=False) for line in text.split("\n")
     )
     return textwrap.indent("\n".join(lines), "  ")
 
@@ -103,5 +105,7 @@ def _compose(words: list[str]) -> Config:
     fill_in(config, None, invocation.overridden)
     config["parallel"] = {"_target_": "steadytrain.engine.Parallel"}
     config["trainer"]["compile"] = False  # which would take longer than all else, and hide the modules
-    config["policy"] = {name: one for name, one in (config.get("policy") or {}).items() if name != "progress"}
+    config["policy"] = {
+        name: node for name, node in (config.get("policy") or {}).items() if name != "progress"
+    }
     return config

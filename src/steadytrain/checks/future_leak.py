@@ -21,6 +21,7 @@ _SHORTEST = 3
 
 
 def check_future_leak(trainer: Trainer, batch: Batch) -> Result:
+    """Checks that outputs stay the same when later tokens change, in eval mode and then in training mode."""
     with modes.evaluating(trainer.model):
         result = _probe(trainer, batch, "The")
     if result.verdict != "ok":
@@ -32,7 +33,11 @@ def check_future_leak(trainer: Trainer, batch: Batch) -> Result:
 
 
 def _probe(trainer: Trainer, batch: Batch, opening: str) -> Result:
-    """Our tasks give a loss for each position. Of another, the model's own arguments are altered, and its results read."""
+    """Alters the tokens after a few positions, and sees whether the outputs up to there move.
+
+    Our own tasks give a loss for each position. With another task, the model's arguments are altered, and its
+    results are read.
+    """
     task, plain = trainer.task, run_pass(trainer, batch)
     field = {Language.step: "input", Translation.step: "target"}.get(type(task).step)
     sequence = batch.data[field] if field else _predicted_sequence(trainer, batch, plain)
@@ -48,8 +53,8 @@ def _probe(trainer: Trainer, batch: Batch, opening: str) -> Result:
             )
         return run_pass(trainer, batch, part, partial(map_tensors, partial(_altered_if, sequence, cut)))
 
-    def outputs(one: Pass) -> list[Tensor]:
-        return [one.output.arrays["loss"]] if field else one.calls[0][1][:1]
+    def outputs(forward_pass: Pass) -> list[Tensor]:
+        return [forward_pass.output.arrays["loss"]] if field else forward_pass.calls[0][1][:1]
 
     verdicts = []
     for cut in dict.fromkeys((0, (length - 1) // 2, length - 2)):
@@ -74,9 +79,9 @@ def _probe(trainer: Trainer, batch: Batch, opening: str) -> Result:
 
 
 def _predicted_sequence(trainer: Trainer, batch: Batch, plain: Pass) -> Tensor | None:
-    """The model's (batch, time, ...) argument whose next values the batch holds too."""
+    """Returns the model's (batch, time, ...) argument whose next values the batch also holds, as targets."""
     model = trainer.model
-    given = [one for one in tensors_in(plain.calls[0][0]) if one.ndim >= 2] if plain.calls else []
+    given = [tensor for tensor in tensors_in(plain.calls[0][0]) if tensor.ndim >= 2] if plain.calls else []
     if given and is_from_transformers(model) and re.search("CausalLM|LMHead", type(model).__name__):
         return given[0]
     for sequence in given:
@@ -84,13 +89,13 @@ def _predicted_sequence(trainer: Trainer, batch: Batch, plain: Pass) -> Tensor |
         for other in tensors_in(batch.data):
             shifted = [other[:, :-1], other[:, 1:-1]] if other.ndim >= 2 else []
             is_varied = not torch.equal(following, sequence[:, :-1].cpu())
-            if is_varied and any(_agree(one, following) for one in shifted):
+            if is_varied and any(_agree(targets, following) for targets in shifted):
                 return sequence
     return None
 
 
 def _agree(targets: Tensor, following: Tensor) -> bool:
-    """But for padding, whose targets are marked with a negative number."""
+    """Returns whether nearly all targets equal the following inputs. Negative targets are padding, and skipped."""
     if targets.shape != following.shape:
         return False
     counted = targets >= (-math.inf if targets.is_floating_point() else 0)
@@ -98,7 +103,7 @@ def _agree(targets: Tensor, following: Tensor) -> bool:
 
 
 def _other_after(cut: int, sequence: Tensor) -> Tensor:
-    """The values are the batch's own, so they are valid."""
+    """Returns the sequence with other values after position `cut`. They come from the batch, so they are valid."""
     altered, values = sequence.clone(), sequence.flatten(0, 1)
     drawn = torch.randperm(len(values), generator=torch.Generator().manual_seed(cut))
     altered[:, cut + 1 :] = values[drawn].view_as(altered)[:, cut + 1 :]

@@ -14,7 +14,7 @@ from steadytrain.tasks import Language, Translation
 
 
 class _Guess(NamedTuple):
-    """A loss over classes, as a mean."""
+    """The mean value of a classification loss, and its number of classes."""
 
     loss: float
     classes: int
@@ -38,7 +38,10 @@ class _Guesses(TorchFunctionMode):
 
 
 def check_initial_loss(trainer: Trainer, batch: Batch) -> Result:
-    """In training mode, as the first step is: a batch norm has no statistics yet."""
+    """Compares the first batch's cross-entropy with that of a uniform guess.
+
+    The model must be in training mode, as in the first step, since a batch norm has no statistics yet.
+    """
     task = trainer.task
     with trainer.evaluator.isolated(), torch.enable_grad(), _Guesses() as guesses:
         output = trainer.evaluator.forward(batch)

@@ -18,6 +18,7 @@ _ADAM = {"_target_": "torch.optim.Adam", "lr": 1e-3}
 
 
 def check_overfit(bench: Bench) -> Result:
+    """Trains on one batch. If the loss does not fall, tries plain Adam, to tell a bad optimizer from a bad model."""
     config = bench.config
     if entries(config, "optimizers") and config["update"]["_target_"].endswith("Alternating"):
         return inapplicable("several optimizers take turns, and their losses need not fall")
@@ -26,7 +27,7 @@ def check_overfit(bench: Bench) -> Result:
     is_scheduled = scheduler.get("warmup_steps") or not scheduler["_target_"].endswith("Constant")
     replaced: dict[str, Any] = {
         "scheduler": {"_target_": "steadytrain.optim.Constant", "warmup_steps": 5 if is_scheduled else 0},
-        "policy": {name: one for name, one in entries(config, "policy").items() if name == "freeze"},
+        "policy": {name: node for name, node in entries(config, "policy").items() if name == "freeze"},
         "checkpoint": {**config["checkpoint"], "metric": "train/loss", "mode": "min"},
         "trainer": bench.trainer_with(
             debug="overfit", max_steps=None, steps_per_epoch=_STEPS + 1, accumulate=1, validate_every=None
@@ -71,7 +72,7 @@ def _fall(first: float, later: float) -> float:
 
 
 def _falls(losses: list[float]) -> bool:
-    """Clearly; or slowly, but without coming to rest, as it does when only a bias learns."""
+    """Returns whether the loss falls clearly, or slowly but on and on. If only a bias learns, it comes to rest."""
     if len(losses) <= _RECENT or not math.isfinite(losses[-1]):
         return False
     quarter = max(1, len(losses) // 4)

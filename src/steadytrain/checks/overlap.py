@@ -34,7 +34,9 @@ class _Reading:
         stream = self._data.stream(self._split, 0, Shard())
         try:
             for batch in stream.one_pass():
-                columns = [one for one in tensors_in(batch.data) if one.shape[:1] == (len(batch.samples),)]
+                columns = [
+                    tensor for tensor in tensors_in(batch.data) if tensor.shape[:1] == (len(batch.samples),)
+                ]
                 if not columns:
                     return
                 yield from zip(batch.samples, zip(*columns, strict=True), strict=True)
@@ -46,6 +48,7 @@ class _Reading:
 
 
 def check_overlap(data: Data) -> Result:
+    """Looks for held-out samples with the same content as a training sample, for as long as time allows."""
     if not (splits := [split for split in data.splits if split != "train"]):
         return inapplicable("the data has no held-out split")
     readings = {split: _Reading(data, split, _HELD_OUT_SECONDS) for split in splits}
@@ -58,7 +61,7 @@ def check_overlap(data: Data) -> Result:
     for place, digest in train:
         for split, index in held_out.pop(digest, ()):
             shared[split][index] = place
-    if not (train.count and any(one.count for one in readings.values())):
+    if not (train.count and any(reading.count for reading in readings.values())):
         return inapplicable(f"there are no {data.plain_samples_are} to compare")
     unit = data.plain_samples_are
     among = "the training set" if train.is_whole else f"{train} of the training set"
@@ -74,7 +77,7 @@ def check_overlap(data: Data) -> Result:
             "Run check once with the augmentation off"
         )
     if not lines:
-        read = " or ".join(f"{one} in {split}" for split, one in readings.items())
+        read = " or ".join(f"{reading} in {split}" for split, reading in readings.items())
         return ok(f"none of {read} is among {train} training {unit}")
     return found(
         " ".join(lines),
@@ -83,6 +86,7 @@ def check_overlap(data: Data) -> Result:
 
 
 def _unlike_training(data: Data, splits: list[str]) -> list[str]:
+    """Returns the splits that are not augmented at random although the training set is."""
     if not (isinstance(data, Datasets) and data.draws_random_numbers("train")):
         return []
     return [split for split in splits if not data.draws_random_numbers(split)]

@@ -15,10 +15,10 @@ from steadytrain.engine import Trainer
 from steadytrain.tasks import Translation
 from steadytrain.tensors import cloned, tensors_in
 
-# Of a tensor, the part that must not move; None if it has another shape than the probe knows.
+# Returns the part of a tensor that must not move, or None for a shape that the check does not know.
 Part = Callable[[Tensor], Tensor | None]
 
-# A kept part moves if it does by this share of what the altered part does, and by more than rounding.
+# The kept part has moved if it changes by this share of the tensor's largest change, and by more than rounding.
 _SHARE, _ROUNDING = 1e-3, 1e-5
 
 UNREPEATABLE = "the same batch and seed give another loss each time"
@@ -35,7 +35,10 @@ class Pass:
 
 @contextmanager
 def ready_to_probe(trainer: Trainer) -> Iterator[None]:
-    """Weights that start at zero get noise, or a gated branch would show none of its faults."""
+    """Isolates the trainer for probing, and fills all-zero weights with noise, which stays there afterwards.
+
+    Without the noise, a branch behind a gate that starts at zero would show none of its faults.
+    """
     model, task = trainer.model, trainer.task
     if isinstance(task, Translation):
         task.scores = ()  # decoding is slow, and reads no target
@@ -49,14 +52,18 @@ def ready_to_probe(trainer: Trainer) -> Iterator[None]:
 def run_pass(
     trainer: Trainer, batch: Batch, part: Part | None = None, alter: Callable[[Any], Any] | None = None
 ) -> Pass:
-    """In float32. `alter` gets the arguments of the model's forward. With `part`, each module is watched."""
+    """Runs the task on a batch, without autocast and with a fixed seed, and returns what the model took and gave.
+
+    `alter` may replace the arguments of the model's forward. With `part`, that part of each module's input and
+    output is kept too.
+    """
     model, task = trainer.model, trainer.task
     calls: list[tuple[Any, list[Tensor]]] = []
     seen: list[tuple[str, Tensor]] = []
 
     def note(place: str, values: Any) -> None:
-        kept = (part(one) for one in _floats(values)) if part else ()
-        seen.extend((place, one.clone()) for one in kept if one is not None)
+        kept = (part(tensor) for tensor in _floats(values)) if part else ()
+        seen.extend((place, tensor.clone()) for tensor in kept if tensor is not None)
 
     def entering(name: str, module: nn.Module, arguments: Any) -> None:
         note(f"on the way into {name}, so in the code before it", arguments)
@@ -90,16 +97,20 @@ def run_pass(
 
 
 def repeats(trainer: Trainer, batch: Batch, earlier: Pass) -> bool:
-    """If not, the model has a state or a generator of its own, and nothing can be learnt from what moves."""
+    """Returns whether the batch gives the same loss again. If not, the model has a state or generator of its own."""
     return torch.equal(run_pass(trainer, batch).output.loss, earlier.output.loss)
 
 
 def _floats(values: Any) -> list[Tensor]:
-    return [one for one in tensors_in(values) if one.is_floating_point() and one.layout == torch.strided]
+    return [
+        tensor
+        for tensor in tensors_in(values)
+        if tensor.is_floating_point() and tensor.layout == torch.strided
+    ]
 
 
 def moves(before: Tensor, after: Tensor, part: Part) -> bool | None:
-    """None if the two cannot tell, as when nothing in them has moved."""
+    """Returns whether `part` of a tensor differs between two passes; None if they cannot tell, as when equal."""
     if before.shape != after.shape:
         return None
     change = (after - before).abs().nan_to_num(0, 0, 0)
@@ -109,7 +120,8 @@ def moves(before: Tensor, after: Tensor, part: Part) -> bool | None:
 
 
 def first_place(before: Pass, after: Pass) -> str:
-    for (place, one), (_, other) in zip(before.seen, after.seen, strict=False):
-        if one.shape == other.shape and (one - other).abs().max() > _ROUNDING * one.abs().max():
+    """Returns a sentence that names the first module in which two watched passes differ."""
+    for (place, old), (_, new) in zip(before.seen, after.seen, strict=False):
+        if old.shape == new.shape and (old - new).abs().max() > _ROUNDING * old.abs().max():
             return f"It first shows {place}."
     return "It shows in no module, so it is in the code around them."

@@ -31,7 +31,7 @@ class _Course(NamedTuple):
 
 
 def check_resume(bench: Bench) -> dict[str, Result]:
-    """Its steps also show which parameters get gradients."""
+    """Returns the results of `resume` and of `unused-parameters`, which watches the same steps."""
 
     def straight_through(trainer: Trainer) -> tuple[_Course, Result]:
         with GradientWatch(trainer) as watch:
@@ -91,7 +91,7 @@ def _compare(straight: _Course, resumed: _Course) -> Result:
 
 
 def global_values() -> dict[str, str]:
-    """Returns the digest of each, by path."""
+    """Returns a digest of each global and class attribute in the user's modules, by dotted path."""
     names = {str(source.module) for source in imported_sources().values()} & sys.modules.keys()
     modules = [sys.modules[name] for name in names if name.partition(".")[0] != steadytrain.__name__]
     return {path: digest(value) for module in modules for path, value in _values_in(module, module.__name__)}
