@@ -19,9 +19,12 @@ _SECTIONS = {"Policy values": ("policy/",), "Time and memory": ("time/", "speed/
 
 
 def add_charts(page: Page, entries: Sequence[Entry], curves: Iterable[Mapping[str, Curve]]) -> None:
-    """`curves` are each entry's. They are taken one run at a time, so that only thinned ones pile up."""
+    """Adds the controls, the table of runs and the charts, and sets the data that page.js draws.
+
+    `curves` has each entry's curves. They are taken one run at a time, so that only thinned ones pile up.
+    """
     settings = {
-        setting: number for number, setting in enumerate(dict.fromkeys(one.setting for one in entries))
+        setting: number for number, setting in enumerate(dict.fromkeys(entry.setting for entry in entries))
     }
     runs: list[dict[str, Any]] = [
         {
@@ -32,11 +35,13 @@ def add_charts(page: Page, entries: Sequence[Entry], curves: Iterable[Mapping[st
             "metric": entry.metric,
             "score": entry.score if _can_be_plotted(entry) else None,
             "scoredAt": entry.scored_at,
-            "curves": fitted(_shown_curves(entry, one), _CURVES_BYTES // len(entries)),
-            "clock": clock(one),
-            "marks": [{"step": step, "kind": kind, "text": text} for step, kind, text in _marks(entry, one)],
+            "curves": fitted(_shown_curves(entry, run_curves), _CURVES_BYTES // len(entries)),
+            "clock": clock(run_curves),
+            "marks": [
+                {"step": step, "kind": kind, "text": text} for step, kind, text in _marks(entry, run_curves)
+            ],
         }
-        for entry, one in zip(entries, curves, strict=True)
+        for entry, run_curves in zip(entries, curves, strict=True)
     ]
     keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
     page.controls(has_repeats=len(settings) < len(entries))
@@ -62,13 +67,14 @@ def _shown_curves(entry: Entry, curves: Mapping[str, Curve]) -> dict[str, Curve]
 
 
 def _is_shown(tag: str, tags: Mapping[str, Curve]) -> bool:
-    """Not those that repeat another."""
+    """Returns whether a tag is drawn. Those that only repeat another tag are not."""
     if tag.startswith(("memory/", "policy/")):
         return f"{tag}_step" not in tags
     return tag in ("time/step", "time/epoch") or not re.fullmatch(r"(time|best)/.*|[^/]*/bpc(_step)?", tag)
 
 
 def _marks(entry: Entry, curves: Mapping[str, Curve]) -> Iterator[tuple[int, str, str]]:
+    """Yields the step, kind and text of each event that is marked on a run's curves."""
     record, branch = entry.record, entry.record.branch
     for number, resume in enumerate(record.resumes):
         if branch and number == branch.inherited_resumes:
@@ -103,13 +109,13 @@ def _add_scores(page: Page, entries: Sequence[Entry], keys: Sequence[str]) -> No
     for metric in dict.fromkeys(entry.metric for entry in entries if _can_be_plotted(entry)):
         scored = [entry.settings for entry in entries if entry.metric == metric and _can_be_plotted(entry)]
         for key in keys:
-            if key not in REPEAT_KEYS and len({one[key] for one in scored if key in one}) > 1:
+            if key not in REPEAT_KEYS and len({settings[key] for settings in scored if key in settings}) > 1:
                 charts[f"Best {metric} against {key}"] = {"metric": metric, "key": key}
     page.charts("Scores", charts)
 
 
 def _add_curves(page: Page, tags: Sequence[str], entries: Sequence[Entry]) -> None:
-    """Several runs get a chart for each tag. One has related tags together, as train/loss and val/loss are."""
+    """Adds a chart for each tag. For a single run, related tags share one, as train/loss and val/loss do."""
     metrics = {entry.metric for entry in entries}
 
     def place(tag: str) -> tuple[bool, ...]:
@@ -125,6 +131,7 @@ def _add_curves(page: Page, tags: Sequence[str], entries: Sequence[Entry]) -> No
 
 
 def _family(tag: str) -> str:
+    """Returns the title of the chart that a tag shares with its related tags."""
     if re.match("train/lr(/|$)", tag):
         return "Learning rate"
     if re.fullmatch("train/([^/]+/)?grad_norm", tag):

@@ -1,4 +1,4 @@
-"""`steadytrain report`."""
+"""`steadytrain report` writes one HTML page of charts for any runs and sweeps."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
+    """Writes the page, and prints a summary. For a single sweep without --output, it also renews the leaderboard."""
     paths = list(dict.fromkeys(Path(os.path.abspath(RunFolder(path).path)) for path in options.runs))
     output = options.output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
     sweeps = [_sweep_at(path) for path in paths if RunFolder(path).holds_sweep()]
@@ -87,6 +88,7 @@ def _leaderboard(sweep: SweepFolder, trust: bool) -> Leaderboard:
 
 
 def _fill_for_one(page: Page, folder: RunFolder) -> str:
+    """Fills the page for a single run, and returns the summary to print."""
     curves = read_curves(folder)
     page.table(facts := facts_of(folder, curves))
     add_charts(page, list_entries([folder], {}), [curves])
@@ -95,6 +97,7 @@ def _fill_for_one(page: Page, folder: RunFolder) -> str:
 
 
 def _fill_for_many(page: Page, runs: list[RunFolder], sweeps: dict[Path, Leaderboard]) -> str:
+    """Fills the page for sweeps or several runs, and returns the summary to print."""
     are_names_distinct = len({path.name for path in sweeps}) == len(sweeps)
     boards = {path.name if are_names_distinct else str(path): board for path, board in sweeps.items()}
     summaries, is_alone = [], len(boards) == 1 and not runs
@@ -114,8 +117,9 @@ def _fill_for_many(page: Page, runs: list[RunFolder], sweeps: dict[Path, Leaderb
     add_charts(page, entries, (read_curves(entry.folder) for entry in entries))
     given = {run.path for run in runs}
     lines = [
-        f"{one.name}: {one.status}" + ("" if one.score is None else f", best {one.metric} {one.score:.5g}")
-        for one in entries
-        if one.folder.path in given
+        f"{entry.name}: {entry.status}"
+        + ("" if entry.score is None else f", best {entry.metric} {entry.score:.5g}")
+        for entry in entries
+        if entry.folder.path in given
     ]
     return "\n\n".join(filter(None, [*summaries, "\n".join(lines)]))

@@ -12,7 +12,7 @@ from steadytrain.loggers.metrics import read_metrics
 from steadytrain.runs import RunFolder
 
 _POINT_BYTES = 18  # a step and a value, in JSON
-_STRETCH_POINTS = 3  # its lowest, its highest and its mean
+_STRETCH_POINTS = 3  # a stretch of steps is thinned to its lowest, its highest and its mean
 _FEWEST_STRETCHES, _MOST_STRETCHES = 4, 4000
 _CLOCK_POINTS = 100
 
@@ -25,11 +25,10 @@ class Curve(NamedTuple):
 
 
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
-    """By tag."""
+    """Returns the curve of each tag in the run's metrics.jsonl."""
     folder.warn_of_losses()
-    tables: dict[tuple[str, ...], array[float]] = defaultdict(
-        lambda: array("d")
-    )  # of the lines with those keys
+    # Lines with the same keys share one flat array of their values.
+    tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
     for line in read_metrics(folder.metrics):
         del line["axis"], line["epoch"]
         tables[tuple(line)].extend(line.values())
@@ -39,22 +38,24 @@ def read_curves(folder: RunFolder) -> dict[str, Curve]:
         steps = columns.pop("step")
         for tag, values in columns.items():
             parts[tag].append(np.stack([steps, values]))
-    joined = {tag: np.hstack(each) for tag, each in parts.items()}
+    joined = {tag: np.hstack(pieces) for tag, pieces in parts.items()}
     return {tag: Curve(*both[:, both[0].argsort(kind="stable")]) for tag, both in joined.items()}
 
 
 def fitted(curves: Mapping[str, Curve], room: int) -> dict[str, dict[str, Any]]:
-    """As the page takes them, in about `room` bytes. Short curves stay whole, and the long ones share the rest."""
+    """Returns the curves for page.js, in about `room` bytes. Short ones stay whole, and long ones share the rest."""
 
     def size(stretches: int) -> int:
-        return _POINT_BYTES * sum(min(len(one.steps), _STRETCH_POINTS * stretches) for one in curves.values())
+        return _POINT_BYTES * sum(
+            min(len(curve.steps), _STRETCH_POINTS * stretches) for curve in curves.values()
+        )
 
     stretches = max(_FEWEST_STRETCHES, bisect_right(range(1, _MOST_STRETCHES + 1), room, key=size))
     return {tag: thinned(curve, stretches) for tag, curve in curves.items()}
 
 
 def thinned(curve: Curve, stretches: int) -> dict[str, Any]:
-    """The ends, and the lowest and highest point of each stretch, so that no spike is lost.
+    """Returns a curve's ends, and the lowest and highest point of each stretch of steps, so that no spike is lost.
 
     Smoothing those would give spikes too much weight, so each stretch's mean is kept for it. Steps with a value
     that is not finite are listed apart.
@@ -76,7 +77,10 @@ def thinned(curve: Curve, stretches: int) -> dict[str, Any]:
 
 
 def clock(curves: Mapping[str, Curve]) -> dict[str, Any] | None:
-    """Seconds of training and validation by step: measured up to the last epoch's end, and from the logged steps after it."""
+    """Returns the seconds of training and validation up to each step, or None if no times were logged.
+
+    They are measured up to the last epoch's end, and estimated from the logged steps after it.
+    """
     steps, seconds = np.zeros(1), np.zeros(1)
     if epochs := curves.get("time/epoch"):
         steps, seconds = np.append(steps, epochs.steps), np.append(seconds, epochs.values.cumsum())
@@ -92,7 +96,7 @@ def clock(curves: Mapping[str, Curve]) -> dict[str, Any] | None:
 
 
 def _evenly(count: int, most: int) -> np.ndarray:
-    """Indices, with the first and the last."""
+    """Returns at most `most` evenly spread indices below `count`, with the first and the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 

@@ -24,6 +24,7 @@ _MEDIA_BYTES, _MEDIA_PER_TAG = 8 * 10**6, 20
 
 
 def facts_of(folder: RunFolder, curves: Mapping[str, Curve]) -> list[tuple[str, str]]:
+    """Returns the rows of the table that opens a run's page: its status, scores and origin."""
     record = folder.record()
     status, best = status_of(folder, record), record.best
     reason = "it can be resumed" if status == "killed" else record.reason
@@ -41,16 +42,18 @@ def facts_of(folder: RunFolder, curves: Mapping[str, Curve]) -> list[tuple[str, 
 
 
 def _scores_by_weights(folder: RunFolder, record: RunRecord, curves: Mapping[str, Curve]) -> dict[str, str]:
-    """A line for the best weights, and one for the last that were validated. Test scores go with those that were tested."""
-    validated = {tag: one for tag, one in curves.items() if tag.startswith(("val/", "val_"))}
+    """Returns a line of scores each for the best, the tested and the last validated weights, where they differ."""
+    validated = {tag: curve for tag, curve in curves.items() if tag.startswith(("val/", "val_"))}
     best = record.best["step"] if record.best else None
-    last = max((int(one.steps[-1]) for one in validated.values()), default=record.step)
+    last = max((int(curve.steps[-1]) for curve in validated.values()), default=record.step)
     tested = record.tested_step
     test = {tag: value for tag, value in record.metrics.items() if tag.startswith("test/")}
     lines, named = {}, {"best": best, "last" if last == record.step else "last validated": last}
     for step in dict.fromkeys((best, tested, last)):
         scores = {
-            tag: one.values[one.steps == step][-1] for tag, one in validated.items() if step in one.steps
+            tag: curve.values[curve.steps == step][-1]
+            for tag, curve in validated.items()
+            if step in curve.steps
         }
         roles = " and ".join(name for name, at in named.items() if at == step) or "tested"
         lines[f"{roles.capitalize()} weights, of step {step}"] = ", ".join(
@@ -60,6 +63,7 @@ def _scores_by_weights(folder: RunFolder, record: RunRecord, curves: Mapping[str
 
 
 def add_details(page: Page, folder: RunFolder, curves: Mapping[str, Curve]) -> None:
+    """Adds the sections that follow the charts: time, images and text, resumes, incidents and config."""
     _add_time(page, curves)
     _add_media(page, folder)
     if resumes := folder.record().resumes:
@@ -80,7 +84,7 @@ def add_details(page: Page, folder: RunFolder, curves: Mapping[str, Curve]) -> N
 def _add_time(page: Page, curves: Mapping[str, Curve]) -> None:
     if "time/epoch" not in curves:
         return
-    total = {tag[5:]: one.values.sum() for tag, one in curves.items() if tag.startswith("time/")}
+    total = {tag[5:]: curve.values.sum() for tag, curve in curves.items() if tag.startswith("time/")}
     spent = {
         "Forward, backward and update": total["total_train_step"],
         "Waiting for batches": total["total_batch_iter"],
@@ -93,12 +97,14 @@ def _add_time(page: Page, curves: Mapping[str, Curve]) -> None:
 
 
 def _add_media(page: Page, folder: RunFolder) -> None:
-    """Evenly spread over the run, and the latest first if there is no room for all of those."""
+    """Adds logged images and text, evenly spread over the run. If they do not all fit, the earliest are left out."""
 
     def logged() -> Any:
         for record in read_records(folder.media):
             yield from (
-                (tag, record["step"], one) for tag, one in record["values"].items() if "edges" not in one
+                (tag, record["step"], value)
+                for tag, value in record["values"].items()
+                if "edges" not in value
             )
 
     counts, seen, chosen = Counter(tag for tag, _, _ in logged()), Counter[str](), defaultdict(list)
@@ -117,7 +123,7 @@ def _add_media(page: Page, folder: RunFolder) -> None:
 
 def _add_incident(page: Page, path: Path, report: dict[str, Any]) -> None:
     page.text(f"Step {report['step']}: {report['reason']}", "h3")
-    highest = ", ".join(f"{one['sample']} ({show(one['loss'])})" for one in report["highest_losses"])
+    highest = ", ".join(f"{entry['sample']} ({show(entry['loss'])})" for entry in report["highest_losses"])
     page.table(
         [
             ("Action", report["action"]),

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # Single runs can be reported without sweeps/.
 
 @dataclass
 class Entry:
-    """A row of the page's table."""
+    """One run on the page, and its row in the table of runs."""
 
     folder: RunFolder
     record: RunRecord
@@ -28,23 +28,26 @@ class Entry:
     status: str
     metric: str | None
     score: float | None
-    scored_at: int | None  # None if it has finished
+    scored_at: int | None  # the step up to which the score counts; None if the run has finished
     setting: Hashable = None  # shared with its repeats
     setting_name: str = ""
     settings: dict[str, str] = field(default_factory=dict)
 
 
 def status_of(folder: RunFolder, record: RunRecord) -> str:
+    """Returns the status to show. A run that is recorded as running, but that no process holds, was "killed"."""
     status = record.status or "not started"
     return "killed" if status == "running" and not folder.lock.is_held() else status
 
 
 def list_entries(runs: Sequence[RunFolder], boards: Mapping[str, Leaderboard]) -> list[Entry]:
-    """The runs, and then the sweeps' jobs, best first. `boards` are by name."""
+    """Returns an entry for each run, and then for each sweep's jobs, best first. `boards` has the sweeps by name."""
     is_one_sweep = len(boards) == 1 and not runs
-    jobs = [entry for name, one in boards.items() for entry in _of_sweep(one, "" if is_one_sweep else name)]
+    jobs = [
+        entry for name, board in boards.items() for entry in _of_sweep(board, "" if is_one_sweep else name)
+    ]
     if is_one_sweep:
-        return jobs  # whose overrides say more than their configs: one `optimizer=sgd` is many keys
+        return jobs  # Their overrides say more than their configs, where one `optimizer=sgd` is many keys.
     names, swept = Counter(run.path.name for run in runs), {entry.folder.path for entry in jobs}
     loose = [
         _of_run(run, run.path.name if names[run.path.name] == 1 else str(run.path))
@@ -105,7 +108,7 @@ def _settings(entry: Entry) -> dict[str, str]:
 
 
 def _find_repeats(entries: Sequence[Entry]) -> None:
-    """A second run with the very same config is no repeat, and is drawn apart."""
+    """Gives repeats the same `setting`. A second run with the very same config is no repeat, and is drawn apart."""
     seen: Counter[Hashable] = Counter()
     for entry in entries:
         seen[config := frozenset(entry.settings.items())] += 1

@@ -31,10 +31,11 @@ class Page:
         self.text(title, "h1")
 
     def text(self, text: str, tag: str = "p") -> None:
+        """Adds text in an HTML element, by default a paragraph."""
         self._parts.append(f"<{tag}>{escape(text)}</{tag}>")
 
     def table(self, rows: Iterable[Sequence[Any]], header: Sequence[str] = (), kind: str = "plain") -> None:
-        """One with a header can be sorted. That of the kind "runs" has a row for each run of `data`, in order."""
+        """Adds a table, sortable if it has a header. The kind "runs" has a row for each run of `data`, in order."""
 
         def row(cells: Sequence[Any], tag: str) -> str:
             return "<tr>" + "".join(f"<{tag}>{escape(show(cell))}</{tag}>" for cell in cells) + "</tr>"
@@ -44,23 +45,27 @@ class Page:
         self._parts.append(f'<div class="table {kind}"><table>{head}<tbody>{body}</tbody></table></div>')
 
     def details(self, summary: str, text: str) -> None:
+        """Adds a block of text that is folded away under its summary."""
         self._parts.append(
             f"<details><summary>{escape(summary)}</summary><pre>{escape(text)}</pre></details>"
         )
 
     def image(self, png: bytes, description: str) -> None:
+        """Adds a PNG image, embedded in the page."""
         self._parts.append(_image(base64.b64encode(png).decode(), description))
 
     def frames(self, title: str, frames: Sequence[tuple[int, Mapping[str, str]]]) -> None:
-        """Images or texts by step, as media.jsonl has them. A slider chooses one."""
+        """Adds logged images or texts, given by step as media.jsonl has them, with a slider that chooses one."""
         last = len(frames) - 1
         slider = f'<input type="range" aria-label="step" max="{last}" value="{last}" autocomplete="off">'
         self._parts.append(
             f'<figure class="frames"><figcaption>{escape(title)} {slider if last else ""}</figcaption>'
         )
-        for index, (step, one) in enumerate(frames):
+        for index, (step, frame) in enumerate(frames):
             shown = (
-                _image(str(one["png"]), title) if "png" in one else f"<pre>{escape(str(one['text']))}</pre>"
+                _image(str(frame["png"]), title)
+                if "png" in frame
+                else f"<pre>{escape(str(frame['text']))}</pre>"
             )
             self._parts.append(
                 f"<div{'' if index == last else ' hidden'}><p>step {int(step)}</p>{shown}</div>"
@@ -68,10 +73,11 @@ class Page:
         self._parts.append("</figure>")
 
     def controls(self, has_repeats: bool) -> None:
+        """Adds the controls that all charts share. The switch for repeats shows only if there are any."""
         self._parts.append(_CONTROLS.format(hidden="" if has_repeats else " hidden"))
 
     def charts(self, heading: str, charts: Mapping[str, Any]) -> None:
-        """By title, what page.js is to draw."""
+        """Adds a section of charts, unless there are none. `charts` says, by title, what page.js is to draw."""
         if charts:
             self.text(heading, "h2")
             figures = (
@@ -81,11 +87,12 @@ class Page:
             self._parts += ['<div class="charts">', *figures, "</div>"]
 
     def html(self) -> str:
+        """Returns the whole page, with its styles, data and scripts inside it."""
         from plotly.offline import get_plotlyjs
 
         own = files(__package__)
         scripts = get_plotlyjs(), own.joinpath("page.js").read_text(encoding="utf-8")
-        digests = (base64.b64encode(hashlib.sha256(one.encode()).digest()).decode() for one in scripts)
+        digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
         # The browser runs these two scripts and no other, and fetches nothing.
         allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
         policy = f"default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src {allowed}"
@@ -105,7 +112,7 @@ class Page:
 
 
 def is_report(path: Path) -> bool:
-    """Whether a file begins as the page of every release does."""
+    """Returns whether a file begins as the report of every release does."""
     with path.open("rb") as file:
         return file.read(len(_FIRST_LINE) + 1) == f"{_FIRST_LINE}\n".encode()
 
