@@ -108,9 +108,9 @@ class Run:
 
     @cached_property
     def model(self) -> nn.Module:
-        """In eval mode, with the weights that validation scored: the averages, where there are any.
+        """The model in eval mode, with the weights that validation scored: the averages, where there are any.
 
-        A regression's predicts the target in its own units.
+        A regression's model predicts the target in its own units.
         """
         return in_own_units(self._loaded.saved.model, self._loaded.saved.task)
 
@@ -146,8 +146,8 @@ class Run:
             objects = saved.objects
             present, found = _state_of(model, task), Snapshot(objects)
             try:
-                for one in objects.values():
-                    take_back(one)
+                for content in objects.values():
+                    take_back(content)
                 # The state would not fit another class of task than the run's.
                 its_task = task if saved.has_its_task else None
                 load_for_scoring(model, its_task, objects, state, state["shared"]["model"])
@@ -158,22 +158,22 @@ class Run:
                 found.put_back()
 
     def history(self, tag: str) -> list[float]:
-        """Each value that was logged under the tag."""
+        """Returns each value that was logged under the tag, in order."""
         return [line[tag] for line in self._lines(tag)]
 
     def steps(self, tag: str) -> list[int]:
-        """The step of each value in `history`."""
+        """Returns the step of each value in `history`."""
         return [line["step"] for line in self._lines(tag)]
 
     def _lines(self, tag: str) -> list[dict[str, Any]]:
         lines = list(read_metrics(self._folder.metrics))
-        if tag not in (logged := {one for line in lines for one in tags_of(line)}):
+        if tag not in (logged := {name for line in lines for name in tags_of(line)}):
             raise UsageError(f"This run has not logged '{tag}'. {suggest(tag, logged)}")
         return [line for line in lines if tag in line]
 
 
 def _state_of(model: nn.Module, task: Task | None = None, spared: Iterable[Tensor] = ()) -> State:
-    """A copy on the host, as `load_for_scoring` takes it. `spared` tensors stand for themselves."""
+    """Returns a copy of the state on the host, as `load_for_scoring` takes it. `spared` tensors are not copied."""
     with modes.as_saved(model):
         shared = {"model": model.state_dict(), "buffers": Buffers(model).state_dict()}
         state = {"shared": shared, "ranks": [{"task": task.state_dict() if task else {}}]}
@@ -222,7 +222,7 @@ def fit(
             job.execute(script.build)
     run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
     if model is not None and step_folders(job.folder.checkpoints):
-        _ = run.model  # the caller holds this object, so it must not change later
+        _ = run.model  # This loads the weights now. The caller holds the object, so it must not change later.
     return run
 
 
@@ -240,7 +240,11 @@ def load(
     device: str = "auto",
     trust: bool = False,
 ) -> Run:
-    """`checkpoint` is "best", "last" or a step; by default the best, if there is one."""
+    """Opens a run. `checkpoint` is "best", "last" or a step; by default the best, if there is one.
+
+    Pass again the objects that `fit` was given, where they are needed. A `model` gets the checkpoint's weights at
+    once.
+    """
     objects = by_key(
         model=as_trained(model),
         train=train,
@@ -259,11 +263,14 @@ def load(
 
 
 def _arguments(overrides: Sequence[str], objects: live.Objects, config_dir: Path | str | None) -> Arguments:
-    if wrong := [one for one in overrides if not isinstance(one, str)]:
+    """Checks the overrides of `fit`, and adds those that the given objects imply."""
+    if wrong := [override for override in overrides if not isinstance(override, str)]:
         raise UsageError(
             f"Overrides are strings, as in 'seed=1', not {type(wrong[0]).__name__}. Pass objects by keyword."
         )
-    if joined := [one for one in overrides if re.fullmatch(r"[^\s'\"{\[]+(\s+[+~]?[\w.@]+=\S+)+", one)]:
+    if joined := [
+        override for override in overrides if re.fullmatch(r"[^\s'\"{\[]+(\s+[+~]?[\w.@]+=\S+)+", override)
+    ]:
         raise UsageError(
             f"Pass each override as a string of its own: {', '.join(map(repr, joined[0].split()))}."
         )
@@ -275,7 +282,7 @@ def _arguments(overrides: Sequence[str], objects: live.Objects, config_dir: Path
             "Sweeps and replays need the command line."
         )
     for key in keys:
-        if replaced := [one for one in objects if f"{key}.".startswith(f"{one}.")]:
+        if replaced := [given for given in objects if f"{key}.".startswith(f"{given}.")]:
             raise UsageError(
                 f"The override of {key} would have no effect, since {replaced[0]} is given as an object."
             )
@@ -313,7 +320,7 @@ def _lending(objects: live.Objects, config: Config, folder: RunFolder, script: M
         live.put(config, key, live.node_of(content, describe(key, content)))
     live_objects.note_trained(model)
     before = _state_of(model, spared=frozen_tensors(model))
-    trainable = {one: one.requires_grad for one in model.parameters()}
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         with noting_changes(objects):
             yield

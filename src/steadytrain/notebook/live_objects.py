@@ -1,4 +1,4 @@
-"""A run leaves a caller's model in eval mode. This tells that apart from the modes that its owner has chosen."""
+"""Checks and describes the objects that a caller passes to `fit` or `load`, and resets them between runs."""
 
 import dataclasses
 import hashlib
@@ -22,63 +22,29 @@ from steadytrain.state.loans import take_back
 from steadytrain.state.packing import copied
 from steadytrain.tensors import tensors_in
 
+# By model, the names of the parts that its owner keeps in eval mode.
 _FIRST_MODES: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 # By module, a token of the latest run that has had it in train mode.
 _TRAINED_IN: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
-
-
-def renew_modes(model: nn.Module) -> None:
-    """A run leaves the whole model in eval mode, which hides the parts that its owner had put in it."""
-    if model.training or model not in _FIRST_MODES:
-        resting = modes.left_in_eval(model)
-        _FIRST_MODES[model] = {name for name, one in model.named_modules() if one in resting}
-    modes.start_training(model, {one for name, one in model.named_modules() if name in _FIRST_MODES[model]})
-
-
-def refuse_modes_left_by_a_run(model: nn.Module) -> None:
-    """A part of an earlier run's model is in eval mode whether its owner wants that or not, so they must say."""
-    resting = modes.left_in_eval(model)
-    awake = {_TRAINED_IN.get(one) for one in model.modules() if one.training}
-    unclear = {
-        name: one
-        for name, one in model.named_modules(prefix="model")
-        if one in resting
-        and _TRAINED_IN.get(one) not in {None, *awake}
-        and any(p.requires_grad for p in one.parameters())
-    }
-    if unclear:
-        before = modes.in_eval(model)
-        model.train()  # which its class may have overridden, to say just that
-        names = [name for name, one in unclear.items() if one.training]
-        modes.set_modes(model, before)
-        if names:
-            raise UsageError(
-                f"{names[0]} is in eval mode, as an earlier run has left it. To train it with its dropout and batch "
-                "norm, call model.train() first. To keep it as it is, freeze it with requires_grad_(False)."
-            )
-
-
-def note_trained(model: nn.Module) -> None:
-    run = object()
-    _TRAINED_IN.update((one, run) for one in model.modules() if one.training)
-
-
-# By the id of each task, update or policy that has served in a run, and is still alive.
+# By id, the first state of each task, update or policy that has served in a run and is still alive.
 _FIRST_STATES: dict[int, State] = {}
 
 
+# Checking what was given
+
+
 def by_key(*, policies: Any = None, valid_sets: Any = None, **objects: Any) -> dict[str, Any]:
-    """From the keywords of `fit` and `load`."""
+    """Checks the objects given to `fit` or `load`, and returns them by their keys in the config, as in data.train."""
     if not isinstance(valid_sets, Mapping | None):
         raise UsageError("valid_sets must be a dict of datasets, by name.")
     datasets = {split: objects.pop(split, None) for split in ("train", "valid", "test", "held_out")}
-    datasets |= {f"valid_sets.{name}": one for name, one in (valid_sets or {}).items()}
-    objects |= {f"data.{key}": _dataset(key, one) for key, one in datasets.items()}
+    datasets |= {f"valid_sets.{name}": dataset for name, dataset in (valid_sets or {}).items()}
+    objects |= {f"data.{key}": _dataset(key, dataset) for key, dataset in datasets.items()}
     named = policies if isinstance(policies, Mapping) else _named(policies or ())
-    objects |= {f"policy.{name}": one for name, one in named.items()}
-    objects = {key: one for key, one in objects.items() if one is not None}
-    for key, one in objects.items():
-        _check_kind(key.partition(".")[0], one)
+    objects |= {f"policy.{name}": policy for name, policy in named.items()}
+    objects = {key: content for key, content in objects.items() if content is not None}
+    for key, content in objects.items():
+        _check_kind(key.partition(".")[0], content)
     return objects
 
 
@@ -91,6 +57,7 @@ def _check_kind(key: str, given: Any) -> None:
 
 
 def _dataset(key: str, given: Any) -> Any:
+    """Returns the dataset for what was given. Tensors or arrays that are columns become a `TensorDataset`."""
     if isinstance(given, DataLoader):
         raise UsageError(
             f"{key} is a DataLoader, whose order a resume could not restore. Pass its dataset, "
@@ -101,12 +68,12 @@ def _dataset(key: str, given: Any) -> Any:
     if (
         isinstance(given, tuple | list)
         and given
-        and all(isinstance(one, Tensor | np.ndarray) for one in given)
+        and all(isinstance(part, Tensor | np.ndarray) for part in given)
     ):
-        shapes = {one.shape for one in given}
+        shapes = {part.shape for part in given}
         if isinstance(given, list) and (len(shapes) == 1 or len({shape[:1] for shape in shapes}) > 1):
             return given  # samples, not columns
-        if len(lengths := {len(one) for one in given}) > 1:
+        if len(lengths := {len(part) for part in given}) > 1:
             raise UsageError(
                 f"{key}: the tensors must have one row for each sample, not {sorted(lengths)} rows."
             )
@@ -115,7 +82,7 @@ def _dataset(key: str, given: Any) -> Any:
 
 
 def _named(policies: Any) -> dict[str, Any]:
-    """By class, as conf/policy/ names ours: `EarlyStop` is policy.early_stop."""
+    """Names policies by their class, as conf/policy/ names ours: `EarlyStop` is policy.early_stop."""
     named: dict[str, Any] = {}
     for policy in policies if isinstance(policies, Iterable) else [policies]:
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(policy).__name__).lower()
@@ -125,11 +92,15 @@ def _named(policies: Any) -> dict[str, Any]:
     return named
 
 
+# Resetting objects between runs
+
+
 def renew(content: Any) -> None:
-    """Takes back what an earlier run taught it, which stayed in it for the caller to read."""
+    """Undoes what an earlier run changed in an object. Those changes had stayed in it for the caller to read."""
     if isinstance(content, nn.Module):
         renew_modes(content)
-    if not isinstance(content, nn.Module) or isinstance(content, Task):  # a model's go with its weights
+    # A model's changes belong to its weights, and are taken back only when those are replaced.
+    if not isinstance(content, nn.Module) or isinstance(content, Task):
         take_back(content)
     if not isinstance(content, Task | Update | Policy):
         return
@@ -140,13 +111,60 @@ def renew(content: Any) -> None:
         weakref.finalize(content, _FIRST_STATES.pop, id(content))
 
 
+def renew_modes(model: nn.Module) -> None:
+    """Puts the model in training mode, except for the parts that its owner had put in eval mode.
+
+    A run leaves the whole model in eval mode, which hides those parts, so they are remembered from before.
+    """
+    if model.training or model not in _FIRST_MODES:
+        resting = modes.left_in_eval(model)
+        _FIRST_MODES[model] = {name for name, module in model.named_modules() if module in resting}
+    modes.start_training(
+        model, {module for name, module in model.named_modules() if name in _FIRST_MODES[model]}
+    )
+
+
+def refuse_modes_left_by_a_run(model: nn.Module) -> None:
+    """Raises if an earlier run has left a trainable part in eval mode, which its owner may or may not want."""
+    resting = modes.left_in_eval(model)
+    awake = {_TRAINED_IN.get(module) for module in model.modules() if module.training}
+    unclear = {
+        name: module
+        for name, module in model.named_modules(prefix="model")
+        if module in resting
+        and _TRAINED_IN.get(module) not in {None, *awake}
+        and any(p.requires_grad for p in module.parameters())
+    }
+    if unclear:
+        before = modes.in_eval(model)
+        model.train()  # which its class may have overridden, to say just that
+        names = [name for name, module in unclear.items() if module.training]
+        modes.set_modes(model, before)
+        if names:
+            raise UsageError(
+                f"{names[0]} is in eval mode, as an earlier run has left it. To train it with its dropout and batch "
+                "norm, call model.train() first. To keep it as it is, freeze it with requires_grad_(False)."
+            )
+
+
+def note_trained(model: nn.Module) -> None:
+    """Remembers which modules this run has in training mode, for `refuse_modes_left_by_a_run`."""
+    run = object()
+    _TRAINED_IN.update((module, run) for module in model.modules() if module.training)
+
+
+# Describing objects in the config
+
+
 def describe(key: str, content: Any) -> Config:
-    """What must stay the same for a run to go on."""
+    """Returns the config's description of an object: what must stay the same about it for a run to resume."""
     description: Config = {MARK: type(content).__qualname__}
     if key == "model":
         description["layers"] = hashlib.sha256(repr(_layers(content)).encode()).hexdigest()[:16]
     elif dataclasses.is_dataclass(content) and not key.startswith("data."):
-        values = {one.name: getattr(content, one.name) for one in dataclasses.fields(content) if one.init}
+        values = {
+            field.name: getattr(content, field.name) for field in dataclasses.fields(content) if field.init
+        }
         description |= {
             name: value for name, value in values.items() if type(value) in (bool, int, float, str)
         }
@@ -163,16 +181,20 @@ def describe(key: str, content: Any) -> Config:
 
 
 def _layers(model: nn.Module) -> list[Any]:
-    """With the settings of torch's own modules; another's text may show what changes in training."""
+    """Lists the modules and parameter shapes. Only torch's modules give settings; others' may change in training."""
     modules = [
-        (name, type(one).__name__, one.extra_repr() if type(one).__module__.startswith("torch.nn") else "")
-        for name, one in model.named_modules()
+        (
+            name,
+            type(module).__name__,
+            module.extra_repr() if type(module).__module__.startswith("torch.nn") else "",
+        )
+        for name, module in model.named_modules()
     ]
-    return [*modules, *((name, tuple(one.shape)) for name, one in model.named_parameters())]
+    return [*modules, *((name, tuple(parameter.shape)) for name, parameter in model.named_parameters())]
 
 
 def _tensors_of(dataset: Any) -> list[Tensor]:
-    """Those that can be seen without running the dataset's code."""
+    """Returns those of a dataset's tensors that can be seen without running its code."""
     if isinstance(dataset, Subset):
         return [torch.as_tensor(dataset.indices), *_tensors_of(dataset.dataset)]
     found = tensors_in(dataset.tensors if isinstance(dataset, TensorDataset) else dataset)

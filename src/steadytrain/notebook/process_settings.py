@@ -20,6 +20,10 @@ _TURN = threading.RLock()
 
 @contextmanager
 def borrowed_process() -> Iterator[None]:
+    """Gives a run the process, and afterwards restores the caller's generators, torch settings and logging.
+
+    It also hides secrets in the message of a `UsageError`.
+    """
     with _TURN, ExitStack() as undo:
         undo.enter_context(generators_preserved())
         undo.enter_context(torch.inference_mode(False))
@@ -34,12 +38,12 @@ def borrowed_process() -> Iterator[None]:
         try:
             yield
         except UsageError as error:
-            error.args = tuple(redacted(one) if isinstance(one, str) else one for one in error.args)
+            error.args = tuple(redacted(part) if isinstance(part, str) else part for part in error.args)
             raise
 
 
 def _borrow_logging(undo: ExitStack) -> None:
-    """train.log gets every line. The caller's handlers, or else ours, show only what the caller's levels allow."""
+    """Lets every line reach train.log, while the caller's handlers, or else ours, show what its levels allow."""
     package, root = logging.getLogger("steadytrain"), logging.getLogger()
     level = package.getEffectiveLevel() if package.hasHandlers() or package.level else logging.INFO
     if not package.hasHandlers():
