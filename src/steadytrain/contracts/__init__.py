@@ -1,4 +1,4 @@
-"""What the engine asks of users' code, and all that it knows of it. Import these names from here."""
+"""The interfaces between the engine and users' code: tasks, data, policies and more. Import these names from here."""
 
 from steadytrain.contracts.common import Scalars, State, Stateful
 from steadytrain.contracts.data import Baseline, Batch, BatchStream, Data, Shard

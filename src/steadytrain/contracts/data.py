@@ -1,4 +1,4 @@
-"""What the engine asks of data."""
+"""The contract for data. `Data` reads a source, and makes for each split a `BatchStream` that yields `Batch`es."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from steadytrain.contracts.common import State
 
 
 class Shard(NamedTuple):
-    """Which part of every batch this process takes."""
+    """Says which part of every batch this process takes: part `rank` of so many `processes`."""
 
     rank: int = 0
     processes: int = 1
@@ -19,26 +19,30 @@ class Shard(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """One batch, and what the engine must know about it."""
+    """This process's part of a batch, and what the engine must know about it."""
 
     data: Any  # what the task's `step` receives
-    samples: Sequence[int]  # the indices that an incident reports
+    samples: Sequence[int]  # the samples' indices, by which an incident names them
     last: bool = False  # ends a pass over the data
-    fresh: bool = False  # does not continue the batch before, so carried state is reset
-    lr_scale: float = 1.0
+    fresh: bool = False  # does not continue the batch before, so `Task.reset` is called first
+    lr_scale: float = 1.0  # multiplies the step's learning rate
     filler: bool = False  # stands in where this process has no sample; it counts for nothing
     short: bool = False  # has fewer samples than usual, though it may not be the last
 
 
 class Baseline(NamedTuple):
-    """What a trivial model scores, to show how much a run has learnt."""
+    """The scores of a trivial model, which show how much a run has learnt."""
 
     name: str  # such as "the commonest class"
     scores: dict[str, float]  # by the name of the task's metric, such as accuracy
 
 
 class BatchStream(ABC):
-    """Batches without end, pass after pass. Its state is the position of the next one."""
+    """An endless iterator over a split's batches, pass after pass. Each pass ends with a batch marked `last`.
+
+    The state is the position of the next batch. A resume is exact only if loading a state brings back the very
+    batches that followed it.
+    """
 
     @abstractmethod
     def __next__(self) -> Batch: ...
@@ -50,17 +54,18 @@ class BatchStream(ABC):
     def load_state_dict(self, state: State) -> None: ...
 
     def position(self) -> State:
-        """Returns a state that further batches leave as it is. This is asked at every step, so it must be quick."""
+        """Returns a state that further batches do not change. It is called at every step, so it must be quick."""
         return copy.deepcopy(self.state_dict())
 
     def length(self, pass_index: int) -> int | None:
-        """The number of batches in a pass, if it is known."""
+        """Returns the number of batches in that pass (the first is 0), or None if it is not known beforehand."""
         return None
 
     def close(self) -> None:
-        """Ends worker processes."""
+        """Ends the stream's worker processes, if it has any."""
 
     def one_pass(self) -> Iterator[Batch]:
+        """Yields the batches from the present position to the end of the pass."""
         while True:
             batch = next(self)
             yield batch
@@ -69,33 +74,41 @@ class BatchStream(ABC):
 
 
 class Data(ABC):
-    """Constructors only store settings; `prepare` reads the source."""
+    """A source of samples, divided into splits. A subclass must define `stream`; the other methods are optional.
+
+    The constructor only stores settings. A run then calls `prepare` to read the source, while the tools that use a
+    saved run, such as `predict`, call `restore`.
+    """
 
     domain: str | None = None  # data, task and model must agree on it, where they state one
     splits: Sequence[str] = ("train", "valid")  # also "test", and "valid_NAME" for a further validation set
-    plain_samples_are = "samples"  # what `check` calls them
-    reads_subfolders = True  # of a folder that its settings name. If so, a run may not lie in one.
+    plain_samples_are = "samples"  # the word that `check` uses for what `plain_samples` yields
+    reads_subfolders = True  # of any folder that the settings name; if so, no run may be written there
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
-        """Reads the source, with the vocabulary that `save` wrote to a folder if one is given."""
+        """Reads the source. Given a folder that `save` wrote, it uses the vocabulary there instead of making one."""
 
     @abstractmethod
-    def stream(self, split: str, seed: int, shard: Shard) -> BatchStream: ...
+    def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
+        """Returns a new stream of this process's part of a split. The same arguments must give the same batches."""
 
     def facts(self) -> dict[str, Any]:
-        """Values, such as `vocab_size`, for models and tasks whose constructors name them."""
+        """Returns values, such as `vocab_size`, to pass to each model or task whose constructor names them."""
         return {}
 
     def usual_epochs(self) -> int:
-        """Returns the length of a run with `trainer.max_epochs=auto`."""
+        """Returns the number of epochs for `trainer.max_epochs=auto`."""
         return 10
 
     def baseline(self, split: str) -> Baseline | None:
-        """Returns what to print beside the run's score on a held-out split."""
+        """Returns a trivial model's scores on a held-out split, if there are any, to print beside the run's."""
         return None
 
     def plain_samples(self, split: str) -> Iterable[tuple[Any, Any]] | None:
-        """Each one's index or name, and content, without augmentation or padding, for `check`. None leaves it to the batches."""
+        """Returns each sample's index or name and its content, without augmentation or padding.
+
+        `check` compares these to find samples that splits share. With None, it compares what the batches hold.
+        """
         return None
 
     def datasets(self) -> dict[str, Any]:
@@ -103,16 +116,16 @@ class Data(ABC):
         return {}
 
     def checksums(self) -> dict[str, str]:
-        """A run resumes only while these stay the same."""
+        """Returns checksums of the source, by name. A run resumes only while they stay the same."""
         return {}
 
     def save(self, folder: Path) -> None:
-        """Writes into the run what the tools need in order to work without the source."""
+        """Writes to a folder of the run what `restore` needs to work without the source, such as a vocabulary."""
 
     def restore(self, folder: Path) -> None:
-        """The tools call this instead of `prepare`. Afterwards `facts` must work."""
+        """Reads what `save` wrote. The tools call this instead of `prepare`, and `facts` must work afterwards."""
         self.prepare(folder)
 
     def is_restored(self, split: str) -> bool:
-        """Whether `restore` was enough to stream this split."""
+        """Returns whether `restore` is enough to stream this split. If not, the tools also call `prepare`."""
         return True

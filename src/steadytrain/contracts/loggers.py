@@ -1,4 +1,4 @@
-"""Where a run's values go, besides its own folder."""
+"""The contract for loggers, which send a run's values to places besides its own folder."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ from steadytrain.contracts.media import Values
 
 
 class Line(NamedTuple):
-    """What was logged at one moment."""
+    """The values that were logged at one moment."""
 
     axis: str  # "step" or "epoch"
     step: int
@@ -23,20 +23,20 @@ class LoggedRun(NamedTuple):
     id: str  # the same after every resume
     folder: Path
     settings: Mapping[str, Any]  # the saved config, by dotted key and without secrets
-    lines: Callable[[], Iterator[Line]]  # all that stand so far, for a logger that has to catch up
+    lines: Callable[[], Iterator[Line]]  # reads the run's lines so far, for a logger that has to catch up
 
 
 class Logger:
     """Follows a run, in its main process. An error in any of these methods gives a warning, and training goes on."""
 
     def open(self, run: LoggedRun) -> None:
-        """At each start of the run, and some time after an error."""
+        """Begins to follow the run. It is called at each start of the run, and again some time after an error."""
 
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
-        pass
+        """Logs a line of values by tag. `axis`, "step" or "epoch", says which index to plot them against."""
 
     def rewind(self, step: int) -> None:
-        """After a resume or a rollback: what was written for later steps no longer stands."""
+        """Withdraws what was written for later steps. It is called after a resume or a rollback."""
 
     def close(self, status: str, metrics: Scalars) -> None:
-        """`metrics` are the latest validation's, and the test's."""
+        """Ends the log with the run's status, and the metrics of the latest validation and of the test."""

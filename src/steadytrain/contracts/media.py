@@ -1,4 +1,4 @@
-"""What can be logged besides numbers. Each goes wherever a scalar goes."""
+"""Images, text and histograms, which can be logged wherever a scalar can."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """A tensor or an array, of floats from 0 to 1 or of bytes, or a Pillow image. A batch becomes a grid."""
+    """An image to log: a Pillow image, or a tensor or array of bytes or floats in [0, 1]. A batch becomes a grid."""
 
     # (height, width), with channels before or after; a logger gets (height, width, channels) bytes
     pixels: Any
@@ -15,14 +15,14 @@ class Image:
 
 @dataclass(frozen=True)
 class Text:
-    """It is shown as it is, never as markup."""
+    """A text to log. It is shown verbatim, never as markup."""
 
     text: str
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """Of any tensor, array or list of numbers. With `edges`, as a logger gets it, `values` are the bins' counts."""
+    """A histogram of any tensor, array or list of numbers. With `edges`, as loggers get it, `values` are counts."""
 
     values: Any
     edges: Any = None

@@ -1,4 +1,4 @@
-"""Which way is better for a metric, and whether it is still improving."""
+"""Tells whether a metric is better lower or higher, and whether it is still improving."""
 
 import math
 import re
@@ -11,32 +11,38 @@ _USUAL_MODES: dict[str, Mode] = {"loss": "min", "ppl": "min", "bpc": "min", "acc
 
 
 def is_step_tag(tag: str) -> bool:
-    """Whether it comes from `trainer.validate_every`, as val/loss_step does."""
+    """Returns whether a tag comes from a validation that `trainer.validate_every` asks for, as val/loss_step does."""
     return re.match(r"val[^/]*/[^/]*_step(/|$)", tag) is not None
 
 
 def known_mode(tag: str, declared: Mapping[str, Mode] | None = None) -> Mode | None:
-    """Which way is better for a tag of training or a held-out split, by what the task has declared or by its name."""
+    """Returns "min" or "max" for a split's tag, from what the task has declared or from its name; or else None."""
     match = re.fullmatch(r"(?:train|test|val|val_[\w-]+)/(.+?)(?:_step(/.*)?)?", tag)
     name, modes = match[1] + (match[2] or "") if match else "", {**_USUAL_MODES, **(declared or {})}
-    # After the whole name: a part of the loss, as in loss/kl; and another optimizer's, as in critic/loss.
+    # Failing the whole name, it may be a part of the loss (loss/kl), or another optimizer's metric (critic/loss).
     return modes.get(name) or ("min" if name.startswith("loss/") else modes.get(name.partition("/")[2]))
 
 
 def mode_for(tag: str, mode: Mode | None) -> Mode:
-    """A run refuses a metric whose direction is unknown at start-up, so the last resort serves only other callers."""
+    """Returns `mode`, or else the tag's known mode, or else "min".
+
+    A run never comes to that last resort, since it refuses a metric of unknown direction at start-up.
+    """
     return mode or known_mode(tag) or "min"
 
 
 class Ranks:
-    """Compares the values of one metric. Where `mode` is None, the run fills it in from what the task declares."""
+    """A base for classes that rank by a metric. If `mode` is None, the run takes it from what the task declares."""
 
     metric: str
     mode: Mode | None
 
 
 class Improvement:
-    """A loss counts when it is under max(b - atol, b - rtol * |b|), b being the last that counted."""
+    """Tracks whether a metric is still improving, for early stopping and for the plateau scheduler.
+
+    A loss is an improvement when it is under max(b - atol, b - rtol * |b|), where b was the last improvement.
+    """
 
     def __init__(self, rtol: float = 0.0, atol: float = 0.0) -> None:
         self._rtol, self._atol = rtol, atol
@@ -45,9 +51,9 @@ class Improvement:
         self._waited = 0
 
     def stalls(self, metric: str, mode: Mode | None, metrics: Scalars, patience: int) -> bool:
-        """True once more than `patience` values in a row have not counted; the wait then starts again.
+        """Returns True once more than `patience` values in a row have not improved. The wait then starts again.
 
-        A metric is on the step axis or on the epoch axis, and the other's lines do not count.
+        Lines without the metric do not count, since it is logged either on the step axis or on the epoch axis.
         """
         if metric not in metrics:
             return False
@@ -62,6 +68,7 @@ class Improvement:
         return self._waited == 0
 
     def forget(self) -> None:
+        """Forgets the best value, and starts the wait again."""
         self._best, self._waited = math.inf, 0
 
     def _margin(self) -> float:

@@ -1,4 +1,4 @@
-"""Schedulers, and the roles that an optimizer may fill."""
+"""The contract for schedulers, and two optional roles for optimizers: watching a metric, and averaging weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,22 +10,22 @@ from steadytrain.contracts.common import Scalars, State
 
 
 class Scheduler(ABC):
-    """The only writer of each group's `lr`."""
+    """A learning-rate schedule. It is the only lasting writer of each parameter group's `lr`."""
 
     interval: Literal["step", "epoch", "metric"]  # what moves it, apart from warm-up
     watches: str | None = None  # the tag that it reads
 
     def plan(self, total_steps: int | None) -> None:
-        """Called once, before the first step."""
+        """Receives the run's length in steps, or None if unknown. It is called once, before the first step."""
 
     def step_finished(self) -> None:
-        pass
+        """Moves the schedule on by a step. It is called after skipped steps too."""
 
     def step_validated(self, metrics: Scalars) -> None:
-        """After each validation that `trainer.validate_every` asks for."""
+        """Receives the metrics of each validation that `trainer.validate_every` asks for."""
 
     def epoch_finished(self, metrics: Scalars) -> None:
-        pass
+        """Moves the schedule on by an epoch, and receives that epoch's metrics by tag."""
 
     @abstractmethod
     def state_dict(self) -> State: ...
@@ -40,12 +40,13 @@ class Watcher(Protocol):
 
     watches: str
 
-    def epoch_finished(self, metrics: Scalars) -> Scalars: ...
+    def epoch_finished(self, metrics: Scalars) -> Scalars:
+        """Receives the metrics of an epoch's validation, and returns scalars to log with them."""
 
 
 @runtime_checkable
 class Averager(Protocol):
-    """An optimizer or a policy that averages weights. Evaluation borrows the averages."""
+    """An optimizer or a policy that averages weights. Evaluation scores the averages in place of the weights."""
 
     def averages(self) -> Mapping[Tensor, Tensor]:
-        """Each parameter's average; empty until averaging has begun."""
+        """Returns each parameter's average. The mapping is empty until averaging has begun."""

@@ -83,7 +83,7 @@ class ValidationStarted(NamedTuple):
 
 
 class Evaluating(NamedTuple):
-    """Sent at the end of each validation, even with no data for one. Gradients are off, and the seed is always the same."""
+    """Sent at the end of each validation, even with no data for one. Gradients are off, and the seed is fixed."""
 
     step: int
     epoch: int
@@ -101,12 +101,12 @@ class EpochFinished(NamedTuple):
     metrics: Scalars  # by tag: train/*, val/*, policy/*, speed/*
     timing: Scalars  # time/*
     lr: float
-    arrays: Mapping[str, Any]  # the validation's, if a policy has set `wants_arrays`
+    arrays: Mapping[str, Any]  # the validation's `Output.arrays`, if a policy has set `wants_arrays`
     recorder_bytes: int  # memory that the flight recorder holds
 
 
 class RunFinished(NamedTuple):
-    """Sent however the process leaves the loop."""
+    """Sent when the process leaves the loop for any reason, an error included."""
 
     step: int
     epoch: int
@@ -118,31 +118,31 @@ class RunFinished(NamedTuple):
 
 @dataclass(frozen=True)
 class SkipUpdate:
-    """From `gradients_ready`: drop this update."""
+    """Asks to drop the pending update. Return it from `gradients_ready`."""
 
 
 @dataclass(frozen=True)
 class Save:
-    """Write a checkpoint after this step."""
+    """Asks for a checkpoint after this step."""
 
 
 @dataclass(frozen=True)
 class Stop:
-    """Validate, save, test and end as `stopped`."""
+    """Asks the run to validate, save, test and end as `stopped`."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Pause:
-    """Save and end as `interrupted`, with exit code 75."""
+    """Asks the run to save and end as `interrupted`, with exit code 75."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Alarm:
-    """From `gradients_ready` or `step_finished`: record an incident, and take the recorder's action."""
+    """Asks the recorder to record an incident and act on it. Return it from `gradients_ready` or `step_finished`."""
 
     reason: str
 
@@ -153,7 +153,7 @@ Reply = Request | Values | Iterable[Request | Values] | None
 
 @dataclass(frozen=True)
 class Recording:
-    """What the flight recorder keeps and does. conf/policy/spike.yaml explains the fields."""
+    """The flight recorder's settings. conf/policy/spike.yaml explains the fields."""
 
     action: str
     capacity: int
@@ -177,41 +177,50 @@ def ignores_gradients(hook: Hook) -> Hook:
 
 
 class Policy:
-    """Observes events and answers with requests, scalars or media by tag, or a list of both."""
+    """A callback. Each hook may answer with a request, a dict of scalars or media by tag, or a list of those."""
 
     watches: str | None = None  # a tag that it reads; checked at start-up
     wants_arrays = False
     recording: Recording | None = None  # turns the flight recorder on
 
     def run_started(self, event: RunStarted) -> Reply:
+        """Called at every start of the process, resumes included."""
         return None
 
     def epoch_started(self, event: EpochStarted) -> Reply:
+        """Called before an epoch's first batch is fetched."""
         return None
 
     def step_started(self, event: StepStarted) -> Reply:
+        """Called once the step's batches are fetched, before its forward pass."""
         return None
 
     def gradients_ready(self, event: GradientsReady) -> Reply:
+        """Called before each update is clipped and applied, while `SkipUpdate` can still drop it."""
         return None
 
     def step_finished(self, event: StepFinished) -> Reply:
+        """Called after the step's update, whether that was made or dropped."""
         return None
 
     def step_validated(self, event: StepValidated) -> Reply:
+        """Called after each validation that `trainer.validate_every` asks for."""
         return None
 
     def validation_started(self, event: ValidationStarted) -> Reply:
+        """Called after an epoch's last step, before its validation."""
         return None
 
     def while_evaluating(self, event: Evaluating) -> Reply:
+        """Called at the end of each validation, while the model is in eval mode and holds the scored weights."""
         return None
 
     def epoch_finished(self, event: EpochFinished) -> Reply:
+        """Called after the epoch's validation, before its line is logged."""
         return None
 
     def run_finished(self, event: RunFinished) -> None:
-        pass
+        """Called when the process leaves the loop for any reason, an error included."""
 
     def state_dict(self) -> State:
         return {}
@@ -222,7 +231,7 @@ class Policy:
 
 @dataclass(kw_only=True)
 class ValuePolicy(Policy, ABC):
-    """Carries a value that the engine logs and writes to `target`."""
+    """A policy that schedules a value, which the engine logs and writes to `target`."""
 
     target: str | None = "optimizer.lr"  # None only logs the value
     initial: float | None = None  # the engine fills in the target's configured value
@@ -230,4 +239,4 @@ class ValuePolicy(Policy, ABC):
 
     @abstractmethod
     def value(self, initial: float, index: int) -> float:
-        """The value during an epoch (the first is 0) or a step (the first is 1)."""
+        """Returns the value during an epoch (the first is 0) or a step (the first is 1)."""

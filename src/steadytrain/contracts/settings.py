@@ -12,7 +12,7 @@ from steadytrain.errors import UsageError
 
 @dataclass(frozen=True)
 class Rule:
-    """A condition on a setting, and how an error puts it."""
+    """A condition on a setting, and the words in which an error states it."""
 
     holds: Callable[[Any], bool]
     description: str
@@ -25,15 +25,16 @@ NonNegative = Annotated[float, Rule(lambda value: 0 <= value < float("inf"), "at
 Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
 Mode = Literal["min", "max"]
 
-USUAL_HELD_OUT_SHARE = 0.2  # of tables and images, where `data.valid_fraction` is null
+USUAL_HELD_OUT_SHARE = 0.2  # for tables and images, where `data.valid_fraction` is null
 
 
 def is_number(value: Any) -> bool:
+    """Returns whether a value is a real number. A bool does not count."""
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def check_name(key: str, name: Any) -> None:
-    """An entry's name becomes part of tags and file names."""
+    """Refuses a name for an entry under `key` unless it can be part of tags and file names."""
     if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
         raise UsageError(f"{key}: the name {name!r} may have only letters, digits, _ and -.")
 
@@ -44,7 +45,7 @@ def as_tag_name(name: str) -> str:
 
 
 def import_function(path: str, key: str) -> Callable[..., Any]:
-    """The callable at a dotted path, which the setting `key` holds."""
+    """Imports the callable at a dotted path. An error names `key`, the setting that holds the path."""
     try:
         function = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:

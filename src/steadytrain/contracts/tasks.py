@@ -1,4 +1,8 @@
-"""How a model and a batch give a loss."""
+"""The contract for tasks. A `Task` runs the model on a batch, and returns a loss, a `Mean` or an `Output`.
+
+The engine adds up sums and counts over batches and processes, and divides once. That keeps a result independent of
+how the samples were batched, and is why it must know whether each value is a sum or a mean.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,9 +19,9 @@ from steadytrain.contracts.settings import Mode
 
 @dataclass(slots=True)
 class Mean:
-    """A mean, where a sum would otherwise be expected: as a loss, a part or a metric.
+    """Marks a loss, a part or a metric as a mean, where the engine would otherwise expect a sum.
 
-    It is taken at its word, so it may also depend on the rest of its batch, as a contrastive loss does.
+    The start-up check does not refuse a `Mean` that depends on the rest of its batch, as a contrastive loss does.
     """
 
     value: Tensor | float
@@ -26,46 +30,58 @@ class Mean:
 
 @dataclass(slots=True)
 class Output:
-    """A batch's result. Each value is a sum or a `Mean`, so that the engine can give that of all batches together."""
+    """A task's result for one batch. Each number is a sum or a `Mean`, so that the engine can combine batches."""
 
-    loss: Any  # reported; a `Mean`, one sum, or better one sum per sample, so that incidents can name samples
-    count: Any = None  # of a sum: the tokens or samples in it, or the sum of their weights; it may be 0
-    objective: Any = None  # optimised in place of `loss`, with the same count
+    # A `Mean`, one sum, or better one sum per sample, so that incidents can name samples.
+    loss: Any
+    # What a summed loss is divided by: its tokens or samples, or the sum of their weights. It may be 0.
+    count: Any = None
+    objective: Any = None  # optimised in place of `loss`, with the same count; `loss` is still reported
     parts: Mapping[str, Any] = field(default_factory=dict)  # named terms of the objective
-    metrics: Mapping[str, Any] = field(default_factory=dict)  # also media, or objects as in torchmetrics
-    arrays: Mapping[str, Any] = field(default_factory=dict)  # in evaluation, for `arrays` and `metrics`
-    metric_counts: Mapping[str, float | Tensor] = field(default_factory=dict)  # for sums over something else
+    # Further values to log: sums, `Mean`s, media, or objects such as those of torchmetrics.
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    # Evaluation joins these over a split, for `Task.summarise`, the config's `metrics`, and files of arrays.
+    arrays: Mapping[str, Any] = field(default_factory=dict)
+    # What a summed metric is divided by, where that is not `count`.
+    metric_counts: Mapping[str, float | Tensor] = field(default_factory=dict)
 
 
 class Task(ABC):
-    """How a model and a batch give a loss. Its state is what it carries from batch to batch."""
+    """Computes the loss of a model on a batch. A subclass must define `step`; the other methods are optional.
 
-    domain: str | None = None
-    counts_tokens = False  # adds ppl, bpc and speed/tokens_per_second
+    The task's state is what it carries from one batch to the next, such as a recurrent model's hidden state.
+    """
+
+    domain: str | None = None  # data, task and model must agree on it, where they state one
+    counts_tokens = False  # if the count is of tokens; adds ppl, bpc and speed/tokens_per_second
     wants_arrays: bool | tuple[str, ...] = False  # turns `summarise` on, with all arrays or with these
     metric_modes: ClassVar[Mapping[str, Mode]] = {}  # by name, as in {"f1": "max"}: which way is better
     untracked: ClassVar[tuple[str, ...]] = ("loss_forms",)  # attributes not to save; subclasses add their own
 
     @abstractmethod
     def step(self, model: Any, batch: Any) -> Output | Mean | Tensor:
-        """Returns the batch's loss, which is optimised as it is; or an `Output`, to log more."""
+        """Returns the batch's loss, which is optimised as it is; or an `Output`, to log more.
+
+        Both training and evaluation call this. The engine does the backward pass, and sets the model's mode.
+        """
 
     def reset(self) -> None:
-        """Forgets carried state."""
+        """Forgets the carried state, as before a `fresh` batch or an evaluation, and after a dropped step."""
 
     def describe(self, batch: Any) -> list[str]:
-        """One line of text per sample, for incidents."""
+        """Returns a line of text for each sample of a batch, which an incident shows beside the sample's index."""
         return []
 
     def summarise(self, split: str, samples: Sequence[int], arrays: Mapping[str, Any]) -> Values:
-        """Metrics of a whole split, from its joined `Output.arrays`."""
+        """Returns metrics of a whole split, such as F1, from its joined `Output.arrays`. It needs `wants_arrays`."""
         return {}
 
     def examples_to_log(self, model: Any, batch: Any, count: int) -> list[str]:
-        """What the model makes of the first samples of a validation batch. It is logged as val/samples."""
+        """Returns the model's text for the first `count` samples of a validation batch, to log as val/samples."""
         return []
 
     def to(self, device: torch.device) -> None:
+        """Moves the modules among the task's attributes to the device."""
         for value in vars(self).values():
             if isinstance(value, nn.Module):
                 value.to(device)

@@ -1,4 +1,4 @@
-"""A training method: what is done with one step's batches."""
+"""The contract for training methods. An `Update` decides which losses and optimizers a step's batches go to."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ from steadytrain.contracts.tasks import Mean, Output
 
 MAIN = "main"  # the name of `optimizer`, beside those in `optimizers`
 
-Loss = Callable[[Any, Any], Output | Mean | Tensor]  # of the model and a batch, as `Task.step` is
+Loss = Callable[[Any, Any], Output | Mean | Tensor]  # takes the model and a batch, as `Task.step` does
 
 
 class StepResult(NamedTuple):
-    """What one pass forward and backward gave, over a step's batches and all processes."""
+    """The result of one forward and backward pass, over a step's batches and all processes."""
 
     loss: float  # the mean, as it is reported
     objective: float  # the mean that was differentiated
@@ -28,6 +28,7 @@ class StepResult(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
+        """Whether both the loss and the gradient norm are finite."""
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
     @property
@@ -52,17 +53,17 @@ class Step(Protocol):
         """Sets `.grad` of these optimizers' parameters to the gradient of the mean loss; by default, the task's."""
 
     def apply(self, of: str | Sequence[str] = MAIN, closure: Callable[[], StepResult] | None = None) -> bool:
-        """Clips, and steps these optimizers. False if the update was dropped, as a non-finite one is."""
+        """Clips, and steps these optimizers. Returns False if the update was dropped, as a non-finite one is."""
 
     def parameters(self, of: str | Sequence[str] = MAIN) -> list[Tensor]:
-        """Those of these optimizers' parameters that are not frozen."""
+        """Returns the parameters of these optimizers that are not frozen."""
 
 
 class Update:
-    """Called once a step. This one trains every optimizer on the task's loss; subclasses do otherwise."""
+    """A training method, called once a step. This base class trains every optimizer on the task's loss."""
 
     def __call__(self, step: Step) -> Values | None:
-        """Scalars and media that it returns are logged as update/NAME_step."""
+        """Takes the step. Any scalars and media that it returns are logged as update/NAME_step."""
         step.gradients(of=step.optimizers)
         step.apply(step.optimizers)
         return None
