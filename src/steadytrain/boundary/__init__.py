@@ -1,1 +1,1 @@
-"""Where users' code is met. What it returns, saves or changes is brought to one form here."""
+"""Converts what users' code returns (losses, metrics, media and arrays) to the forms that the engine works with."""

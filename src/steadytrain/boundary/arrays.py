@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def flatten(tree: Any) -> dict[str, np.ndarray]:
-    """Nested dicts and lists as arrays named "outer/inner/0". A scalar becomes an array of one."""
+    """Returns nested dicts and lists as arrays named like "outer/inner/0". A scalar becomes an array of length 1."""
     flat: dict[str, np.ndarray] = {}
     for name, value in _leaves(tree, ()):
         if isinstance(value, torch.Tensor):
@@ -46,7 +46,7 @@ def _put(arrays: dict[str, np.ndarray], name: str, array: np.ndarray) -> None:
 
 
 def join(batches: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Along the first axis. Ragged arrays are padded with zeros, and `<name>/lengths` has each row's size."""
+    """Concatenates batches along axis 0. Ragged arrays are zero-padded, and `<name>/lengths` has each row's size."""
     joined: dict[str, np.ndarray] = {}
     for name in dict.fromkeys(name for batch in batches for name in batch):
         parts = [batch.get(name, np.empty(())) for batch in batches]
@@ -66,6 +66,7 @@ def join(batches: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes the arrays to a compressed .npz file, and logs their names and shapes."""
     # As np.savez_compressed does, but that cannot take an array named "file".
     with replacing(path) as temporary, ZipFile(temporary, "w", ZIP_DEFLATED) as archive:
         for name, array in arrays.items():

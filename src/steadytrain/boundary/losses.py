@@ -1,7 +1,7 @@
-"""Brings whatever a task or a loss returns to sums and their counts, which is all that the engine deals in.
+"""Converts whatever a task or a loss returns to sums and their counts, which is all that the engine works with.
 
-A `Mean` says what it is, and so does a sum with its count. A bare number does not. It is optimised as it is, and the
-start-up probe measures its form, which decides how it joins the numbers of other batches.
+A `Mean` says how it combines across batches, and so does a sum with its count. A bare number does not. It is
+optimised as it is, and the start-up probe measures its form (mean or sum), which decides how batches combine.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,24 +16,24 @@ from steadytrain.contracts import Mean, Output, Task
 from steadytrain.errors import UsageError
 from steadytrain.tensors import has_float64
 
-# A mean over what one of torch's losses inside it counts, a mean over the samples, or a sum.
+# What a bare number is: a mean over the items that a torch loss inside it counts, a mean over the samples, or a sum.
 Form = Literal["counted", "mean", "sum"]
 _OUR_TASKS = {f"steadytrain.tasks.{name}" for name in ("supervised", "language", "translation")}
 
 
 class Bare(NamedTuple):
-    """A number that does not say what it is."""
+    """A number that came without a count, so that the probe must measure whether it is a mean or a sum."""
 
     value: Tensor
-    divisor: Tensor | int | None  # of the torch loss that it comes from
-    forms: tuple[Form, ...]  # those that it may have, the likeliest first
-    is_excused: bool  # it may depend on the cut: it is that loss's own result, or a `Mean`
-    key: str  # of its form among the task's
+    divisor: Tensor | int | None  # what the torch loss behind it divided by
+    forms: tuple[Form, ...]  # the forms that it may have, the likeliest first
+    is_excused: bool  # it may depend on the batching, being a torch loss's own result or a `Mean`
+    key: str  # under which `forms_of` has its form
 
 
 @dataclass(slots=True)
 class Sums(Output):
-    """An `Output` without a `Mean`. A part's own count is in `metric_counts`, as parts/NAME."""
+    """An `Output` whose values are all converted to sums. A part's own count is in `metric_counts`, as parts/NAME."""
 
     is_undivided: bool = False  # the gradient is that of the sum itself
     adds_its_parts: bool = False  # the loss of several batches is the sum of their parts' means
@@ -45,22 +45,22 @@ _NOTHING_NOTED = Sums(None)
 
 
 def notes_on(output: Output) -> Sums:
-    """Returns what was noted while it was read. A plain `Output` has only sums, and needed no reading."""
+    """Returns what `as_sums` noted about an output, or blank notes for a plain `Output` that needed no converting."""
     return output if type(output) is Sums else _NOTHING_NOTED
 
 
 def has_our_step(task: Task) -> bool:
-    """Returns whether its step is that of a shipped task, which gives sums by construction."""
+    """Returns whether the task's `step` is that of a shipped task, which gives sums by construction."""
     return type(task).step.__module__ in _OUR_TASKS and "step" not in vars(task)
 
 
 def forms_of(task: Task) -> dict[str, Form]:
-    """Returns what the probe has measured, by `form_key`. They lie on the task, where its own step finds them."""
+    """Returns the forms that the probe has measured, by `form_key`. The task holds them, for its step to find."""
     return vars(task).get("loss_forms", {})
 
 
 def form_key(name: str, is_training: bool) -> str:
-    """A loss may take another form in evaluation. The name of one of its values is added to this."""
+    """Returns the prefix of the keys of a loss's forms. It names the mode, since a form may differ in evaluation."""
     return f"{'train' if is_training else 'eval'}/{name}/"
 
 
@@ -73,7 +73,7 @@ def _name_of(loss: Any) -> str:
 def run_loss(
     loss: Callable[..., Any] | None, task: Task, model: Any, data: Any, samples: int, watches: bool = False
 ) -> Output:
-    """Calls `loss`, or else the task's step, and returns sums. It watches torch's losses only where that is needed."""
+    """Calls `loss`, or else the task's step, and returns sums. It watches torch's losses only where needed."""
     forms, calls = forms_of(task), list[Call]()
     key = form_key(_name_of(loss) if loss else "step", model.training)
     if watches or (forms and "counted" in [form for name, form in forms.items() if name.startswith(key)]):
@@ -104,7 +104,7 @@ def _has_only_sums(output: Output) -> bool:
 
 
 def as_sums(result: Any, samples: int, calls: Sequence[Call], forms: Mapping[str, Form], key: str) -> Sums:
-    """Takes a loss, an `Output`, or a dict of parts to add up. `calls` are those that were made for it."""
+    """Converts a loss, an `Output` or a dict of parts to sums. `calls` are the calls of torch's losses behind it."""
     given = result if isinstance(result, Output) else Output(result)
     sums = Sums(None, None, None, {}, {}, given.arrays, dict(given.metric_counts))
     reader = _Reader(sums, samples, calls, forms, key)
@@ -123,8 +123,10 @@ def as_sums(result: Any, samples: int, calls: Sequence[Call], forms: Mapping[str
             objective = _times(_number(getattr(objective, "value", objective), "objective"), sums.count)
         sums.objective = objective
     count = getattr(given.loss, "over", None) if given.count is None else given.count
-    sums.parts = {name: reader.beside_loss(f"parts/{name}", one, count) for name, one in given.parts.items()}
-    sums.metrics = {name: reader.beside_loss(name, one, count) for name, one in given.metrics.items()}
+    sums.parts = {
+        name: reader.beside_loss(f"parts/{name}", part, count) for name, part in given.parts.items()
+    }
+    sums.metrics = {name: reader.beside_loss(name, metric, count) for name, metric in given.metrics.items()}
     return sums
 
 
@@ -139,7 +141,7 @@ class _Reader:
     key: str
 
     def read(self, name: str, value: Any, over: Any = None) -> tuple[Any, Any]:
-        """Returns its sum and its count."""
+        """Returns the value as a sum and a count."""
         if is_mean := isinstance(value, Mean):
             self.sums.declared.add(name)
             if not (over is None and value.over is None and self._may_be_counted(name, value.value)):
@@ -160,7 +162,7 @@ class _Reader:
         return total, count
 
     def _may_be_counted(self, name: str, value: Any) -> bool:
-        """Returns whether it is the mean from one of torch's losses, or a loss that may be made of those on labels."""
+        """Returns whether the value is a torch loss's mean, or a loss that may be made of such means on labels."""
         is_loss = name.partition("/")[0] in ("loss", "parts") and isinstance(value, Tensor) and not value.ndim
         means = (call for call in self.calls if call.reduction == "mean")
         return any(call.result is value or (is_loss and call.ignored is not None) for call in means)
@@ -173,7 +175,7 @@ class _Reader:
         return _times(_number(value, name), over), over
 
     def _by_sample(self, values: Tensor) -> Tensor:
-        """An incident can name the samples of a loss that has one sum for each."""
+        """Returns one sum per sample if the shape allows, so that an incident can name samples; else the total."""
         fits = values.shape[:1] == (self.samples,) and values.numel()
         return values.reshape(self.samples, -1).sum(1) if fits else values.sum()
 
@@ -198,7 +200,7 @@ class _Reader:
         return value
 
     def add_up(self, parts: Mapping[str, Any]) -> None:
-        """The loss is the parts' sum as the user would write it. Each part is reported by its own count."""
+        """Makes the loss the sum of the parts, as the user would write it. Each part is reported by its own count."""
         sums, terms = self.sums, []
         for name, part in parts.items():
             sums.parts[name], sums.metric_counts[f"parts/{name}"] = self.read(f"parts/{name}", part)
@@ -207,13 +209,13 @@ class _Reader:
         total = sum(terms[1:], terms[0])
         if sums.declared:
             counts = [sums.metric_counts[f"parts/{name}"] for name in parts]
-            total = Mean(total, max(counts) if all(type(one) is int for one in counts) else self.samples)
+            total = Mean(total, max(counts) if all(type(count) is int for count in counts) else self.samples)
         sums.loss, sums.count = self.read("loss", total)
         sums.adds_its_parts = True
 
 
 def in_form(bare: Bare, form: Form, samples: int) -> tuple[Any, Any]:
-    """Returns the sum and the count that it stands for in that form. A sum is reported for each sample."""
+    """Returns the sum and count that a bare number stands for in this form. A sum is reported per sample."""
     if form == "sum":
         return bare.value.reshape(()), samples
     count = bare.divisor if form == "counted" and bare.divisor is not None else samples
@@ -227,7 +229,7 @@ def _number(value: Any, name: str) -> Any:
 
 
 def _times(mean: Any, count: Any) -> Any:
-    """In float64, so that dividing by the count again gives the mean's own gradient, bit for bit."""
+    """Multiplies in float64, so that dividing by the count again gives the mean's own gradient, bit for bit."""
     if not isinstance(mean, Tensor):
         return mean * count
     is_wide = mean.is_cpu or mean.is_cuda or has_float64(mean.device)

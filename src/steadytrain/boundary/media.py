@@ -1,4 +1,4 @@
-"""Brings images, text and histograms to one form, and that to and from plain values for a file."""
+"""Converts images, text and histograms to the form that loggers get, and to and from plain values for JSON."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ _MOST_PIXELS, _MOST_CHARACTERS = 2**23, 2**20
 
 
 def as_logged(value: Any, name: str) -> float | Media:
-    """A number, or media that share nothing with `value`."""
+    """Returns a value as loggers get it: a float, or media that share no memory with it. Errors use `name`."""
     if isinstance(value, Image):
         return Image(_pixels(value.pixels, name))
     if isinstance(value, Histogram):
@@ -33,13 +33,13 @@ def as_logged(value: Any, name: str) -> float | Media:
 
 
 def apart(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Media]]:
-    """The numbers, and the media."""
+    """Splits values by tag into two dicts: the numbers, and the media."""
     media = {tag: value for tag, value in values.items() if isinstance(value, Media)}
     return {tag: value for tag, value in values.items() if tag not in media}, media
 
 
 def take_media(output: Output) -> dict[str, Media]:
-    """Out of its metrics, which are then all sums."""
+    """Removes the media from an output's metrics, since they cannot be added up, and returns them."""
     output.metrics, media = apart(output.metrics)
     return media
 
@@ -52,14 +52,15 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _pixels(given: Any, name: str) -> np.ndarray:
-    if hasattr(given, "convert"):  # one of Pillow's
+    if hasattr(given, "convert"):  # a Pillow image
         given = given.convert("RGBA" if "A" in given.mode else "RGB")
     pixels = _array(given)
     shape = pixels.shape
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     elif pixels.ndim in (3, 4) and shape[-3] in _CHANNELS:
-        is_last = shape[-1] in _CHANNELS and not torch.is_tensor(given)  # if both fit, each library's habit
+        # If either axis could be the channels, they come first in a tensor and last in an array.
+        is_last = shape[-1] in _CHANNELS and not torch.is_tensor(given)
         pixels = pixels if is_last else np.moveaxis(pixels, -3, -1)
     if pixels.ndim not in (3, 4) or pixels.shape[-1] not in _CHANNELS or not pixels.size:
         raise UsageError(
@@ -94,19 +95,21 @@ def _binned(histogram: Histogram, name: str) -> Histogram:
 
 
 def to_pillow(image: Image) -> Any:
+    """Converts an image from `as_logged` to a Pillow image."""
     import PIL.Image
 
     return PIL.Image.fromarray(image.pixels[..., 0] if image.pixels.shape[2] == 1 else image.pixels)
 
 
 def png(image: Image) -> bytes:
+    """Encodes an image from `as_logged` as a PNG file."""
     file = io.BytesIO()
     to_pillow(image).save(file, "PNG")
     return file.getvalue()
 
 
 def to_plain(values: Values) -> dict[str, Any]:
-    """Of what `as_logged` has given. The forms are part of the disk format."""
+    """Converts values from `as_logged` to what JSON can hold. These forms are part of the disk format."""
 
     def plain(value: float | Media) -> Any:
         if isinstance(value, Image):
@@ -117,6 +120,8 @@ def to_plain(values: Values) -> dict[str, Any]:
 
 
 def from_plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Rebuilds the values that `to_plain` converted."""
+
     def media(plain: dict[str, Any]) -> Media:
         if "png" not in plain:
             return Text(**plain) if "text" in plain else Histogram(**plain)

@@ -1,4 +1,4 @@
-"""From the losses, counts and metrics that users' code returns, to floats on the host."""
+"""Converts the losses, counts and metrics that users' code returns to floats on the host."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -15,6 +15,7 @@ _RESERVED = ("loss", "count", "examples")
 
 
 def as_scalar(value: Any, name: str) -> float:
+    """Returns a single number of any type as a float, and refuses anything else. The error uses `name`."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         if len(flat := value.reshape(-1)) == 1:
             return as_scalar(flat.item(), name)
@@ -27,13 +28,13 @@ def as_scalar(value: Any, name: str) -> float:
 
 
 def check_output(output: Output, samples: int) -> None:
-    """Metrics are added up, which would turn one value for each class into a number that means nothing."""
+    """Refuses metrics that have a reserved name or cannot be added up, such as a value for each class."""
     for name, value in output.metrics.items():
         if name in _RESERVED:
             raise UsageError(f"Output.metrics['{name}']: that name is taken. Choose another.")
         if not (isinstance(value, Tensor) and _is_summable(value, output, samples)):
             as_scalar(value, f"Output.metrics['{name}'], unless it is a tensor of one for each sample,")
-    if unknown := output.metric_counts.keys() - {*output.metrics, *(f"parts/{one}" for one in output.parts)}:
+    if unknown := output.metric_counts.keys() - {*output.metrics, *(f"parts/{key}" for key in output.parts)}:
         raise UsageError(f"Output.metric_counts has '{min(unknown)}', which is not in Output.metrics.")
 
 
@@ -49,7 +50,7 @@ def _is_summable(value: Tensor, output: Output, samples: int) -> bool:
 
 
 def read_sums(values: Sequence[Any], on_host: bool) -> list[float]:
-    """The sum of each. On a GPU this is one transfer, and the only point at which the host waits."""
+    """Returns the sum of each value. On a GPU this is one transfer, and the only point at which the host waits."""
     if on_host:
         return list(map(host_sum, values))
     tensors = [
@@ -62,14 +63,15 @@ def read_sums(values: Sequence[Any], on_host: bool) -> list[float]:
 
 
 def host_sum(value: Any) -> float:
-    if type(value) is int or not isinstance(value, Tensor):  # the first is sooner told
+    """Returns the sum of a tensor, or a number itself, as a float. For a tensor on a GPU, the host waits."""
+    if type(value) is int or not isinstance(value, Tensor):  # the first test is only a fast path
         return float(value)
-    # Python adds up a batch's few numbers sooner than torch can be called.
+    # For a batch's few numbers, Python's sum is faster than a call to torch.
     if (axes := value.ndim) == 1:
         return float(sum(value.tolist()))
     return float(_wide(value).sum().item() if axes else value.item())
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    """16 bits cannot hold a sum."""
+    """Widens a 16-bit tensor to float32, since 16 bits cannot hold a sum."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

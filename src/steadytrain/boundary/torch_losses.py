@@ -12,28 +12,29 @@ from torch.overrides import TorchFunctionMode
 _ON_LABELS = (F.cross_entropy, F.nll_loss)
 _BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _ON_NUMBERS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
-# Each one's arguments in their order, since the compiler passes them on as the user wrote them.
+# The names of each loss's arguments in order, since the compiler passes them on as the user wrote them.
 _WATCHED = {
-    one: one.__code__.co_varnames[: one.__code__.co_argcount] for one in (*_ON_LABELS, *_BINARY, *_ON_NUMBERS)
+    loss: loss.__code__.co_varnames[: loss.__code__.co_argcount]
+    for loss in (*_ON_LABELS, *_BINARY, *_ON_NUMBERS)
 }
 
 
 class Call(NamedTuple):
-    """One call of one of torch's losses."""
+    """A recorded call of one of torch's losses."""
 
     input: Tensor
     result: Tensor
     reduction: str
-    divisor: Tensor | int  # of the mean
+    divisor: Tensor | int  # what the mean divides by
     ignored: int | None  # the label that does not count
-    terms: Tensor | None  # before they were reduced
+    terms: Tensor | None  # the unreduced losses, with `keeps_terms`
 
 
 class Watching(TorchFunctionMode):
-    """Notes the calls that are made while it is entered."""
+    """A context that records in `calls` each call of one of torch's losses."""
 
     def __init__(self, keeps_terms: bool = False) -> None:
-        """With `keeps_terms` it reduces them itself, and a mean of nothing is then 0, where torch's is NaN."""
+        """With `keeps_terms`, this reduces each loss itself, and a mean of nothing is 0 where torch's is NaN."""
         super().__init__()
         self.calls: list[Call] = []
         self._keeps_terms = keeps_terms
@@ -70,6 +71,6 @@ def _divisor(func: Any, input: Tensor, target: Tensor, weight: Tensor | None, ig
 
 
 def _weight_of_l1_loss() -> Tensor | None:
-    """torch leaves it out when it hands the call to a mode, so it is read from that call's frame."""
+    """Reads `weight` from the frame of `F.l1_loss`, since torch omits it when it hands the call to a mode."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next(frame.f_locals.get("weight") for frame in frames if frame.f_code is F.l1_loss.__code__)
