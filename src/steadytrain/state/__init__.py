@@ -1,1 +1,1 @@
-"""The attributes of users' objects: how they are walked, put back, saved and fingerprinted."""
+"""A run's state, and how it is copied, saved, restored and fingerprinted. Start with train_state.py."""

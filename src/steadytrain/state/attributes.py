@@ -17,12 +17,13 @@ from steadytrain.state.packing import copied
 from steadytrain.state.snapshot import Change, Roots, Snapshot, is_within, preserved, put_back
 
 _SMALL_CACHE = 2**18  # bytes; up to here it costs little to save a dict that may only look like a cache
+_LEFT_OUT = object()  # stands for a change that is not saved
 
 
 class Attributes:
-    """The differences between some objects and what they were when this was made.
+    """Tracks how the attributes of some root objects differ from what they were when this was made.
 
-    Only those are saved, so a setting that training leaves alone can still be changed by a resume.
+    Only the differences are saved, so a resume can still change a setting that training leaves alone.
     """
 
     def __init__(
@@ -35,10 +36,16 @@ class Attributes:
         self._loaded: State = {}
 
     def changes(self) -> list[Change]:
-        return [one for one in self._built.changes() if (id(one.holder.thing), one.name) not in self._driven]
+        """Returns the changes since the objects were built, except in attributes that value policies write."""
+        return [
+            change
+            for change in self._built.changes()
+            if (id(change.holder.thing), change.name) not in self._driven
+        ]
 
     def lasting_changes(self) -> list[Change]:
-        return [one for one in self.changes() if not is_within(one.path, self.caches)]
+        """Returns the changes that are not in a cache."""
+        return [change for change in self.changes() if not is_within(change.path, self.caches)]
 
     def state_dict(self) -> State:
         """Returns, by the path of each thing that has changed, its class and its new attributes or contents."""
@@ -79,9 +86,12 @@ class Attributes:
             ) from None
 
     def refusal(self, change: Change, reason: str) -> UsageError:
-        owners = (one for one in self._built.holders.values() if isinstance(one, Object))
-        above = [one for one in owners if change.path.startswith(f"{one.path}.") and one.is_strict]
-        owner = max(above, key=lambda one: len(one.path), default=change.holder)
+        """Returns an error that says why a change cannot be kept, and how to mark the attribute as `untracked`."""
+        owners = (holder for holder in self._built.holders.values() if isinstance(holder, Object))
+        above = [
+            holder for holder in owners if change.path.startswith(f"{holder.path}.") and holder.is_strict
+        ]
+        owner = max(above, key=lambda holder: len(holder.path), default=change.holder)
         name = change.path[len(owner.path) + 1 :].partition("[")[0].partition(".")[0]
         return UsageError(
             f"{change.path} changes in training, and {reason}. If no result depends on it, "
@@ -89,7 +99,7 @@ class Attributes:
         )
 
     def load_state_dict(self, state: State) -> None:
-        """What the state does not name goes back to how it was built. It takes the state for its own."""
+        """Loads the saved changes, and undoes all others. It keeps `state`, so the caller must not change that."""
         self.caches |= set(state.get("caches", ()))
         self._loaded = state.get("changed", {})
         for change in self.changes():
@@ -99,14 +109,14 @@ class Attributes:
         self._apply(lambda path: True)
 
     def put_back_plain_values(self) -> None:
-        """Undoes the changes that a checkpoint could hold, and leaves the files and iterators that have been opened."""
+        """Undoes the changes that a checkpoint could hold, and leaves any files and iterators that were opened."""
         put_back(change for change in self.changes() if _can_be_saved(change, self._built))
 
     def _apply(self, is_wanted: Callable[[str], bool]) -> None:
-        """A resume may have dropped or replaced a policy, or changed the code. What no longer has a place is left."""
+        """Sets the loaded values at the wanted paths. It skips those whose owner a resume has dropped or replaced."""
         for path, entry in self._loaded.items():
             holder = self._built.holders.get(path)
-            # A model's classes are the run's, though FSDP gives them other names.
+            # The model's classes are not compared, since FSDP gives them other names.
             if holder is None or not (
                 path.startswith("model") or type(holder.thing).__name__ == entry["class"]
             ):
@@ -135,22 +145,26 @@ class Attributes:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
-        """For `run_started`, which comes again at every resume. What policies set there counts as built."""
+        """Wraps `run_started`, which comes again at every resume. What policies set inside counts as built."""
         before = Snapshot(self.roots)
         yield
-        made = [one for one in before.changes() if one.name and self._is_set_up(one)]
+        made = [change for change in before.changes() if change.name and self._is_set_up(change)]
         for change in made:
             if isinstance(holder := self._built.by_id.get(id(change.holder.thing)), Object):
                 holder.was[str(change.name)] = change.value
                 self._built.add(f"{holder.path}.{change.name}", change.value)
-        self._apply(lambda path: is_within(path, [one.path for one in made]))
+        self._apply(lambda path: is_within(path, [change.path for change in made]))
         self._loaded = {}
 
     def _is_set_up(self, change: Change) -> bool:
-        """The tools build no policy, so they need to be told of all that one has done to the model or the task."""
+        """Returns whether a change made in `run_started` counts as built, and so is not saved.
+
+        The tools build no policy, so what a policy does to the model or the task is saved wherever it can be.
+        """
         return change.path.startswith("policy.") or not _can_be_saved(change, self._built)
 
     def snapshot(self, within: Collection[str]) -> Snapshot:
+        """Returns a new snapshot of the roots at or below these paths."""
         return Snapshot(self._roots_within(within))
 
     def preserved(self, within: Collection[str] | None = None) -> AbstractContextManager[Snapshot]:
@@ -158,9 +172,10 @@ class Attributes:
         return preserved(self.roots if within is None else self._roots_within(within), self.caches)
 
     def _roots_within(self, paths: Collection[str]) -> Roots:
-        return {key: one for key, one in self.roots.items() if is_within(key, paths)}
+        return {key: root for key, root in self.roots.items() if is_within(key, paths)}
 
     def knows(self, thing: Any) -> bool:
+        """Returns whether this very object is tracked already, as a root or as a part of one."""
         return id(thing) in self._built.by_id
 
     def include(self, key: str, thing: Any) -> None:
@@ -176,24 +191,26 @@ class Attributes:
         in_any_process: Callable[[bool], bool] = bool,
         within: Collection[str] = ("data",),
     ) -> None:
-        """Call it once `work(0)` has run after `found` was taken. The argument of `work` is a seed.
+        """Adds to `caches` what `work` fills once. Take `found`, run `work(0)`, and then call this.
 
-        A cache is what that has filled, the same work leaves alone, and another seed fills in the same way.
+        The argument of `work` is a seed. A cache is what the first call has filled, a second call leaves alone, and
+        another seed fills in the same way.
         """
-        filled = [one for one in found.changes() if is_within(one.path, within) and _may_be_cache(one, found)]
+        filled = [
+            change
+            for change in found.changes()
+            if is_within(change.path, within) and _may_be_cache(change, found)
+        ]
         if not in_any_process(bool(filled)):
             return
-        first, middle = [digest(one.value) for one in filled], Snapshot(found.roots)
+        first, middle = [digest(change.value) for change in filled], Snapshot(found.roots)
         work(0)
-        moving = [one.path for one in middle.changes()]
-        found.put_back([one.path for one in found.generators()])
+        moving = [change.path for change in middle.changes()]
+        found.put_back([generator.path for generator in found.generators()])
         work(1)
         for change, was in zip(filled, first, strict=True):
             if digest(change.value) == was and not any(is_within(path, [change.path]) for path in moving):
                 self.caches.add(change.path)
-
-
-_LEFT_OUT = object()
 
 
 def _may_be_cache(change: Change, found: Snapshot) -> bool:
@@ -207,7 +224,10 @@ def _is_dict(change: Change) -> bool:
 
 
 def _is_made_anew(cache: Change) -> bool:
-    """A model's small dict is saved all the same, since what it holds may follow from the weights or the order."""
+    """Returns whether a cache is left out of checkpoints, to be filled again.
+
+    A model's small dict is saved all the same, since what it holds may follow from the weights or the order.
+    """
     return (
         cache.path.startswith("data.")
         or not _is_dict(cache)

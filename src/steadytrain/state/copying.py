@@ -1,4 +1,4 @@
-"""Host copies of a state, which training can no longer change."""
+"""Copies a state to host memory, where training can no longer change it."""
 
 import ctypes
 from collections import defaultdict
@@ -15,7 +15,7 @@ _WORTH_RESERVING = 2**16  # bytes
 
 
 class Copier:
-    """Keeps its buffers for the next copy: fresh memory costs several times more to touch than to fill."""
+    """Copies states into reused buffers, since fresh memory costs several times more to touch than to fill."""
 
     def __init__(self) -> None:
         self.is_new = True
@@ -23,15 +23,18 @@ class Copier:
         self._touching: Thread | None = None
 
     def reserve(self, state: Any) -> None:
-        """Gets the memory for a first copy of such a state from the system, in the background."""
-        tensors = {identity(one): one for one in map(Tensor.detach, tensors_in(state)) if _is_large(one)}
-        self.is_new, self._buffers = False, [torch.empty_like(one, device="cpu") for one in tensors.values()]
+        """Allocates the buffers for a first copy of such a state, and touches their pages in the background."""
+        tensors = {
+            identity(tensor): tensor for tensor in map(Tensor.detach, tensors_in(state)) if _is_large(tensor)
+        }
+        self.is_new = False
+        self._buffers = [torch.empty_like(tensor, device="cpu") for tensor in tensors.values()]
         if self._buffers:
             self._touching = Thread(target=_touch, args=[self._buffers], name="reserve")
             self._touching.start()
 
     def copy(self, state: Any, spared: Iterable[Tensor] = ()) -> Any:
-        """Overwrites this copier's previous copy. Tied tensors stay tied, and `spared` ones are not copied."""
+        """Returns a host copy, overwriting the last one. Tied tensors stay tied; `spared` ones are not copied."""
         if self._touching:
             self._touching.join()
         spare = defaultdict(list)
@@ -57,7 +60,7 @@ class Copier:
 
 
 def _is_large(tensor: Tensor) -> bool:
-    """And so plain that its bytes are all there is to it."""
+    """Returns whether a tensor is worth a reserved buffer: large, and fully described by its bytes."""
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
     return is_plain and tensor.nbytes >= _WORTH_RESERVING
 
@@ -72,15 +75,20 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def bytes_to_copy(state: Any) -> int:
-    dense = (one for one in tensors_in(state) if one.layout == torch.strided)
-    return sum({identity(one): local_part(one).nbytes for one in dense}.values())
+    """Returns how many bytes this process's copy of a state would take. Tied tensors count once."""
+    dense = (tensor for tensor in tensors_in(state) if tensor.layout == torch.strided)
+    return sum({identity(tensor): local_part(tensor).nbytes for tensor in dense}.values())
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Not its address: all empty shards have the same, and the processes must agree on what is tied."""
+    """Returns a key that is equal for tied tensors.
+
+    An address would not do: all empty shards have the same one, and the processes must agree on what is tied.
+    """
     local = local_part(tensor)
     return local.untyped_storage(), local.storage_offset(), *_form(tensor)
 
 
 def snapshot(state: Any) -> Any:
+    """Returns a copy of a state with its tensors in fresh host memory."""
     return Copier().copy(state)

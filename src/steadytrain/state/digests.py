@@ -1,4 +1,4 @@
-"""A short text that stands for a value, is the same in every process, and takes a bounded time to make."""
+"""Makes digests: short hashes of any value, which are the same in every process and take a bounded time to make."""
 
 import hashlib
 import os
@@ -23,14 +23,14 @@ _BLOCKS, _BLOCK_VALUES = 32, 2**12  # of an array that is not read whole
 
 
 class Digester:
-    """All the values that one of these is given share an allowance. Past that, a sample stands for the whole."""
+    """Digests values when called. All calls share a budget of bytes and items, past which a value is only sampled."""
 
     def __init__(
         self, on_code: Callable[[Any], None] = lambda code: None, apart: Collection[int] = ()
     ) -> None:
-        """`on_code` gets each function that is met, and each object's class. `apart` has the ids of what to pass over."""
+        """`on_code` gets each function that is met, and each object's class. `apart` has the ids of what to skip."""
         self._on_code, self._apart = on_code, apart
-        self.bytes_read, self._items = 0, 2**17  # of arrays; the items are those that are left
+        self.bytes_read, self._items = 0, 2**17  # bytes of arrays read so far; items left in the budget
 
     def __call__(self, value: Any) -> str:
         self._hash, self._above = hashlib.sha256(), set[int]()
@@ -76,7 +76,7 @@ class Digester:
 
     def _add_items(self, container: Any) -> None:
         if isinstance(container, set | frozenset):  # whose order differs between processes
-            container = sorted(repr(one) for one in container if type(one) in ATOMS)
+            container = sorted(repr(item) for item in container if type(item) in ATOMS)
         elif isinstance(container, dict):
             self._add_items(container.keys())
             container = container.values()
@@ -101,21 +101,22 @@ class Digester:
 
 
 def _blocks_of(array: Any) -> Iterable[Any]:
-    """Runs of values, since one that is mapped from a file is slow to read at many places."""
+    """Samples an array in contiguous blocks, since one that is mapped from a file is slow to read at many places."""
     flat = array.reshape(-1) if isinstance(array, Tensor) else array.flat
     return (flat[start : start + _BLOCK_VALUES] for start in range(0, len(flat), len(flat) // _BLOCKS + 1))
 
 
 def settings_of(owner: Any) -> dict[str, Any]:
-    """Returns its attributes, without torch's own and those that its class has listed as `untracked`."""
+    """Returns an object's attributes, without torch's own and those that its class lists as `untracked`."""
     ignored = ignored_in(owner)
     return {name: value for name, value in sorted(attributes_of(owner).items()) if name not in ignored}
 
 
 def settings_and_parts_of(owner: Any) -> dict[str, Any]:
-    """Also returns a module's own parameters, buffers and layers."""
+    """Returns an object's `settings_of`, and for a module also its own parameters, buffers and layers."""
     return settings_of(owner) | (parts_of(owner) if isinstance(owner, nn.Module) else {})
 
 
 def digest(value: Any) -> str:
+    """Returns a value's digest, made with a budget of its own."""
     return Digester()(value)

@@ -1,4 +1,4 @@
-"""An attribute's value in a form that a checkpoint can hold, and back. The forms are part of the disk format."""
+"""Encodes an attribute's value so that a checkpoint can hold it, and decodes it. The forms are in the disk format."""
 
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -32,19 +32,20 @@ _BIT_GENERATORS = {
 
 
 class Unsavable(Exception):
-    """Its argument is the value that no checkpoint can hold."""
+    """Raised for a value that no checkpoint can hold. That value is its argument."""
 
 
 class Secret(Unsavable):
-    """A key or a password, which no run stores."""
+    """Raised for a value that holds a key or a password, which no run stores."""
 
 
 def holds_secret(name: Any, value: Any) -> bool:
+    """Returns whether a value is a text that is or contains a credential, going by its name and its contents."""
     return isinstance(value, str) and (is_secret(str(name), value) or redacted(value) != value)
 
 
 def encode(value: Any, known: Mapping[int, Holder]) -> Any:
-    """Returns it packed. Whatever the run's objects had when they were built is named by its path, and not copied."""
+    """Returns the value packed, or raises `Unsavable`. A `known` object is saved as its path, and not copied."""
     try:
         return pack(_encoded(value, known), "")
     except (UsageError, RecursionError):
@@ -60,17 +61,17 @@ def _encoded(value: Any, known: Mapping[int, Holder]) -> Any:
     if id(value) in known:
         return _MARK, "known", known[id(value)].path
 
-    def each(items: Any) -> list[Any]:
-        return [one if type(one) in ATOMS else _encoded(one, known) for one in items]
+    def encode_all(items: Any) -> list[Any]:
+        return [item if type(item) in ATOMS else _encoded(item, known) for item in items]
 
     if kind in (list, tuple, set, frozenset):
-        return kind(each(value))
+        return kind(encode_all(value))
     if kind is deque:
-        return deque(each(value), value.maxlen)
+        return deque(encode_all(value), value.maxlen)
     if kind in (dict, OrderedDict, Counter, defaultdict):
         if any(holds_secret(*pair) for pair in value.items()):
             raise Secret(value)
-        pairs = dict(zip(each(value), each(value.values()), strict=True))
+        pairs = dict(zip(encode_all(value), encode_all(value.values()), strict=True))
         return defaultdict(value.default_factory, pairs) if kind is defaultdict else kind(pairs)
     if kind is nn.Parameter:
         return _MARK, "parameter", value.detach(), value.requires_grad
@@ -86,7 +87,7 @@ def _encoded(value: Any, known: Mapping[int, Holder]) -> Any:
         if isinstance(value, Enum):
             return _MARK, "member", name, value.name
         items = value.items() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-        return _MARK, "object", name, each(items), _encoded(attributes_of(value), known)
+        return _MARK, "object", name, encode_all(items), _encoded(attributes_of(value), known)
     try:
         return pack(value, "")
     except UsageError:
@@ -98,29 +99,29 @@ def _name_of(kind: type) -> str:
 
 
 def _can_be_rebuilt(kind: type) -> bool:
-    """Returns whether its attributes and items are all there is to an object of this class."""
+    """Returns whether an object of this class is fully described by its attributes and items."""
     if issubclass(kind, type) or hasattr(kind, "__del__"):
         return False
     if _name_of(kind).startswith(_PLAIN_LIBRARIES):
         return True
-    parents = {one for one in kind.__mro__ if is_from_library(one.__module__)}
+    parents = {parent for parent in kind.__mro__ if is_from_library(parent.__module__)}
     plain = {object, tuple, list, dict, OrderedDict}
     return kind not in parents and (
         issubclass(kind, Enum)
         or all(
-            one in plain or _name_of(one).startswith((*_PLAIN_LIBRARIES, "abc.", "typing."))
-            for one in parents
+            parent in plain or _name_of(parent).startswith((*_PLAIN_LIBRARIES, "abc.", "typing."))
+            for parent in parents
         )
     )
 
 
 def decode(value: Any, known: Mapping[str, Holder]) -> Any:
-    """Takes it unpacked. Raises `LookupError` if it names something that the present code does not have."""
+    """Rebuilds an encoded value, once unpacked. Raises `LookupError` if it names something that this code lacks."""
     kind = type(value)
     if kind is tuple and value and isinstance(value[0], str) and value[0] == _MARK:
         return _rebuilt(value[1], value[2:], known)
     if kind in (list, tuple, set, frozenset, deque):
-        items = [one if type(one) in ATOMS else decode(one, known) for one in value]
+        items = [item if type(item) in ATOMS else decode(item, known) for item in value]
         return deque(items, value.maxlen) if kind is deque else kind(items)
     if isinstance(value, dict):
         pairs = [(decode(key, known), decode(item, known)) for key, item in value.items()]
@@ -161,8 +162,10 @@ def _new_generator(kind: str, state: Any) -> Any:
 
 
 def _new_object(kind: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
-    """No constructor runs."""
-    base: Any = next(one for one in kind.__mro__ if one.__module__ in ("builtins", "types", "collections"))
+    """Builds an object from its items and attributes, without running its constructor."""
+    base: Any = next(
+        parent for parent in kind.__mro__ if parent.__module__ in ("builtins", "types", "collections")
+    )
     made = base.__new__(kind, items) if base is tuple else base.__new__(kind)
     if base not in (tuple, object) and items:
         for item in items:

@@ -1,4 +1,4 @@
-"""What a run depends on besides its config and its files of code: its objects' attributes and code, and its data."""
+"""Fingerprints what a run depends on besides its config and source files: live objects, their code, and the data."""
 
 import dis
 import inspect
@@ -24,10 +24,10 @@ from steadytrain.state.digests import Digester, digest, settings_and_parts_of, s
 from steadytrain.state.holders import ATOMS, CONTAINERS, Generator
 from steadytrain.state.snapshot import Roots, is_entered, is_from_library, preserved
 
-# By name, a number as it is written or a digest. None stands for what says nothing, such as a value that training moves.
+# Each entry is a number's repr, or "#" and a digest. None is never compared, as for a value that training changes.
 Fingerprint = dict[str, str | None]
 
-# How some names begin. These entries are compared only if both fingerprints have them.
+# Entries whose names have these prefixes are compared only if both fingerprints have them.
 OF_FILE, OF_FIRST_VALUES = "the contents of ", "the first values of "
 
 _SAMPLE_SECONDS, _MOST_SAMPLES = 0.1, 1023  # for each dataset
@@ -53,11 +53,13 @@ def differences(before: Mapping[str, str | None], now: Mapping[str, str | None])
 
 
 def is_number_entry(entry: str | None) -> bool:
+    """Returns whether a fingerprint's entry is a number, and not a digest."""
     return bool(entry) and not str(entry).startswith("#")
 
 
 def of_data(fingerprint: Mapping[str, str | None]) -> Fingerprint:
-    return {name: one for name, one in fingerprint.items() if name.startswith(("data", "the file data"))}
+    """Returns the entries of a fingerprint that describe the data."""
+    return {name: entry for name, entry in fingerprint.items() if name.startswith(("data", "the file data"))}
 
 
 def without_moved(first: Fingerprint, last: Fingerprint) -> Fingerprint:
@@ -72,7 +74,7 @@ def without_moved(first: Fingerprint, last: Fingerprint) -> Fingerprint:
 
 
 class Fingerprinter:
-    """Gathers `entries`. Code is followed from the objects' classes and functions to the globals that those name."""
+    """Builds a fingerprint in `entries`. It follows code from the objects' classes to the globals that they read."""
 
     def __init__(self, roots: Roots) -> None:
         """No root, and no weight of the model, counts as a part of whatever else refers to it."""
@@ -81,13 +83,13 @@ class Fingerprinter:
         self._pending: list[Any] = []
         model = roots.get("model", nn.Module())
         self._apart = {
-            id(one) for one in (*roots.values(), *model.modules(), *model.parameters(), *model.buffers())
+            id(part) for part in (*roots.values(), *model.modules(), *model.parameters(), *model.buffers())
         }
         self._new_digester = partial(Digester, self._meet_code, self._apart)
         self._digest = self._new_digester()
 
     def add_object(self, key: str, thing: Any, with_settings: bool = True) -> int:
-        """Returns how many bytes of arrays it has read.
+        """Adds an object's attributes and code, and returns how many bytes of arrays it has read.
 
         Without `with_settings` it leaves out single numbers and texts, for an object that has those from the config.
         """
@@ -104,23 +106,27 @@ class Fingerprinter:
         return bytes_held
 
     def add_model(self, model: nn.Module) -> None:
-        """Its weights are left out, since they are trained in place and a resume replaces them."""
+        """Adds the model's settings and code, but not its weights, which training changes and a resume replaces."""
         of_libraries, self._digest = [], self._new_digester()
         for path, module in model.named_modules(prefix="model"):
             self._meet_code(type(module))
             if is_from_library(type(module).__module__):
                 of_libraries.append(
-                    {name: one for name, one in settings_of(module).items() if name[0] != "_"}
+                    {name: setting for name, setting in settings_of(module).items() if name[0] != "_"}
                 )
             else:
                 for name, value in settings_of(module).items():
                     self._add(f"{path}.{name}", value)
-        flags = [one.requires_grad for one in model.parameters()], [one.training for one in model.modules()]
+        flags = (
+            [parameter.requires_grad for parameter in model.parameters()],
+            [layer.training for layer in model.modules()],
+        )
         self._add("the settings of the model's layers", list(map(self._digest, of_libraries)))
         self._add("which parts of the model are frozen", flags)
         self._follow_code()
 
     def add_code(self, code: Any) -> None:
+        """Adds a function or a class, and the user's code and globals that it refers to."""
         self._digest(code)
         self._follow_code()
 
@@ -140,16 +146,16 @@ class Fingerprinter:
         )
 
     def _meet_code(self, code: Any) -> None:
-        for one in code.__mro__ if isinstance(code, type) else [inspect.unwrap(code)]:
-            module = str(getattr(one, "__module__", None))
+        for definition in code.__mro__ if isinstance(code, type) else [inspect.unwrap(code)]:
+            module = str(getattr(definition, "__module__", None))
             # This package's files are compared whole.
             if (
-                id(one) not in self._code
+                id(definition) not in self._code
                 and not is_from_library(module)
                 and module.partition(".")[0] != "steadytrain"
             ):
-                self._code[id(one)] = one
-                self._pending.append(one)
+                self._code[id(definition)] = definition
+                self._pending.append(definition)
 
     def _follow_code(self) -> None:
         while self._pending:
@@ -163,7 +169,7 @@ class Fingerprinter:
         for name, member in vars(kind).items():
             parts = [getattr(member, part, None) for part in ("__func__", "fget", "fset")]
             held: list[Any] = [member.func] if isinstance(member, cached_property) else [member, *parts]
-            if functions := [one for one in held if isinstance(one, FunctionType)]:
+            if functions := [part for part in held if isinstance(part, FunctionType)]:
                 for function in functions:
                     self._meet_code(function)
             elif not name.startswith(("__", "_abc_")):
@@ -177,9 +183,9 @@ class Fingerprinter:
             f"#{self._digest((earlier, instructions, function.__defaults__, function.__kwdefaults__))}"
         )
         values = {
-            one: function.__globals__[one]
-            for one in _names_in(function.__code__)
-            if one in function.__globals__
+            variable: function.__globals__[variable]
+            for variable in _names_in(function.__code__)
+            if variable in function.__globals__
         }
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
@@ -189,36 +195,42 @@ class Fingerprinter:
                 self._add(f"the variable {variable}", value, place=f" in {name}")
 
     def add_dataset(self, key: str, dataset: Any, with_settings: bool) -> None:
-        """Also adds the files that its attributes name, and its samples unless the attributes hold them."""
+        """Adds a dataset, the files that its attributes name, and some samples unless the attributes hold them."""
         bytes_held = self.add_object(key, dataset, with_settings)
         if isinstance(dataset, list | tuple):
             return
-        paths = {name: one for name, one in settings_of(dataset).items() if isinstance(one, str | PurePath)}
+        paths = {
+            name: value for name, value in settings_of(dataset).items() if isinstance(value, str | PurePath)
+        }
         files = {name: (path, file_digest(path)) for name, path in paths.items() if os.path.isfile(path)}
         if not isinstance(dataset, IterableDataset):
             self.entries |= _sample_digests(key, dataset, bytes_held)
-        for name, (path, before) in files.items():  # one that it writes to is no input
+        for name, (path, before) in files.items():  # a file that the dataset writes to is no input
             self.entries[f"the file {key}.{name}"] = before if file_digest(path) == before else None
 
 
 def _compared_apart(value: Any, is_variable: bool) -> dict[str, Any]:
-    """Returns its parts by the endings of their names, if each is to have an entry.
+    """Returns a value's parts by the endings of their names, if each is to have an entry of its own.
 
-    Then the one that has changed is named, and one that training moves, such as a cache, does not hide the others.
+    Then the part that has changed is named, and one that training moves, such as a cache, does not hide the others.
     """
     if isinstance(value, CONTAINERS):
         is_joined = (
             type(value) is list and len(value) <= _PARTS and all(isinstance(x, Dataset) for x in value)
         )
-        return {"": list} | {f"[{at}]": one for at, one in enumerate(value)} if value and is_joined else {}
+        return (
+            {"": list} | {f"[{at}]": dataset for at, dataset in enumerate(value)}
+            if value and is_joined
+            else {}
+        )
     is_users = is_entered(value) and not is_from_library(type(value).__module__)
     if isinstance(value, Namespace | SimpleNamespace | Dataset) or (is_users and not is_variable):
-        return {"": type(value)} | {f".{name}": one for name, one in settings_and_parts_of(value).items()}
+        return {"": type(value)} | {f".{name}": part for name, part in settings_and_parts_of(value).items()}
     return {}
 
 
 def _is_clock_reading(value: Any) -> bool:
-    """Returns whether it is a time at which this process was running, such as a script notes at its start."""
+    """Returns whether a value is a time at which this process was running, such as a script notes at its start."""
     if type(value) is not float or value == round(value, 3):
         return False
     age = time.time() - psutil.Process().create_time() + 1
@@ -226,22 +238,27 @@ def _is_clock_reading(value: Any) -> bool:
 
 
 def _instructions(code: CodeType, docstring: str | None = None) -> Any:
-    """Returns all that decides what it does, and so neither comments nor the numbers of its lines."""
-    constants = (None if one is docstring else one for one in code.co_consts)
-    parts = [_instructions(one) if isinstance(one, CodeType) else one for one in constants]
+    """Returns all that decides what the code does, and so neither its comments nor its line numbers."""
+    constants = (None if constant is docstring else constant for constant in code.co_consts)
+    parts = [
+        _instructions(constant) if isinstance(constant, CodeType) else constant for constant in constants
+    ]
     return code.co_code, code.co_names, parts
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    """Yields the globals that it reads."""
+    """Yields the names of the globals that the code reads."""
     yield from (
-        one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
     )
     for inner in code.co_consts:
         yield from _names_in(inner) if isinstance(inner, CodeType) else ()
 
 
 def file_digest(path: Any) -> str | None:
+    """Returns an entry for a file, made from its size and both its ends, or None if it cannot be read."""
     with suppress(OSError), open(path, "rb") as file:
         start, size = file.read(_FILE_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(len(start), size - _FILE_BYTES))
@@ -250,7 +267,7 @@ def file_digest(path: Any) -> str | None:
 
 
 def _sample_digests(key: str, dataset: Any, bytes_held: int) -> Fingerprint:
-    """Each entry is for twice as many samples as the one before. There is none if a second reading gives others."""
+    """Returns entries for groups of 1, 2, 4, ... samples while time allows, or none if a second reading differs."""
     order = random.Random(0).sample(range(len(dataset)), min(len(dataset), _MOST_SAMPLES))
     entries, first = Fingerprint(), 0
     with generators_preserved(), preserved({key: dataset}) as found:
@@ -274,7 +291,7 @@ def _bytes_of_a_sample(dataset: Any) -> int:
 
 
 def _read(dataset: Any, generators: list[Generator], indices: Iterable[int]) -> list[str]:
-    """Returns their digests; or none if one cannot be read, which the run reports, and may be mended."""
+    """Returns the samples' digests, or none if one cannot be read. The run reports that, and the user may mend it."""
     seed_host(0)
     for at, generator in enumerate(generators):
         generator.seed(derive_seed(at))

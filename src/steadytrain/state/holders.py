@@ -1,4 +1,4 @@
-"""The things that can change in place: objects, containers, arrays, random generators and iterators.
+"""Watches the things that can change in place: objects, containers, arrays, random generators and iterators.
 
 A `Holder` remembers what one of them held, tells what has changed since, and can put it back.
 """
@@ -25,31 +25,33 @@ from steadytrain.state.slots import is_slot, set_slot, slots_of
 from steadytrain.tensors import local_part
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (list, dict, set, deque, tuple, frozenset)
 ABSENT: Any = object()  # the value of an attribute that an object does not have
 
-# Of an array that is too large to compare. A tensor needs fewer, since it counts most writes itself.
+# How many values stand for an array that is too large to compare. A tensor counts most writes, so it needs fewer.
 _SAMPLED_VALUES, _SAMPLED_OF_TENSOR = 2**12, 2**8
 
 
-def is_same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in ATOMS and one == other)
+def is_same(value: Any, other: Any) -> bool:
+    """Returns whether two values are the same object, or equal atoms of one type."""
+    return value is other or (type(value) is type(other) and type(value) in ATOMS and value == other)
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
-    """Returns those in its `__dict__` and in its slots."""
+    """Returns the attributes in an object's `__dict__` and `__slots__`."""
     state: Any = object.__getstate__(owner)
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 
 class Holder:
-    """Knows a thing by its path. This base class does not watch it, because it cannot change or is saved elsewhere."""
+    """Names a thing by its path. This base class does not watch it, since it cannot change or is saved elsewhere."""
 
     def __init__(self, path: str, thing: Any) -> None:
         self.path, self.thing = path, thing
         self.is_strict = True  # a change that cannot be saved is refused, and not left to the owner
 
     def children(self) -> Iterable[tuple[str, Any]]:
-        """Returns what it holds, each with the ending of its path."""
+        """Returns the values that the thing held, each with the ending of its path."""
         return ()
 
     def changed(self) -> list[str | None]:
@@ -57,17 +59,20 @@ class Holder:
         return []
 
     def get(self, name: Any) -> Any:
+        """Returns an attribute's present value, or the thing's contents if `name` is None."""
         raise NotImplementedError
 
     def set(self, name: Any, value: Any) -> None:
+        """Writes a value such as `get` returns into the thing, in place."""
         raise NotImplementedError
 
     def put_back(self, name: Any) -> None:
+        """Restores an attribute, or the contents, to what it was when this holder was made."""
         raise NotImplementedError
 
 
 class Object(Holder):
-    """Holds attributes. A module's layers and slots count among them, and so do its weights if `whole` is true."""
+    """Watches an object's attributes. These include a module's layers and slots, and with `whole` its weights."""
 
     def __init__(self, path: str, thing: Any, ignored: Collection[str], whole: bool) -> None:
         super().__init__(path, thing)
@@ -76,11 +81,13 @@ class Object(Holder):
         self.was = self._attributes()
 
     def _attributes(self) -> dict[str, Any]:
-        found = {name: one for name, one in attributes_of(self.thing).items() if name not in self._ignored}
+        found = {
+            name: value for name, value in attributes_of(self.thing).items() if name not in self._ignored
+        }
         return slots_of(self.thing) | found | self._parts() if self._is_module else found
 
     def _parts(self) -> dict[str, Any]:
-        """Returns those that are watched here. Of the model's weights, these are only the parameters that it has gained."""
+        """Returns the module's watched parts: all with `whole`, or else its layers and any new parameters."""
         return {
             name: part
             for name, part in parts_of(self.thing).items()
@@ -90,11 +97,11 @@ class Object(Holder):
         }
 
     def children(self) -> Iterable[tuple[str, Any]]:
-        return ((f".{name}", one) for name, one in self.was.items())
+        return ((f".{name}", value) for name, value in self.was.items())
 
     def changed(self) -> list[str | None]:
         now, was = self._attributes(), self.was
-        if list(now) == list(was) and all(map(operator.is_, now.values(), was.values())):  # sooner told
+        if list(now) == list(was) and all(map(operator.is_, now.values(), was.values())):  # fast path
             return []
         # Slots come first, since they decide where the rest go.
         names = sorted({**was, **now}, key=lambda name: (0, name) if is_slot(name) else (1, ""))
@@ -121,13 +128,13 @@ class Object(Holder):
 
 
 def parts_of(module: nn.Module) -> dict[str, Any]:
-    """Returns its own parameters, buffers and modules, by name."""
+    """Returns a module's own parameters, buffers and children, by name."""
     parameters = module.named_parameters(recurse=False, remove_duplicate=False)
     return dict(chain(parameters, buffers_of(module).items(), module.named_children()))
 
 
 class Container(Holder):
-    """A list, dict, set or deque, or a tuple for what it holds. A dict's contents are its keys and values in turn."""
+    """Watches a list, dict, set or deque, or a tuple for its items. A dict's contents alternate keys and values."""
 
     def __init__(self, path: str, thing: Any) -> None:
         super().__init__(path, thing)
@@ -137,9 +144,9 @@ class Container(Holder):
         if isinstance(self.thing, set | frozenset):  # whose order gives no path
             return ()
         if not isinstance(self.thing, dict):
-            return ((f"[{at}]", one) for at, one in enumerate(self.was))
+            return ((f"[{at}]", item) for at, item in enumerate(self.was))
         pairs = enumerate(zip(self.was[::2], self.was[1::2], strict=True))
-        return ((f"[{key!r}]" if type(key) in ATOMS else f"[#{at}]", one) for at, (key, one) in pairs)
+        return ((f"[{key!r}]" if type(key) in ATOMS else f"[#{at}]", item) for at, (key, item) in pairs)
 
     def changed(self) -> list[str | None]:
         if isinstance(self.thing, tuple | frozenset):
@@ -165,11 +172,8 @@ class Container(Holder):
         self.set(None, self.was)
 
 
-CONTAINERS = (list, dict, set, deque, tuple, frozenset)
-
-
 def size_of(value: Any, limit: int) -> int:
-    """Returns about how many bytes it holds. It stops counting once that is past the limit."""
+    """Returns about how many bytes a value holds. It stops counting once that is past the limit."""
     if not isinstance(value, CONTAINERS):
         return getattr(value, "nbytes", None) or sys.getsizeof(value)
     size = 1
@@ -180,7 +184,7 @@ def size_of(value: Any, limit: int) -> int:
 
 
 class Array(Holder):
-    """A tensor or a NumPy array. Unless it is compared whole, torch's count of writes and a sample of values tell."""
+    """Watches a tensor or a NumPy array, by comparing it whole, or else by torch's write count and a sample."""
 
     def __init__(self, path: str, thing: Any, is_copied: bool, is_compared_whole: bool) -> None:
         super().__init__(path, thing)
@@ -191,7 +195,7 @@ class Array(Holder):
         if self._mark is not None:
             return [] if _mark(self.thing) == self._mark else [None]
         now = local_part(self.thing.detach()) if isinstance(self.thing, Tensor) else self.thing
-        if isinstance(now, Tensor) and now.is_cpu and now.equal(self._copy):  # sooner told, but not of NaN
+        if isinstance(now, Tensor) and now.is_cpu and now.equal(self._copy):  # fast path, which NaN misses
             return []
         is_intact = now.shape == self._copy.shape and np.array_equal(bytes_of(now), bytes_of(self._copy))
         return [] if is_intact else [None]
@@ -214,10 +218,11 @@ class Array(Holder):
                 "Make it a buffer of the model, or return it from state_dict and list it under `untracked`."
             )
         self.set(None, self._copy)
-        self._mark = self._mark and _mark(self.thing)  # that was one more write
+        self._mark = self._mark and _mark(self.thing)  # putting back is itself a write
 
     @property
     def can_put_back(self) -> bool:
+        """Whether the array was small enough for a copy to be kept."""
         return self._copy is not None
 
 
@@ -226,7 +231,7 @@ def _host_copy(array: Any) -> Any:
 
 
 def bytes_of(array: Any) -> np.ndarray:
-    """Returns its values as bytes, in which NaN equals itself."""
+    """Returns an array's values as bytes, in which NaN equals itself."""
     if isinstance(array, Tensor):
         flat = array.detach().cpu().resolve_conj().reshape(-1)
         return (
@@ -238,7 +243,7 @@ def bytes_of(array: Any) -> np.ndarray:
 
 
 def sample_of(array: Any, count: int) -> Any:
-    """Returns about so many of its values, at even steps."""
+    """Returns about `count` of an array's values, evenly spaced."""
     step = math.prod(array.shape) // count + 1
     if not isinstance(array, Tensor):
         return array.flat[::step]
@@ -255,13 +260,14 @@ def _mark(array: Any) -> tuple[Any, ...]:
 
 
 def is_generator(value: Any) -> bool:
+    """Returns whether a value is a random generator of Python, NumPy or torch."""
     return type(value) is random.Random or isinstance(
         value, torch.Generator | np.random.Generator | np.random.RandomState
     )
 
 
 class Generator(Holder):
-    """A random generator of Python's, NumPy's or torch's."""
+    """Watches a random generator of Python, NumPy or torch."""
 
     def __init__(self, path: str, thing: Any) -> None:
         super().__init__(path, thing)
@@ -289,6 +295,7 @@ class Generator(Holder):
         self.set(None, copy.copy(self._was))
 
     def seed(self, seed: int) -> None:
+        """Seeds the generator in place."""
         if isinstance(self.thing, np.random.Generator):
             self.set(None, type(self.thing.bit_generator)(seed).state)
         elif isinstance(self.thing, torch.Generator):
@@ -298,12 +305,12 @@ class Generator(Holder):
 
 
 def is_table(value: Any) -> bool:
-    """Returns whether it is a data frame, or a column of one."""
+    """Returns whether a value is a data frame, or a column of one."""
     return hasattr(type(value), "to_numpy") and hasattr(value, "shape")
 
 
 class Opaque(Holder):
-    """An iterator, or a library's table. That it has changed can be seen, but it can be neither saved nor put back."""
+    """Watches an iterator or a library's table. A change can be seen, but neither saved nor put back."""
 
     def __init__(self, path: str, thing: Any) -> None:
         super().__init__(path, thing)
@@ -333,5 +340,5 @@ def _position(thing: Any, depth: int = 3) -> Any:
     return (
         show(thing),
         operator.length_hint(thing),
-        [_position(one, depth - 1) for one in gc.get_referents(thing)],
+        [_position(referent, depth - 1) for referent in gc.get_referents(thing)],
     )

@@ -1,4 +1,4 @@
-"""A caller's objects keep what a run did to them, for the caller to read. The next run takes that back first."""
+"""Undoes a run's changes to a caller's objects when the next run starts. Until then the caller can read them."""
 
 import weakref
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ _LEFT: dict[int, list[tuple[Change, str]]] = {}
 
 @contextmanager
 def noting_changes(roots: Roots) -> Iterator[None]:
+    """Notes what is changed inside in each of these objects, so that `take_back` can undo it later."""
     found = {key: Snapshot({key: root}) for key, root in roots.items()}
     try:
         yield
@@ -24,22 +25,22 @@ def noting_changes(roots: Roots) -> Iterator[None]:
 
 def _note(root: Any, changes: list[Change]) -> None:
     _LEFT.pop(id(root), None)
-    with suppress(TypeError):  # a plain list of samples, whose end could not be noticed
+    with suppress(TypeError):  # a plain list of samples, which takes no weak reference
         if changes:
             weakref.finalize(root, _LEFT.pop, id(root), None)
-            _LEFT[id(root)] = [(one, digest(one.value)) for one in changes]
+            _LEFT[id(root)] = [(change, digest(change.value)) for change in changes]
             _bind(root, None)
 
 
 def take_back(root: Any) -> None:
-    """Undoes the noted changes, but for those that the object's owner has written over since."""
+    """Undoes the noted changes to an object, except those that its owner has written over since."""
     _bind(None, root)
-    put_back([one for one, left in _LEFT.get(id(root), ()) if digest(one.value) == left])
+    put_back([change for change, left in _LEFT.get(id(root), ()) if digest(change.value) == left])
     _bind(root, None)
 
 
 def _bind(old: Any, new: Any) -> None:
-    """Between uses the notes must not hold the object itself, or a model that its owner drops would never be freed."""
+    """Swaps the object in or out of its notes. If they always held it, a dropped model would never be freed."""
     for change, _ in _LEFT.get(id(new if old is None else old), ()):
         if change.holder.thing is old:
             change.holder.thing = new

@@ -1,4 +1,4 @@
-"""Train and eval modes, which are the user's. They change only through `train`, since a module may override it."""
+"""Keeps the train and eval modes that the user chose. They are set through `train`, which a module may override."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +10,12 @@ from steadytrain.hardware.torch_private import BATCH_NORMS
 
 
 def in_eval(model: nn.Module) -> set[nn.Module]:
+    """Returns the model's modules that are in eval mode."""
     return {module for module in model.modules() if not module.training}
 
 
 def set_modes(model: nn.Module, resting: Collection[nn.Module]) -> None:
-    """Exactly these are in eval mode afterwards. Parents come first, since `train` reaches their children."""
+    """Leaves exactly the `resting` modules in eval mode. Parents come first, since `train` reaches their children."""
     for module in model.modules():
         if module.training == (module in resting):
             module.train(not module.training)
@@ -34,7 +35,7 @@ def left_in_eval(model: nn.Module) -> set[nn.Module]:
 
 
 def _is_pretrained(module: nn.Module) -> bool:
-    """Returns whether it has `from_pretrained`, as a whole model of the Hub has, or is a part of such a model."""
+    """Returns whether a module has `save_pretrained`, as a whole model of the Hub has, or is part of such a one."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
     return hasattr(module, "save_pretrained") or not libraries.isdisjoint({"transformers", "diffusers"})
 
@@ -49,6 +50,7 @@ def start_training(model: nn.Module, resting: Collection[nn.Module] | None = Non
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards gives each module its own mode back."""
     resting = in_eval(model)
     model.eval()
     try:
@@ -59,7 +61,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def as_saved(model: nn.Module, resting_then: Collection[str] | None = None) -> Iterator[None]:
-    """Weights are loaded in the modes that they were saved in, since `eval` may fold an adapter into them.
+    """Puts the modules in the modes that their weights were saved in, since `eval` may fold an adapter into those.
 
     `resting_then` names the modules that were in eval mode. Without it, the model is taken to have been training.
     """
@@ -75,7 +77,7 @@ def as_saved(model: nn.Module, resting_then: Collection[str] | None = None) -> I
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
-    """Those that are gathering running statistics."""
+    """Returns the model's batch norms that are gathering running statistics."""
     return [
         module
         for module in model.modules()
@@ -85,7 +87,7 @@ def batch_norms(model: nn.Module) -> list[Any]:
 
 @contextmanager
 def allowing_one_sample(model: nn.Module) -> Iterator[None]:
-    """A batch norm that gets one value for each channel uses its running statistics, where torch would raise."""
+    """Makes a batch norm that gets one value for each channel use its running statistics, where torch would raise."""
 
     def choose(norm: nn.Module, inputs: Sequence[Any]) -> None:
         norm.training = not inputs or inputs[0].numel() > inputs[0].shape[1]

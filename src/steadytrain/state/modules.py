@@ -19,18 +19,18 @@ from steadytrain.tensors import is_sharded, placed_like
 
 
 def buffer_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The whole name, module and own name of each buffer, even of one that is None for now."""
+    """Yields the full name, the module and the local name of each buffer, even of one that is None for now."""
     for prefix, module in model.named_modules():
         for name, _ in buffers_of(module).items():  # a scripted module's has no other way to iterate
             yield f"{prefix}.{name}".lstrip("."), module, name
 
 
 def load_weights(model: nn.Module, weights: State) -> None:
-    """`load_state_dict`, for a state of this same model, whose buffers may since have changed their shapes."""
+    """Loads a `state_dict` of this same model, even if its buffers have changed shape or its tensors are `Stored`."""
     placed = copy.copy(weights)
-    if stored := {key: one for key, one in weights.items() if isinstance(one, Stored)}:
+    if stored := {key: weight for key, weight in weights.items() if isinstance(weight, Stored)}:
         present = model.state_dict(keep_vars=True)
-        placed.update((key, one.for_loading_into(present.get(key))) for key, one in stored.items())
+        placed.update((key, weight.for_loading_into(present.get(key))) for key, weight in stored.items())
     for key, module, name in buffer_slots(model):
         if key in placed and _shape(buffers_of(module)[name]) != _shape(placed[key]):
             _replace(model, module, name, placed[key])
@@ -56,7 +56,7 @@ def _replace(model: nn.Module, module: nn.Module, name: str, value: Tensor | Non
 
 
 class Buffers:
-    """The buffers that `state_dict` leaves out; or all, where each process has its own."""
+    """Saves and loads the buffers that `state_dict` leaves out; or all buffers, where each process has its own."""
 
     def __init__(self, model: nn.Module, persistent_too: bool = False) -> None:
         self._model, self._persistent_too = model, persistent_too
@@ -82,14 +82,15 @@ class Buffers:
 
 
 def has_extra_state(owner: Any) -> bool:
+    """Returns whether an object is a module that defines `get_extra_state`."""
     return isinstance(owner, nn.Module) and type(owner).get_extra_state is not nn.Module.get_extra_state
 
 
 class ExtraState:
-    """That of a model's modules, apart from its weights, since each process has its own."""
+    """Saves and loads the modules' `get_extra_state` apart from the weights, since each process has its own."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = {name: one for name, one in model.named_modules() if has_extra_state(one)}
+        self._modules = {name: module for name, module in model.named_modules() if has_extra_state(module)}
 
     def state_dict(self) -> State:
         return {name: module.get_extra_state() for name, module in self._modules.items()}
@@ -100,7 +101,7 @@ class ExtraState:
 
 
 class Flags:
-    """Which modules train, and which parameters require gradients.
+    """Saves and loads which modules are in train mode, and which parameters require gradients.
 
     Only what differs from the model as it was built is restored, so a resume that drops `policy.freeze` still thaws.
     `in_eval` is for the tools, which build no policy.
@@ -113,7 +114,9 @@ class Flags:
     def _present(self) -> dict[str, dict[str, bool]]:
         return {
             "training": {name: module.training for name, module in self._model.named_modules()},
-            "requires_grad": {name: one.requires_grad for name, one in self._model.named_parameters()},
+            "requires_grad": {
+                name: parameter.requires_grad for name, parameter in self._model.named_parameters()
+            },
         }
 
     def state_dict(self) -> State:
@@ -130,17 +133,23 @@ class Flags:
     def load_state_dict(self, state: State) -> None:
         training, trainable = (self._built[kind] | state[kind] for kind in ("training", "requires_grad"))
         set_modes(
-            self._model, {one for name, one in self._model.named_modules() if not training.get(name, True)}
+            self._model,
+            {module for name, module in self._model.named_modules() if not training.get(name, True)},
         )
         for name, parameter in self._model.named_parameters():
             parameter.requires_grad = trainable.get(name, parameter.requires_grad)
 
 
 def matching(model: nn.Module, patterns: Any, key: str) -> set[Tensor]:
-    """A tied parameter matches by any of its names. `key` is the setting that holds the patterns."""
+    """Returns the parameters with any name that matches a glob pattern, and refuses a pattern that matches none.
+
+    `key` is the setting that holds the patterns.
+    """
     patterns = [patterns] if isinstance(patterns, str) else patterns
     if not (
-        patterns and isinstance(patterns, list | tuple) and all(isinstance(one, str) for one in patterns)
+        patterns
+        and isinstance(patterns, list | tuple)
+        and all(isinstance(pattern, str) for pattern in patterns)
     ):
         raise UsageError(f"{key} must be a pattern on parameter names, such as 'head.*', or a list of them.")
     named, found = dict(model.named_parameters(remove_duplicate=False)), set[Tensor]()

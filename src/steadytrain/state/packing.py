@@ -23,7 +23,7 @@ _AS_THEY_ARE = frozenset(
     {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device, Stored}
 )
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
-_FACTORIES: dict[Any, Any] = {None: None, **{one.__name__: one for one in (int, float, list, dict, set)}}
+_FACTORIES: dict[Any, Any] = {None: None, **{kind.__name__: kind for kind in (int, float, list, dict, set)}}
 _UNPACKERS: dict[str, Any] = {
     "array": lambda layout, items: _array(layout, items[0]),
     "number": lambda layout, items: _array(layout, items[0])[()],
@@ -40,7 +40,7 @@ _UNPACKERS: dict[str, Any] = {
 
 
 def pack(value: Any, path: str) -> Any:
-    """New containers around the same tensors. `path` names the value in an error."""
+    """Returns a value in a form that torch reads safely: new containers with the same tensors. Errors use `path`."""
     kind = type(value)
     if kind in _AS_THEY_ARE or (isinstance(value, Tensor) and _is_ordinary(value)):
         return value
@@ -63,12 +63,14 @@ def pack(value: Any, path: str) -> Any:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether its copy on the host is of no subclass."""
+    """Returns whether a tensor's copy on the host is a plain `Tensor`, and not a subclass."""
     return type(tensor) is Tensor or is_sharded(tensor) or type(tensor.detach().new_empty(0).cpu()) is Tensor
 
 
 def _pack_items(items: Any, path: str) -> list[Any]:
-    return [one if type(one) in _AS_THEY_ARE else pack(one, f"{path}[{at}]") for at, one in enumerate(items)]
+    return [
+        item if type(item) in _AS_THEY_ARE else pack(item, f"{path}[{at}]") for at, item in enumerate(items)
+    ]
 
 
 def _packed_form(value: Any, path: str) -> list[Any] | None:
@@ -98,6 +100,7 @@ def _array(layout: tuple[Any, tuple[int, ...]], data: Tensor) -> np.ndarray:
 
 
 def unpack(value: Any) -> Any:
+    """Rebuilds the value that `pack` was given. The containers are new, and the tensors are the same."""
     if isinstance(value, dict):
         unpacked = copy.copy(value)
         for key, item in value.items():
@@ -105,23 +108,25 @@ def unpack(value: Any) -> Any:
         return unpacked
     if not (isinstance(value, list) or type(value) is tuple):
         return value
-    items = [one if type(one) in _AS_THEY_ARE else unpack(one) for one in value]
+    items = [item if type(item) in _AS_THEY_ARE else unpack(item) for item in value]
     if isinstance(value, list) and items and isinstance(items[0], str) and items[0] == MARK:
         return _UNPACKERS[items[1]](items[2], items[3:])
     return items if isinstance(value, list) else tuple(items)
 
 
 def copied(state: Any, path: str = "The state") -> Any:
-    """Unpacked, and sharing nothing with `state`, which may be packed or not."""
-    if type(state) is dict and _AS_THEY_ARE.issuperset(
-        map(type, state.values())
-    ):  # a stream's, at every step
+    """Returns an unpacked deep copy of a state, which may be packed or not."""
+    # A fast path for a stream's state, which is copied at every step.
+    if type(state) is dict and _AS_THEY_ARE.issuperset(map(type, state.values())):
         return dict(state)
     return unpack(cloned(pack(state, path)))
 
 
 def paths_on_device(state: Any) -> list[str]:
-    """Of a packed state. A sharded tensor is left to its owner, who alone knows how to cut it."""
+    """Returns the paths of a packed state's tensors that are on an accelerator.
+
+    A sharded tensor is left to its owner, who alone knows how to cut it.
+    """
     paths: list[str] = []
 
     def note(path: str, tensor: Tensor) -> None:
@@ -133,10 +138,13 @@ def paths_on_device(state: Any) -> list[str]:
 
 
 def put_on_device(state: Any, paths: Collection[str], device: torch.device) -> Any:
+    """Returns the state with the tensors at these paths, which `paths_on_device` gave, moved to the device."""
     if not paths:
         return state
     wanted = set(paths)
-    return _map_with_paths(lambda path, one: to_device(one, device) if path in wanted else one, state)
+    return _map_with_paths(
+        lambda path, tensor: to_device(tensor, device) if path in wanted else tensor, state
+    )
 
 
 def _map_with_paths(function: Callable[[str, Tensor], Any], tree: Any, path: str = "") -> Any:
@@ -146,5 +154,5 @@ def _map_with_paths(function: Callable[[str, Tensor], Any], tree: Any, path: str
             mapped[key] = _map_with_paths(function, value, f"{path}/{key}")
         return mapped
     if type(tree) in (list, tuple):
-        return type(tree)(_map_with_paths(function, one, f"{path}/{at}") for at, one in enumerate(tree))
+        return type(tree)(_map_with_paths(function, item, f"{path}/{at}") for at, item in enumerate(tree))
     return map_tensors(partial(function, path), tree)

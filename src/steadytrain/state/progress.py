@@ -22,7 +22,7 @@ class Progress:
     """
 
     step: int = 0  # steps finished
-    epoch: int = 0  # the one in hand, or the next
+    epoch: int = 0  # the current epoch, or between epochs the next
     phase: Literal["between", "train", "validate"] = "between"
     epoch_steps: int = 0
     sums: dict[str, float] = field(default_factory=dict)
@@ -38,26 +38,28 @@ class Progress:
     # Older states lack the rest.
     other_sums: dict[str, dict[str, float]] = field(default_factory=dict)  # by name in `optimizers`
     steps_without_main: int = 0  # in which only other optimizers had a turn
-    unlogged: dict[str, float] = field(default_factory=dict)  # of their turns since the last step line
+    unlogged: dict[str, float] = field(default_factory=dict)  # their scalars since the last step line
     step_validation_due: bool = False
     step_metrics: dict[str, float] = field(default_factory=dict)  # of this step's validation, if it had one
 
     @property
     def is_cut_short(self) -> bool:
-        """Validated in mid-epoch, because the run was ending."""
+        """Whether this step was validated in mid-epoch, because the run was ending."""
         return self.phase == "train" and self.metrics_step == self.step
 
     @property
     def latest_epoch(self) -> int:
+        """The current epoch, or between epochs the one that has just ended."""
         return max(0, self.epoch - (self.phase == "between"))
 
     @property
     def validation_due(self) -> bool:
+        """Whether the step's or the epoch's validation has yet to run."""
         return self.step_validation_due or self.phase == "validate"
 
     @property
     def metrics_now(self) -> dict[str, float]:
-        """What validations have said of the present weights."""
+        """The metrics that were logged for the present weights. It is empty if they have not been validated."""
         return (self.metrics if self.metrics_step == self.step else {}) | self.step_metrics
 
     @property
@@ -67,11 +69,11 @@ class Progress:
 
     @property
     def position(self) -> tuple[Any, ...]:
-        """Two states of one run at the same position are the same."""
+        """A key for how far the run has come. Two states of one run at the same position are the same."""
         return self.step, self.phase, self.step_validation_due, self.metrics_step, self.stop_reason
 
     def has_logged(self, line: Mapping[str, Any]) -> bool:
-        """Whether a line of metrics.jsonl belongs to the past of this state."""
+        """Returns whether a line of metrics.jsonl belongs to the past of this state."""
         if self.step_validation_due and line["step"] == self.step and _is_of_step_validation(line):
             return False
         return line["step"] <= self.step and (
@@ -79,6 +81,7 @@ class Progress:
         )
 
     def begin_epoch(self) -> None:
+        """Enters the "train" phase, with the epoch's sums at zero."""
         self.phase, self.epoch_steps, self.sums, self.losses = "train", 0, {}, array("d")
         self.other_sums, self.steps_without_main = {}, 0
 
@@ -105,6 +108,7 @@ class Progress:
         self.best = best
 
     def add(self, results: Mapping[str, StepResult]) -> None:
+        """Adds a step's results, by optimizer, to the epoch's sums."""
         if MAIN in results:
             self.losses.append(results[MAIN].loss)
         else:
@@ -116,6 +120,7 @@ class Progress:
 
     @property
     def skipped_steps(self) -> int:
+        """How many of this epoch's steps were skipped or dropped, and so are not in its sums."""
         return self.epoch_steps - len(self.losses) - self.steps_without_main
 
     def state_dict(self) -> State:
@@ -131,13 +136,13 @@ class Progress:
 
 
 def _is_of_step_validation(line: Mapping[str, Any]) -> bool:
-    """Of metrics.jsonl, or of media.jsonl, whose tags are under `values`."""
+    """Returns whether a step's validation wrote this line. In media.jsonl, a line's tags are under `values`."""
     return "val/loss_step" in line or any(map(is_step_tag, line.get("values", ())))
 
 
 @dataclass
 class Timing:
-    """Seconds in the epoch in hand. Apart from `Progress`, because only these differ between two runs."""
+    """The seconds spent in this epoch. They are kept out of `Progress`, since only they differ between two runs."""
 
     batch: float = 0.0
     step: float = 0.0
@@ -146,6 +151,7 @@ class Timing:
     checkpoint: float = 0.0
 
     def scalars(self, steps: int) -> dict[str, float]:
+        """Returns the time/* scalars of an epoch of so many steps."""
         return {
             "time/epoch": self.train + self.validation + self.checkpoint,
             "time/train": self.train,
@@ -158,6 +164,7 @@ class Timing:
         }
 
     def reset(self) -> None:
+        """Sets every time to zero, for a new epoch."""
         self.load_state_dict(vars(Timing()))
 
     def state_dict(self) -> State:

@@ -1,6 +1,6 @@
-"""Which buffers a module has, which of its weights are pruned, and their order. Training may change all three.
+"""Tracks which buffers a module has, which weights are pruned, and the weights' order. Training may change all three.
 
-Each such fact passes for an attribute, with a name like "(buffer) mean". So it is saved and put back as any other is.
+Each such fact is a slot: a pseudo-attribute with a name like "(buffer) mean", saved and put back as any other is.
 """
 
 import sys
@@ -16,16 +16,18 @@ _ORDER = "(weights)"
 
 
 def is_slot(name: str) -> bool:
+    """Returns whether a name is that of a slot, and not of a real attribute."""
     return name.startswith("(")
 
 
 def pruned_in(module: nn.Module) -> list[str]:
+    """Returns the names of a module's own weights that `torch.nn.utils.prune` has masked."""
     masked = (name[: -len("_mask")] for name, _ in buffers_of(module).items() if name.endswith("_mask"))
     return [name for name in masked if hasattr(module, f"{name}_orig")]
 
 
 def slots_of(module: nn.Module) -> dict[str, Any]:
-    """A buffer's value says whether it is persistent."""
+    """Returns a module's slots by name. The value of a buffer's slot says whether it is persistent."""
     pruned = pruned_in(module)
     masks = [f"{name}_mask" for name in pruned]
     buffers = (name for name, _ in buffers_of(module).items() if name not in masks)
@@ -38,7 +40,7 @@ def slots_of(module: nn.Module) -> dict[str, Any]:
 
 
 def set_slot(module: nn.Module, slot: str, value: Any) -> None:
-    """None removes it. A new buffer or mask is blank, and gets its values when the weights are loaded."""
+    """Sets a slot, or with None removes it. A new buffer or mask is blank until the weights are loaded."""
     if slots_of(module).get(slot) == value:
         return
     kind, _, name = slot.partition(" ")
@@ -63,7 +65,7 @@ def _set_buffer(module: nn.Module, name: str, persistent: bool | None) -> None:
 
 
 def _put_in_order(module: nn.Module, names: list[str]) -> None:
-    """An optimizer that is built on the model later knows its weights by their order."""
+    """Registers the weights again in this order, since an optimizer that is built later knows them by position."""
     weights = _weights_of(module)
     for name in filter(weights.__contains__, names):
         delattr(module, name)
@@ -71,7 +73,7 @@ def _put_in_order(module: nn.Module, names: list[str]) -> None:
 
 
 def _undo_pruning(module: nn.Module, name: str) -> None:
-    """torch's own way leaves the weight masked."""
+    """Removes a weight's mask and restores its values. `prune.remove` alone would leave the weight masked."""
     unmasked = (weight := module.get_parameter(f"{name}_orig")).data
     prune.remove(module, name)
     weight.data = unmasked

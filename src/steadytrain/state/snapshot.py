@@ -1,4 +1,4 @@
-"""One walk over users' objects, which notes all that they hold. Every other use of their attributes builds on it."""
+"""Walks users' objects and notes all that they hold, so that changes to them can be found, saved and undone."""
 
 import io
 import math
@@ -45,13 +45,13 @@ _ALWAYS_ENTERED = (nn.Module, Optimizer, LRScheduler, Dataset, SimpleNamespace, 
 
 
 class _Allowance:
-    """How much more of one root is looked into, and copied. A dataset is mostly data, and so gets less."""
+    """The budget for looking into one root and copying its arrays. A dataset is mostly data, and so gets less."""
 
     def __init__(self, root: str, copies_all: bool) -> None:
         is_data = root.startswith("data.")
         self.things = 1_000 if is_data else 200_000
         self.bytes = 2**24 if is_data else math.inf if copies_all else 2**28
-        # Larger ones are compared by a sample. A tensor counts its own writes, so it needs less comparing.
+        # Arrays of more bytes are compared by a sample. A tensor counts its own writes, so it needs less comparing.
         self.compared_of_array = 2**20 if is_data else math.inf
         self.compared_of_tensor = 2**16 if is_data else math.inf
 
@@ -64,22 +64,26 @@ class Change(NamedTuple):
 
     @property
     def path(self) -> str:
+        """The path of what has changed, such as "task.steps"."""
         return self.holder.path if self.name is None else f"{self.holder.path}.{self.name}"
 
     @property
     def value(self) -> Any:
+        """The present value of the attribute, or the thing's present contents."""
         return self.holder.get(self.name)
 
     def put_back(self) -> None:
+        """Undoes this change."""
         self.holder.put_back(self.name)
 
 
 def is_within(path: str, others: Iterable[str]) -> bool:
+    """Returns whether a path is one of the others, or lies below one of them."""
     return any(path == other or path.startswith((f"{other}.", f"{other}[")) for other in others)
 
 
 class Snapshot:
-    """All that can be reached from some objects, as it is now.
+    """Remembers all that can be reached from some root objects, as it is now.
 
     The weights of the root "model" are known by their paths, but are watched only if `watches_weight` says so.
     """
@@ -96,7 +100,7 @@ class Snapshot:
             self.add(name, root)
 
     def add(self, path: str, thing: Any) -> None:
-        """Walks breadth first, so that each thing gets its shortest path and an allowance is spent near the top."""
+        """Adds a root, breadth first, so each thing gets its shortest path and the budget is spent near the top."""
         allowance, root = _Allowance(path, copies_all=self._watches_weight is not None), path
         pending = deque([(path, thing, True)])
         while pending:
@@ -139,7 +143,7 @@ class Snapshot:
         """Returns what a run's optimizer has in its `state_dict`. A wrapper's may give only the inner one's state."""
         if not (isinstance(thing, Optimizer) and id(thing) in self._roots):
             return frozenset()
-        wraps = any(isinstance(one, Optimizer) for one in attributes_of(thing).values())
+        wraps = any(isinstance(value, Optimizer) for value in attributes_of(thing).values())
         return _OF_OPTIMIZERS - {"state"} if wraps else _OF_OPTIMIZERS
 
     def _children_of(self, holder: Holder, allowance: _Allowance) -> Iterable[tuple[str, Any]]:
@@ -156,28 +160,30 @@ class Snapshot:
             if isinstance(part, Tensor) and not (self._watches_weight and self._watches_weight(part)):
                 unwatched[name] = part
         if names := self._saved_elsewhere(thing):
-            unwatched = {name: one for name, one in attributes_of(thing).items() if name in names}
+            unwatched = {name: value for name, value in attributes_of(thing).items() if name in names}
         for name, part in unwatched.items():
             if id(part) not in self.by_id:
                 self._note(Holder(f"{holder.path}.{name}", part))
         # Users also hang values on a parameter, as pruning's masks and ages.
-        hung = {f"{name}.__dict__": vars(one) for name, one in parts.items() if type(one) is nn.Parameter}
+        hung = {f"{name}.__dict__": vars(part) for name, part in parts.items() if type(part) is nn.Parameter}
         return [*((f".{name}", part) for name, part in (parts | hung).items()), *holder.children()]
 
     def changes(self, spared: Collection[str] = ()) -> list[Change]:
-        """Returns all but those at the `spared` paths, or below them."""
+        """Returns what has changed since the snapshot was taken, except at or below the `spared` paths."""
         found = (Change(holder, name) for holder in self.holders.values() for name in holder.changed())
         return [change for change in found if not is_within(change.path, spared)]
 
     def put_back(self, spared: Collection[str] = ()) -> None:
+        """Undoes what has changed since the snapshot was taken, except at or below the `spared` paths."""
         put_back(self.changes(spared))
 
     def generators(self) -> list[Generator]:
+        """Returns the holders of the random generators that were found."""
         return [holder for holder in self.holders.values() if isinstance(holder, Generator)]
 
 
 def put_back(changes: Iterable[Change]) -> None:
-    """Undoes them, but for those of an array that was too large to copy. A checkpoint still gets that."""
+    """Undoes the changes, except in an array that was too large to copy. A checkpoint still saves such an array."""
     for change in changes:
         if getattr(change.holder, "can_put_back", True):
             change.put_back()
@@ -209,12 +215,13 @@ def ignored_in(owner: Any) -> frozenset[str]:
 @cache
 def _untracked_of(kind: type) -> frozenset[str]:
     """Returns the attributes that a class and its parents have asked to be left alone."""
-    lists = (vars(one).get("untracked", ()) for one in kind.__mro__)
+    lists = (vars(parent).get("untracked", ()) for parent in kind.__mro__)
     return frozenset(name for names in lists for name in ([names] if isinstance(names, str) else names))
 
 
 @cache
 def is_from_library(module: str) -> bool:
+    """Returns whether the module of this name is in the standard library or an installed package."""
     if module == "__main__":  # a profiler that runs the user's script keeps its own file under this name
         return False
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
@@ -223,7 +230,11 @@ def is_from_library(module: str) -> bool:
 
 
 def is_entered(thing: Any) -> bool:
-    """A library's files and file systems, locks, writers and tables are its own affair. Its transforms and estimators may hold state."""
+    """Returns whether a snapshot looks at this object's attributes.
+
+    A library's files, file systems, locks, writers and tables are left alone. Its transforms and estimators are
+    entered, since they may hold state.
+    """
     if isinstance(thing, _ALWAYS_ENTERED):
         return True
     kind = type(thing)
@@ -238,7 +249,7 @@ def is_entered(thing: Any) -> bool:
 
 
 def _answers_for_itself(owner: Any) -> bool:
-    """Returns whether it is a library's, or has said in a `state_dict` of its own what its state is."""
+    """Returns whether an object is a library's, or has said in a `state_dict` of its own what its state is."""
     method = getattr(type(owner), "state_dict", None)
     is_inherited = method is None or method.__module__.startswith(("torch.", "steadytrain.contracts"))
     is_library = is_from_library(type(owner).__module__) and not isinstance(

@@ -1,4 +1,4 @@
-"""Tensors that stay as they are, kept as files of raw bytes. A file's name is the checksum of what it holds."""
+"""Stores frozen tensors as files of raw bytes. A file's name is the checksum of what it holds."""
 
 import functools
 import hashlib
@@ -20,7 +20,7 @@ _BLOCK_BYTES = 2**20
 
 
 def checksum(tensor: Tensor) -> str:
-    """Of this process's part. It is worked out where the tensor lies, so a GPU's weights never travel for it."""
+    """Returns the checksum of this process's part of a tensor. It is computed on the tensor's own device."""
     return _checksum_of(_blocks(local_part(tensor)))
 
 
@@ -44,19 +44,20 @@ def _checksum_of(blocks: Iterable[Tensor]) -> str:
 
 @functools.cache
 def _weights(device: torch.device) -> Tensor:
-    """Odd, so that a change to one word always shows."""
+    """Returns the checksum's fixed multipliers. They are odd, so that a change to one word always shows."""
     drawn = bytearray(hashlib.shake_128().digest(2 * _BLOCK_BYTES))
     return (torch.frombuffer(drawn, dtype=torch.int64) | 1).to(device)
 
 
 def write_bytes(tensor: Tensor, path: Path) -> None:
+    """Writes a tensor's raw bytes to a file, which appears only when whole."""
     with replacing(path) as temporary, temporary.open("wb") as file:
         for block in _blocks(tensor):
             file.write(block.cpu().numpy().data)
 
 
 def _read_blocks(path: Path) -> Iterator[Tensor]:
-    """Each is good until the next is read."""
+    """Yields a file's blocks. They share a buffer, so each is valid only until the next is read."""
     buffer = torch.empty(_BLOCK_BYTES, dtype=torch.uint8)
     with path.open("rb") as file:
         while size := file.readinto(buffer.numpy().data):
@@ -64,6 +65,7 @@ def _read_blocks(path: Path) -> Iterator[Tensor]:
 
 
 def is_sound(path: Path) -> bool:
+    """Returns whether a file can be read, and its contents have the checksum that is its name."""
     try:
         return _checksum_of(_read_blocks(path)) == path.name
     except OSError:
@@ -72,7 +74,7 @@ def is_sound(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Stored:
-    """Stands for such a tensor in a state."""
+    """Stands in a state for a tensor whose values are in a file."""
 
     path: Path
     dtype: torch.dtype
@@ -80,11 +82,15 @@ class Stored:
     owner: str  # its first name in the model: tensors that are merely equal share a file, but are not tied
 
     def mapped(self) -> Tensor:
-        """It takes no memory until it is read."""
+        """Returns the tensor mapped from its file, so that it takes no memory until it is read."""
         return torch.from_file(str(self.path), size=self.shape.numel(), dtype=self.dtype).view(self.shape)
 
     def for_loading_into(self, tensor: Any) -> Tensor:
-        """Where it fits, that is `tensor` itself, read into a block at a time unless it already has these values."""
+        """Returns the stored values, to be loaded into `tensor`, and refuses a damaged file.
+
+        Where it can, it saves memory by reading them straight into `tensor`, a block at a time, and returning that.
+        It reads nothing if `tensor` already has these values.
+        """
         fits = (
             isinstance(tensor, Tensor)
             and not is_lazy(tensor)

@@ -1,4 +1,8 @@
-"""Everything that changes during training, by name. Resume, rollback and replay all load it."""
+"""Gathers all that changes during training into one state. Resume, rollback and replay all load such a state.
+
+In memory a state is {"shared": ..., "rank": ...}: what is the same in every process, and what is this process's own.
+A checkpoint has "ranks" instead, a list with an entry for each process. The keys are part of the disk format.
+"""
 
 import copy
 import logging
@@ -22,25 +26,22 @@ log = logging.getLogger(__name__)
 
 _OPTIMIZER_KEYS = ("optimizer", "hyperparameters", "scheduler", "optimizers")
 _HOST = torch.device("cpu")
-# What another number of processes takes from the first.
+# A resume on another number of processes takes only these parts of "rank", from the first process's.
 _FOR_ANY_COUNT = ("stream", "attributes", "on_device")
 
 
 @dataclass
 class TrainState:
-    """All that changes during training. It gathers the parts' states into one, and deals one out to them again.
-
-    A state has two halves: "shared" is the same in every process, and "rank" is this process's own.
-    """
+    """Names the parts of a run that have state, and saves and loads them as one."""
 
     progress: Progress
     timing: Timing
     model: nn.Module
-    optimizers: Stateful  # its `_OPTIMIZER_KEYS` stand beside those of `shared`
-    attributes: Attributes
-    averages: Callable[[], Mapping[Tensor, Tensor]]
+    optimizers: Stateful  # saved directly in "shared", under `_OPTIMIZER_KEYS`
+    attributes: Attributes  # what training has changed in users' objects
+    averages: Callable[[], Mapping[Tensor, Tensor]]  # gives each averaged parameter's average
     shared: Mapping[str, Stateful]  # the same in every process
-    per_rank: Mapping[str, Stateful]
+    per_rank: Mapping[str, Stateful]  # each process has its own
     device: torch.device
 
     def __post_init__(self) -> None:
@@ -51,7 +52,7 @@ class TrainState:
         }
 
     def state_dict(self) -> State:
-        """Packed. It aliases live tensors: copy it before the next step."""
+        """Returns the state, packed for `torch.save`. It aliases live tensors, so copy it before the next step."""
         averages = self.averages()
         named = self.model.named_parameters(remove_duplicate=False) if averages else ()
         shared = {
@@ -67,11 +68,11 @@ class TrainState:
         return {"shared": _packed(shared, self.device), "rank": _packed(rank, self.device)}
 
     def load_state_dict(self, state: State) -> None:
-        """Leaves `state` untouched, and shares nothing with it. A part that it lacks stays as it is."""
+        """Loads a state, which it neither changes nor aliases. A part that the state lacks stays as it is."""
         shared = state["shared"]
-        # Early, since a change of mode may move weights and attributes.
+        # The order matters. Modes come first, since `train` and `eval` may change weights and attributes.
         _deal_out(shared, {"flags": self._beside_weights["flags"]}, _HOST)
-        # Before each part's own state, which has the last word. They may give the model more buffers and layers.
+        # Attributes may add buffers and layers to the model, and each part's own state must be able to override them.
         _deal_out({"attributes": {}} | state["rank"], {"attributes": self.attributes}, self.device)
         _deal_out(shared, self._beside_weights, _HOST)  # the flags again, for the parts that are new
         load_weights(self.model, _with_extra_state_placed(shared["model"], shared, self.model, self.device))
@@ -81,6 +82,7 @@ class TrainState:
 
 
 def _packed(parts: State, device: torch.device) -> State:
+    """Packs each part. Off the CPU it also notes which tensors are on the device, for loading to put them back."""
     packed = {name: pack(part, f"The state of {name}") for name, part in parts.items()}
     if device.type == "cpu":
         return packed
@@ -93,13 +95,14 @@ def _packed(parts: State, device: torch.device) -> State:
 
 
 def _deal_out(saved: State, parts: Mapping[str, Stateful], device: torch.device) -> None:
+    """Gives each part a copy of its own saved state, if there is one."""
     for name, part in parts.items():
         if name in saved:
             part.load_state_dict(copied(_placed(saved[name], name, saved, part.state_dict, device)))
 
 
 def _placed(state: Any, name: str, saved: State, present: Callable[[], Any], device: torch.device) -> Any:
-    """A state from a CPU does not say what belongs on the device, so it follows the part's present one."""
+    """Moves a part's tensors to the device. A state from a CPU does not say which, so it follows the live part."""
     if device.type == "cpu":
         return state
     if "on_device" in saved:
@@ -120,13 +123,14 @@ def _with_extra_state_placed(weights: State, shared: State, model: nn.Module, de
 
 
 def scored_objects(model: nn.Module, task: Task, data: Data) -> dict[str, Any]:
-    """Returns those whose attributes a score can depend on, by their keys in the config."""
+    """Returns the objects whose attributes a score can depend on, by their keys in the config."""
     return {"model": model, "task": task} | {
-        dataset_key(split): one for split, one in data.datasets().items()
+        dataset_key(split): dataset for split, dataset in data.datasets().items()
     }
 
 
 def dataset_key(split: str) -> str:
+    """Returns the config key of a split's dataset: "valid_news" gives "data.valid_sets.news"."""
     return f"data.{split.replace('valid_', 'valid_sets.', 1)}"
 
 
@@ -138,8 +142,11 @@ def load_for_scoring(
     weights: State,
     rank: int = 0,
 ) -> None:
-    """Puts in all that a validation saw of a state from disk. `objects` are as they were built, or are being watched."""
-    shared, device = saved["shared"], next((one.device for one in model.parameters()), _HOST)
+    """Loads from a checkpoint all that its validation saw: `weights`, buffers, attributes and the task's state.
+
+    `objects` is either an `Attributes` that already tracks them, or the objects themselves, as they were built.
+    """
+    shared, device = saved["shared"], next((weight.device for weight in model.parameters()), _HOST)
     own = {"attributes": {}} | saved["ranks"][rank % len(saved["ranks"])]
     with modes.as_saved(model, shared.get("flags", {}).get("in_eval")):
         attributes = objects if isinstance(objects, Attributes) else Attributes(objects)
@@ -151,7 +158,7 @@ def load_for_scoring(
 
 
 def own_part(saved: State, processes: Processes) -> State:
-    """This process's view of a state from disk."""
+    """Returns this process's state from a checkpoint. It warns if another number of processes saved that."""
     ranks = saved["ranks"]
     if len(ranks) == processes.count:
         return {"shared": saved["shared"], "rank": ranks[processes.rank]}
@@ -163,5 +170,5 @@ def own_part(saved: State, processes: Processes) -> State:
     )
     return {
         "shared": saved["shared"],
-        "rank": {key: one for key, one in ranks[0].items() if key in _FOR_ANY_COUNT},
+        "rank": {key: part for key, part in ranks[0].items() if key in _FOR_ANY_COUNT},
     }
