@@ -21,7 +21,7 @@ Peaks = dict[str, dict[str, float]]
 
 
 def sample_losses(batches: Sequence[Batch], result: StepResult) -> list[tuple[int, float]]:
-    """This process's (sample, summed loss) pairs, where the task gives a loss per sample."""
+    """Returns this process's (sample, summed loss) pairs, from the batches that have a loss for each sample."""
     return [
         pair
         for batch, output in zip(batches, result.outputs, strict=True)
@@ -31,11 +31,13 @@ def sample_losses(batches: Sequence[Batch], result: StepResult) -> list[tuple[in
 
 
 def worst_first(pairs: Sequence[tuple[Any, float]]) -> list[tuple[Any, float]]:
+    """Sorts (name, number) pairs from the highest number down, with the non-finite ones first."""
     return sorted(pairs, key=lambda pair: -pair[1] if math.isfinite(pair[1]) else -math.inf)
 
 
 @contextmanager
 def watching(model: nn.Module) -> Iterator[Peaks]:
+    """Records the largest magnitude of each module's output and of its gradient, in passes that have gradients."""
     peaks: Peaks = {"output": {}, "gradient": {}}
 
     def note(kind: str, name: str, tensor: Tensor | None) -> None:
@@ -60,6 +62,7 @@ def watching(model: nn.Module) -> Iterator[Peaks]:
 
 
 def first_wild(kind: str, peaks: dict[str, float], earlier: dict[str, float]) -> str:
+    """Returns a sentence that names the first module whose peak is non-finite, or far above the `earlier` one."""
     for name, peak in peaks.items():
         if peak == math.inf:
             return f"First module with a non-finite {kind}: {name}"
@@ -73,6 +76,7 @@ def first_wild(kind: str, peaks: dict[str, float], earlier: dict[str, float]) ->
 def describe_samples(
     task: Task, processes: Processes, batches: Sequence[Batch], result: StepResult
 ) -> list[str]:
+    """Returns lines that name the samples with non-finite data or the highest loss. All processes must call it."""
     texts: dict[int, str] = {}
     broken = set()
     for batch in batches:
@@ -97,6 +101,7 @@ def describe_samples(
 
 
 def largest_gradients(model: nn.Module, among: Collection[Tensor], total: float) -> list[str]:
+    """Returns lines that name the parameters with the largest gradients, scaled to the overall norm `total`."""
     norms = {
         name: whole(weight.grad).cpu().double().norm().item()
         for name, weight in model.named_parameters()

@@ -1,4 +1,4 @@
-"""An incident's folder: the evidence around one loss spike."""
+"""Writes and reads an incident's folder, which holds the evidence around one loss spike."""
 
 import logging
 import pickle
@@ -37,9 +37,11 @@ class Incidents:
         self._config = folder.config.read_text(encoding="utf-8") if folder.config.exists() else ""
 
     def path(self, step: int) -> Path:
+        """Returns the folder of the incident at this step."""
         return self._folder.incidents / step_name(step)
 
     def count_besides(self, step: int) -> int:
+        """Returns how many incidents are on disk, apart from one at this step, which would be replaced."""
         return self._processes.on_main(lambda: len(step_folders(self._folder.incidents).keys() - {step}))
 
     def open(
@@ -50,6 +52,7 @@ class Incidents:
         text: str,
         lines: Sequence[StepLine],
     ) -> None:
+        """Writes a new incident's report, earlier states and batch. The folder appears only when it is whole."""
         path = self.path(report["step"])
         partial = path.with_name(f".partial-{path.name}")
         self._processes.on_main(lambda: storage.recover(self._folder.incidents))
@@ -73,12 +76,14 @@ class Incidents:
         self._processes.on_main(finish)
 
     def add_state(self, incident: int, step: int, state: State) -> None:
+        """Adds the state of a later step to the incident that began at step `incident`."""
         self._write_state(self.path(incident), step, state)
 
     def _write_state(self, path: Path, step: int, state: State) -> None:
         storage.write_state(path / "states" / step_name(step), state, {"step": step}, self._processes)
 
     def close(self, incident: int, lines: Sequence[StepLine]) -> None:
+        """Rewrites an incident's steps.jsonl and its plot, now with the steps that followed it."""
         if self._processes.is_main:
             _write_lines(self.path(incident), lines)
             self._plot(incident, lines)
@@ -97,6 +102,7 @@ def _write_lines(path: Path, lines: Sequence[StepLine]) -> None:
 
 
 def read_incident(path: Path) -> dict[str, Any]:
+    """Returns the report in an incident's folder, and refuses a folder that has none."""
     try:
         report = checksums.read_json(path / "incident.json")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Keeps the ring, judges alarms, and gathers the evidence for an incident."""
+"""The flight recorder, which keeps recent states, judges alarms, and gathers the evidence for an incident."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ _OFF = Recording("off", *[0] * 9)
 
 
 class Evidence(NamedTuple):
-    """The step that is judged."""
+    """All that the recorder is told about a step that it must judge."""
 
     step: int
     epoch: int
@@ -49,7 +49,7 @@ class Recorder:
         self._last_alarm: int | None = None
         self._skipped_in_a_row = 0
         self._incident: int | None = None  # the one that is still being recorded
-        self._room = 0  # for how many steps it takes states
+        self._room = 0  # for how many steps that incident still has room to save states
 
     def keep_incidents_in(self, folder: RunFolder) -> None:
         """From now on, writes the evidence of each incident to the run's folder. A rerun never calls this."""
@@ -68,7 +68,7 @@ class Recorder:
                 log.warning("An incident has no plot. %s", error)
 
     def snapshot_if_due(self, step: int, state_dict: Callable[[], State], first: bool = False) -> None:
-        """`first` marks the state that this process starts from."""
+        """Copies the state if the ring or an open incident wants it. `first` marks this process's starting state."""
         for_ring = self.is_on and (first or step % self.settings.every == 0)
         if not for_ring and self._incident is None:
             return
@@ -84,6 +84,10 @@ class Recorder:
     # Verdicts
 
     def judge(self, objections: Sequence[Alarm | SkipUpdate], evidence: Evidence) -> Verdict:
+        """Decides what becomes of a step that has objections or a non-finite number, and records any incident.
+
+        All processes must call it with the same objections, so that they come to the same verdict.
+        """
         result, skipping = evidence.result, SkipUpdate() in objections
         if skipping and evidence.updated:
             raise UsageError(
@@ -173,7 +177,7 @@ class Recorder:
         log.warning("%s To diagnose it: replay=%s", told, self._incidents.path(step))
 
     def _gather_batches(self, evidence: Evidence) -> list[list[Any]]:
-        """All processes' sample indices, (sample, loss) pairs, lines of text, and data."""
+        """Returns all processes' sample indices, (sample, loss) pairs, lines of text, and data."""
         real = [batch for batch in evidence.batches if not batch.filler]
         mine = (
             [int(sample) for batch in real for sample in batch.samples],
@@ -194,6 +198,7 @@ class Recorder:
         ]
 
     def close_incident(self) -> None:
+        """Finishes the incident that is being recorded, if there is one."""
         incident, self._incident, history = self._incident, None, self.history
         if (
             incident is not None
@@ -215,6 +220,7 @@ class Recorder:
         return [kept for kept in self.ring.states if kept >= anchor]
 
     def take_from_checkpoint(self, state: State, same_config: bool) -> None:
+        """Restores what `add_to_checkpoint` added: past rollbacks, and the state that a new one would need."""
         self.load_rollbacks(state["shared"].get("ledger", {}))
         # Rolling back past a change of config would apply it to steps that were taken without it.
         if self.is_on and same_config and "anchor" in state["rank"]:

@@ -1,4 +1,4 @@
-"""Recent states in host memory. Runs are exact, so a few are enough to reach any step."""
+"""Keeps recent states in host memory. Runs are exact, so a few states are enough to reach any recent step."""
 
 import logging
 
@@ -13,7 +13,7 @@ _KEPT_ANYWAY = "action=rollback cannot do without, so the recorder keeps the one
 
 
 class Ring:
-    """States by step, within the recorder's `capacity` and `max_megabytes`."""
+    """Holds states by step, within the recorder's `capacity` and `max_megabytes`."""
 
     def __init__(self, settings: Recording, processes: Processes) -> None:
         self._settings, self._processes = settings, processes
@@ -22,6 +22,7 @@ class Ring:
 
     @property
     def bytes(self) -> int:
+        """About how much memory the states take."""
         return len(self.states) * self._state_bytes
 
     @property
@@ -30,7 +31,7 @@ class Ring:
         return int(self._settings.max_megabytes * 2**20 / self._state_bytes)
 
     def copy(self, state: State) -> State | None:
-        """None if it is too large, unless a rollback needs it."""
+        """Returns a host copy, or None if the state is too large and no rollback needs it. All processes call it."""
         # Shards differ in size, and all processes must keep the same steps.
         self._state_bytes = max(1, *self._processes.gather(bytes_to_copy(state)))
         is_needed = self._settings.action == "rollback"
@@ -44,10 +45,11 @@ class Ring:
             )
         if self.budget or is_needed:
             return snapshot(state)
-        self.states.clear()  # from before the optimizer had a state
+        self.states.clear()  # these fitted only because the optimizer had no state yet
         return None
 
     def add(self, step: int, copy: State) -> None:
+        """Keeps a copy, and drops the oldest states that no longer fit, but never the newest or the anchor."""
         self.states[step] = copy
         needed = (self.anchor(step), step)
         spare = [kept for kept in self.states if kept not in needed]
@@ -55,7 +57,7 @@ class Ring:
             del self.states[kept]
 
     def anchor(self, step: int) -> int | None:
-        """The oldest state that a rollback after `step` could need. Checkpoints carry it too."""
+        """Returns the step of the oldest state that a rollback after `step` could need. Checkpoints carry it too."""
         if self._settings.action != "rollback" or not self.states:
             return None
         return self._latest(step - self._settings.lookback)

@@ -1,4 +1,4 @@
-"""What becomes of a step in which someone has objected."""
+"""The verdict on a step to which a policy has objected, and the record of past rollbacks."""
 
 import math
 from dataclasses import dataclass, field
@@ -24,15 +24,17 @@ ACCEPT = Verdict("accept")
 
 @dataclass
 class Rollbacks:
-    """What a rollback must not rewind. Checkpoints and incidents hold these fields as `ledger`."""
+    """The rollbacks so far, which a rollback must not undo. Checkpoints and incidents hold them as `ledger`."""
 
     rollbacks: list[list[int]] = field(default_factory=list)  # the first and last skipped step of each
     lr_factors: list[float] = field(default_factory=list)  # each in force from its rollback's first step
 
     def skips(self, step: int) -> bool:
+        """Returns whether a rollback has ruled that this step is skipped."""
         return bool(self.rollbacks) and any(first <= step <= last for first, last in self.rollbacks)
 
     def lr_scale(self, step: int) -> float:
+        """Returns the factor by which rollbacks have cut the learning rate at this step."""
         if not self.rollbacks:
             return 1.0
         cuts = zip(self.rollbacks, self.lr_factors, strict=True)
