@@ -1,4 +1,4 @@
-"""The weights that are scored where something averages them, and batch norm's statistics for those weights."""
+"""Provides averaged weights for scoring, and measures batch norm's statistics for those weights."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _STATISTICS_BATCHES = 50
 
 
 class ScheduleFree:
-    """An optimizer whose `eval()` moves the weights to their average and whose `train()` moves them back."""
+    """Makes an `Averager` of an optimizer whose `eval()` moves the weights to their average, and `train()` back."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -31,12 +31,19 @@ class ScheduleFree:
 
     @staticmethod
     def fits(optimizer: Any) -> bool:
+        """Returns whether an optimizer has `train` and `eval` methods."""
         return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
     def averages(self) -> dict[Tensor, Tensor]:
+        """Returns each weight's average, and leaves the weights exactly as they were."""
         groups, state = self._optimizer.param_groups, self._optimizer.state
-        weights = [one for group in groups for one in group["params"] if one.requires_grad or state.get(one)]
-        # The way there and back rounds, and looking must not change the run.
+        weights = [
+            weight
+            for group in groups
+            for weight in group["params"]
+            if weight.requires_grad or state.get(weight)
+        ]
+        # `eval` followed by `train` leaves rounding errors, so the weights are restored from a copy.
         with using_averages({weight: weight for weight in weights}):
             self._optimizer.eval()
             averages = {weight: weight.detach().clone() for weight in weights}
@@ -45,7 +52,7 @@ class ScheduleFree:
 
 
 class Averages:
-    """Those of all of a run's averagers."""
+    """The averaged weights from all of a run's averagers."""
 
     def __init__(
         self, averagers: Sequence[Averager], evaluator: Evaluator, stream: BatchStream, frozen: FrozenTensors
@@ -57,13 +64,17 @@ class Averages:
         self._measured: tuple[int, dict[Tensor, Tensor]] | None = None
 
     def weights(self) -> dict[Tensor, Tensor]:
-        return {weight: average for one in self._averagers for weight, average in one.averages().items()}
+        """Returns each averaged parameter's average. The dict is empty if nothing averages yet."""
+        return {
+            weight: average for averager in self._averagers for weight, average in averager.averages().items()
+        }
 
     def with_statistics(self, step: int) -> Mapping[Tensor, Tensor]:
+        """Returns the averaged weights, and batch norm's statistics for them, measured at most once a step."""
         return self.weights() | self._statistics(step)
 
     def statistics_to_save(self, step: int) -> State:
-        """By name. Data that cannot be read must not cost the checkpoint."""
+        """Returns the averages' batch norm statistics by name. A failure only warns, to keep the checkpoint."""
         try:
             statistics = self._statistics(step)
         except Exception as error:
@@ -73,6 +84,7 @@ class Averages:
         return {name: statistics[buffer] for name, buffer in named if buffer in statistics}
 
     def forget(self) -> None:
+        """Drops the measured statistics. Call it after loading a state, whose weights may differ at the same step."""
         self._measured = None
 
     def _statistics(self, step: int) -> dict[Tensor, Tensor]:
@@ -85,7 +97,7 @@ class Averages:
         return self._measured[1]
 
     def _measure(self, norms: list[Any]) -> dict[Tensor, Tensor]:
-        """As `torch.optim.swa_utils.update_bn` does, on the first batches of the first pass."""
+        """Measures statistics as `torch.optim.swa_utils.update_bn` does, on the first batches of the first pass."""
         position, attributes = self._stream.position(), self._evaluator.attributes
         found = Snapshot(attributes.roots, watches_weight=lambda weight: not self._frozen.holds(weight))
         try:
@@ -93,7 +105,7 @@ class Averages:
                 self._stream.load_state_dict(copied(self._start))
                 for norm in norms:
                     norm.momentum = None
-                    norm.num_batches_tracked.zero_()  # one that no batch reaches keeps its statistics
+                    norm.num_batches_tracked.zero_()  # a layer that no batch reaches keeps its statistics
                 for batch in islice(self._stream.one_pass(), _STATISTICS_BATCHES):
                     with (
                         modes.allowing_one_sample(self._model) if batch.last or batch.short else nullcontext()
@@ -107,7 +119,7 @@ class Averages:
 
 
 def find_averagers(optimizers: Optimizers, policies: Mapping[str, Policy]) -> list[Averager]:
-    """Returns what averages the weights: any number of optimizers, since each has its own parameters, or one policy."""
+    """Returns what averages the weights: one policy, or any number of optimizers, as each has its own weights."""
     of_optimizers = {
         key: optimizer if isinstance(optimizer, Averager) else ScheduleFree(optimizer)
         for key, optimizer in optimizers.by_key("optimizer").items()

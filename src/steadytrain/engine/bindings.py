@@ -17,7 +17,7 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 class _Binding(NamedTuple):
-    """A value policy, and the way to its target."""
+    """A value policy, and the function that writes to its target."""
 
     policy: ValuePolicy
     initial: float
@@ -40,7 +40,9 @@ class Bindings:
         self.undriven: dict[str, float] = {}  # each attribute as it was before a policy wrote it
         self.driven: set[tuple[int, str]] = set()  # those attributes again, as the owner's id and the name
         self._bindings = {
-            name: self._bind(name, one) for name, one in policies.items() if isinstance(one, ValuePolicy)
+            name: self._bind(name, policy)
+            for name, policy in policies.items()
+            if isinstance(policy, ValuePolicy)
         }
         self.by_step = [name for name, binding in self._bindings.items() if binding.policy.by == "step"]
         self.values: dict[str, float] = {}  # by policy name
@@ -76,7 +78,7 @@ class Bindings:
         return _Binding(policy, configured if policy.initial is None else policy.initial, write, rate_of)
 
     def _optimizer_at(self, root: str, path: str) -> tuple[str, ScheduledOptimizer, str]:
-        """Its key in the config, itself, and the rest of the path."""
+        """Returns the config key of the optimizer that a target names, that optimizer, and the rest of the path."""
         if root == "optimizer":
             return root, self._optimizers[MAIN], path
         (name, _, path), names = path.partition("."), self._optimizers.keys() - {MAIN}
@@ -106,7 +108,7 @@ class Bindings:
             write(value)
 
     def attributes(self) -> dict[str, float]:
-        """The values in force on the model and the task, by target."""
+        """Returns the values that policies have put in force on the model and the task, by target."""
         driven = self._writers.items()
         return {
             target: self.values[name] for target, name in driven if target.startswith(("model.", "task."))

@@ -1,4 +1,4 @@
-"""Saves a run's state and restores it. When a checkpoint is due, and which are kept, is up to runs/checkpoints.py."""
+"""Saves a run's state and restores it. runs/checkpoints.py decides when a checkpoint is due, and which are kept."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -26,7 +26,10 @@ from steadytrain.tensors import local_part
 
 @dataclass
 class Checkpointer:
-    """Moves a `TrainState` to and from the run's folder and the recorder's ring. Every process calls each method."""
+    """Moves a `TrainState` to and from the run's folder and the recorder's ring of states in memory.
+
+    Every process must call each method. `save` writes nothing until `start_saving` has been called.
+    """
 
     state: TrainState
     checkpoints: Checkpoints
@@ -47,7 +50,7 @@ class Checkpointer:
         self._is_saving = False
         self._before_saving: Callable[[], None] = lambda: None
         self._saved_position: tuple[Any, ...] | None = None
-        self.last_saved: State | None = None
+        self.last_saved: State | None = None  # in the copier's buffers, which the next save overwrites
 
     @property
     def best(self) -> Best | None:
@@ -57,33 +60,35 @@ class Checkpointer:
         return self.checkpoints.criterion.best_with(progress.best, provisional, progress.step)
 
     def weights_are_finite(self) -> bool:
-        """Returns whether the trained weights are worth scoring and saving."""
+        """Returns whether the trained weights are finite in every process, and so worth scoring and saving."""
         weights = filterfalse(self.frozen.holds, self.state.model.parameters())
         return not self._processes.any(not all(local_part(weight).isfinite().all() for weight in weights))
 
     # Saving
 
     def start_saving(self, before_saving: Callable[[], None]) -> None:
-        """Opens the run's logs and turns `save` on. Until then the folder is untouched, so a refusal changes nothing."""
+        """Turns `save` on, and opens the run's logs. `before_saving` will be called before each checkpoint's write.
+
+        Until then the folder is untouched, so a start that is refused changes nothing.
+        """
         self._is_saving, self._before_saving = True, before_saving
         self.rewind_metrics()
 
     def live_state(self) -> State:
-        """Returns the state without its frozen tensors. It aliases the others, so copy it before the next step."""
+        """Returns the state with stand-ins for frozen tensors. It aliases the rest: copy it before the next step."""
         return self.frozen.set_apart(self.state.state_dict())
 
     def between_steps(self) -> None:
         """Saves if that has been asked for, and gives the recorder its copy when one is due."""
         if self.requests.save:
             self.save()
-        elif (
-            self._is_saving and self._copier.is_new
-        ):  # Not sooner: the first step makes the optimizers' state.
+        elif self._is_saving and self._copier.is_new:
+            # This waits until now because the first step creates the optimizers' state.
             self._copier.reserve(self.live_state())
         self.recorder.snapshot_if_due(self._progress.step, self.live_state)
 
     def save(self) -> None:
-        """Saves a state that has not been saved yet. It waits only for a copy in memory, which a thread then writes."""
+        """Saves the state unless it is saved already. It waits only for a copy in memory, which a thread writes."""
         self._save(if_wanted=self._is_saving and self._saved_position != self._progress.position)
 
     def save_now(self) -> None:
@@ -117,7 +122,7 @@ class Checkpointer:
         self.state.timing.checkpoint += perf_counter() - started
 
     def overwrite_folder(self) -> None:
-        """Makes the present state the folder's latest, whatever that held."""
+        """Makes the present state the folder's latest, in place of any later checkpoints and logged lines."""
         # The checkpoint comes first: until it has replaced the later ones, a resume needs their metrics.
         self._save(if_wanted=self._is_saving)
         self.checkpoints.wait()
@@ -126,11 +131,11 @@ class Checkpointer:
     def rewind_metrics(self) -> None:
         """Cuts the logs back to the lines that belong to the present state's past."""
         if self._is_saving and self._processes.is_main:
-            self.checkpoints.wait()  # A save in hand syncs the files that this closes.
+            self.checkpoints.wait()  # A save in progress syncs the files that the rewind closes.
             self.metrics_log.rewind(self._progress.has_logged, self._progress.step)
 
     def close(self) -> None:
-        """Finishes the write in hand, and deletes the files of frozen tensors that no checkpoint needs."""
+        """Waits for any write, closes the logs, and deletes the files of frozen tensors that no checkpoint needs."""
         self.checkpoints.close()
         self.metrics_log.close()
         if self._processes.is_main:  # A start that was refused takes away only what it wrote itself.
@@ -139,7 +144,7 @@ class Checkpointer:
     # Restoring
 
     def restore(self, state: State) -> None:
-        """Puts this process's part of a state back, and leaves `state` itself untouched."""
+        """Loads a state that is in memory into the run's objects, and leaves `state` itself untouched."""
         progress, folder = self._progress, self.checkpoints.folder
         self.state.load_state_dict(state)
         self.averages.forget()
@@ -148,6 +153,7 @@ class Checkpointer:
         ranking = str(self.checkpoints.criterion)
         if progress.ranking != ranking or is_withdrawn(progress.best, folder):
             progress.ranking, progress.best = ranking, self.checkpoints.best_record()
+        # The code has changed the scores since this state was saved, so new ones must not be compared with the old.
         if progress.step <= read_rescored(folder)["step"]:
             for watcher in self.watchers.values():
                 if hasattr(watcher, "forget_scores"):
@@ -160,7 +166,7 @@ class Checkpointer:
         if not has_same_config:
             self.probe.distrust_saved_findings()
         self.restore(state)
-        if "task" not in state["rank"]:  # What it carried was for another number of processes.
+        if "task" not in state["rank"]:  # The task's carried state was for another number of processes.
             self.task.reset()
         self.recorder.take_from_checkpoint(state, has_same_config)
         self._saved_position = self._progress.position
@@ -171,6 +177,6 @@ class Checkpointer:
             self.load(saved)
 
     def roll_back(self) -> None:
-        """Goes back to the recorder's state from before the step in hand, in memory and on disk."""
+        """Goes back to the recorder's state from before the current step, in memory and on disk."""
         self.restore(self.recorder.roll_back(self._progress.step + 1))
         self.overwrite_folder()

@@ -14,7 +14,7 @@ NOTICES = {
 
 
 class Repeated(BatchStream):
-    """A stream's first batch, again and again."""
+    """A stream that yields another stream's first batch again and again, for debug=overfit."""
 
     def __init__(self, stream: BatchStream) -> None:
         self._batch = replace(next(stream), fresh=True, last=True)

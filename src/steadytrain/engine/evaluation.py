@@ -1,4 +1,4 @@
-"""One pass over a held-out split. It leaves the model, the task and the RNG as it found them."""
+"""Makes one pass over a held-out split, and leaves the model, the task and the random generators as they were."""
 
 import io
 import math
@@ -43,6 +43,7 @@ class Evaluation(NamedTuple):
 
 @contextmanager
 def using_averages(averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Copies the averages into their tensors, and afterwards restores the tensors' own values."""
     raw = {tensor: tensor.detach().clone() for tensor in averages}
     _assign(averages)
     try:
@@ -58,11 +59,11 @@ def _assign(values: Mapping[Tensor, Tensor]) -> None:
 
 
 class _Results:
-    """What each batch of a pass has given: its sums first, and then its samples and arrays; or None.
+    """Collects each batch's result in a pass: a tuple of its sums and then its samples and arrays, or None.
 
     On a CPU they are pickled into one buffer. A small array that stayed in the heap beside a batch's logits would
-    keep malloc from using that block again, and memory would grow as if all logits were kept. On a GPU they are
-    read only at the end, so that the device never waits for the host.
+    keep malloc from using that block again, and memory would grow as if all logits were kept. On a GPU they are read
+    only at the end, so that the device never waits for the host.
     """
 
     def __init__(self, on_host: bool) -> None:
@@ -78,7 +79,7 @@ class _Results:
             self._on_device.append(result)
 
     def read(self) -> list[tuple[Any, ...] | None]:
-        """Returns them in order, with each sum as a float. Call it once."""
+        """Returns the results in order, with each sum as a float. Call it once."""
         if not self._on_host:
             return list(map(self._with_floats, self._on_device))
         with self._pickled as buffer:
@@ -120,7 +121,10 @@ class Evaluator:
         should_stop: Callable[[], Any] = bool,
         names_only: bool = False,
     ) -> Evaluation | None:
-        """None if any process was told to stop. With `names_only`, custom metrics are checked but not called."""
+        """Scores the batches of a split, or returns None if any process was told to stop. All must call it.
+
+        With `names_only`, custom metrics are checked but not called.
+        """
         gathering = keep_arrays or bool(self._task.wants_arrays or self._metrics)
         wanted = None if keep_arrays else self._wanted_arrays()
         media: dict[str, Any] = {}
@@ -138,7 +142,7 @@ class Evaluator:
             put_back(found.changes(self.attributes.caches) if moved is None else moved)
 
     def _roots_for(self, split: str) -> tuple[str, ...]:
-        """A split without a dataset of its own is cut from the training set."""
+        """Returns the roots that a pass may change. A split without its own dataset is cut from the training set."""
         key = dataset_key(split)
         return "model", "task", *([key] if key in self.attributes.roots else ["data.train", "data.held_out"])
 
@@ -175,7 +179,8 @@ class Evaluator:
             return None
         # A stream may give one process more batches than another.
         in_order, of_all = (
-            chain.from_iterable(zip_longest(*each, fillvalue=())) for each in zip(*everyone, strict=True)
+            chain.from_iterable(zip_longest(*by_process, fillvalue=()))
+            for by_process in zip(*everyone, strict=True)
         )
         self.whole_metrics.apply(list(of_all))
         return [result for result in in_order if result]
@@ -195,7 +200,7 @@ class Evaluator:
             add_batch(totals, sums)
         prefix = prefix_of(split)
         values: dict[str, Any] = mean_scalars(prefix, totals, self._task.counts_tokens) | whole
-        values |= {f"{prefix}/{name}": one for name, one in media.items()}
+        values |= {f"{prefix}/{name}": item for name, item in media.items()}
         arrays: dict[str, np.ndarray] = {}
         if gathering:
             _, samples, outputs, picked = zip(*in_order, strict=True)
@@ -212,18 +217,20 @@ class Evaluator:
         return Evaluation(scalars, arrays, media)
 
     def _wanted_arrays(self) -> set[str] | None:
-        """The names of those that the task and the custom metrics read; None for all."""
+        """Returns the names of the arrays that the task and the custom metrics read, or None for all."""
         task = self._task
         # A `summarise` of a subclass's own may read more than its parent has asked for.
         nearest = next(
-            one for one in map(vars, (task, *type(task).__mro__)) if {"wants_arrays", "summarise"} & set(one)
+            members
+            for members in map(vars, (task, *type(task).__mro__))
+            if {"wants_arrays", "summarise"} & set(members)
         )
         if "wants_arrays" not in nearest or not isinstance(of_task := task.wants_arrays or (), tuple):
             return None
         return set(chain(of_task, *(metric.outputs for metric in self._metrics)))
 
     def _without_private(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Those that a task names for its own `summarise`, with an underscore, go into no file."""
+        """Drops the arrays that `wants_arrays` names with a leading underscore, which serve only `summarise`."""
         named = self._task.wants_arrays if isinstance(self._task.wants_arrays, tuple) else ()
         return {name: array for name, array in arrays.items() if not (name in named and name.startswith("_"))}
 
@@ -257,7 +264,7 @@ class Evaluator:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """For a pass without gradients, after which training goes on as if there had been none."""
+        """Turns gradients off and fixes the seed, and afterwards restores the generators and the task's state."""
         carried = copied(self._task.state_dict(), "task.state_dict()")
         with generators_preserved(self._device), torch.no_grad(), self.parallel.evaluating():
             seed_everything(0)  # a model that samples scores the same in the run and in the tools
@@ -276,17 +283,18 @@ class Evaluator:
             return run_loss(None, self._task, self.parallel.model, data, len(batch.samples))
 
     def on_device(self, batch: Batch) -> Any:
+        """Returns a batch's data on the model's device."""
         return batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
 
     def _step(
         self, gathering: bool, wanted: set[str] | None, media: dict[str, Any], batch: Batch
     ) -> tuple[Any, ...]:
-        """Adds to `media` those that this batch is the first to give."""
+        """Returns a batch's result for `_Results`, and adds to `media` those that this batch is the first to give."""
         sums = named_sums(output := self.forward(batch))
         if not sums.keys() <= self._checked_names:
-            for name, one in take_media(output).items():
+            for name, item in take_media(output).items():
                 if name not in media:
-                    media[name] = as_logged(one, f"Output.metrics['{name}']")
+                    media[name] = as_logged(item, f"Output.metrics['{name}']")
             self.whole_metrics.take(output)
             check_output(output, len(batch.samples))
             sums = named_sums(output)  # now only the numbers
@@ -295,7 +303,7 @@ class Evaluator:
             return (sums,)
         arrays = output.arrays
         # If a metric names one that is not there, all stay, so that the error can suggest another.
-        if wanted is not None and all(one.outputs <= arrays.keys() for one in self._metrics):
+        if wanted is not None and all(metric.outputs <= arrays.keys() for metric in self._metrics):
             arrays = {name: array for name, array in arrays.items() if name in wanted}
         picked = [flatten(metric.pick(batch.data)) for metric in self._metrics]
         return sums, list(batch.samples), flatten(arrays), picked

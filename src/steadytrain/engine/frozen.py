@@ -18,12 +18,12 @@ from steadytrain.tensors import is_dense, is_sharded, whole
 
 log = logging.getLogger(__name__)
 
-# Less is not worth a file. Most small buffers are statistics, which soon move.
+# Fewer bytes than these are not worth a file. Most small buffers are statistics, which soon move.
 _PARAMETER_BYTES, _BUFFER_BYTES, _TOTAL_BYTES = 2**10, 2**16, 2**16
 
 
 def frozen_tensors(model: nn.Module) -> dict[Tensor, str]:
-    """The parameters and buffers that no gradient moves and that are large enough, each with its first name."""
+    """Returns the parameters and buffers that take no gradient and are worth a file, each with its first name."""
     kinds = (model.named_parameters(), _PARAMETER_BYTES), (model.named_buffers(), _BUFFER_BYTES)
     found = {
         tensor: name
@@ -34,7 +34,7 @@ def frozen_tensors(model: nn.Module) -> dict[Tensor, str]:
         and (type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor))
         and tensor.numel() * tensor.element_size() >= least
     }
-    return found if sum(one.numel() * one.element_size() for one in found) >= _TOTAL_BYTES else {}
+    return found if sum(tensor.numel() * tensor.element_size() for tensor in found) >= _TOTAL_BYTES else {}
 
 
 @dataclass
@@ -46,14 +46,16 @@ class _Entry:
     version: int | None  # torch's count of writes, when it was last seen to be the same; None if it was not
 
     def describes(self, tensor: Tensor) -> bool:
+        """Returns whether the tensor still has the values that were written."""
         fits = (tensor.shape, tensor.dtype) == (self.stored.shape, self.stored.dtype)
         return fits and checksum(tensor) == self.checksum
 
 
 class FrozenTensors:
-    """Being frozen proves nothing, since a teacher or a codebook moves without gradients, so each look compares.
+    """Keeps a file for each frozen tensor, so that states can refer to the file instead of holding a copy.
 
-    A tensor that has changed since it was written is copied like any other. All processes must look together.
+    A teacher or a codebook moves without gradients, so each `look` compares checksums, and a tensor that has changed
+    since it was written is copied like any other. All processes must look together.
     """
 
     def __init__(self, model: nn.Module, folder: RunFolder, processes: Processes) -> None:
@@ -63,7 +65,7 @@ class FrozenTensors:
         self.written: set[str] = set()  # the files that this process has made
 
     def look(self) -> dict[Tensor, Stored]:
-        """Those whose files hold their present values. It writes the files that are missing."""
+        """Returns the frozen tensors whose files hold their present values, after writing any missing files."""
         frozen = frozen_tensors(self._model)
         if frozen and self._processes.any(self._folder.is_lost()):  # another run may have its path by now
             frozen = {}
@@ -85,31 +87,34 @@ class FrozenTensors:
 
     def mend(self) -> None:
         """Writes again a file that was damaged in mid-run, while memory still has its values."""
-        if paths := {one.path for one in self.look().values()}:
+        if paths := {stored.path for stored in self.look().values()}:
             self._processes.on_main(lambda: _remove_damaged(paths))
             self.look()
 
     def set_apart(self, state: State) -> State:
-        """The state, with a stand-in for each tensor that has a file."""
-        if not (stored := {identity(tensor): one for tensor, one in self.look().items()}):
+        """Returns the state with a `Stored` in place of each tensor that has a file."""
+        if not (stored := {identity(tensor): stand_in for tensor, stand_in in self.look().items()}):
             return state
         shared = map_weights(
-            lambda one: stored.get(identity(one), one) if is_dense(one) else one, state["shared"]
+            lambda tensor: stored.get(identity(tensor), tensor) if is_dense(tensor) else tensor,
+            state["shared"],
         )
         return {**state, "shared": shared}
 
     @property
     def is_in_use(self) -> bool:
+        """Whether any tensor has been given a file."""
         return bool(self._names)
 
     def holds(self, tensor: Tensor) -> bool:
-        """Whether its file has its values, as far as can be told without reading it."""
+        """Returns whether a file has this tensor's values, as far as can be told without reading either."""
         entry = self._entries.get(tensor)
         if entry is None or entry.version is None:
             return False
         return entry.version == write_count(tensor) and not tensor.requires_grad
 
     def put_back(self, tensor: Tensor) -> None:
+        """Restores a tensor's values from its file."""
         entry = self._entries[tensor]
         values = entry.stored.for_loading_into(tensor)
         if values.shape == tensor.shape:
@@ -118,7 +123,7 @@ class FrozenTensors:
             tensor.data = values.to(tensor.device)
 
     def put_back_changed(self) -> list[Tensor]:
-        """Returns those that had changed. They are not set apart again."""
+        """Restores the tensors that differ from their files, and returns them. They are not set apart again."""
         changed = self._changed_among(list(self._entries))
         for tensor in changed:
             self.put_back(tensor)
@@ -126,14 +131,14 @@ class FrozenTensors:
         return changed
 
     def _changed_among(self, tensors: list[Tensor]) -> list[Tensor]:
-        return self._agreed(tensors, [not self._entries[one].describes(one) for one in tensors])
+        return self._agreed(tensors, [not self._entries[tensor].describes(tensor) for tensor in tensors])
 
     def _agreed(self, tensors: list[Tensor], flags: list[bool]) -> list[Tensor]:
-        """Those that any process has flagged."""
+        """Returns the tensors that any process has flagged."""
         return list(compress(tensors, self._processes.sum(list(map(float, flags))))) if tensors else []
 
     def _is_in_folder(self, tensor: Tensor) -> bool:
-        """Not so once the folder has been moved or deleted."""
+        """Returns whether the tensor's file is in the run's folder, which may have been moved or deleted."""
         path = self._entries[tensor].stored.path
         return path.parent == self._folder.frozen and path.exists()
 

@@ -1,4 +1,4 @@
-"""torch's fused Adam and AdamW on a CPU, without the Python around their kernel, which outweighs a small update."""
+"""Calls torch's fused Adam kernel directly on a CPU, since the Python around it takes longer than a small update."""
 
 import inspect
 from typing import Any, NamedTuple
@@ -32,13 +32,15 @@ class FusedAdam:
 
     @classmethod
     def of(cls, optimizer: Optimizer) -> "FusedAdam | None":
-        kind, weights = type(optimizer), (one for group in optimizer.param_groups for one in group["params"])
+        """Returns the fast path for torch's own Adam or AdamW with plain parameters on a CPU, or else None."""
+        kind = type(optimizer)
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
         is_torchs = kind in (Adam, AdamW) and inspect.unwrap(kind.step).__module__ == Adam.__module__
         are_plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in weights)
         return cls(optimizer) if is_torchs and are_plain else None
 
     def step(self) -> bool:
-        """False, with nothing done, if anything about this step is out of the ordinary."""
+        """Takes the step and returns True; or if anything is out of the ordinary, does nothing and returns False."""
         optimizer = self._optimizer
         is_replaced = getattr(optimizer.step, "__func__", None) is not self._own_step
         if is_replaced or may_have_step_hooks(optimizer) or is_profiling():
@@ -62,7 +64,7 @@ class FusedAdam:
         weights, means, squares, steps = tensors = _Tensors([], [], [], [])
         for weight in group["params"]:
             if weight.grad is not None:
-                if not (state := self._optimizer.state.get(weight)):  # `step` makes it
+                if not (state := self._optimizer.state.get(weight)):  # the optimizer's own `step` creates it
                     return None
                 weights.append(weight)
                 means.append(state["exp_avg"])

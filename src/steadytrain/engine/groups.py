@@ -23,7 +23,10 @@ NOTES = "param_groups"
 
 
 class ParameterGroups:
-    """Call `parameters` to build each optimizer, `split` before its scheduler is built, and `report` last."""
+    """Applies the config's `optimizers` and `param_groups` to a model's parameters.
+
+    Call `parameters` to build each optimizer, `split` before its scheduler is built, and `report` last.
+    """
 
     def __init__(
         self, model: nn.Module, entries: Mapping[str, State], optimizers: Mapping[str, State]
@@ -42,16 +45,17 @@ class ParameterGroups:
                 raise UsageError(f"optimizers.{name}: that name is taken, by `optimizer` or in param_groups.")
             for parameter in matching(model, entry.get("match"), f"optimizers.{name}.match"):
                 if (other := self._owners.setdefault(parameter, name)) != name:
-                    shared = next(key for key, one in model.named_parameters() if one is parameter)
+                    shared = next(key for key, weight in model.named_parameters() if weight is parameter)
                     raise UsageError(f"optimizers.{other} and optimizers.{name} both match {shared}.")
         if not self.parameters(MAIN):
             raise UsageError("`optimizers` match every parameter. Drop one, and `optimizer` takes its place.")
 
     def parameters(self, name: str) -> list[Tensor]:
-        return [one for one in self._model.parameters() if self._owners.get(one, MAIN) == name]
+        """Returns the parameters of the optimizer with this name. The main one has all that no other matches."""
+        return [weight for weight in self._model.parameters() if self._owners.get(weight, MAIN) == name]
 
     def split(self, name: str, optimizer: Optimizer) -> None:
-        """In place, so that it also serves an optimizer that takes the model and makes groups of its own."""
+        """Splits an optimizer's groups by `param_groups`, in place, since an optimizer may make its own groups."""
         label = "optimizer" if name == MAIN else f"optimizers.{name}.optimizer"
         if not all(is_number(group.get("lr")) for group in optimizer.param_groups):
             raise UsageError(f"{label} has no learning rate, which schedulers need. Set {label}.lr.")
@@ -124,7 +128,7 @@ def _settings_of(name: str, entry: State) -> State:
 
 
 def _like(own: Any, value: Any, key: str) -> Any:
-    """The optimizer checked only its own values, so an entry's must at least be of their kind."""
+    """Refuses an entry's value unless it is of the kind of `own`. The optimizer checked only its own values."""
     if isinstance(own, tuple | list):
         if not (isinstance(value, list | tuple) and len(value) == len(own)):
             raise UsageError(f"{key} must be a list of {len(own)} values, not {value!r}.")
@@ -138,6 +142,6 @@ def _describe(optimizer: str, entries: Sequence[str], group: State) -> str:
     notes, parameters = group[NOTES], group["params"]
     shown = {key: group[key] for key in notes["set_by"]} | {"lr": f"{group['lr'] * notes['lr_scale']:g}"}
     return (
-        f"{' + '.join([optimizer, *entries])}: {sum(one.numel() for one in parameters):,} parameters in "
+        f"{' + '.join([optimizer, *entries])}: {sum(weight.numel() for weight in parameters):,} parameters in "
         f"{len(parameters)} tensors; {', '.join(f'{key} {value}' for key, value in shown.items())}"
     )

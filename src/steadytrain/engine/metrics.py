@@ -1,4 +1,4 @@
-"""Metrics of a whole split: the objects with `update`, `compute` and `reset` that a task returns among its metrics."""
+"""Metrics of a whole split: objects such as torchmetrics' that a task returns, and the config's custom `metrics`."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,43 +21,47 @@ from steadytrain.tensors import to_device
 
 Updates = list[tuple[str, Any, Any]]  # calls of `update`: the metric's name, the arguments and the keywords
 
+_FIELDS = ("function", "batch", "output", "kwargs", "mode")  # of an entry of `metrics`
+
 
 def is_whole_metric(value: Any) -> bool:
+    """Returns whether a value is a metric object: one with `update`, `compute` and `reset`."""
     return all(callable(getattr(value, method, None)) for method in ("update", "compute", "reset"))
 
 
 class WholeMetrics:
-    """Those of training, or of evaluation. The task updates them, and this resets and computes them."""
+    """The metric objects of training, or of evaluation. The task updates them, and this resets and computes them."""
 
     def __init__(self, parallel: Parallel) -> None:
         self._parallel = parallel
         self.objects: dict[str, Any] = {}  # by name
 
     def take(self, output: Output, may_be_new: bool = False) -> None:
-        """Takes them out of its metrics."""
-        found = {name: one for name, one in output.metrics.items() if is_whole_metric(one)}
-        for name, one in found.items():
-            if not may_be_new and self.objects.get(name) is not one:
+        """Moves the metric objects from an output's metrics to `objects`. A new one needs `may_be_new`."""
+        found = {name: value for name, value in output.metrics.items() if is_whole_metric(value)}
+        for name, metric in found.items():
+            if not may_be_new and self.objects.get(name) is not metric:
                 raise UsageError(
                     f"Output.metrics['{name}'] must be the same object for every batch. Make it in the task's __init__."
                 )
         self.objects |= found
-        output.metrics = {name: one for name, one in output.metrics.items() if name not in found}
+        output.metrics = {name: value for name, value in output.metrics.items() if name not in found}
 
     def reset(self) -> None:
+        """Resets every metric object, for a new epoch or pass."""
         for metric in self.objects.values():
             metric.reset()
 
     def preserved(self) -> AbstractContextManager[Any]:
-        """For a batch that must not count."""
-        return preserved({f"metrics.{name}": one for name, one in self.objects.items()})
+        """Returns a context that undoes all changes to the metric objects, as for a batch that must not count."""
+        return preserved({f"metrics.{name}": metric for name, metric in self.objects.items()})
 
     @contextmanager
     def holding_back(self) -> Iterator[Updates]:
         """On several processes, collects the updates for `apply`. torchmetrics joins the processes by itself."""
         updates: Updates = []
         objects = self.objects.items() if self._parallel.processes.count > 1 else ()
-        held = {name: one for name, one in objects if not _is_torchmetrics(one)}
+        held = {name: metric for name, metric in objects if not _is_torchmetrics(metric)}
 
         def note(name: str, *arguments: Any, **keywords: Any) -> None:
             updates.append((name, snapshot(arguments), snapshot(keywords)))
@@ -71,13 +75,13 @@ class WholeMetrics:
                 vars(metric).pop("update", None)
 
     def apply(self, batches: Sequence[Updates]) -> None:
-        """Takes the updates of all processes, so that each one's objects see the whole split."""
+        """Makes the held-back updates of all processes, so that the objects in each process see the whole split."""
         for name, arguments, keywords in (update for batch in batches for update in batch):
             arguments, keywords = to_device((arguments, keywords), self._parallel.device)
             self.objects[name].update(*arguments, **keywords)
 
     def compute(self, prefix: str) -> dict[str, Any]:
-        """Returns their values by tag, but not that of one which has had no update. All processes must call it."""
+        """Returns the values, by tag, of the metrics that have had an update. All processes must call it."""
         values = {}
         for name, metric in self.objects.items():
             if self._parallel.processes.any(self._has_updates(metric)):
@@ -98,9 +102,6 @@ class WholeMetrics:
 
 def _is_torchmetrics(metric: Any) -> bool:
     return any(kind.__module__.startswith("torchmetrics.") for kind in type(metric).__mro__)
-
-
-_FIELDS = ("function", "batch", "output", "kwargs", "mode")
 
 
 class CustomMetric:
@@ -141,11 +142,11 @@ class CustomMetric:
 
     @property
     def outputs(self) -> set[str]:
-        """The outer names of the arrays that it takes."""
+        """The top-level names in `Output.arrays` that this metric reads."""
         return {str(field).partition("/")[0] for field in self._maps["output"].values()}
 
     def pick(self, batch: Any) -> dict[str, Any]:
-        """The fields of one batch that this metric needs, by argument. A pair has `input` and `target`."""
+        """Returns the fields of a batch that this metric needs, by argument. A pair has `input` and `target`."""
         if isinstance(batch, tuple | list):
             batch = {**dict(enumerate(batch)), "input": batch[0], "target": batch[-1]}
         return self._select("batch", batch)
@@ -161,6 +162,7 @@ class CustomMetric:
     def arguments(
         self, picked: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]
     ) -> dict[str, Any]:
+        """Returns the function's arguments, as tensors or lists of text, from a split's joined fields and arrays."""
         arrays = {**{name: picked[name] for name in self._maps["batch"]}, **self._select("output", outputs)}
         return {
             name: array.tolist() if array.dtype.kind == "U" else torch.tensor(array)
@@ -168,4 +170,5 @@ class CustomMetric:
         }
 
     def compute(self, arguments: Mapping[str, Any]) -> float | Media:
+        """Calls the function with these arguments and the entry's `kwargs`, and returns the value to log."""
         return as_logged(self._function(**arguments, **self._maps["kwargs"]), self._key)

@@ -17,7 +17,7 @@ from steadytrain.engine.groups import NOTES
 from steadytrain.errors import UsageError, suggest
 from steadytrain.tensors import is_sharded, map_tensors, placed_like, tensors_in
 
-# A multiple of these means something; a multiple of a momentum does not.
+# When a policy drives one of these, a group with its own value keeps its proportion. A momentum cannot be scaled so.
 _PROPORTIONAL = ("weight_decay", "eps")
 
 
@@ -51,6 +51,7 @@ class ScheduledOptimizer:
         self.lr_before_resume: float | None = None  # set if a resume has changed the rate
 
     def step(self, *closure: Any) -> None:
+        """Steps the optimizer, through `FusedAdam` where that applies."""
         if closure or not (self._fused_adam and self._fused_adam.step()):
             self.optimizer.step(*closure)
 
@@ -66,7 +67,7 @@ class ScheduledOptimizer:
         return scheduled
 
     def rates(self) -> dict[str, float]:
-        """Those in force: the optimizer's own under "", and one for each entry of `param_groups` that sets one."""
+        """Returns the rates in force: the optimizer's own under "", and those that `param_groups` entries set."""
         groups = self.optimizer.param_groups
         rates = {"": float(groups[0]["lr"]) / self._notes[0]["lr_scale"]}
         for entry, index in self._rate_groups.items():
@@ -74,12 +75,12 @@ class ScheduledOptimizer:
         return rates
 
     def restore_rates(self, scheduled: list[Any]) -> None:
-        """Many schedulers compound on the numbers that they wrote last."""
+        """Undoes `scale_rates`, since many schedulers compute the next rate from the one that they wrote last."""
         for group, lr in zip(self.optimizer.param_groups, scheduled, strict=True):
             group["lr"] = lr
 
     def drive(self, prefix: str, path: str) -> tuple[float, Callable[[float], None]]:
-        """Hands a setting, such as "lr" or "betas.0", to a policy: its configured value, and a way to write it."""
+        """Hands a setting, such as "lr" or "betas.0", to a policy. Returns its configured value and a setter."""
         settings: dict[str, float] = {}
         for group, notes in reversed(list(zip(self._configured, self._notes, strict=True))):
             settings |= _numbers(group | notes["replaced"])
@@ -132,14 +133,14 @@ class ScheduledOptimizer:
             )
             for name, value in slots.items():
                 if name != "step" and any(
-                    one.dtype != parameter.dtype for one in tensors_in(saved_slots.get(name))
+                    tensor.dtype != parameter.dtype for tensor in tensors_in(saved_slots.get(name))
                 ):
                     value = slots[name] = map_tensors(methodcaller("to", parameter.device), saved_slots[name])
                 if is_sharded(parameter) and isinstance(value, Tensor) and value.shape == parameter.shape:
                     slots[name] = placed_like(value, parameter)
 
     def _reapply_changed_settings(self, configured: list[State], driven: list[str]) -> None:
-        """The optimizer has just loaded its old settings, and a resume may have changed them."""
+        """Overwrites the settings that were just loaded, where a resume has changed them or a policy drove them."""
         if (before := configured[0]["lr"]) != self._configured[0]["lr"]:
             self.lr_before_resume = before
         for group, now, then in zip(self.optimizer.param_groups, self._configured, configured, strict=True):
@@ -150,7 +151,10 @@ class ScheduledOptimizer:
 
 @contextmanager
 def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
-    """torch loads into new ones, and an optimizer inside this one, as Lookahead has, would still share the old."""
+    """Keeps the optimizer's `state` and `param_groups` the same objects while it loads.
+
+    torch loads into new ones, and an optimizer inside this one, as Lookahead has, would still share the old.
+    """
     kept: Any = {name: getattr(optimizer, name) for name in ("state", "param_groups")}
     yield
     loaded: Any = {name: getattr(optimizer, name) for name in kept}
@@ -159,12 +163,12 @@ def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
         if old is not new:
             old.clear()
             old.update(new)
-    for one in [optimizer, *(inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer))]:
-        vars(one).update({name: kept[name] for name in kept if vars(one).get(name) is loaded[name]})
+    for owner in [optimizer, *(inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer))]:
+        vars(owner).update({name: kept[name] for name in kept if vars(owner).get(name) is loaded[name]})
 
 
 def _numbers(group: State) -> dict[str, float]:
-    """By path, such as "eps" or "betas.0"."""
+    """Returns a group's numeric settings by path, such as "eps" or "betas.0"."""
     found: dict[str, float] = {}
     for key, value in group.items():
         items = enumerate(value) if isinstance(value, tuple | list) else [("", value)]
@@ -177,9 +181,11 @@ class Optimizers(dict[str, ScheduledOptimizer]):
 
     @cached_property
     def names(self) -> Sequence[str]:
+        """The optimizers' names. It is always the same tuple, which lets `named` take a fast path."""
         return tuple(self)
 
     def named(self, names: str | Sequence[str]) -> dict[str, ScheduledOptimizer]:
+        """Returns the optimizers with these names, in the run's order, and refuses an unknown name."""
         if names is self.names:
             return self
         names = (names,) if isinstance(names, str) else names
@@ -188,28 +194,28 @@ class Optimizers(dict[str, ScheduledOptimizer]):
             raise UsageError(
                 f"The update asks for an optimizer '{name}', which is not in the config. {suggest(name, self)}"
             )
-        return {name: one for name, one in self.items() if name in names}
+        return {name: scheduled for name, scheduled in self.items() if name in names}
 
     def by_key(self, part: str) -> dict[str, Any]:
-        """Each "optimizer", or each "scheduler", by its key in the config."""
+        """Returns each "optimizer" or each "scheduler", as `part` says, by its key in the config."""
         return {
-            part if name == MAIN else f"optimizers.{name}.{part}": getattr(one, part)
-            for name, one in self.items()
+            part if name == MAIN else f"optimizers.{name}.{part}": getattr(scheduled, part)
+            for name, scheduled in self.items()
         }
 
     def watch(self, metrics: Scalars) -> dict[str, float]:
         """Shows an epoch's validation to the optimizers that read it, and returns their scalars."""
         return {
             tag if name == MAIN else tag.replace("/", f"/{name}/", 1): value
-            for name, one in self.items()
-            if isinstance(one.optimizer, Watcher)
-            for tag, value in one.optimizer.epoch_finished(metrics).items()
+            for name, scheduled in self.items()
+            if isinstance(scheduled.optimizer, Watcher)
+            for tag, value in scheduled.optimizer.epoch_finished(metrics).items()
         }
 
     def state_dict(self) -> State:
-        others = {name: one.state_dict() for name, one in self.items() if name != MAIN}
+        others = {name: scheduled.state_dict() for name, scheduled in self.items() if name != MAIN}
         return self[MAIN].state_dict() | ({"optimizers": others} if others else {})
 
     def load_state_dict(self, state: State) -> None:
-        for name, one in self.items():
-            one.load_state_dict(state if name == MAIN else state["optimizers"][name])
+        for name, scheduled in self.items():
+            scheduled.load_state_dict(state if name == MAIN else state["optimizers"][name])

@@ -64,14 +64,14 @@ def _check_whole_metrics(trainer: Trainer, logged: set[str]) -> None:
             raise UsageError(
                 f"Output.metrics['{name}'] gets no update. Call its update(...) in the task's step."
             )
-        # It may be a global, whose state a resume needs too.
+        # The metric may be a global, whose state a resume needs too.
         if name in trained and not trainer.attributes.knows(metric):
             metric.reset()
             trainer.attributes.include(f"metrics.{name}", metric)
 
 
 def _try_datasets(trainer: Trainer) -> None:
-    """Reads a sample of each, to find its caches. Any other change in it would be lost in a loader's worker."""
+    """Reads a sample of each dataset to find its caches, and refuses other changes if workers would lose them."""
     attributes, has_workers = trainer.attributes, getattr(trainer.data, "num_workers", 0)
     for key, dataset in attributes.roots.items():
         if not key.startswith("data."):
@@ -83,10 +83,14 @@ def _try_datasets(trainer: Trainer) -> None:
             if any(is_within(path, [key]) for path in attributes.caches):
                 filled = Snapshot({key: dataset})
                 read(0, index=1)  # what the next sample replaces is a memory of the last, and no cache
-                attributes.caches -= {one.path for one in filled.changes() if one.name}
+                attributes.caches -= {change.path for change in filled.changes() if change.name}
         changes = found.changes(attributes.caches)
         found.put_back()
-        lost = [one for one in changes if one.holder.is_strict and not isinstance(one.holder, Generator)]
+        lost = [
+            change
+            for change in changes
+            if change.holder.is_strict and not isinstance(change.holder, Generator)
+        ]
         if lost and has_workers:
             raise attributes.refusal(
                 lost[0], "each worker would change a copy of its own. Set data.num_workers=0"
@@ -95,7 +99,7 @@ def _try_datasets(trainer: Trainer) -> None:
 
 def _read_a_sample(dataset: Any, seed: int, index: int = 0) -> None:
     seed_host(seed)
-    with suppress(Exception):  # training reports it in its turn, with its place
+    with suppress(Exception):  # training will report the error, and say where in the data it is
         dataset[index]
 
 
@@ -127,7 +131,7 @@ def _rehearse(trainer: Trainer, batch: Batch, found: Snapshot) -> dict[str, dict
     def rehearse(seed: int) -> None:
         seed_everything(seed)
         for weight in step.parameters(step.optimizers) if seed else ():
-            weight.detach().mul_(1.01)  # what follows from the weights of its time is no cache
+            weight.detach().mul_(1.01)  # so that a value computed from the weights is not taken for a cache
         step.rehearse([batch])
 
     for parameter in own.values():
@@ -157,11 +161,11 @@ def _rehearse(trainer: Trainer, batch: Batch, found: Snapshot) -> dict[str, dict
 
 
 def _moved_by_forward(trainer: Trainer, found: Snapshot) -> list[Tensor]:
-    """Returns the parameters that have moved in any process. An update of the user's may move those that it trains."""
-    arrays = [one.holder.thing for one in found.changes() if isinstance(one.holder, Array)]
+    """Returns the parameters that have moved in any process. A user's update may move those that it trains."""
+    arrays = [change.holder.thing for change in found.changes() if isinstance(change.holder, Array)]
     moved, step = set(map(id, [*arrays, *trainer.frozen.put_back_changed()])), trainer.step
-    parameters = [one for one in step.model.parameters() if step.is_plain or not one.requires_grad]
-    counts = trainer.processes.sum([float(id(one) in moved) for one in parameters] or [0.0])
+    parameters = [weight for weight in step.model.parameters() if step.is_plain or not weight.requires_grad]
+    counts = trainer.processes.sum([float(id(weight) in moved) for weight in parameters] or [0.0])
     return list(compress(parameters, counts))
 
 
@@ -170,26 +174,26 @@ def _running_statistics(model: nn.Module, found: Snapshot) -> list[Change]:
     pruned = (getattr(module, name) for module in model.modules() for name in pruned_in(module))
     weights = set(map(id, chain(model.parameters(), model.buffers(), pruned)))
     return [
-        one
-        for one in found.changes()
-        if is_within(one.path, ("model", "task"))
-        and isinstance(one.value, Tensor | np.ndarray)
-        and not isinstance(one.holder, Generator)
-        and weights.isdisjoint((id(one.holder.thing), id(one.value)))
+        change
+        for change in found.changes()
+        if is_within(change.path, ("model", "task"))
+        and isinstance(change.value, Tensor | np.ndarray)
+        and not isinstance(change.holder, Generator)
+        and weights.isdisjoint((id(change.holder.thing), id(change.value)))
     ]
 
 
 def _parameters_of_task(found: Snapshot) -> dict[str, Tensor]:
-    """Returns them by path; but not those of its own optimizers, nor those of modules that it has put in eval mode."""
-    held = {path: one.thing for path, one in found.holders.items() if path.startswith("task.")}
-    optimizers = (one for one in held.values() if isinstance(one, Optimizer))
-    taken = {p for one in optimizers for group in one.param_groups for p in group["params"]}
-    resting = (one for one in held.values() if isinstance(one, nn.Module) and not one.training)
-    taken |= {p for one in resting for p in one.parameters(recurse=False)}
+    """Returns the task's trainable tensors by path, except those of its own optimizers or eval-mode modules."""
+    held = {path: holder.thing for path, holder in found.holders.items() if path.startswith("task.")}
+    optimizers = (thing for thing in held.values() if isinstance(thing, Optimizer))
+    taken = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    resting = (thing for thing in held.values() if isinstance(thing, nn.Module) and not thing.training)
+    taken |= {p for module in resting for p in module.parameters(recurse=False)}
     return {
-        path: one
-        for path, one in held.items()
-        if isinstance(one, Tensor) and one.requires_grad and one.is_leaf and one not in taken
+        path: thing
+        for path, thing in held.items()
+        if isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf and thing not in taken
     }
 
 

@@ -25,7 +25,7 @@ def _is_users_code(task: Task, loss: Loss | None = None) -> bool:
 
 
 class Probe:
-    """Its findings are part of a run's state, so that a resume of the same code cannot come to others."""
+    """Runs the checks. Its findings are saved, so that a resume of the same code cannot come to different ones."""
 
     def __init__(self, evaluator: Evaluator, data: Data, seed: int) -> None:
         self._evaluator, self._data, self._seed = evaluator, data, seed
@@ -63,7 +63,10 @@ class Probe:
             self._unproven, self._is_done = set(state["unproven"]), True
 
     def check_training(self, stream: BatchStream, losses: Iterable[Loss | None], steps_are_cut: bool) -> None:
-        """Training mode may mix a batch's samples, as batch norm does, so only gross faults are looked for in it."""
+        """Checks the losses that the update trains on, with the model in eval mode and then in training mode.
+
+        Training mode may mix a batch's samples, as batch norm does, so only gross faults are looked for in it.
+        """
         losses = [loss for loss in losses if _is_users_code(self._parallel.task, loss) and not self._is_done]
         batches = list(islice(self._read(stream), _BATCHES)) if losses else []
         for loss in losses:
@@ -72,7 +75,7 @@ class Probe:
                     self._check(trials, "train", batches[:1] if is_training else batches)
 
     def check_evaluation(self, split: str, rewound: Callable[[], BatchStream]) -> None:
-        """It must come before a split's first evaluation. `rewound` gives the split's stream at its start."""
+        """Checks the task's step on a split, before its first evaluation. `rewound` gives its stream at the start."""
         if not _is_users_code(self._parallel.task):
             return
         with self._evaluator.leaving_attributes():
@@ -84,7 +87,7 @@ class Probe:
     def check_unproven(
         self, split: str, rewound: Callable[[], BatchStream], scores: dict[str, float]
     ) -> None:
-        """Once a split's `scores` show that such a value is no longer 0, finds a batch on which to check it."""
+        """Checks the values that were 0 at start-up, which proved nothing, once a split's `scores` show otherwise."""
         moved = {
             tag.partition("/")[2].replace("loss/", "parts/", 1) for tag, value in scores.items() if value
         }
@@ -98,7 +101,7 @@ class Probe:
         self._unproven -= due
 
     def _read(self, stream: BatchStream) -> Iterator[tuple[State, Batch]]:
-        """Yields a pass's batches with their positions. One that cannot be read is left for the run to report."""
+        """Yields a pass's batches with their positions. It leaves an unreadable batch for the run to report."""
         while True:
             position, batch = stream.position(), None
             with suppress(Exception):
@@ -113,7 +116,7 @@ class Probe:
         self, trials: Trials, split: str, batches: list[tuple[State, Batch]], only: set[str] | None = None
     ) -> None:
         failed: dict[Claim, Comparison] = {}
-        gaps: dict[Claim, float] = {}  # the widest of each; -1 for a value that was always 0
+        gaps: dict[Claim, float] = {}  # each claim's widest gap; -1 for a value that was always 0
         for position, batch in batches:
             compared, failing = self._compare(trials, split, position, batch)
             failed = {claim: compared[claim] for claim in failing} | failed
@@ -127,11 +130,12 @@ class Probe:
     def _compare(
         self, trials: Trials, split: str, position: State, batch: Batch
     ) -> tuple[dict[Claim, Comparison], set[Claim]]:
-        """Also returns the claims that fail. A batch that slices cannot cut is collated again in two pieces."""
+        """Returns each claim's comparison, and the failing claims. If slicing fails, it collates two pieces anew."""
 
         def collated() -> Cut:
             pieces = list(collated_apart(self._data, split, self._seed, self._processes.shard, position))
-            if [one for piece in pieces if not piece.filler for one in piece.samples] != list(batch.samples):
+            samples = [sample for piece in pieces if not piece.filler for sample in piece.samples]
+            if samples != list(batch.samples):
                 raise ValueError("The data does not share its batches out.")
             return batch, [piece for piece in pieces if not piece.filler]
 
@@ -156,6 +160,7 @@ class Probe:
         failed: dict[Claim, Comparison],
         gaps: dict[Claim, float],
     ) -> None:
+        """Refuses a value if none of its forms holds, and notes the form that fits a bare value best."""
         holding = [form for form in forms if (name, form) not in failed]
         if not holding and name not in trials.excused:
             self._refuse(_refusal(self._parallel.task, trials.loss, name, *failed[name, forms[0]].means))

@@ -1,4 +1,4 @@
-"""Cuts a batch in two, for the probe."""
+"""Cuts a batch in two, and compares what a loss gives for the batch and for its pieces. The probe uses this."""
 
 import math
 import statistics
@@ -23,6 +23,12 @@ from steadytrain.state.snapshot import Snapshot
 from steadytrain.tensors import cloned
 
 Cut = tuple[Batch, list[Batch]]  # a batch, and its pieces
+Claim = tuple[str, Form | None]  # a value's name, and for a bare one a form that it may have
+
+# A random value is tried so often, and may differ by so many standard deviations. With normal noise, chance then
+# misleads in 1 of 10,000 comparisons.
+_REPEATS, _DEVIATIONS = 6, 4.0
+NOTHING = 1e-6  # a value or a difference up to this counts as 0
 
 
 def sliced(batch: Batch) -> Cut:
@@ -45,12 +51,12 @@ def _take(value: Any, rows: list[int], size: int) -> Any:
     if isinstance(value, Tensor | np.ndarray) and size in value.shape:
         return value[(slice(None),) * value.shape.index(size) + (rows,)]
     if isinstance(value, Mapping):
-        taken = {key: _take(one, rows, size) for key, one in value.items()}
+        taken = {key: _take(item, rows, size) for key, item in value.items()}
         return type(value)(taken) if isinstance(value, UserDict) else taken
     if isinstance(value, list | tuple):
         if len(value) == size and not all(map(_is_column, value, [size] * size)):
             return [value[row] for row in rows]
-        columns = [_take(one, rows, size) for one in value]
+        columns = [_take(column, rows, size) for column in value]
         return value._make(columns) if hasattr(value, "_make") else type(value)(columns)
     if value is None or isinstance(value, str):
         return value
@@ -69,19 +75,12 @@ def collated_apart(data: Data, split: str, seed: int, shard: Shard, position: St
             yield next(stream)
 
 
-# For a value that is random. With normal noise, chance then misleads in 1 of 10,000 comparisons.
-_REPEATS, _DEVIATIONS = 6, 4.0
-NOTHING = 1e-6
-
-Claim = tuple[str, Form | None]  # a value's name, and for a bare one a form that it may have
-
-
 class _Value(NamedTuple):
-    """One value of one batch."""
+    """A value's sum and count, over one batch or several."""
 
     total: float
     items: float
-    is_tally: bool  # of whole numbers, which rounding may move by one
+    is_tally: bool  # the total is a whole number, which rounding may move by one
 
 
 @dataclass
@@ -94,11 +93,12 @@ class Comparison:
 
     @property
     def means(self) -> tuple[float, float]:
+        """The mean over the trials for the whole batch, and that for its pieces."""
         return sum(self.whole) / len(self.whole), sum(self.pieces) / len(self.pieces)
 
     @property
     def gap(self) -> float:
-        """Relative to the larger of the two. It is 0 if the batch itself gives no number."""
+        """The difference of the two means, relative to the larger. It is 0 if the whole batch's is not finite."""
         whole, pieces = self.means
         if not math.isfinite(whole):
             return 0.0
@@ -107,7 +107,10 @@ class Comparison:
         )
 
     def holds(self, tolerance: float | None) -> bool:
-        """Without a tolerance it fails only by a factor of about 2, as when a mean is taken for a sum."""
+        """Returns whether the two means agree, allowing for noise.
+
+        Without a tolerance it fails only by a factor of about 2, as when a mean is taken for a sum.
+        """
         whole, pieces = self.means
         if self.gap <= (tolerance or 0) or not math.isfinite(pieces):
             return not tolerance or self.gap <= tolerance
@@ -128,7 +131,7 @@ class Trials:
 
     def __post_init__(self) -> None:
         self._parallel = self.evaluator.parallel
-        weights = {one.dtype for one in self._parallel.model.parameters() if one.is_floating_point()}
+        weights = {weight.dtype for weight in self._parallel.model.parameters() if weight.is_floating_point()}
         self._is_narrow = any(dtype.itemsize < 4 for dtype in weights)
         # A GPU may round to TF32.
         self.tolerance = 5e-2 if self._is_narrow else 1e-5 if self._parallel.on_host else 5e-3
@@ -138,6 +141,7 @@ class Trials:
 
     @contextmanager
     def running(self) -> Iterator["Trials"]:
+        """Sets the model and the task up for trials, and afterwards undoes all that the trials have changed."""
         model = self._parallel.model
         with self.evaluator.leaving_attributes() as found, self.evaluator.isolated(), modes.evaluating(model):
             for path, holder in found.holders.items():
@@ -157,18 +161,20 @@ class Trials:
     def compare(
         self, cut: Callable[[], Cut], tolerance: float | None
     ) -> tuple[dict[Claim, Comparison], set[Claim]]:
-        """Also returns the claims that fail. Both are empty if the batch cannot be cut so, or the loss cannot take it."""
+        """Returns each claim's comparison, and the failing claims. Both are empty if the cut or the loss raises."""
         pieces: Any = None
         with suppress(Exception):
             pieces = cut()
         if self._parallel.processes.any(pieces is None):
             return {}, set()
-        # A doubt is tried again and again. Whatever then varies, by chance or as state moves on, is noise.
+        # A doubtful result is tried several times. Whatever then varies, by chance or as state moves on, is noise.
         for repeats in (1, _REPEATS):
             compared = self._compare(pieces[0], pieces[1], repeats)
-            failing = {claim for claim, one in compared.items() if not one.holds(tolerance)}
+            failing = {claim for claim, comparison in compared.items() if not comparison.holds(tolerance)}
             is_plain = all(
-                one.gap <= self.tolerance for claim, one in compared.items() if claim not in failing
+                comparison.gap <= self.tolerance
+                for claim, comparison in compared.items()
+                if claim not in failing
             )
             if not self.refuted(failing) and (is_plain or all(form is None for _, form in compared)):
                 break
@@ -180,9 +186,11 @@ class Trials:
             of_whole, of_pieces = (self._totals(some, is_fresh=repeats == 1) for some in ([whole], pieces))
             for claim, (total, count, is_tally) in of_whole.items():
                 if count and claim in of_pieces:
-                    one = compared.setdefault(claim, Comparison(slack=1.5 / count if is_tally else NOTHING))
-                    one.whole.append(total / count)
-                    one.pieces.append(of_pieces[claim].total / (of_pieces[claim].items or math.nan))
+                    comparison = compared.setdefault(
+                        claim, Comparison(slack=1.5 / count if is_tally else NOTHING)
+                    )
+                    comparison.whole.append(total / count)
+                    comparison.pieces.append(of_pieces[claim].total / (of_pieces[claim].items or math.nan))
         return compared
 
     def _totals(self, batches: list[Batch], is_fresh: bool) -> dict[Claim, _Value]:
@@ -205,7 +213,9 @@ class Trials:
             )
         if any(values is None for values, *_ in everyone):
             return totals
-        for claim, value in (pair for values, *_ in everyone for one in values for pair in one.items()):
+        for claim, value in (
+            pair for values, *_ in everyone for of_batch in values for pair in of_batch.items()
+        ):
             total, count, _ = totals.get(claim, (0.0, 0.0, False))
             totals[claim] = value._replace(
                 total=total + (value.total if value.items else 0), items=count + value.items
@@ -238,11 +248,11 @@ class Trials:
     def _sums_in(self, output: Output) -> dict[str, tuple[Any, Any]]:
         """Returns each sum that is not declared a `Mean`, with its count."""
         notes = notes_on(output)
-        sums = {"loss": output.loss, **{f"parts/{name}": one for name, one in output.parts.items()}}
-        sums |= {name: one for name, one in output.metrics.items() if not is_whole_metric(one)}
+        sums = {"loss": output.loss, **{f"parts/{name}": part for name, part in output.parts.items()}}
+        sums |= {name: metric for name, metric in output.metrics.items() if not is_whole_metric(metric)}
         if output.objective is not None and self.is_optimised and not notes.is_undivided:
             sums["objective"] = output.objective
-        # Then its gradient is that of one whole batch, and its report that of its parts.
+        # If steps are never cut, a sum of parts may depend on the cut: it trains whole, and is logged by part.
         if notes.adds_its_parts and not self.steps_are_cut:
             self.excused.add("loss")
         declared = notes.declared - notes.bare.keys()

@@ -1,4 +1,4 @@
-"""One queue for all that is asked of the loop: by policies, by signals and by the clock."""
+"""Carries what policies and stop signals ask of the loop, in one queue on which all processes agree."""
 
 import os
 import signal
@@ -38,10 +38,12 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of_signal(cls, number: int) -> "Outcome":
+        """Returns the outcome of a run that this signal has interrupted."""
         return cls("interrupted", signal.Signals(number).name, number)
 
     @property
     def exit_code(self) -> int:
+        """The process's exit code: 128 plus the number of the signal if there was one, or else the status's code."""
         return 128 + self.signal if self.signal else _EXIT_CODES[self.status]
 
 
@@ -64,14 +66,15 @@ class Requests:
         self.queue, self.pause = [], None
 
     def agree(self, in_step: bool = False) -> list[Alarm | SkipUpdate]:
-        """Empties every process's queue, so all must call this together. It sets `save`, `pause` and a stop, and
-        returns the objections to the step.
+        """Empties every process's queue, acts on the requests, and returns the objections to the step.
+
+        All processes must call this together. Afterwards they have the same `save`, `pause` and reason to stop.
         """
         if self.signals.received:
             self.queue.append(Outcome.of_signal(self.signals.received[0]))
         if not (self._processes.any(bool(self.queue)) if self._processes.count > 1 else self.queue):
             return []
-        agreed = dict.fromkeys(request for each in self._processes.gather(self.queue) for request in each)
+        agreed = dict.fromkeys(request for queue in self._processes.gather(self.queue) for request in queue)
         self.queue, objections = [], []
         for request in agreed:
             if isinstance(request, Save):
@@ -89,6 +92,7 @@ class Requests:
         return objections
 
     def stop(self, reason: str) -> None:
+        """Makes the run stop after this step. If it is stopping already, the first reason stands."""
         self._progress.stop_reason = self._progress.stop_reason or redacted(reason)
         self._progress.stop_revision = self.revision
 
@@ -124,10 +128,11 @@ class Policies:
         return next(iter(found.values()), None)
 
     def listen_to(self, hook: str) -> bool:
+        """Returns whether any policy overrides this hook."""
         return bool(self._listeners[hook])
 
     def emit(self, hook: str, event: Any, scalars: dict[str, Any], suffix: str = "") -> None:
-        """The scalars and media that they answer with are added to `scalars`."""
+        """Calls a hook of each policy, queues their requests, and adds their scalars and media to `scalars`."""
         for name, listener in self._listeners[hook]:
             reply = listener(event)
             if reply is None:
@@ -152,14 +157,14 @@ class Policies:
         }
 
     def load_state_dict(self, state: State) -> None:
-        """A policy that a resume has added starts fresh."""
+        """Loads each policy's state. A policy that a resume has added or replaced starts fresh."""
         for name, policy in self.by_name.items():
             if name in state and state[name]["class"] == type(policy).__name__:
                 policy.load_state_dict(state[name]["state"])
 
 
 def stop_signals() -> list[signal.Signals]:
-    """With SIGHUP, unless nohup has asked for it to be ignored."""
+    """Returns the signals that make a run save and leave. They include SIGHUP unless nohup has it ignored."""
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *hangup]
 
@@ -170,7 +175,7 @@ def _tell(text: str) -> None:
 
 
 class InterruptedAtStart(BaseException):
-    """A signal came while there was nothing yet to save."""
+    """Raised when a signal comes while there is nothing yet to save."""
 
 
 class Signals:
@@ -192,10 +197,11 @@ class Signals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def defer(self, is_deferring: bool = True) -> None:
-        """From now on a signal waits for the loop. Before, there is nothing to save, and it raises at once."""
+        """Makes signals wait for the loop. Until then nothing needs saving, and one raises `InterruptedAtStart`."""
         self._is_deferring = is_deferring
 
     def any(self) -> bool:
+        """Returns whether this process has received a stop signal."""
         return bool(self.received)
 
     def _handle(self, number: int, frame: object) -> None:

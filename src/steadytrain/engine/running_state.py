@@ -1,4 +1,4 @@
-"""What every forward pass moves in the model, so that a dropped step can put it back."""
+"""Copies what a forward pass changes, such as batch norm's statistics, so that a dropped step can put it back."""
 
 from typing import Any, Protocol
 
@@ -13,14 +13,17 @@ from steadytrain.tensors import is_dense
 
 
 class Files(Protocol):
-    """Where tensors that have not changed lie, so that they need no copy in memory."""
+    """The files of frozen tensors, which spare those tensors a copy in memory."""
 
-    def holds(self, tensor: Tensor) -> bool: ...
-    def put_back(self, tensor: Tensor) -> None: ...
+    def holds(self, tensor: Tensor) -> bool:
+        """Returns whether a file has this tensor's present values."""
+
+    def put_back(self, tensor: Tensor) -> None:
+        """Restores a tensor's values from its file."""
 
 
 class RunningState:
-    """What every forward pass moves: buffers, these parameters, and the tensors among `attributes`. Cheap enough to keep at each step."""
+    """Copies and restores buffers, these parameters, and small arrays among `attributes`. It runs at every step."""
 
     def __init__(self, model: nn.Module, parameters: list[Tensor], files: Files) -> None:
         self._parameters, self._files = parameters, files
@@ -35,22 +38,25 @@ class RunningState:
         return [getattr(module, name, None) for module, name in self._slots] + [*self._parameters]
 
     def copy(self) -> tuple[list[Tensor | None], list[Any]]:
+        """Returns copies of the present values, for `put_back`."""
         if not (self._slots or self._parameters or self.attributes):
             return [], []
         return self._copy_tensors(), [
-            copied(one.value) if _is_small(one.value) else None for one in self.attributes
+            copied(attribute.value) if _is_small(attribute.value) else None for attribute in self.attributes
         ]
 
     def put_back(self, copies: tuple[list[Tensor | None], list[Any]]) -> None:
+        """Restores the values that `copy` returned."""
         self._put_back_tensors(copies[0])
         for attribute, before in zip(self.attributes, copies[1], strict=True):
             if before is not None:
                 attribute.holder.set(attribute.name, before)
 
     def _copy_tensors(self) -> list[Tensor | None]:
-        """A tensor that a file holds stands for itself."""
+        """Clones the tensors, except those that a file holds, which are returned themselves."""
         return [
-            one if one is None or self._files.holds(one) else one.detach().clone() for one in self._tensors()
+            tensor if tensor is None or self._files.holds(tensor) else tensor.detach().clone()
+            for tensor in self._tensors()
         ]
 
     def _put_back_tensors(self, copies: list[Tensor | None]) -> None:
@@ -68,10 +74,13 @@ class RunningState:
 
 
 def _is_small(value: Any) -> bool:
-    """Returns whether it is an array that may be a running statistic. A counter goes on, as the step's number does."""
+    """Returns whether a value is an array that may be a running statistic.
+
+    A counter goes on after a dropped step, as the step's number does.
+    """
     return (is_dense(value) or type(value) is np.ndarray) and value.nbytes <= 2**20
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """0 among them marks an expanded view, which cannot be written to."""
+    """Returns a tensor's strides, if any. A 0 among them marks an expanded view, which cannot be written to."""
     return tensor.stride() if tensor.layout == torch.strided else ()

@@ -1,4 +1,16 @@
-"""One step: zero, forward, backward, clip, step and schedule, over its batches and all processes."""
+"""One training step: forward, backward, clip, update and schedule, over the step's batches and all processes.
+
+A step optimises the sum of the losses of all its batches, in all processes, divided by their total count of tokens or
+samples. Averaging each batch's own mean would give more weight to the items of a small batch, so the result would
+depend on accumulation and on the number of processes. The total count is known only after the last backward pass, so
+the division is made on the gradients:
+
+1. `Step._one_batch` backpropagates each batch's sum / `unit`, a provisional count that keeps fp16 in range.
+2. `Step.gradients` adds up the true count, and works out the `factor` that turns sum / unit into sum / count.
+3. `_divide_and_clip` multiplies the gradients by that factor, before an update, policy or optimizer reads them.
+
+There is one exception. A loss that is returned without a count, and that the probe finds to be a sum, stays a sum.
+"""
 
 import functools
 import math
@@ -44,7 +56,8 @@ from steadytrain.tensors import cloned, local_part, to_device
 Judge = Callable[[StepResult], Verdict]
 _Chosen = Mapping[str, ScheduledOptimizer]
 
-# Processes must divide by the same number before they know the total. A typical one keeps fp16 in range.
+# The `unit` where a batch's own count cannot serve: several processes must all divide by the same number, and the
+# host must not wait for a count that is on the device. A typical count keeps fp16 in range.
 _NOMINAL_COUNT = 256
 _NO_CONTEXT = nullcontext()
 
@@ -57,15 +70,19 @@ class Turn:
     grads: list[Tensor]  # this process's part
     norm: float  # before clipping
     factor: float  # what the gradients must still be multiplied by, to be those of the mean loss
-    rates: dict[str, float] | None = None  # once they are applied
+    rates: dict[str, float] | None = None  # the learning rates that were used, once the gradients are applied
 
 
 class _Dropped(BaseException):
-    """Leaves an optimizer's `step` from inside its closure."""
+    """Raised inside a closure to leave the optimizer's `step` when the update is dropped."""
 
 
 class Step:
-    """Carries out what an `Update` asks, as `contracts.Step`. Gradients reach the weights only if the judge agrees."""
+    """Carries out what an `Update` asks, as `contracts.Step`. One object serves every step of a run.
+
+    Gradients reach the weights only if the judge agrees. That is the trainer's callback, which asks the policies and
+    the recorder. Every process must make the same calls in the same order, since they all communicate inside them.
+    """
 
     def __init__(
         self,
@@ -76,16 +93,13 @@ class Step:
         frozen: FrozenTensors,
         judge_sees_gradients: bool = False,
     ) -> None:
-        update, precision, find_anomalies = (
-            _checked_update(update),
-            config.precision,
-            config.debug == "anomaly",
-        )
+        update = _checked_update(update)
+        precision, find_anomalies = config.precision, config.debug == "anomaly"
         self.task, self.model, self.update = parallel.task, parallel.model, update
         self.optimizers = optimizers.names
         # A scaler's ordinary overflows would pass for anomalies.
         self.scaler = LossScaler(precision == "fp16" and not find_anomalies)
-        # If neither the update nor the judge looks at the gradients, that saves two passes over them.
+        # The plain update is the base class. If neither it nor the judge reads the gradients, two passes are saved.
         self.is_plain, self._judge_sees_gradients = type(update) is Update, judge_sees_gradients
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
         self._autocast, self._on_host = parallel.autocast(precision), parallel.on_host
@@ -100,6 +114,7 @@ class Step:
             parallel.allow_any_update()
 
     def run(self, number: int, batches: Sequence[Batch], judge: Judge, lr_cut: float = 1.0) -> Verdict:
+        """Takes a step on these batches, and returns the judge's verdict. `lr_cut` multiplies the learning rates."""
         self._begin(number, batches, judge, lr_cut)
         self._call_update()
         if self.scaler.is_on:
@@ -112,6 +127,10 @@ class Step:
     # What an update calls
 
     def gradients(self, loss: Loss | None = None, of: str | Sequence[str] = MAIN) -> StepResult:
+        """Runs forward and backward over the step's batches for these optimizers, and returns the global result.
+
+        Afterwards `.grad` is that of the mean loss, unless nothing reads it before `apply`, which then divides it.
+        """
         chosen = self._all.named(of)
         for optimizer in chosen.values():
             for parameter in optimizer.parameters:
@@ -135,7 +154,8 @@ class Step:
         if sums["count"] and not any(grads):
             raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
         divisor = 1.0 if notes_on(outputs[-1]).is_undivided else count
-        # The gradients hold sum / unit, scaled, and averaged over the processes. This makes them sum / divisor.
+        # Here the loss is divided. The gradients are those of sum / unit, times the fp16 scale, and averaged over
+        # the processes. This factor undoes all three, and makes them those of sum / divisor.
         factor = unit * self._parallel.processes.count / (divisor * self.scaler.scale)
         mean, norm, names = sums["loss"] / count, math.hypot(*norms) * factor, tuple(chosen)
         objective = sums.pop(OBJECTIVE, sums["loss"]) / divisor
@@ -154,7 +174,7 @@ class Step:
         return result
 
     def _forward_and_backward(self, loss: Loss | None) -> tuple[list[Output], float]:
-        """Also returns the unit: the count by which the gradients are divided so far."""
+        """Accumulates the gradients of all batches. Returns their outputs, and the unit that they were divided by."""
         forward, outputs = self._parallel.forward(), []
         unit = _NOMINAL_COUNT if self._parallel.processes.count > 1 else 0.0
         for batch in self.batches[:-1]:
@@ -168,11 +188,12 @@ class Step:
         return [*outputs, output], unit
 
     def _allowing_if_alone(self, batch: Batch) -> Any:
-        """Batch norm would refuse a sample that the end of the data has left by itself."""
+        """Returns a context in which batch norm accepts a sample that the end of the data has left by itself."""
         is_alone = (batch.last or batch.short) and len(batch.samples) == 1
         return allowing_one_sample(self.model) if is_alone else _NO_CONTEXT
 
     def _one_batch(self, forward: Any, loss: Loss | None, batch: Batch, unit: float) -> tuple[Output, float]:
+        """Backpropagates a batch's sum divided by `unit`. While that is 0, this batch's count becomes the unit."""
         if batch.fresh:
             self.task.reset()
         data = batch.data if self._on_host else to_device(batch.data, self._parallel.device)
@@ -185,22 +206,22 @@ class Step:
             self.whole_metrics.take(output, may_be_new=self._is_rehearsal)
             check_output(output, len(batch.samples))
             self._checked_names.update(output.metrics)
-        if self.is_plain:  # nothing reads them, and they would outlive the batch
+        if self.is_plain:  # nothing reads the arrays, and they would outlive the batch
             output.arrays = {}
         count: Any = output.count
-        if type(count) is not int:  # the host does not wait for one that is on the device
+        if type(count) is not int:  # the host does not wait for a count that is on the device
             count = host_sum(count) if getattr(count, "is_cpu", True) else _NOMINAL_COUNT
         if count and not batch.filler:
             unit = unit or (1 if notes_on(output).is_undivided else max(1, count))
             self._backward(objective, self.scaler.scale / unit)
-        elif self._parallel.processes.count > 1:  # the others wait for this one's backward pass
+        elif self._parallel.processes.count > 1:  # the other processes wait for this one's backward pass
             with _zeroing_gradients(self.parameters(self.optimizers)):
                 self._backward(objective, 0.0)
         return output, unit
 
     @contextmanager
     def _feeding_metrics(self, batch: Batch) -> Iterator[None]:
-        """A metric of the whole epoch must see each sample once, and those of the other processes too."""
+        """Makes each whole-epoch metric see every sample exactly once, those of the other processes included."""
         metrics = self.whole_metrics
         if self._is_repeat or batch.filler:
             with metrics.preserved():
@@ -212,6 +233,7 @@ class Step:
         metrics.apply(self._parallel.processes.gather(updates))
 
     def apply(self, of: str | Sequence[str] = MAIN, closure: Callable[[], StepResult] | None = None) -> bool:
+        """Asks the judge, and then clips and steps these optimizers. Returns False if the update was dropped."""
         chosen = self._all.named(of)
         if self._verdict.drops_update:
             return False
@@ -229,7 +251,7 @@ class Step:
         return True
 
     def _step(self, optimizer: ScheduledOptimizer, *closure: Any) -> dict[str, float]:
-        """Returns the rates that it used."""
+        """Steps an optimizer at this step's scale of the learning rate, and returns the rates that it used."""
         scheduled = optimizer.scale_rates(self._lr_scale)
         if not self._is_rehearsal:
             optimizer.step(*closure)
@@ -239,15 +261,17 @@ class Step:
         return rates
 
     def schedule(self) -> None:
+        """Moves every scheduler on by one step. The trainer also calls this for a step that it skips."""
         for optimizer in self._all.values():
             optimizer.scheduler.step_finished()
 
     def parameters(self, of: str | Sequence[str] = MAIN) -> list[Tensor]:
+        """Returns the parameters of these optimizers that are not frozen."""
         return [
-            one
+            parameter
             for optimizer in self._all.named(of).values()
-            for one in optimizer.parameters
-            if one.requires_grad
+            for parameter in optimizer.parameters
+            if parameter.requires_grad
         ]
 
     # Around the update
@@ -255,11 +279,11 @@ class Step:
     def _begin(self, number: int, batches: Sequence[Batch], judge: Judge, lr_cut: float) -> None:
         self.number, self.batches, self._judge = number, batches, judge
         self.batch_scale = (
-            batches[0].lr_scale if len(batches) == 1 else fmean(one.lr_scale for one in batches)
+            batches[0].lr_scale if len(batches) == 1 else fmean(batch.lr_scale for batch in batches)
         )
         self._lr_scale, self._verdict, self._overflowed = self.batch_scale * lr_cut, ACCEPT, False
         self.turns: dict[str, Turn] = {}
-        self.results: dict[str, StepResult] = {}  # each optimizer's first, whose loss is the one reported
+        self.results: dict[str, StepResult] = {}  # each optimizer's first result, which is the one reported
         self.judged: list[StepResult] = []  # in order; a replay stops at one of them
         self.media = {}
         self._carried: dict[Loss | None, State] = {}  # the task's state before each loss first ran
@@ -277,7 +301,7 @@ class Step:
             raise UsageError(
                 f"{type(self.update).__name__} did not call step.gradients in step {self.number}."
             )
-        if self.results and not self.judged:  # it has applied nothing, but its loss may still be a spike
+        if self.results and not self.judged:  # nothing was applied, but the loss may still be a spike
             self._passes(next(iter(self.results.values())))
 
     def rehearse(self, batches: Sequence[Batch]) -> None:
@@ -288,6 +312,7 @@ class Step:
         self._is_rehearsal = False
 
     def _passes(self, result: StepResult) -> bool:
+        """Shows a result to the judge, and returns whether its gradients may be applied."""
         if not result.sums["count"]:  # a batch without labels: nothing to judge, and nothing to apply
             return self._is_rehearsal
         self.judged.append(result)
@@ -301,11 +326,11 @@ class Step:
 
     @property
     def was_dropped(self) -> bool:
-        """In whole or in part."""
+        """Whether any of the step's updates was dropped, by a verdict or by an fp16 overflow."""
         return self._overflowed or self._verdict.drops_update
 
     def undo_forward(self) -> None:
-        """A dropped batch must leave nothing behind in running statistics or carried state."""
+        """Restores the running statistics and resets the task, so that a dropped step leaves nothing behind."""
         self.running_state.put_back(self._running_state_before)
         self.task.reset()
 
@@ -319,10 +344,10 @@ class Step:
         backward(objective, _filled(objective.shape, weight, objective.dtype, self._parallel.device))
 
     def _grads_of(self, chosen: _Chosen) -> list[list[Tensor]]:
-        """This process's part of each one's."""
+        """Returns this process's part of the gradients, as a list for each optimizer."""
         found = []
         for optimizer in chosen.values():
-            grads = [grad for one in optimizer.parameters if (grad := one.grad) is not None]
+            grads = [grad for weight in optimizer.parameters if (grad := weight.grad) is not None]
             found.append(list(map(local_part, grads)) if self._parallel.shards_gradients else grads)
         return found
 
@@ -330,6 +355,7 @@ class Step:
 
     @contextmanager
     def _training_only(self, chosen: _Chosen) -> Iterator[None]:
+        """Freezes the other optimizers' parameters meanwhile, so that their gradients stay as they are."""
         if not self.parameters(list(chosen)):
             raise UsageError(
                 f"Every parameter of the optimizer '{min(chosen)}' is frozen, so it has no gradients."
@@ -342,7 +368,7 @@ class Step:
             parameter.requires_grad = True
 
     def _rewind_task_if_repeated(self, loss: Loss | None) -> None:
-        """A second pass over the same batches must start from the same hidden state."""
+        """Makes a second pass of a loss over the same batches start from the same hidden state as the first."""
         if isinstance(loss, str):
             raise UsageError(
                 f"step.gradients takes a loss first. For an optimizer, write step.gradients(of='{loss}')."
@@ -353,7 +379,7 @@ class Step:
             self._carried[loss] = copied(self.task.state_dict(), "task.state_dict()")
 
     def _measure_again(self, chosen: _Chosen) -> StepResult:
-        """The update, or a policy, may have changed the gradients."""
+        """Returns the result with a fresh gradient norm, since the update or a policy may have changed `.grad`."""
         if missing := chosen.keys() - self.turns.keys():
             raise UsageError(
                 f"step.apply('{min(missing)}') needs step.gradients(of='{min(missing)}') before it."
@@ -368,7 +394,10 @@ class Step:
         )
 
     def _apply_with(self, closure: Callable[[], StepResult], chosen: _Chosen) -> bool:
-        """The judge sees the first evaluation, and a later one only if it is not finite: a search tries wild points."""
+        """Steps an optimizer that evaluates the loss itself, such as L-BFGS, and undoes a dropped update.
+
+        The judge sees the first evaluation, and later ones only if not finite, since a search tries wild points.
+        """
         (name, optimizer), *more = chosen.items()
         if more:
             raise UsageError("A closure serves one optimizer at a time.")
@@ -406,7 +435,7 @@ class Step:
 
 @contextmanager
 def _zeroing_gradients(parameters: list[Tensor]) -> Iterator[None]:
-    """A mean over nothing gives gradients of NaN, even with a weight of 0."""
+    """Replaces incoming gradients with zeros. A mean over nothing would give NaN, even with a weight of 0."""
     with ExitStack() as hooks:
         for parameter in parameters:
             hooks.enter_context(parameter.register_hook(torch.zeros_like))
@@ -414,7 +443,7 @@ def _zeroing_gradients(parameters: list[Tensor]) -> Iterator[None]:
 
 
 def _divide_and_clip(turn: Turn, clip_norm: float | None) -> None:
-    """In one pass over the gradients."""
+    """Applies the pending `turn.factor`, and clips to `clip_norm`, in one pass over the gradients."""
     factor, turn.factor = turn.factor, 1.0
     if clip_norm is not None and turn.norm > clip_norm:
         factor *= clip_norm / (turn.norm + 1e-6)

@@ -1,4 +1,4 @@
-"""From what a task returns, to sums on the host, over a step's batches and all processes."""
+"""Adds up what a task returns, over a step's batches and all processes, into floats on the host."""
 
 import math
 from collections.abc import Sequence
@@ -17,11 +17,12 @@ from steadytrain.hardware.torch_private import norm_of_each
 
 # Keys among the sums. The slash keeps them apart from a task's metrics.
 OBJECTIVE = "objective/"
-COUNT_OF = "count/"  # and the name of a metric that has a count of its own
+COUNT_OF = "count/"  # followed by the name of a metric that has a count of its own
 ADDS_PARTS = f"{COUNT_OF}/adds parts"  # present if the loss is to be reported as the sum of its parts' means
 
 
 def named_sums(output: Output) -> dict[str, Any]:
+    """Returns an output's count, loss, metrics, parts and their own counts, in one flat dict."""
     sums = {"count": output.count, "loss": output.loss, **output.metrics}
     for name, part in output.parts.items():
         sums[f"parts/{name}"] = part
@@ -33,8 +34,8 @@ def named_sums(output: Output) -> dict[str, Any]:
 
 
 def add_batch(totals: dict[str, float], sums: dict[str, float], counts: bool = True) -> None:
-    """A sum over nothing adds nothing, even if it is NaN. Its name is entered all the same."""
-    if counts and not totals and all(sums.values()):  # the usual case, sooner done
+    """Adds a batch's sums to `totals`. A sum over nothing adds 0, even if it is NaN; so do all without `counts`."""
+    if counts and not totals and all(sums.values()):  # a fast path for the usual case
         totals.update(sums)
         return
     count = sums["count"]
@@ -51,17 +52,17 @@ def add_up(
     parallel: Parallel,
     with_objective: bool,
 ) -> tuple[dict[str, float], list[float]]:
-    """A step's sums, and the norm of each list of gradients, over all processes."""
+    """Returns a step's sums, and the norm of each list of gradients, over all processes. All must call it."""
     named = list(map(named_sums, outputs))
     for at, output in enumerate(outputs if with_objective else ()):
         named[at][OBJECTIVE] = output.loss if output.objective is None else output.objective
     if parallel.on_host:
-        read = [{name: host_sum(term) for name, term in one.items()} for one in named]
+        read = [{name: host_sum(term) for name, term in of_batch.items()} for of_batch in named]
         norms = list(map(_host_norm, gradients))
     else:
-        terms = [term for one in named for term in one.values()]
+        terms = [term for of_batch in named for term in of_batch.values()]
         values = iter(read_sums([*terms, *map(_device_norm, gradients)], on_host=False))
-        read, norms = [{name: next(values) for name in one} for one in named], list(values)
+        read, norms = [{name: next(values) for name in of_batch} for of_batch in named], list(values)
     sums: dict[str, float] = {}
     for at, batch in enumerate(batches):
         read[at]["examples"] = float(len(batch.samples))
@@ -69,10 +70,11 @@ def add_up(
     processes = parallel.processes
     if processes.count == 1:
         return sums, norms
+    # Under DDP every process has the same gradients, so only the main one's norm is counted.
     counted = parallel.shards_gradients or processes.is_main
     totals = processes.sum([*sums.values(), *(norm * norm if counted else 0.0 for norm in norms)])
     shared = list(map(math.sqrt, totals[len(sums) :]))
-    if not (batches or parallel.shards_gradients):  # users' code has had its hands on the gradients
+    if not (batches or parallel.shards_gradients):  # measured again, after users' code may have changed them
         _check_alike(math.hypot(*norms), math.hypot(*shared), processes)
     return dict(zip(sums, totals, strict=False)), shared
 

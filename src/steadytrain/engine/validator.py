@@ -48,7 +48,11 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Validator:
-    """Validates after each epoch, and after each step that `validate_every` names. It changes no training number."""
+    """Validates after each epoch, and after each step that `validate_every` names.
+
+    Scoring leaves the weights, the random generators and the task's carried state as they were, so it affects
+    training only through those who read the scores. Every process must call each method.
+    """
 
     config: TrainerConfig
     data: Data
@@ -78,15 +82,15 @@ class Validator:
         self._writes_samples = bool(has_examples and splits and self.config.log_samples)
         self._step_tags: set[str] = set()  # what a validation after a step logs
         self._has_warned_of_samples = False
-        self.has_failed = False  # scoring has raised, which leaves the state that of a whole step
+        self.has_failed = False  # scoring has raised; the state is still a whole step's, and can be saved
 
     @property
     def is_on(self) -> bool:
-        """Whether the run has a validation set, and is to use it."""
+        """Whether the run has a validation set, and `trainer.validate` is true."""
         return bool(self.streams)
 
     def rehearse(self) -> set[str]:
-        """Runs one batch of each set, and returns the tags that validations will log."""
+        """Checks and runs one batch of each validation set at start-up, and returns the tags that will be logged."""
         for split in self.streams:
             self.probe.check_evaluation(split, partial(self._rewound, split))
         passes = (
@@ -106,13 +110,14 @@ class Validator:
         self.policies.emit("validation_started", event, progress.scalars)
 
     def run_what_is_due(self) -> None:
-        """Runs the step's validation and then the epoch's. One that a signal cuts off stays due, for the resume."""
+        """Runs the step's validation and then the epoch's. If a signal cuts one off, it stays due for the resume."""
         if self._progress.step_validation_due:
             self._after_step()
         if self._progress.phase == "validate" and not self.requests.pause:
             self._after_epoch()
 
     def _after_step(self) -> None:
+        """Runs and logs a validation that `validate_every` has asked for, and asks to save a best score."""
         progress, checkpoints = self._progress, self._checkpoints
         if (evaluation := self.score(by_step=True)) is None:
             return
@@ -131,8 +136,9 @@ class Validator:
         self.requests.agree()
 
     def _after_epoch(self) -> None:
+        """Validates, logs the epoch's line, shows it to the schedulers, asks to save if due, and ends the epoch."""
         progress, checkpoints = self._progress, self._checkpoints
-        # Sampling may hang or take the process with it, and the epoch's work must outlast that.
+        # Generating samples may hang or kill the process, so the epoch's work is saved first.
         if self._writes_samples and self._processes.any(checkpoints.has_much_to_lose()):
             self.checkpointer.save()
             checkpoints.wait()
@@ -152,9 +158,9 @@ class Validator:
         self.requests.agree()
 
     def cut_epoch_short(self) -> None:
-        """Validates and logs an unfinished epoch, but teaches nothing to the optimizer, scheduler or policies.
+        """Validates and logs an unfinished epoch, without changing the optimizer, the scheduler or the policies.
 
-        So a run that is extended from here ends like one that was never stopped.
+        A run that is extended from here therefore ends like one that was never stopped.
         """
         progress = self._progress
         policies = copied(self.policies.state_dict(), "The state of policies")
@@ -187,6 +193,7 @@ class Validator:
         return evaluation
 
     def _score_and_show(self, by_step: bool) -> Evaluation | None:
+        """Scores with the averages in the model, and meanwhile writes the samples and emits `while_evaluating`."""
         progress, parallel = self._progress, self._parallel
         policies_look = self.policies.listen_to("while_evaluating")
         with using_averages(
@@ -229,7 +236,7 @@ class Validator:
         return total
 
     def _samples(self) -> dict[str, Media]:
-        """Has the task write a few examples. They are on by default, so a model that cannot must not lose its run."""
+        """Returns the task's example texts. They are on by default, so a failure warns and does not end the run."""
         model, task, text = self._parallel.model, self._parallel.task, ""
         with self.evaluator.leaving_attributes(), self.evaluator.isolated(), modes.evaluating(model):
             try:
@@ -287,6 +294,7 @@ class Validator:
         self.metrics_log.write("epoch", progress.step, progress.epoch, values)
 
     def _best_scalars(self, line: Scalars) -> dict[str, float]:
+        """Returns the best/* scalars as they stand with this line, or none if the ranking metric is not logged."""
         progress, checkpoints = self._progress, self._checkpoints
         best = checkpoints.criterion.best_with(progress.best, line, progress.step)
         if best is None or checkpoints.metric not in {*line, *self._step_tags}:
