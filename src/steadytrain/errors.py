@@ -1,4 +1,4 @@
-"""Errors that end a command with a few plain lines instead of a traceback."""
+"""Errors that end a command with a few plain lines instead of a traceback, and imports of what may be missing."""
 
 import difflib
 import importlib
@@ -29,13 +29,13 @@ class WriteError(Exception):
 
 
 def describe_error(error: BaseException) -> str:
-    """With its notes, which say where a dataset failed."""
+    """Returns an error's message for the user, followed by its notes, which say where a dataset failed."""
     told = str(error) if isinstance(error, UsageError | WriteError) else f"{type(error).__name__}: {error}"
     return " ".join([told, *(f"({note})" for note in getattr(error, "__notes__", ()))])
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """A sentence that names the valid choice nearest to `name`."""
+    """Returns a sentence that names the valid choice nearest to `name`, or "" if there are no choices."""
     choices = sorted(map(str, valid))
     if not choices:
         return ""
@@ -45,6 +45,7 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
+    """Imports an optional dependency, or raises a `UsageError` that says which pip extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

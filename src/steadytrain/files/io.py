@@ -1,4 +1,4 @@
-"""Durable writes, checksums and locks."""
+"""Atomic and durable writes, strict JSON, checksums, and small questions about paths."""
 
 import errno
 import functools
@@ -22,16 +22,18 @@ log = logging.getLogger(__name__)
 
 # How file systems say that they cannot do a thing at all. 524 is Linux's own ENOTSUPP, which NFS lets out.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.cache
 def warn_once(message: str) -> None:
+    """Logs a warning, unless this process has already logged the same one."""
     log.warning("%s", message)
 
 
 @contextmanager
 def writing(path: Path | str) -> Iterator[None]:
-    """Turns a failed write into an error that names the path and the cause."""
+    """Turns an operating system error in the block into a `WriteError` that names the path and the cause."""
     try:
         yield
     except (UsageError, WriteError):
@@ -43,7 +45,10 @@ def writing(path: Path | str) -> Iterator[None]:
 
 
 def _system_error_behind(error: BaseException | None) -> str | None:
-    """`torch.save` raises another error after the system's, and libraries in Rust only quote its number."""
+    """Returns the text of the operating system error that led to this error, if there is one.
+
+    `torch.save` raises another error after the system's, and libraries in Rust only quote its number.
+    """
     while error is not None:
         if isinstance(error, OSError):
             return error.strerror or str(error)
@@ -53,16 +58,16 @@ def _system_error_behind(error: BaseException | None) -> str | None:
     return None
 
 
-def is_same_file(one: Path | int, other: Path | int) -> bool:
-    """Takes paths or descriptors. False if either is not there."""
+def is_same_file(file: Path | int, other: Path | int) -> bool:
+    """Returns whether two paths or descriptors lead to the same file. False if either is missing."""
     try:
-        return os.path.samestat(os.stat(one), os.stat(other))
+        return os.path.samestat(os.stat(file), os.stat(other))
     except (OSError, ValueError):
         return False
 
 
 def links_in(folder: Path, levels: int = 2) -> Iterator[Path]:
-    """Yields the symbolic links in a folder and in its subfolders, as a folder of data may have for its files or classes."""
+    """Yields the symbolic links in a folder, `levels` deep. A data folder may link to its files or classes."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_symlink():
@@ -72,11 +77,12 @@ def links_in(folder: Path, levels: int = 2) -> Iterator[Path]:
 
 
 def holds_anything(path: Path) -> bool:
-    """Whether it is a file, or a folder with a file somewhere in it."""
+    """Returns whether the path is a file, or a folder with a file somewhere in it."""
     return any(files for _, _, files in os.walk(path)) if path.is_dir() else os.path.lexists(path)
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or a folder to disk. If the file system cannot sync folders, this only warns."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -93,7 +99,10 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, last_check: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` once it is whole and on disk."""
+    """Yields a temporary path to write to, which is synced and renamed to `path` when the block ends.
+
+    `last_check` is called right before the rename, and may raise to keep the old file.
+    """
     temporary = path.with_name(f".partial-{os.getpid()}-{threading.get_native_id()}{path.suffix}")
     with writing(path):
         try:
@@ -108,16 +117,18 @@ def replacing(path: Path, last_check: Callable[[], None] = lambda: None) -> Iter
 
 
 def write_bytes(path: Path, content: bytes, last_check: Callable[[], None] = lambda: None) -> None:
+    """Writes a file atomically, as `replacing` does."""
     with replacing(path, last_check) as temporary:
         temporary.write_bytes(content)
 
 
 def write_text(path: Path, text: str, last_check: Callable[[], None] = lambda: None) -> None:
+    """Writes a UTF-8 file atomically, as `replacing` does."""
     write_bytes(path, text.encode(), last_check)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a non-finite number becomes "nan", "inf" or "-inf"."""
+    """Returns the value as strict JSON, in which a non-finite number becomes "nan", "inf" or "-inf"."""
     try:
         return json.dumps(value, allow_nan=False, indent=indent)
     except ValueError:
@@ -133,19 +144,19 @@ def _spell_out(value: Any) -> Any:
 
 
 def write_json(path: Path, value: Any, last_check: Callable[[], None] = lambda: None) -> None:
+    """Writes the value atomically, as strict and indented JSON."""
     write_text(path, to_json(value, indent=2) + "\n", last_check)
 
 
 def read_json(path: Path, most: int = JSON_BYTES) -> Any:
+    """Reads a JSON file. Raises `LimitError` if it has more than `most` bytes or is nested too deeply."""
     return parse_json(read_limited(path, most), path)
 
 
 def sha256(path: Path) -> str:
+    """Returns the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 def is_installed(path: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Limits on what is read, far above real use. Past one, the refusal is quick and takes little memory."""
+"""Size limits on input, far above real use, and readers that enforce them quickly and in little memory."""
 
 import json
 import os
@@ -17,7 +17,7 @@ MEDIA_LINE_BYTES = 256 * 2**20  # of media.jsonl
 DOCUMENT_CHARACTERS = 64 * 2**20  # of a line of JSON Lines
 PAIR_CHARACTERS = 2**20  # of a line of sentence pairs
 IMAGE_SIDE = 4096  # data.size
-DEPTH = 32  # of lists and maps in one another
+DEPTH = 32  # of nested lists and maps
 SWEEP_JOBS = 10_000
 SOURCE_BYTES = 2**20  # of a file in a run's code/
 CODE_BYTES = 20 * 2**20  # of all files of one version there
@@ -26,7 +26,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class LimitError(UsageError):
-    """Input past one of these limits."""
+    """Input is past one of this module's limits."""
 
     def __init__(self, source: Any, excess: str) -> None:
         super().__init__(source, excess)
@@ -36,10 +36,12 @@ class LimitError(UsageError):
 
 
 def too_deep(source: Any) -> LimitError:
+    """Returns the error for input that is nested more than `DEPTH` levels deep."""
     return LimitError(source, f"it is nested more than {DEPTH} levels deep")
 
 
 def read_limited(path: Path, most: int) -> str:
+    """Returns the text of a UTF-8 file. Raises `LimitError` if it has more than `most` bytes."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size  # a live run may have put another file at the path by now
         if size > most:
@@ -48,6 +50,7 @@ def read_limited(path: Path, most: int) -> str:
 
 
 def parse_json(text: str | bytes, source: Any) -> Any:
+    """Parses JSON. Raises `LimitError`, naming `source`, if it is nested more than `DEPTH` levels deep."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -55,7 +58,9 @@ def parse_json(text: str | bytes, source: Any) -> Any:
     level = [value]
     for _ in range(DEPTH + 1):
         nested = [
-            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+            node.values() if isinstance(node, dict) else node
+            for node in level
+            if isinstance(node, dict | list)
         ]
         if not nested:
             return value
@@ -64,23 +69,30 @@ def parse_json(text: str | bytes, source: Any) -> Any:
 
 
 def read_yaml_text(path: Path) -> str:
+    """Returns the text of a YAML file, once it has passed `check_yaml`."""
     text = read_limited(path, CONFIG_BYTES)
     check_yaml(text, path)
     return text
 
 
 def parse_yaml(checked: str) -> Any:
-    """Several times as fast as OmegaConf, and the same for a file that OmegaConf wrote."""
+    """Parses text that has passed `check_yaml`.
+
+    This is several times as fast as OmegaConf, and gives the same values for a file that OmegaConf wrote.
+    """
     return yaml.load(checked, _LOADER)
 
 
 def check_yaml(text: str, source: Any) -> None:
-    """From the parser's events, since building the values is what a few nested aliases would make endless."""
+    """Raises `LimitError` if the YAML is too long, too deep, or has too many values once its aliases are expanded.
+
+    It counts the parser's events, since a few nested aliases can make building the values take for ever.
+    """
     if len(text) > CONFIG_BYTES:
         raise LimitError(source, f"it is larger than {CONFIG_BYTES // 2**20} MB")
     values, depths = 0, [0]  # the deepest level within each open list or map
     opened: list[tuple[str | None, int]] = []
-    anchors: dict[str | None, tuple[int, int]] = {}  # the size and height of each
+    anchors: dict[str | None, tuple[int, int]] = {}  # each anchor's count of values, and its height
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values))

@@ -20,6 +20,8 @@ from steadytrain.files.io import UNSUPPORTED, warn_once, writing
 _RENEWAL_SECONDS = 5.0
 LAPSE_SECONDS = 60.0  # more than machines' clocks, and their views of a file, are likely to differ
 
+_held: set["Lock"] = set()  # the locks that this process holds, for a forked child to close
+
 
 class Lease:
     """A numbered file beside `path` that names its holder, who keeps touching it. Only the highest number counts.
@@ -39,15 +41,16 @@ class Lease:
         return sorted(int(end) for name in names if (end := name.removeprefix(self._prefix)).isdecimal())
 
     def is_held(self) -> bool:
+        """Returns whether a live process holds the lease."""
         return any(map(self._is_live, self._numbers()[-1:]))
 
     def _is_live(self, number: int) -> bool:
         try:
             with self._file(number).open("rb") as file:  # opening makes NFS look at it anew
                 text, touched = file.read(1024), os.fstat(file.fileno()).st_mtime
-        except FileNotFoundError:  # a later one has replaced it
+        except FileNotFoundError:  # a later lease has replaced it
             return True
-        with suppress(ValueError, TypeError, OverflowError):  # or it is still being written
+        with suppress(ValueError, TypeError, OverflowError):  # the file may still be half written
             machine, pid, began = json.loads(text)
             if machine is None:  # released
                 return False
@@ -57,6 +60,7 @@ class Lease:
         return time.time() - touched < LAPSE_SECONDS
 
     def take(self) -> bool:
+        """Takes the lease if it is free, and starts a thread that renews it. Returns whether it was taken."""
         earlier = self._numbers()
         if any(map(self._is_live, earlier[-1:])):
             return False
@@ -83,14 +87,14 @@ class Lease:
                 os.utime(self._descriptor)
 
     def is_lost(self) -> bool:
-        """Another machine has taken it over, while this process stood still."""
+        """Returns whether another machine has taken the lease over, while this process stood still."""
         with suppress(OSError):
             return self._numbers()[-1:] != [self._number]
         return False
 
     def release(self) -> None:
-        """The file stays, so that its number is not given out again."""
-        if self._pid == os.getpid():  # and not a forked worker's
+        """Marks the lease as released. Its file stays, so that its number is not given out again."""
+        if self._pid == os.getpid():  # a forked worker must not release its parent's lease
             self._released.set()
             self._renewal.join()
             with suppress(OSError):
@@ -99,12 +103,12 @@ class Lease:
 
 
 def _machine() -> str:
-    """Containers may share a host's name but not its processes, of which the first tells them apart."""
+    """Returns a name for this machine. Containers may share a host name, so process 1's start time is part of it."""
     return f"{platform.node()} {_start_of(1)}"
 
 
 def _start_of(pid: int) -> float | None:
-    """None if it is dead. The time tells a process from a later one with its number."""
+    """Returns when a process started, which tells it from a later one with the same pid, or None if it is dead."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:
@@ -112,11 +116,8 @@ def _start_of(pid: int) -> float | None:
     return None
 
 
-_held: set["Lock"] = set()
-
-
 class Lock:
-    """An exclusive lock that the kernel releases when its process dies; or where it has none, a `Lease`."""
+    """An exclusive lock, which the kernel releases when its process dies. Without `flock`, it uses a `Lease`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -124,7 +125,10 @@ class Lock:
         self._lease: Lease | None = None
 
     def acquire(self, patience: float = 0.5) -> bool:
-        """The default patience outlasts another process's `is_held`."""
+        """Tries for `patience` seconds to take the lock, and returns whether it has.
+
+        Another process's `is_held` locks the file for a moment, and the default patience outlasts that.
+        """
         with writing(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -151,6 +155,7 @@ class Lock:
         return is_taken
 
     def release(self) -> None:
+        """Releases the lock, if this object holds it."""
         if self._lease:
             self._lease.release()
         if self._descriptor is not None:
@@ -159,9 +164,11 @@ class Lock:
         _held.discard(self)
 
     def is_ours(self) -> bool:
+        """Returns whether this object has acquired the lock and not released it. See also `is_lost`."""
         return self._descriptor is not None
 
     def is_held(self) -> bool:
+        """Returns whether any process holds the lock, this one included."""
         try:
             with self._path.open("rb") as file:
                 is_free = _try_lock(file.fileno(), fcntl.LOCK_SH)
@@ -170,11 +177,12 @@ class Lock:
             return False
 
     def is_lost(self) -> bool:
+        """Returns whether another machine has taken over our lease. A `flock` is never lost."""
         return self._lease is not None and self._lease.is_lost()
 
 
 def _try_lock(descriptor: int, kind: int) -> bool | None:
-    """None if the file system has no locks."""
+    """Tries `flock` without waiting. Returns whether that worked, or None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:

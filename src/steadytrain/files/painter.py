@@ -15,7 +15,7 @@ from steadytrain.files.io import write_bytes
 
 
 class Painter:
-    """It draws in a process of its own: in a thread, matplotlib would keep Python's lock from training for a second."""
+    """Draws charts to PNG files in a helper process. In a thread, matplotlib would hold the GIL for a second."""
 
     def __init__(self, write: Callable[[Path, bytes], None] = write_bytes) -> None:
         self._write_file = write
@@ -30,10 +30,13 @@ class Painter:
         incident: int | None = None,
         last: bool = False,
     ) -> None:
-        """Returns at once. The `last` is left to `close`, and starts no process."""
+        """Asks for a chart to be drawn to `path`, and returns at once. A newer chart for a path replaces an older.
+
+        `incident` is a step to mark. With `last`, the chart is left to `close`, and no process is started for it.
+        """
         self._wanted[path] = panels, incident
         if not last:
-            with suppress(OSError):  # here and below: `close` tries again, and reports
+            with suppress(OSError):  # `close` draws again what fails here or in the thread, and raises
                 process, thread = self._helper = self._helper or (_start_process(), ThreadPoolExecutor(1))
                 thread.submit(self._have_drawn, process, path)
 
@@ -46,7 +49,7 @@ class Painter:
                 self._drawn[path] = chart
 
     def close(self, finish: bool = True) -> None:
-        """Ends the process. Training is over, so what is left is drawn here."""
+        """Ends the helper process. With `finish`, the charts that are still pending are drawn in this process."""
         if self._helper:
             (process, thread), self._helper = self._helper, None
             with suppress(OSError), process:
@@ -63,7 +66,7 @@ class Painter:
 
 
 def _start_process() -> "subprocess.Popen[bytes]":
-    """Outside the group that Ctrl-C reaches. It ends when its input does, so it outlives no kill."""
+    """Starts the helper outside the group that Ctrl-C reaches. It ends with its input, so it outlives no kill."""
     return subprocess.Popen(
         [sys.executable, "-P", plotting.__file__],
         stdin=subprocess.PIPE,

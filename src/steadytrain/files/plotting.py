@@ -1,4 +1,4 @@
-"""Line charts as PNG bytes. Run as a script, it answers each chart on its input with one; painter.py does that."""
+"""Draws line charts as PNG bytes. painter.py runs this file as a script, which turns pickled charts into PNGs."""
 
 import io
 import os
@@ -12,7 +12,7 @@ Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # by label: the 
 
 
 def png(panels: Mapping[str, Series], incident: int | None) -> bytes:
-    """One panel under another, by title."""
+    """Returns a PNG with one panel for each title, one under another. A dashed line marks the step `incident`."""
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(6.4, 1.6 + 1.6 * len(panels)), layout="constrained")

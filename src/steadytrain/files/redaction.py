@@ -1,4 +1,4 @@
-"""What a secret looks like, and how it is kept out of logs and messages."""
+"""Recognises secrets, such as passwords and API keys, and keeps them out of logs and messages."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ _ALWAYS_SECRET = re.compile(
     r"|(api|access|auth|secret|private|license|account|service|client|app|subscription|bearer|refresh"
     r"|hf|hub|openai|anthropic|aws|github|wandb|kaggle)_?(key|token)s?)$"
 )
-# These may also name an entry of a vocabulary, as pad_token does, so a value that is a plain word is none.
+# These may also name an entry of a vocabulary, as pad_token does, so a plain word is no secret there.
 _OFTEN_SECRET = re.compile(r"(^key|(^|_)(tokens?|pw|pat|sig|signature))$")
 _PLAIN_VALUE = re.compile(
     r".{0,7}|.*[\s<\[].*|[/~.].*|.*/.*\.\w+|[A-Za-z]{1,15}(\d{0,4}[a-z]?[_./][A-Za-z]{1,15})*_?\d{0,4}", re.S
@@ -44,11 +44,11 @@ _ASSIGNMENTS = [
 ]
 _INTERPOLATION = re.compile(r"\$\\?\{[^{}]*\}")  # Hydra escapes those in a sweep's overrides
 
-_stand_ins: dict[str, str] = {}  # by each secret that this process has met
+_stand_ins: dict[str, str] = {}  # what to show for each secret that this process has met
 
 
 class Part(NamedTuple):
-    """A secret within a longer text."""
+    """The span of a secret within a longer text, and a name for it, such as "password"."""
 
     start: int
     end: int
@@ -60,11 +60,12 @@ def _snake_case(name: str) -> str:
 
 
 def names_a_secret(name: str) -> bool:
+    """Returns whether the name alone marks a value as secret, as api_key and password do."""
     return _ALWAYS_SECRET.search(_snake_case(name)) is not None
 
 
 def looks_generated(value: str) -> bool:
-    """Whether it has a long stretch that keeps changing between digits and letters, or between their cases."""
+    """Returns whether the value is a UUID, or has a long stretch that keeps changing between digits and cases."""
     for stretch in re.findall(r"[A-Za-z\d]{16,}|[\da-fA-F]{12,}", value) + re.findall(r"[\w+/-]{30,}", value):
         changes = len(re.findall(r"\d+|[A-Z]+[a-z]*|[a-z]+", stretch))
         if changes > 0.35 * len(stretch) or (len(stretch) >= 24 and stretch.isalnum() and changes > 4):
@@ -73,12 +74,12 @@ def looks_generated(value: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Judges the value of a setting, a variable or a query's parameter, which has that name."""
+    """Returns whether a setting, an environment variable or a query parameter with this name and value is secret."""
     if len(value) < SHORTEST or value.lower() in ("true", "false", "null", "none"):
         return False
-    if name == "token" and re.fullmatch(r"[\w.+/=-]{8,}", value):  # as the Hub's libraries call theirs
+    if name == "token" and re.fullmatch(r"[\w.+/=-]{8,}", value):  # Hugging Face's name for it
         return True
-    if name.lower() == "pwd" and value[0] not in "/~.":  # not the working folder
+    if name.lower() == "pwd" and value[0] not in "/~.":  # a password, unless it is the working folder
         return True
     if _OFTEN_SECRET.search(_snake_case(name)):
         return names_a_secret(name) or not _PLAIN_VALUE.fullmatch(value)
@@ -89,7 +90,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def secret_parts(text: str) -> Iterator[Part]:
-    """Yields the secrets within a text, such as an address's password, in order. A `${...}` is none."""
+    """Yields the secrets within a text, such as a URL's password, in order. A `${...}` is never a secret."""
     while (masked := _INTERPOLATION.sub(lambda found: "\0" * len(found[0]), text)) != text:
         text = masked
     parts = [Part(*found.span(1), name) for name, pattern in _INSIDE_TEXT for found in pattern.finditer(text)]
@@ -103,17 +104,18 @@ def secret_parts(text: str) -> Iterator[Part]:
 
 
 def keep_secret(value: str, stand_in: str) -> None:
-    """From now on, `redacted` shows the stand-in in the value's place."""
+    """Registers a secret, so that from now on `redacted` shows `stand_in` in its place."""
     if len(value) >= SHORTEST:
         _stand_ins[value] = _stand_ins[repr(value)[1:-1]] = stand_in
 
 
 def known_secrets() -> list[str]:
+    """Returns the secrets that `keep_secret` has registered, both plain and as `repr` escapes them."""
     return list(_stand_ins)
 
 
 def replace_each(text: str, replacements: Mapping[str, str]) -> str:
-    """In one pass and the longest first, so that no replacement is replaced in turn."""
+    """Returns the text with all replacements made in one pass, longest first, so that none is replaced in turn."""
     present = sorted((old for old in replacements if old in text), key=len, reverse=True)
     return (
         re.sub("|".join(map(re.escape, present)), lambda found: replacements[found[0]], text)
@@ -123,11 +125,12 @@ def replace_each(text: str, replacements: Mapping[str, str]) -> str:
 
 
 def without_known_secrets(text: str) -> str:
+    """Returns the text with each registered secret replaced by its stand-in."""
     return replace_each(text, _stand_ins)
 
 
 def redacted(text: str) -> str:
-    """For a message. It also blanks what only looks like a secret, since users' code may have its own."""
+    """Returns the text without registered secrets or what looks like a secret, since users' code may have its own."""
     text = without_known_secrets(text)
     for start, end, _ in reversed(list(secret_parts(text))):
         text = f"{text[:start]}***{text[end:]}"
@@ -135,4 +138,5 @@ def redacted(text: str) -> str:
 
 
 def redacted_values(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a flat mapping, with each string value redacted."""
     return {name: redacted(value) if isinstance(value, str) else value for name, value in entries.items()}

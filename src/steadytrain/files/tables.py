@@ -1,4 +1,4 @@
-"""Tables for a terminal or a spreadsheet, in which users' text stays text."""
+"""Formats tables for a terminal or a spreadsheet, so that neither takes a user's text for a command."""
 
 import csv
 import re
@@ -10,6 +10,7 @@ _SIGNED_NUMBER = re.compile(r"[-+]([\d.,]+([eE][-+]?\d+)?)?")
 
 
 def write_rows(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
+    """Writes the rows as CSV, escaping any cell that a spreadsheet would run as a formula."""
     plain = csv.writer(file, lineterminator="\n")
     quoted = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for row in rows:
@@ -33,13 +34,14 @@ def aligned(rows: Iterable[Iterable[str]], side: str = "left") -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a stranger's cannot steer the terminal."""
+    """Returns the text with control characters spelt out, so that a stranger's text cannot steer the terminal."""
     return (
         text
         if text.isprintable()
-        else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+        else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     )
 
 
 def show(cell: Any) -> str:
+    """Returns a cell as text: a float to six significant digits, and None as ""."""
     return "" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)

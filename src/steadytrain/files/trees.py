@@ -5,7 +5,7 @@ from typing import Any
 
 
 def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A config's values, by dotted key."""
+    """Yields the dotted key and the value of each leaf of nested mappings. A list counts as one leaf."""
     if isinstance(node, Mapping):
         for name, child in node.items():
             yield from leaves(child, f"{prefix}{name}.")
