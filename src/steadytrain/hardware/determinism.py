@@ -1,4 +1,4 @@
-"""Deterministic kernels, and the names of the operations that ran without one."""
+"""Turns on torch's deterministic kernels, and names the operations that ran without one."""
 
 import os
 import re
@@ -23,6 +23,7 @@ _MEMORY: Any = torch.utils.deterministic
 
 
 def set_determinism(wanted: Determinism) -> None:
+    """Sets torch's deterministic mode. An operation with no such kernel raises under True, and warns under "auto"."""
     if wanted:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     use_deterministic_algorithms(bool(wanted), warn_only=isinstance(wanted, str))
@@ -31,6 +32,7 @@ def set_determinism(wanted: Determinism) -> None:
 
 
 def tell_compiler_of_determinism() -> None:
+    """Passes the deterministic mode on to torch's compiler, which misses it if it was imported after the setting."""
     torch.use_deterministic_algorithms(
         torch.are_deterministic_algorithms_enabled(),
         warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -39,6 +41,7 @@ def tell_compiler_of_determinism() -> None:
 
 @contextmanager
 def determinism_preserved() -> Iterator[None]:
+    """Restores what `set_determinism` sets, when the block ends."""
     is_on, fills = torch.are_deterministic_algorithms_enabled(), _MEMORY.fill_uninitialized_memory
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     had_workspace = "CUBLAS_WORKSPACE_CONFIG" in os.environ
@@ -53,7 +56,10 @@ def determinism_preserved() -> Iterator[None]:
 
 @contextmanager
 def naming_nondeterminism(operations: set[str]) -> Iterator[None]:
-    """Adds to `operations` each that torch warns of, and rewords the error of one that it refuses."""
+    """Collects in `operations` the nondeterministic operations that torch warns of, in place of the warnings.
+
+    If torch refuses such an operation, its error becomes a `UsageError` that says what to do.
+    """
     with warnings.catch_warnings():
         show = warnings.showwarning
 
@@ -78,9 +84,9 @@ def naming_nondeterminism(operations: set[str]) -> Iterator[None]:
 
 
 def make_attention_deterministic(objective: Tensor) -> bool:
-    """Prepares one backward pass, and returns whether it has fused attention.
+    """Makes fused attention deterministic in the objective's backward pass, and returns whether it hooked any.
 
-    Those kernels have a deterministic form, but take it only while torch refuses all others.
+    Those kernels ignore the deterministic mode under `warn_only`, so hooks make it strict while they run.
     """
     if not torch.is_deterministic_algorithms_warn_only_enabled():
         return False

@@ -1,4 +1,4 @@
-"""The device, the precision, and process-wide settings of torch."""
+"""Chooses the device and the precision, scales fp16 losses, and sets torch's process-wide settings."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,11 @@ DEFAULT_THREADS = torch.get_num_threads()
 
 
 def choose_device(name: str, key: str = "trainer.device") -> torch.device:
-    everywhere, here = (int(os.environ.get(one, "1")) for one in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    """Returns this process's device for a name such as "auto" or "cuda:1". A CUDA device is also made current.
+
+    `key` is the setting or option that an error message tells the user to change.
+    """
+    everywhere, here = (int(os.environ.get(size, "1")) for size in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     is_alone = everywhere == 1 or not under_torchrun()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -62,6 +66,7 @@ def _cuda_device(name: str, key: str, processes_here: int) -> torch.device:
 
 
 def resolve_precision(precision: Precision, device: torch.device) -> Precision:
+    """Returns the precision, with "auto" resolved to bf16 if the device has it natively, and otherwise to fp32."""
     if precision != "auto":
         return precision
     if device.type == "cuda":
@@ -70,11 +75,16 @@ def resolve_precision(precision: Precision, device: torch.device) -> Precision:
 
 
 def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | None:
+    """Returns the dtype to autocast to, or None for fp32."""
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(resolve_precision(precision, device))
 
 
 def configure_torch(threads: int | None, deterministic: Determinism, owns_process: bool = True) -> None:
-    """Sets all that it covers, since a sweep's jobs share a process; in a caller's, only what can be put back."""
+    """Sets torch's thread count and determinism, and tunes the process for speed.
+
+    A sweep's jobs share a process, so every call sets everything. Without `owns_process`, as in a notebook, it sets
+    only what can be put back.
+    """
     if owns_process:
         # Tiny probabilities slow the output layer by half. Worker threads inherit this only if they start later.
         torch.set_flush_denormal(True)
@@ -85,7 +95,7 @@ def configure_torch(threads: int | None, deterministic: Determinism, owns_proces
 
 
 def tf32_in_force() -> dict[str, bool]:
-    """Whether a GPU may round the inputs of each kind of float32 product to 10 bits."""
+    """Returns whether a GPU may use TF32, which rounds inputs to 10 bits, for each of matmul, conv and rnn."""
     backends: Any = torch.backends
     kinds = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn}
     return {name: kind.fp32_precision == "tf32" for name, kind in kinds.items()}
@@ -93,7 +103,7 @@ def tf32_in_force() -> dict[str, bool]:
 
 @contextlib.contextmanager
 def using_tf32(allowed: bool | None) -> Iterator[None]:
-    """None leaves it to torch, and to the user's code."""
+    """Allows or forbids TF32 within the block. None leaves the choice to torch and to the user's code."""
     if allowed is None:
         yield
         return
@@ -117,12 +127,16 @@ def _keep_freed_memory() -> None:
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits until the device has finished its queued work."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
 
 
 class LossScaler:
-    """`torch.amp.GradScaler`'s rule on a host float: the norm already tells of overflow, without a second wait."""
+    """Keeps the fp16 loss scale, by the rule of `torch.amp.GradScaler`.
+
+    The scale is a Python float. The gradient norm already shows an overflow, which saves a second wait for the GPU.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self.is_on = enabled
@@ -130,9 +144,11 @@ class LossScaler:
         self._finite_steps = 0
 
     def can_shrink(self) -> bool:
+        """Returns whether the scale is above 1, so that a non-finite gradient may still be a mere overflow."""
         return self.is_on and self.scale > 1
 
     def update(self, overflow: bool) -> None:
+        """Halves the scale after an overflow, and doubles it after every 2,000 steps in a row without one."""
         self._finite_steps = 0 if overflow else self._finite_steps + 1
         if overflow or self._finite_steps % 2000 == 0:
             self.scale *= 0.5 if overflow else 2.0
@@ -147,7 +163,7 @@ class LossScaler:
 
 @functools.cache
 def processor_flags() -> frozenset[str]:
-    """The vendor and flags. The choice of kernel must not rest on a timing, or runs would differ."""
+    """Returns the CPU's vendor and flags, on Linux. Kernels are chosen by these: by a timing, runs would differ."""
     try:
         with Path("/proc/cpuinfo").open() as file:
             return frozenset(file.read(8192).split())
@@ -156,4 +172,5 @@ def processor_flags() -> frozenset[str]:
 
 
 def has_fast_bfloat16() -> bool:
+    """Returns whether the CPU has bfloat16 instructions, and torch has oneDNN to use them."""
     return "avx512_bf16" in processor_flags() and torch.backends.mkldnn.is_available()

@@ -12,7 +12,10 @@ from steadytrain.tensors import is_sharded, tensors_in
 
 
 def refuse_inner_backward(module: nn.Module, blocks: list[nn.Module]) -> None:
-    """FSDP takes any backward pass through a block for the step's, and lets go of the gathered weights."""
+    """Adds hooks that raise if a backward pass goes through a block during the forward pass.
+
+    FSDP takes any backward pass through a block for the step's, and frees the gathered weights.
+    """
     in_forward: list[bool] = []
 
     def check(grad: Tensor) -> None:
@@ -34,8 +37,8 @@ def refuse_inner_backward(module: nn.Module, blocks: list[nn.Module]) -> None:
 
 
 def refuse_other_paths(module: nn.Module, blocks: list[nn.Module], processes: Processes) -> None:
-    """Processes that call different blocks would gather each other's shards, or wait for ever."""
-    paths: list[list[int]] = []  # of the training pass in hand, if there is one
+    """Adds hooks that raise if the processes call different blocks. They would mix up their shards, or hang."""
+    paths: list[list[int]] = []  # the blocks called so far in the current training pass, if there is one
     is_first = True
 
     def compare(path: list[int]) -> None:
@@ -49,7 +52,8 @@ def refuse_other_paths(module: nn.Module, blocks: list[nn.Module], processes: Pr
     def enter(index: int, *_: Any) -> None:
         for path in paths:
             path.append(index)
-            if is_first:  # block by block, before anything can hang; later passes can afford only the end
+            # The first pass compares before each block, so nothing can hang. Later ones can afford only the end.
+            if is_first:
                 compare(path)
 
     @torch.compiler.disable
@@ -66,24 +70,26 @@ def refuse_other_paths(module: nn.Module, blocks: list[nn.Module], processes: Pr
 
 
 def refuse_moved_parameters(module: nn.Module, blocks: list[nn.Module], processes: Processes) -> None:
-    """In the first pass. `forward` would move only a gathered copy."""
+    """Adds hooks that raise if the first forward pass changes a parameter: only a gathered copy would change."""
     before: dict[nn.Module, dict[Tensor, Tensor]] = {}
     moved: list[str] = []
 
     @torch.compiler.disable
     def note(unit: nn.Module, *_: Any) -> None:
-        before[unit] = {one: one.detach().clone() for one in unit.parameters() if not is_sharded(one)}
+        before[unit] = {
+            weight: weight.detach().clone() for weight in unit.parameters() if not is_sharded(weight)
+        }
 
     @torch.compiler.disable
     def compare(unit: nn.Module, *_: Any) -> None:
-        changed = {one for one, was in before.pop(unit).items() if not torch.equal(one, was)}
-        moved.extend(name for name, one in module.named_parameters() if one in changed)
+        changed = {weight for weight, was in before.pop(unit).items() if not torch.equal(weight, was)}
+        moved.extend(name for name, weight in module.named_parameters() if weight in changed)
 
     @torch.compiler.disable
     def finish(*_: Any) -> None:
         for hook in hooks:
             hook.remove()
-        if names := [name for each in processes.gather(moved) for name in each]:
+        if names := [name for theirs in processes.gather(moved) for name in theirs]:
             raise UsageError(
                 f"The model's forward moves the parameter {names[0]}, and parallel=fsdp would lose that change. "
                 "Make it a buffer, or use parallel=auto."

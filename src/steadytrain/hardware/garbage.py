@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For imports. What they made then counts as old, and is not walked again on its way there."""
+    """Turns the garbage collector off around slow imports, then moves all objects to its oldest generation."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -20,6 +20,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def present_objects_frozen() -> Iterator[None]:
+    """Hides the objects that exist now from the garbage collector, until the block ends."""
     ours = not gc.get_freeze_count()  # the program may have frozen some itself
     if ours:
         gc.freeze()

@@ -1,4 +1,4 @@
-"""How the model is laid over processes: whole in each (DDP), or sharded (FSDP2)."""
+"""Lays the model over the processes: whole in each (DDP), or sharded (FSDP2)."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class _TaskStep(nn.Module):
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model = model
-        self._parts = task, model  # sooner read than a submodule
+        self._parts = task, model  # faster to read than a submodule
         self._gives_sums = has_our_step(task)
 
     def forward(self, batch: Any, samples: int, loss: Loss | None = None) -> tuple[Tensor, Output]:
@@ -43,7 +43,10 @@ class _TaskStep(nn.Module):
 
 
 class Parallel:
-    """One process, or DDP under torchrun."""
+    """Runs the model in one process, or with DDP under torchrun.
+
+    Its methods may run collectives, so all processes must call them in the same order.
+    """
 
     shards_gradients = False
 
@@ -60,7 +63,10 @@ class Parallel:
         self._find_unused = find_unused_parameters
 
     def distribute(self, model: nn.Module, task: Task, device: torch.device) -> None:
-        """Call this before building the optimizer: sharding replaces the parameters."""
+        """Moves the model and the task to the device, and wraps them for training.
+
+        Call this before building the optimizer, since sharding replaces the parameters.
+        """
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UsageError("The model has no parameters to train.")
         self.model, self.task, self.device = model.to(device), task, device
@@ -73,7 +79,7 @@ class Parallel:
         self._wrappers = {self._trainable(): self.module} if self._is_ddp else {}
 
     def use_compiler(self, is_on: bool) -> None:
-        """Says whether training passes go through `torch.compile`."""
+        """Sets whether training passes go through `torch.compile`."""
         self._uses_compiler = is_on
 
     def treat_as_buffers(self, parameters: list[Tensor]) -> None:
@@ -81,14 +87,17 @@ class Parallel:
         self.moved_by_forward[:] = parameters  # in place, since the step holds this list
 
     def autocast(self, precision: Precision) -> Any:
-        """A context for the model's forward passes, which can be entered again and again."""
+        """Returns a reusable context that runs the model's forward passes in this precision."""
         if (dtype := autocast_dtype(precision, self.device)) is None:
             return nullcontext()
         cudnn.exempt_from_autocast(self.model, dtype, self.device)
         return torch.autocast(self.device.type, dtype)
 
     def forward(self) -> Any:
-        """What to call on a batch, for its objective and its `Output`."""
+        """Returns the function that takes a batch to its objective and its `Output`.
+
+        Ask again at each step, since this shares buffers and follows changes in which parameters are trainable.
+        """
         if self._is_ddp:
             self.module = self._wrapper_for(self._trainable())
             self._share(self.moved_by_forward)
@@ -110,7 +119,7 @@ class Parallel:
         return frozenset(id(parameter) for parameter in self.model.parameters() if parameter.requires_grad)
 
     def _wrapper_for(self, trainable: frozenset[int]) -> Any:
-        """DDP reduces the parameters that were trainable when it was built, so each such set has its own."""
+        """Returns the DDP wrapper for these parameters. Each reduces those that were trainable when it was built."""
         if trainable and trainable not in self._wrappers:
             self._drop_wrappers([other for other in self._wrappers if other & trainable])
             # Looking for unused parameters also keeps the buckets fixed, and so the order of additions.
@@ -120,7 +129,10 @@ class Parallel:
         return self._wrappers.get(trainable, self.module)
 
     def allow_any_update(self) -> None:
-        """The first wrapper reuses the gradients' memory, while an update may still hold those of an earlier pass."""
+        """Prepares for a custom update, by dropping the first DDP wrapper.
+
+        That wrapper reuses the gradients' memory, while an update may still hold the gradients of an earlier pass.
+        """
         self._drop_wrappers(list(self._wrappers))
 
     def _drop_wrappers(self, keys: list[frozenset[int]]) -> None:
@@ -131,22 +143,25 @@ class Parallel:
             discard_wrapper(self._wrappers, key)
 
     def adapt_to(self, objective: Tensor) -> None:
-        """Shown a graph at start-up, before its backward pass. DDP cannot follow one that runs another inside it."""
+        """Turns from DDP to `reduce_gradients` if the graph has a reentrant checkpoint, which DDP cannot follow.
+
+        Such a checkpoint runs one backward pass inside another. Call this at start-up, before the backward pass.
+        """
         if self._is_ddp and self.processes.any(_has_reentrant_checkpoint(objective)):
             self._drop_wrappers(list(self._wrappers))
             self.module, self._is_ddp, self.reduces_by_hand = self._task_step.forward, False, True
 
     def reduce_gradients(self) -> None:
-        """As DDP would have: the mean over the processes, or None where no process has one."""
-        parameters = [one for one in self.model.parameters() if one.requires_grad]
-        users = self.processes.sum([float(one.grad is not None) for one in parameters])
+        """Averages the gradients over the processes, as DDP would. A gradient that no process has stays None."""
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        users = self.processes.sum([float(parameter.grad is not None) for parameter in parameters])
         for parameter in compress(parameters, users):
             grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             parameter.grad = grad / self.processes.count
             dist.all_reduce(parameter.grad)
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """Gradients stay local."""
+        """Returns a context in which backward passes accumulate gradients without reducing them across processes."""
         return self.module.no_sync() if self._is_ddp else nullcontext()
 
     def _share_buffers(self) -> None:
@@ -158,18 +173,18 @@ class Parallel:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The same whole model in every process, and no collectives inside."""
+        """Gives every process the same whole model for the block, in which the model then runs no collectives."""
         self._share_buffers()
         yield
 
 
 def _has_reentrant_checkpoint(objective: Tensor) -> bool:
-    """The other kind of activation checkpointing leaves no node of its own."""
+    """Looks for a checkpoint's node in the graph. Non-reentrant activation checkpointing leaves none."""
     return any("checkpoint" in node.name().lower() for node in nodes_behind(objective))
 
 
 class FullySharded(Parallel):
-    """FSDP2. Each member of a `ModuleList` is gathered by itself; the rest of the model, together."""
+    """Shards the model with FSDP2. Each member of a `ModuleList` is gathered by itself, and the rest together."""
 
     shards_gradients = True
 
@@ -217,6 +232,7 @@ class FullySharded(Parallel):
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
+    """Returns the modules to shard by themselves: the outermost members of a `ModuleList` that share no parameter."""
     uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
     def find(parent: nn.Module) -> Iterator[nn.Module]:

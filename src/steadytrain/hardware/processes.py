@@ -1,4 +1,4 @@
-"""Agreement between the processes that torchrun started. With one process it costs nothing."""
+"""Connects the processes that torchrun started, and lets them agree on values and errors."""
 
 import os
 import threading
@@ -23,9 +23,14 @@ T = TypeVar("T")
 TIMEOUT_MINUTES = 120.0
 _SECONDS_BETWEEN_LOOKS = 0.5
 
+_connected: list["Processes"] = []  # what `connect` has set up, once it has
+
 
 class Processes:
-    """Small host-side collectives over gloo, so that they never wait for a GPU."""
+    """The run's processes, with small collectives between them. With one process, these cost nothing.
+
+    All processes must call the same collectives in the same order. They go over gloo, so they never wait for a GPU.
+    """
 
     def __init__(self, group: Any = None, store: Any = None, timeout: timedelta | None = None) -> None:
         self.group, self.store, self._timeout = group, store, timeout
@@ -36,14 +41,15 @@ class Processes:
         self._entered = 0
 
     def another(self) -> "Processes":
-        """The same processes on a channel of their own, for another thread."""
+        """Returns the same processes with a group of their own, so that another thread can run collectives."""
         return Processes(dist.new_group(backend="gloo", timeout=self._timeout)) if self.group else self
 
     def collectives_entered(self) -> list[int]:
-        """These; and those of DDP and FSDP, if torch tells."""
+        """Returns how many collectives this process has entered: through this object, and through DDP or FSDP."""
         return [self._entered, collectives_entered(dist.group.WORLD)]
 
     def sum(self, values: list[float]) -> list[float]:
+        """Returns the elementwise sum of all processes' values, with the same bits in every process."""
         if self.count == 1:
             return values
         # Added in rank order, so that every process gets the same bits.
@@ -53,10 +59,11 @@ class Processes:
         return torch.stack(parts).sum(0).tolist()
 
     def any(self, condition: bool) -> bool:
+        """Returns whether the condition holds in any process."""
         return condition if self.count == 1 else self.sum([float(condition)])[0] > 0
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, on every process."""
+        """Returns all processes' values in rank order, to every process. The values must be picklable."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
@@ -75,6 +82,7 @@ class Processes:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
+        """Raises in every process at the end of the block, if the block has raised in any."""
         try:
             yield
         except Exception as error:
@@ -82,7 +90,7 @@ class Processes:
         self.raise_together(None)
 
     def on_main(self, function: Callable[[], T]) -> T:
-        """Runs `function` in the main process; all get its result or its error."""
+        """Runs `function` in the main process. All processes get its result, or its `UsageError` or `WriteError`."""
         result: Any = None
         if self.is_main:
             try:
@@ -96,20 +104,18 @@ class Processes:
         return result
 
 
-_connected: list[Processes] = []
-
-
 def under_torchrun() -> bool:
+    """Returns whether the environment has the variables that torchrun sets for its workers."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
 
 
 def torchrun_agent() -> psutil.Process | None:
-    """The process that started this one, and that outlives its restarts."""
+    """Returns the torchrun process that started this one and outlives its restarts, or None if there is none."""
     return psutil.Process().parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 def end_with(pid: int) -> None:
-    """Ends this helper process as soon as the one that it works for is gone, even by `kill -9`."""
+    """Starts a thread that ends this process as soon as process `pid` is gone, even by `kill -9`."""
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
@@ -124,7 +130,7 @@ def end_with(pid: int) -> None:
 
 
 def connect(timeout_minutes: float | None = None) -> Processes:
-    """A process connects once, so the first call's timeout stays."""
+    """Returns the run's processes, joining them under torchrun. A process joins once, so the first timeout stays."""
     if not under_torchrun():
         return Processes()
     if not _connected:
@@ -149,7 +155,7 @@ def _connect(timeout: timedelta) -> Processes:
 
 
 def _name_of_attempt(store: Any, rank: int, count: int) -> str:
-    """A fresh name that all processes share.
+    """Returns a fresh name that all processes share, to prefix this attempt's keys in the store.
 
     torchrun keeps its store across restarts, where the dead workers' addresses would make the new ones
     hang, and its restart count differs between nodes.
@@ -168,12 +174,16 @@ def _name_of_attempt(store: Any, rank: int, count: int) -> str:
 
 
 def is_first_to_say(message: str) -> bool:
-    """Not only the main process: it may not meet the error, or torchrun may end it before it does."""
+    """Returns whether no process has reported this message yet, so that an error is printed once.
+
+    The main process cannot speak for all: it may not meet the error, or torchrun may end it before it does.
+    """
     with suppress(RuntimeError):  # the store may have gone with another process
         return not _connected or _connected[0].store.add(f"said/{message}", 1) == 1
     return True
 
 
 def disconnect() -> None:
+    """Destroys the process group that `connect` set up, if there is one."""
     if under_torchrun() and dist.is_initialized():
         dist.destroy_process_group()

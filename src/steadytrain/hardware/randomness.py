@@ -1,4 +1,4 @@
-"""Python's, NumPy's and torch's global generators behind one face, which tells cheaply whether one has moved."""
+"""Seeds, saves and restores the global random generators of Python, NumPy and torch."""
 
 import ctypes
 import functools
@@ -21,7 +21,7 @@ _TORCHS = torch.default_generator
 
 
 class Saved(NamedTuple):
-    """A generator's state, for its `restore`."""
+    """A generator's state and its mark, as `HostGenerator.save` returns them."""
 
     mark: Any
     state: Any
@@ -29,34 +29,35 @@ class Saved(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class HostGenerator:
-    """One of the three."""
+    """Python's, NumPy's or torch's CPU generator, with a cheap `mark` that shows whether it has moved."""
 
     seed: Callable[[int], Any]
-    mark: Callable[[], Any]  # two are equal only if the states are
+    mark: Callable[[], Any]  # two marks are equal only if the states are
     _get_state: Callable[[], Any]
     _set_state: Callable[[Any], Any]
     _latest: Saved | None = None
 
     def save(self) -> Saved:
-        """Most steps draw from none but torch's, so the state that was read last is often still good."""
+        """Returns the current state. Most steps draw only from torch, so the last is reused while its mark holds."""
         mark = self.mark()
         if self._latest is None or self._latest.mark != mark:
             self._latest = Saved(mark, self._get_state())
         return self._latest
 
     def restore(self, saved: Saved) -> None:
+        """Puts the generator back in a saved state, if it has moved since."""
         if self.mark() != saved.mark:
             self._set_state(saved.state)
 
 
-@functools.cache  # which also keeps the object alive
+@functools.cache  # the cache also keeps the object alive, as the view needs
 def _fields_of(value: Any) -> Any:
-    """A view of the bytes of an object that is written in C. Asking for its state would make 624 Python numbers."""
+    """Returns a live view of a C object's bytes. Asking a generator for its state would make 624 Python numbers."""
     header = object.__basicsize__
     return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
 
 
-# Each also keeps the spare one of a pair of normal numbers.
+# Normal numbers are drawn in pairs, so each mark also covers the spare one that the generator keeps.
 HOST_GENERATORS = {
     "python": HostGenerator(
         random.seed, lambda: (_fields_of(_PYTHONS).raw, _PYTHONS.gauss_next), random.getstate, random.setstate
@@ -77,22 +78,24 @@ HOST_GENERATORS = {
 
 
 def derive_seed(*address: int | str) -> int:
-    """A seed that depends on the address alone, such as (seed, "order", epoch)."""
+    """Returns a 56-bit seed that depends only on the arguments, such as (seed, "order", epoch)."""
     return int.from_bytes(hashlib.blake2b(repr(address).encode(), digest_size=7).digest(), "little")
 
 
 def seed_host(seed: int) -> None:
+    """Seeds Python's, NumPy's and torch's CPU generators, and leaves those of GPUs alone."""
     for generator in HOST_GENERATORS.values():
         generator.seed(seed)
 
 
 def seed_everything(seed: int) -> None:
+    """Seeds Python's, NumPy's and torch's generators, on the CPU and on all GPUs."""
     seed_host(seed)
     torch.manual_seed(seed)
 
 
 class Generators:
-    """Python's, NumPy's and torch's global generators, and the device's."""
+    """Saves and loads, for a checkpoint, the global generators of Python, NumPy, torch and the device."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device if device is not None and device.type != "cpu" else None
@@ -121,6 +124,7 @@ class Generators:
 
 @contextmanager
 def generators_preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Restores the CPU generators and the device's when the block ends, so that its draws do not change the run."""
     with ExitStack() as afterwards:
         for generator in HOST_GENERATORS.values():
             afterwards.callback(generator.restore, generator.save())

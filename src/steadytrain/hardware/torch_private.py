@@ -67,7 +67,9 @@ _run_anywhere = torch.autograd.graph._engine_run_backward  # which also serves a
 
 def backward(objective: Tensor, weights: Tensor) -> None:
     """Does `objective.backward(weights)` without its checks, which import sympy and so slow the start."""
-    (_run_on_host if weights.is_cpu else _run_anywhere)((objective,), (weights,), False, False, (), True, True)
+    (_run_on_host if weights.is_cpu else _run_anywhere)(
+        (objective,), (weights,), False, False, (), True, True
+    )
 
 
 def write_count(tensor: Tensor) -> int:

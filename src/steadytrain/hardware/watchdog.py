@@ -18,13 +18,16 @@ _VERDICT = "watchdog/verdict"
 
 
 class Watchdog:
-    """A thread in each process posts how many collectives it has entered. Whoever has entered fewer is waited for."""
+    """Ends the run once it has waited `minutes` for a process. Use it as a context manager, in every process.
+
+    A thread in each process posts how many collectives it has entered. Any that has entered fewer is waited for.
+    """
 
     def __init__(self, processes: Processes, record: Callable[[str], None]) -> None:
-        """One process calls `record` with the reason, before all leave."""
+        """On a timeout, one process calls `record` with the reason, and then all exit."""
         self._processes, self._store, self._record = processes, processes.store, record
         self.minutes = TIMEOUT_MINUTES
-        self.step: Callable[[], int] = lambda: 0  # the one in hand
+        self.step: Callable[[], int] = lambda: 0  # returns the step in progress
         self._entered: list[int] = []
         self._since, self._has_warned = time.monotonic(), False
         self._done = threading.Event()
@@ -54,7 +57,7 @@ class Watchdog:
             os._exit(1)  # the main thread is stuck, so nothing can be unwound
         waited = (time.monotonic() - self._since) / 60
         late = self._late() if waited >= min(self.minutes, _WARNING_MINUTES) else {}
-        if not late or any(other not in late for other in range(rank)):  # the first who waits speaks for all
+        if not late or any(other not in late for other in range(rank)):  # the lowest waiting rank reports
             return
         who = " and ".join(f"process {other} (last seen at step {step})" for other, step in late.items())
         told = f"At step {self.step()}, the run has waited {waited:.3g} minutes for {who}"
@@ -67,11 +70,11 @@ class Watchdog:
             self._has_warned = True
 
     def _late(self) -> dict[int, int]:
-        """The step of each process that is behind this one."""
+        """Returns the last posted step of each process that is behind this one, by rank."""
         late = {}
         for rank in range(self._processes.count):
             key = f"watchdog/{rank}"
             theirs, step = json.loads(self._store.get(key)) if self._store.check([key]) else ([0, 0], 0)
-            if any(one < mine for one, mine in zip(theirs, self._entered, strict=True)):
+            if any(count < mine for count, mine in zip(theirs, self._entered, strict=True)):
                 late[rank] = step
         return late
