@@ -1,4 +1,4 @@
-"""Where values are written: metrics.jsonl and media.jsonl, which are the record, TensorBoard, and trackers."""
+"""Writes logged values to metrics.jsonl and media.jsonl, and mirrors those in TensorBoard, MLflow and W&B."""
 
 from steadytrain.loggers.mlflow import MLflow
 from steadytrain.loggers.wandb import WandB

@@ -1,4 +1,4 @@
-"""TensorBoard's event files, written without its `SummaryWriter`, whose thread may lose the last lines at a kill."""
+"""Writes TensorBoard's event files directly, since `SummaryWriter`'s thread may lose the last lines at a kill."""
 
 import io
 import struct
@@ -21,6 +21,7 @@ from steadytrain.runs.folder import RunFolder
 
 
 def record(**fields: Any) -> bytes:
+    """Returns an `Event` with these fields, as the bytes of one record in an event file."""
     return _framed(Event(**fields))
 
 
@@ -31,10 +32,12 @@ def _framed(event: Any) -> bytes:
 
 
 def header(wall_time: float) -> bytes:
+    """Returns the record with which an event file must begin."""
     return record(wall_time=wall_time, file_version="brain.Event:2")
 
 
 def scalars_record(wall_time: float, index: int, scalars: Scalars) -> bytes:
+    """Returns the record that holds these scalars, at `index` on TensorBoard's x axis."""
     event = Event(wall_time=wall_time, step=index)
     add = event.summary.value.add
     for tag, value in scalars.items():
@@ -43,6 +46,7 @@ def scalars_record(wall_time: float, index: int, scalars: Scalars) -> bytes:
 
 
 def media_record(wall_time: float, line: Line) -> bytes:
+    """Returns the record that holds a line's images, histograms and text."""
     event = Event(wall_time=wall_time, step=line.step if line.axis == "step" else line.epoch)
     for tag, media in line.values.items():
         value = event.summary.value.add(tag=tag)
@@ -56,14 +60,15 @@ def media_record(wall_time: float, line: Line) -> bytes:
         elif isinstance(media, Text):
             value.metadata.plugin_data.plugin_name, value.tensor.dtype = "text", DT_STRING
             # TensorBoard renders Markdown, in which an indented block is shown as it is.
-            block = "\n".join(f"    {one}" for one in media.text.splitlines())
+            block = "\n".join(f"    {row}" for row in media.text.splitlines())
             value.tensor.string_val.append(block.encode(errors="replace"))
     return _framed(event)
 
 
 def wall_times(path: Path) -> Iterator[float]:
-    """Of each record of scalars, as far as the file is whole."""
+    """Yields the time of each record of scalars in an event file, up to the first record that is torn or damaged."""
     data, position = path.read_bytes(), 0
+    # A record is its length in 8 bytes, a CRC in 4, the event, and another CRC in 4.
     while position + 12 <= len(data):
         (length,) = struct.unpack_from("<Q", data, position)
         if position + 16 + length > len(data):
@@ -82,18 +87,20 @@ def _name(nanoseconds: int | str) -> str:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Those that hold anything, oldest first."""
+    """Returns the folder's event files that are not empty, oldest first."""
     return sorted(path for path in folder.glob(_name("[0-9]" * 19)) if path.stat().st_size)
 
 
 def start_anew(folder: Path, records: Iterable[bytes]) -> Path:
-    """Replaces a folder's curves, in such a way that a TensorBoard which is reading them follows.
+    """Replaces a folder's curves with these records, so that a running TensorBoard follows. Returns the new file.
 
-    Its loaders go on to a file with a later name. The Rust one then drops a tag's points as their steps come again, and
-    the Python one drops all at a second START. That one also stops for good if its file is deleted, so those are emptied.
+    TensorBoard's loaders go on to a file with a later name. The Rust loader then drops a tag's points as their steps
+    come again, and the Python loader drops all at a second START. The Python loader also stops for good if its file
+    is deleted, so old files are emptied instead.
     """
     stale, now = _files_in(folder), time.time()
-    number = max([time.time_ns(), *(int(path.name.split(".")[3]) + 1 for path in stale)])  # clocks differ
+    # The new name must sort last, even if another machine's clock named the old files.
+    number = max([time.time_ns(), *(int(path.name.split(".")[3]) + 1 for path in stale)])
     path = folder / _name(number)
     with replacing(path) as temporary:
         with temporary.open("wb") as file:
@@ -106,7 +113,7 @@ def start_anew(folder: Path, records: Iterable[bytes]) -> Path:
 
 
 class EventFile:
-    """A run's values in TensorBoard, each indexed by its own axis."""
+    """A run's open TensorBoard file, in which a step's values are indexed by step and an epoch's by epoch."""
 
     def __init__(
         self,
@@ -114,7 +121,7 @@ class EventFile:
         earlier: Iterable[tuple[str, int, int, Scalars]],
         earlier_media: Iterable[tuple[float, Line]] = (),
     ) -> None:
-        """All is written anew, since a purge from some step on could not tell steps from epochs."""
+        """Writes all earlier values anew, since TensorBoard's purge from a step on cannot tell steps from epochs."""
         stale = _files_in(folder.tensorboard)
         times = chain(wall_times(stale[-1]) if stale else (), repeat(time.time()))
         scalars = (
@@ -126,9 +133,11 @@ class EventFile:
             self._file: BinaryIO = path.open("ab")
 
     def write(self, axis: str, step: int, epoch: int, scalars: Scalars) -> None:
+        """Appends the scalars of a step or an epoch, and flushes them."""
         self._append(scalars_record(time.time(), step if axis == "step" else epoch, scalars))
 
     def write_media(self, line: Line) -> None:
+        """Appends a line's images, histograms and text, and flushes them."""
         self._append(media_record(time.time(), line))
 
     def _append(self, framed: bytes) -> None:
@@ -137,5 +146,6 @@ class EventFile:
             self._file.flush()
 
     def close(self) -> None:
+        """Closes the file, ignoring any error."""
         with suppress(OSError):  # a failed write has been reported already
             self._file.close()

@@ -23,7 +23,10 @@ _UNREADABLE = (ValueError, LookupError, AttributeError, TypeError, RecursionErro
 
 
 class JsonLines:
-    """Reads such a file at any time. Between `rewind` and `close` it is the run's, and appends to it."""
+    """A JSON Lines file with checksums. Iterating yields its records, or raises `DamagedError` at a bad line.
+
+    Read it at any time, and append between `rewind` and `close`. `convert` makes a record of a line's JSON.
+    """
 
     def __init__(self, path: Path, line_bytes: int, convert: Callable[[Any], Record]) -> None:
         self.path, self._line_bytes, self._convert = path, line_bytes, convert
@@ -33,6 +36,7 @@ class JsonLines:
         return (record for _, record in self._sound_lines())
 
     def copy_to(self, target: Path, keeps: Callable[[Record], bool]) -> None:
+        """Copies to `target` the lines whose records `keeps` accepts, without their checksums."""
         with writing(target), target.open("wb") as file:
             file.writelines(text + b"\n" for text, record in self._sound_lines() if keeps(record))
 
@@ -77,7 +81,10 @@ class JsonLines:
                 is_checked = is_checked and checksum != entries[-1]
 
     def rewind(self, stands: Callable[[Record], bool]) -> None:
-        """Keeps only the lines that stand, and opens the file. Training does not need a damaged line, so it goes on."""
+        """Keeps only the lines whose records `stands` accepts, and opens the file for appending.
+
+        Training does not need a damaged line, so that is dropped with a warning, and a copy of the old file is kept.
+        """
         self.close()
         damaged, kept = [], []
         with replacing(self.path) as temporary, temporary.open("wb") as file:
@@ -109,6 +116,7 @@ class JsonLines:
         )
 
     def append(self, record: Record) -> None:
+        """Appends a record and flushes it. Its checksum is written first, so that a kill leaves no line unlisted."""
         text = to_json(record).encode()
         entry = checksums.entry_for(checksums.checksum_of(text))
         with writing(self.path):
@@ -117,18 +125,20 @@ class JsonLines:
                 file.flush()
 
     def sync(self) -> None:
+        """Makes sure that the appended lines and their checksums are on disk."""
         with writing(self.path):
             for file in list(self._open):
                 os.fsync(file.fileno())
 
     def write_again(self, path: Path) -> None:
-        """For a folder that was lost: the open files still have all lines."""
+        """Copies the open file and its checksums to `path`. They still have all lines after their folder is lost."""
         for file, target in zip(self._open, (checksums.list_of(path), path), strict=False):
             with replacing(target) as temporary, temporary.open("wb") as copy:
                 file.seek(0)
                 shutil.copyfileobj(file, copy)
 
     def close(self) -> None:
+        """Ends appending. The file can still be read."""
         files, self._open = self._open, []
         for file in files:
             with suppress(OSError):  # a failed write has been reported already

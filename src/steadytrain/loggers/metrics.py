@@ -1,4 +1,4 @@
-"""metrics.jsonl, with one line per logged step or epoch, and all that mirrors it."""
+"""Writes, reads and compares the lines of metrics.jsonl, of which there is one for each logged step or epoch."""
 
 import heapq
 import time
@@ -17,14 +17,17 @@ from steadytrain.loggers.trackers import Trackers
 from steadytrain.runs.folder import RunFolder
 
 _INDEX_KEYS = ("axis", "step", "epoch")
+# Tags with these prefixes measure the machine, so they differ between identical runs.
+MEASURED = ("time/", "speed/", "memory/")
 
 
 def metrics_file(path: Path) -> JsonLines:
+    """Returns the metrics.jsonl at this path, to read or to append to."""
     return JsonLines(path, LINE_BYTES, _with_floats)
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines, with "nan" and "inf" as floats again."""
+    """Yields the lines of a metrics.jsonl, with "nan" and "inf" as floats again."""
     return iter(metrics_file(path))
 
 
@@ -33,22 +36,23 @@ def _with_floats(line: Any) -> dict[str, Any]:
 
 
 def tags_of(line: dict[str, Any]) -> dict[str, float]:
+    """Returns a line's values by tag, without its axis, step and epoch."""
     return {tag: value for tag, value in line.items() if tag not in _INDEX_KEYS}
 
 
 def read_lines(folder: RunFolder) -> Iterator[Line]:
-    """The scalars and the media, in the order of their steps."""
+    """Yields a run's lines of scalars and of media, in the order of their steps."""
     media = map(line_of, read_records(folder.media))
     return heapq.merge(_scalar_lines(folder), media, key=lambda line: (line.step, line.axis == "epoch"))
 
 
 def _scalar_lines(folder: RunFolder) -> Iterator[Any]:
-    for one in read_metrics(folder.metrics):
-        yield Line(one["axis"], one["step"], one["epoch"], tags_of(one))
+    for line in read_metrics(folder.metrics):
+        yield Line(line["axis"], line["step"], line["epoch"], tags_of(line))
 
 
 class MetricsLog:
-    """Writes each line to the folder, to TensorBoard and to the trackers. It writes nothing until `rewind` opens it."""
+    """Writes each line to the folder, TensorBoard and the trackers, once `rewind` has opened the logs."""
 
     def __init__(self, folder: RunFolder, loggers: Mapping[str, Logger]) -> None:
         self._folder, self.trackers = folder, Trackers(loggers, folder, partial(read_lines, folder))
@@ -57,11 +61,11 @@ class MetricsLog:
         self._listeners: list[Callable[[str, int, int, Values], None]] = []
 
     def listen(self, write: Callable[[str, int, int, Values], None]) -> None:
-        """Has each line shown to `write`, whether or not the files are open. A rerun compares its lines this way."""
+        """Has each line passed to `write`, whether or not the files are open. A rerun compares its lines this way."""
         self._listeners.append(write)
 
     def rewind(self, stands: Callable[[dict[str, Any]], bool], step: int) -> None:
-        """Keeps only the lines that stand, which are those up to that step."""
+        """Opens the logs, keeping only the lines that `stands` accepts. The trackers are rewound to `step`."""
         folder = self._folder
         folder.check_is_ours()
         self.close()
@@ -74,11 +78,12 @@ class MetricsLog:
         self.trackers.rewind(step)
 
     def rescue(self) -> None:
-        """Writes the lines so far to a folder that was lost."""
+        """Writes all lines so far into the run's folder again, after that folder was lost."""
         self._scalars.write_again(self._folder.metrics)
         self._media.write_again(self._folder.media)
 
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
+        """Logs the values of a step or an epoch. `axis` is "step" or "epoch"."""
         for listener in self._listeners:
             listener(axis, step, epoch, values)
         if not self._events:
@@ -93,11 +98,12 @@ class MetricsLog:
         self.trackers.write(axis, step, epoch, values)
 
     def sync(self) -> None:
-        """A checkpoint must not outlast the lines before it."""
+        """Puts the lines so far on disk. Each save calls this: a checkpoint must not outlast earlier lines."""
         self._scalars.sync()
         self._media.sync()
 
     def close(self) -> None:
+        """Closes the files. The trackers stay open until `trackers.close`, which needs the run's status."""
         self._scalars.close()
         self._media.close()
         if self._events:
@@ -105,19 +111,15 @@ class MetricsLog:
         self._events = None
 
 
-# They are of the machine, not of the run.
-MEASURED = ("time/", "speed/", "memory/")
-
-
 def differing(
-    one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...] = MEASURED
+    line: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...] = MEASURED
 ) -> list[str]:
-    """The tags of `one` that have other bits in `other`, or are not there."""
-    return [tag for tag in one if not tag.startswith(ignored) and _bits(one[tag]) != _bits(other.get(tag))]
+    """Returns the tags of `line` whose values are missing from `other`, or differ there in any bit."""
+    return [tag for tag in line if not tag.startswith(ignored) and _bits(line[tag]) != _bits(other.get(tag))]
 
 
 def _bits(value: Any) -> Any:
-    """So that NaN is itself, and media are as JSON gives them back."""
+    """Returns a form to compare in which NaN equals itself, and media are as JSON gives them back."""
     if isinstance(value, Mapping):
         return {key: _bits(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

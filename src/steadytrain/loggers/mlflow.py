@@ -1,4 +1,4 @@
-"""MLflow. Its x axis is the step, also for an epoch's values."""
+"""The MLflow logger. Its x axis is the step, also for an epoch's values."""
 
 import math
 import os
@@ -20,7 +20,10 @@ _VARYING = ("time/", "speed/", "memory/")
 
 @dataclass(kw_only=True)
 class MLflow(Logger):
-    """It asks the store what it has, so a step that is run again adds a point only if its value is another."""
+    """Logs a run to MLflow, by default in an mlflow.db beside the run's folder.
+
+    It asks the store what that already has, so a step that is run again adds a point only if its value differs.
+    """
 
     tracking_uri: str | None = None
     experiment: str = "steadytrain"
@@ -41,7 +44,10 @@ class MLflow(Logger):
         tags = [entities.RunTag(f"now.{key}", settings[key]) for key in changed]
         client.log_batch(self._id, params=params, tags=tags)
         points = (point for key in found.data.metrics for point in client.get_metric_history(self._id, key))
-        self._held = {(one.key, one.step): one.value for one in sorted(points, key=lambda one: one.timestamp)}
+        self._held = {
+            (point.key, point.step): point.value
+            for point in sorted(points, key=lambda point: point.timestamp)
+        }
         self._waiting: list[Any] = []
         self._sent_at = time.monotonic()
         folders = client.list_artifacts(self._id, "media")
@@ -49,9 +55,9 @@ class MLflow(Logger):
         for line in run.lines():
             scalars, media = apart(line.values)
             self._add(line.step, {**scalars, "epoch": line.epoch})
-            for tag, one in media.items():
-                if _place(tag, line.step, one) not in files:
-                    self._upload(tag, line.step, one)
+            for tag, value in media.items():
+                if _place(tag, line.step, value) not in files:
+                    self._upload(tag, line.step, value)
         self._send()
 
     def _find_or_create(self, run: LoggedRun) -> Any:
@@ -77,14 +83,15 @@ class MLflow(Logger):
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
         scalars, media = apart(values)
         self._add(step, {**scalars, "epoch": epoch})
-        for tag, one in media.items():
-            self._upload(tag, step, one)
+        for tag, value in media.items():
+            self._upload(tag, step, value)
         if time.monotonic() - self._sent_at >= _SECONDS_BETWEEN_BATCHES:
             self._send()
 
     def _add(self, step: int, scalars: Scalars) -> None:
         for tag, value in scalars.items():
             held = self._held.get(place := (_key(tag), step))
+            # A store may give back an infinity as the largest float, and NaN does not equal itself.
             is_same = held is not None and (held == value or not (math.isfinite(value) or abs(held) < 1e308))
             if not (is_same or (held is not None and tag.startswith(_VARYING))):
                 self._held[place] = value
@@ -114,10 +121,11 @@ class MLflow(Logger):
 
 
 def _key(tag: str) -> str:
-    """MLflow takes few other characters."""
+    """Returns the tag with "_" for each character that MLflow may refuse in a key."""
     return re.sub(r"[^\w./ -]", "_", tag)
 
 
 def _place(tag: str, step: int, media: Media) -> str:
+    """Returns the path of a media value among the run's artifacts."""
     ending = "png" if isinstance(media, Image) else "json" if isinstance(media, Histogram) else "txt"
     return f"media/{re.sub(r'[^0-9A-Za-z_-]', '_', tag)}/step_{step:09d}.{ending}"

@@ -19,7 +19,7 @@ _FIRST_REST_SECONDS = 60.0
 
 
 class Trackers:
-    """One that has failed rests, twice as long each time, and is then opened again so that it can catch up."""
+    """A run's loggers. One that fails is paused, twice as long each time, and then opened again to catch up."""
 
     def __init__(
         self, loggers: Mapping[str, Logger], folder: RunFolder, lines: Callable[[], Iterator[Line]]
@@ -31,11 +31,11 @@ class Trackers:
                 raise UsageError(f"logger.{name} must be a subclass of steadytrain.contracts.Logger.")
         self._loggers, self._folder, self._lines = loggers, folder, lines
         self._run: LoggedRun | None = None
-        self._resting: dict[str, float] = {}  # until when
+        self._resting: dict[str, float] = {}  # when each paused logger is tried again
         self._failures = dict.fromkeys(loggers, 0)
 
     def rewind(self, step: int) -> None:
-        """The first call opens them."""
+        """Tells the loggers that what they have for later steps no longer holds. The first call also opens them."""
         if not self._loggers:
             return
         is_first, is_resumed = self._run is None, self._folder.record().id is not None
@@ -57,7 +57,7 @@ class Trackers:
         return LoggedRun(run_id, folder.path, dict(leaves(config)), self._lines)
 
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
-        """The line is already among the run's."""
+        """Passes a line to the loggers. It must be on file already, since a reopened logger catches up from there."""
         for name in self._loggers:
             if name not in self._resting:
                 self._call(name, "write", axis, step, epoch, values)
@@ -65,6 +65,7 @@ class Trackers:
                 self._call(name, "open", self._run)
 
     def close(self, status: str, metrics: Scalars) -> None:
+        """Closes the loggers with the run's status and final metrics. A paused logger is first opened again."""
         for name in self._loggers if self._run else ():
             if name not in self._resting or self._call(name, "open", self._run):
                 self._call(name, "close", status, metrics)
@@ -89,7 +90,10 @@ class Trackers:
 
 
 def _is_copy(folder: RunFolder) -> bool:
-    """A moved run goes on in its tracker. A copy would mix its curves with the original's."""
+    """Returns whether the folder is a copy of a run that still exists, and so needs its own id in the trackers.
+
+    A moved run keeps its id. A copy that did would mix its curves with the original's.
+    """
     record = folder.record()
     with suppress(OSError, UsageError):
         original = RunFolder(record.id_used_in or folder.path)

@@ -1,4 +1,4 @@
-"""Weights & Biases. Its own step can only grow, so ours is logged as `step`, and made every chart's x axis."""
+"""The Weights & Biases logger. W&B's own step can only grow, so ours is logged as `step`, every chart's x axis."""
 
 import html
 import time
@@ -18,7 +18,10 @@ Position = tuple[int, bool]  # a step, and whether its epoch's line is meant
 
 @dataclass(kw_only=True)
 class WandB(Logger):
-    """Offline it cannot be asked what it has, so the run's folder notes how far it is known to have got."""
+    """Logs a run to Weights & Biases.
+
+    Offline, W&B cannot be asked what it has, so a note in the run's folder says up to which line it surely has all.
+    """
 
     project: str = "steadytrain"
     entity: str | None = None
