@@ -20,9 +20,9 @@ UNSAVED_MODE = "min"
 
 
 def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Adds the settings that came later, with the values that stand for what the run did.
+    """Returns the config with the settings that came later, at the values that stand for what the run did.
 
-    A new setting needs a line here unless its default is null. Without one, an old folder would count as another config.
+    A new setting needs a line here unless its default is null. Otherwise an old folder would count as another config.
     """
     trainer = {**config["trainer"], "log_samples": config["trainer"].get("log_samples", 3)}
     return {
@@ -33,7 +33,7 @@ def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def config_before(config: dict[str, Any], changes: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Undoes a resume's changes, for a run that did not keep configs/. A key without a value is taken to have been null."""
+    """Returns the config before a resume's changes, for a run without configs/. A key with no old value was null."""
     config = copy.deepcopy(config)
     for key, change in changes.items():
         *parents, last = key.split(".")
@@ -47,7 +47,7 @@ def config_before(config: dict[str, Any], changes: Mapping[str, Mapping[str, Any
 
 
 def _without_additions(node: Any, prefix: str, changes: Mapping[str, Any]) -> Any:
-    """A map of nothing but such nulls was not there; nor was a null in a schedule."""
+    """Removes what a resume must have added: a changed map that holds only nulls, and a null in a schedule."""
     if not isinstance(node, dict) or not node:
         return node
     node = {name: _without_additions(child, f"{prefix}{name}.", changes) for name, child in node.items()}
@@ -60,7 +60,7 @@ def _without_additions(node: Any, prefix: str, changes: Mapping[str, Any]) -> An
 
 
 def upgraded_record(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds `tested_step`. The test took the best checkpoint if that was kept, and otherwise the last."""
+    """Returns the record with `tested_step`. The test took the best checkpoint if that was kept, or else the last."""
     if "tested_step" in record or not any(tag.startswith("test/") for tag in record.get("metrics", ())):
         return dict(record)
     best, kept = (
@@ -123,7 +123,7 @@ def read_json_as_text(saved_corpus: Mapping[str, Any], checksums: Mapping[str, A
 def upgraded_stream(
     state: dict[str, Any], batch_size: int, as_built: dict[str, Any], cut_among: Any
 ) -> dict[str, Any]:
-    """Converts an `IterableStream`'s state that counted whole batches, and held the dataset's own state at that point."""
+    """Converts an `IterableStream`'s old state, which held a count of batches and the dataset's state there."""
     if "start" in state:
         return state
     taken, own = state["index"] * batch_size, state["dataset"]
@@ -165,7 +165,7 @@ def load_pickled(path: Path) -> Any:
 
 
 class _Dtype:
-    """Takes what `numpy.dtype` pickles."""
+    """Stands in for `numpy.dtype` while unpickling, and allows only numbers, booleans and strings."""
 
     def __init__(self, code: str, *flags: Any) -> None:
         self.code = code
@@ -177,7 +177,7 @@ class _Dtype:
 
 
 class _Array(list[Any]):
-    """Takes what `numpy.ndarray` pickles."""
+    """Stands in for `numpy.ndarray` while unpickling, and becomes the array's packed form."""
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         import numpy as np

@@ -1,4 +1,4 @@
-"""A sweep's answer: the table of its settings, leaderboard.csv, the winner, and how sure that is."""
+"""Reports a sweep's result: the table of its settings, leaderboard.csv, the winner, and how sure that is."""
 
 import io
 import re
@@ -21,7 +21,7 @@ from steadytrain.sweeps.ranking import Row, common_criterion, ranked
 _FIGURES = ("metric", "mean", "std", "count", "lost", "checkpoint")
 _AGAINST_THE_WINNER = ("difference", "ci_low", "ci_high", "pairs")
 _STEPS = ("dropped_at", "paused_at")
-_NAMED = 10
+_NAMED = 10  # the most names that a message lists
 
 
 class Leaderboard:
@@ -49,12 +49,15 @@ class Leaderboard:
         self.unranked = [job for job in jobs if job.folder.path not in scored]
 
     def label(self, job: SweepJob) -> str:
+        """Returns a job's name: its swept overrides, or its folder's name if it has none."""
         return _spelt(job, self.swept) or job.folder.path.name
 
     def setting_of(self, job: SweepJob) -> str:
+        """Returns the name of a job's setting: its swept overrides, without those that only choose a repeat."""
         return _spelt(job, self.columns) or ("the defaults" if self.columns else "the only setting")
 
     def table(self) -> list[list[Any]]:
+        """Returns the cells of leaderboard.csv: a header, and a row for each ranked setting."""
         table: list[list[Any]] = [["rank", *self.columns, *_FIGURES, *_AGAINST_THE_WINNER, *_STEPS]]
         for rank, row in enumerate(self.rows, 1):
             settings = [row.jobs[0].settings.get(key, "") for key in self.columns]
@@ -65,7 +68,7 @@ class Leaderboard:
         return table
 
     def short_table(self) -> list[list[Any]]:
-        """For reading: without the checkpoints, and the columns that are empty."""
+        """Returns the table for display, without the checkpoint column and the empty columns."""
         header, *rows = table = self.table()
         checkpoint = 1 + len(self.columns) + _FIGURES.index("checkpoint")
         filled = [
@@ -74,7 +77,7 @@ class Leaderboard:
         return [[row[at] for at in filled] for row in table] if rows else []
 
     def cautions(self) -> list[str]:
-        """What one must know to read the table."""
+        """Returns the notes and warnings that a reader needs to interpret the table."""
         lines = []
         if any(row.step is not None for row in self.rows[1:]):
             lines.append(
@@ -92,7 +95,10 @@ class Leaderboard:
         return lines
 
     def _unswept_differences(self) -> list[str]:
-        """As after an edit in conf/. A swept group sets many keys, so only jobs with the same groups are compared."""
+        """Returns the unswept keys in which the ranked jobs' configs differ, as they do after an edit in conf/.
+
+        A swept config group sets many keys, so only jobs with the same groups are compared.
+        """
         kinds = defaultdict(list)
         for job, _ in (result for row in self.rows for result in row.results):
             config = {key: repr(value) for key, value in leaves(job.config)}
@@ -107,6 +113,7 @@ class Leaderboard:
         return sorted(differing - {*self.swept, *INVOCATION_KEYS})
 
     def problems(self) -> list[str]:
+        """Returns a line for each job that is not ranked, with its status and the reason."""
         lines = []
         for job in self.unranked:
             reason = f"it has no best {self.metric}" if job.has_finished else job.record.reason
@@ -116,6 +123,10 @@ class Leaderboard:
         return lines
 
     def winner(self, default_threads: int) -> list[str]:
+        """Returns lines on the best setting: its scores, its checkpoint, and the command that reproduces it.
+
+        The command names the job's thread count if that is not `default_threads`.
+        """
         if not self.rows:
             return ["No job has a result."]
         row = self.rows[0]
@@ -132,12 +143,12 @@ class Leaderboard:
         return [*lines, f"Reproduce: {job.program} {' '.join(map(_for_a_shell, words))}"]
 
     def verdict(self) -> list[str]:
-        """One line, if any setting has a result."""
+        """Returns one line on which settings can be told apart from the winner, or none if there is no result."""
         if len(self.rows) < 2:
             other = "No other setting has a result" if self._settings > 1 else "There is no other setting"
             return [f"{other} to compare it with."] if self.rows else []
         first = "the winner" if self.rows[0].step is None else "the one ahead"
-        if all(one.pairs < 2 for one in self.differences):
+        if all(difference.pairs < 2 for difference in self.differences):
             return [
                 f"One repeat cannot tell whether {first} is really better. Sweep seed=0,1,2 or data.fold as well."
             ]
@@ -158,6 +169,7 @@ class Leaderboard:
         return self.setting_of(row.jobs[0]) + (f" ({', '.join(notes)})" if notes else "")
 
     def summary(self, default_threads: int) -> str:
+        """Returns the text to print: the table, the cautions, the unranked jobs, the winner and the verdict."""
         lines = [aligned([show(cell) for cell in row] for row in self.short_table())]
         parts = lines, self.cautions(), self.problems(), self.winner(default_threads), self.verdict()
         return "\n\n".join("\n".join(part) for part in parts if part)
@@ -171,14 +183,14 @@ class Leaderboard:
 
 
 def _drop_step(repeats: Sequence[SweepJob]) -> int | None:
-    """A setting whose jobs have since been continued to their end is dropped no more."""
+    """Returns the step at which a setting was dropped, or None if it was not, or was since continued to its end."""
     step = max((job.dropped_at for job in repeats if job.dropped_at is not None), default=None)
     was_continued = any(job.has_finished and not job.had_finished_by(step) for job in repeats)
     return None if was_continued and all(job.has_finished or job.has_broken_off for job in repeats) else step
 
 
 def _standing_step(repeats: Sequence[SweepJob]) -> int | None:
-    """At which a setting is ranked: where it was dropped, or its end, or its latest pause."""
+    """Returns the step at which a setting is ranked: where it was dropped, None for its end, or its latest pause."""
     if (dropped := _drop_step(repeats)) is not None:
         return dropped
     if any(job.has_finished for job in repeats):
@@ -187,12 +199,12 @@ def _standing_step(repeats: Sequence[SweepJob]) -> int | None:
 
 
 def _example(row: Row) -> SweepJob:
-    """The best seed of the first split. The best fold would only be the easiest."""
-    return min(row.results, key=lambda one: (one[0].repeat[:-1], row.criterion.cost(one[1])))[0]
+    """Returns the job that stands for a row: the best seed of the first split. The best fold is only the easiest."""
+    return min(row.results, key=lambda result: (result[0].repeat[:-1], row.criterion.cost(result[1])))[0]
 
 
 def _checkpoint(row: Row) -> str:
-    """Relative to the sweep's folder; empty if the job has not finished, or not kept its best."""
+    """Returns the row's best checkpoint, relative to the sweep's folder, or "" if it is unfinished or kept none."""
     if row.step is not None:
         return ""
     job = _example(row)
@@ -202,9 +214,11 @@ def _checkpoint(row: Row) -> str:
 
 
 def _test_scores(row: Row) -> str:
-    each = [job.record.metrics for job, _ in row.results]
-    tags = (tag for tag in each[0] if tag.startswith("test/") and all(tag in one for one in each))
-    return ", ".join(f"{tag} {fmean(float(one[tag]) for one in each):.6g}" for tag in tags)
+    repeats = [job.record.metrics for job, _ in row.results]
+    tags = (
+        tag for tag in repeats[0] if tag.startswith("test/") and all(tag in metrics for metrics in repeats)
+    )
+    return ", ".join(f"{tag} {fmean(float(metrics[tag]) for metrics in repeats):.6g}" for tag in tags)
 
 
 def _mean_of(row: Row) -> str:
@@ -222,7 +236,7 @@ def _spelt(job: SweepJob, keys: Sequence[str]) -> str:
 
 
 def _for_a_shell(word: str) -> str:
-    """Hydra's own quotes read better within double ones."""
+    """Quotes an override for a shell, in double quotes where that keeps Hydra's own single quotes readable."""
     return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
 
 
@@ -231,6 +245,7 @@ def _is_number(text: str) -> bool:
 
 
 def write_hparams(sweep: SweepFolder, jobs: Sequence[SweepJob], swept: Sequence[str], metric: str) -> None:
+    """Writes the event files from which TensorBoard's HParams page shows each job's swept values."""
     from tensorboard.plugins.hparams import summary_v2 as hparams
 
     keys = swept or list(jobs[0].settings) or ["job"]
@@ -239,7 +254,7 @@ def write_hparams(sweep: SweepFolder, jobs: Sequence[SweepJob], swept: Sequence[
         {key: (float if key in numeric else str)(job.settings.get(key, "")) for key in keys} for job in jobs
     ]
     # The page hides the runs whose values lie outside a column's domain.
-    domains = {key: sorted({each[key] for each in values}) for key in keys}
+    domains = {key: sorted({settings[key] for settings in values}) for key in keys}
     columns = [hparams.HParam(key, hparams.Discrete(domain)) for key, domain in domains.items()]
     metrics = [hparams.Metric("best/value", display_name=f"best {metric}"), hparams.Metric("train/loss")]
     summaries = {sweep.path: hparams.hparams_config_pb(columns, metrics)}
@@ -248,5 +263,5 @@ def write_hparams(sweep: SweepFolder, jobs: Sequence[SweepJob], swept: Sequence[
             summaries[job.folder.tensorboard] = hparams.hparams_pb(settings, trial_id=job.folder.path.name)
     for folder, summary in summaries.items():
         with replacing(folder / "events.out.tfevents.0.hparams") as temporary:
-            # Before step 0, from which a run's own file purges.
+            # Step -1 keeps this record from being purged, since a run's own event file purges from step 0 on.
             temporary.write_bytes(events.header(0.0) + events.record(wall_time=0.0, step=-1, summary=summary))

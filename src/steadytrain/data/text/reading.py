@@ -1,4 +1,4 @@
-"""Text files as people save them, read in chunks of clean text: NFC, with "\\n" ending every line."""
+"""Reads text files, as people save them, in chunks of clean text: NFC, with "\\n" ending every line."""
 
 import codecs
 import gzip
@@ -31,6 +31,10 @@ _BINARY = (
 def read_text(
     path: Path, encoding: str = "utf-8", chunk_bytes: int = CHUNK_BYTES, encoding_key: str = "data.encoding"
 ) -> Iterator[str]:
+    """Yields a plain or gzipped file as chunks of clean text. Raises `UsageError` if it is blank or unreadable.
+
+    `encoding_key` is the setting or option that an error message tells the user to change.
+    """
     try:
         with path.open("rb") as file:
             compressed = file.read(2) == b"\x1f\x8b"
@@ -54,7 +58,10 @@ def decode(
     chunk_bytes: int = CHUNK_BYTES,
     encoding_key: str = "data.encoding",
 ) -> Iterator[str]:
-    """The chunks joined are the same whatever `chunk_bytes` is."""
+    """Yields a stream of bytes as chunks of clean text, which join to the same text whatever `chunk_bytes` is.
+
+    A byte-order mark overrides `encoding`. Binary content raises a `UsageError` that calls the stream `name`.
+    """
     data = stream.read(64)
     for signature, problem in _SIGNATURES.items():
         if data.startswith(signature):
@@ -100,7 +107,7 @@ def decode(
 
 
 def _last_starter(text: str) -> int:
-    """Where the last character begins that cannot join the one before it under NFC."""
+    """Returns the index of the last character that cannot join the one before it under NFC."""
     for index in range(len(text) - 1, 0, -1):
         character = text[index]
         if not unicodedata.category(character).startswith("M") and not "\u1160" <= character <= "\u11ff":
@@ -109,11 +116,12 @@ def _last_starter(text: str) -> int:
 
 
 def is_json_lines(path: Path) -> bool:
+    """Returns whether the file's name ends in .jsonl or .ndjson, with or without .gz."""
     return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
 
 
 def refuse_json(path: Path, encoding: str, field: str | None) -> None:
-    """JSON that is not read by its `field` would be trained on with its keys and braces."""
+    """Raises for a JSON file that is one array or has no `field` to read: its keys and braces would be trained on."""
     if not (is_json_lines(path) or ".json" in map(str.lower, path.suffixes)):
         return
     if "".join(islice(read_text(path, encoding, 2**12), 2)).lstrip().startswith("["):
@@ -129,7 +137,7 @@ def refuse_json(path: Path, encoding: str, field: str | None) -> None:
 
 
 def read_documents(path: Path, encoding: str, field: str, ending: str) -> Iterator[str]:
-    """That field of each line of a JSON Lines file, as clean text and with `ending` after it."""
+    """Yields, in chunks of clean text, the `field` of each line of a JSON Lines file with `ending` after it."""
     gathered, size = [], 0
     for number, line in enumerate(read_lines(path, encoding, DOCUMENT_CHARACTERS), 1):
         text = _field_of(line, field, f"{path}, line {number}") if line.strip() else ""
@@ -177,7 +185,7 @@ def read_lines(path: Path, encoding: str, longest: int) -> Iterator[str]:
 
 
 def lines(chunks: Iterable[str]) -> Iterator[str]:
-    """Splits at "\\n" alone, unlike `str.splitlines`."""
+    """Yields the lines in chunks of text, split only at "\\n". Text after the last "\\n" is dropped."""
     begun: list[str] = []
     for chunk in chunks:
         *whole, rest = chunk.split("\n")
