@@ -1,1 +1,1 @@
-"""From the command line and conf/, or from a saved run, to a checked config. `loading.py` is the way in."""
+"""Turns the command line and conf/, or a saved run, into a checked config. Start reading at loading.py."""

@@ -1,4 +1,4 @@
-"""The command line, before Hydra reads it."""
+"""Parses and checks the command line, and rewrites it into a form that Hydra accepts."""
 
 import logging
 import os
@@ -33,29 +33,39 @@ _FIXED_GROUPS = (
     "launcher",
     "search",
     "debug",
-    *(key for key, one in COMPONENTS.items() if one.is_fixed_group),
+    *(key for key, component in COMPONENTS.items() if component.is_fixed_group),
 )
+
+_HEAD_BYTES = 2**14
+# Hydra stops looking at the first line that is neither blank nor such a directive.
+_DIRECTIVE = re.compile(r"\s*(#\s*@.*)?")
+_PACKAGE = re.compile(r"\s*#\s*@package\s+(\S+)\s*")
 
 
 def key_of(override: str) -> str:
+    """Returns the key that an override sets, without any leading `+`."""
     return override.partition("=")[0].lstrip("+")
 
 
 def added_policies(override: str) -> list[str]:
+    """Returns the policies that an override such as `+policy=[ema,spike]` adds, and none for any other override."""
     return re.findall(r"[^\s,\[\]]+", override.partition("=")[2]) if override.startswith("+policy=") else []
 
 
 def _apart(override: str) -> list[str]:
-    """Hydra takes only one addition to a group, an experiment's included, unless each has its own package."""
+    """Splits `+policy=[A,B]` into one override for each policy, and leaves other overrides as they are.
+
+    Hydra takes only one addition to a group, an experiment's included, unless each has its own package.
+    """
     is_swept = "," in re.sub(r"\[.*?\]", "", override)
     names = [] if is_swept else added_policies(override)
     return [f"+policy@policy.{name}={name}" for name in names] or [override]
 
 
 def _with_run_dir(overrides: list[str]) -> list[str]:
-    """In the place of Hydra's key for it, by which Hydra would make the folder before a job had checked it."""
-    kept = [one for one in overrides if key_of(one) != "hydra.run.dir"]
-    chosen = [one.partition("=")[2] for one in overrides if one not in kept]
+    """Turns `hydra.run.dir` into `run_dir`, or Hydra would make the folder before a job had checked it."""
+    kept = [override for override in overrides if key_of(override) != "hydra.run.dir"]
+    chosen = [override.partition("=")[2] for override in overrides if override not in kept]
     if not chosen or os.path.normpath(chosen[-1].strip("'\"")) == ".":
         return kept  # "." is how people turn Hydra's folder off
     if "run_dir" in map(key_of, kept):
@@ -64,12 +74,13 @@ def _with_run_dir(overrides: list[str]) -> list[str]:
 
 
 def quoted(value: str) -> str:
+    """Returns a value in single quotes, escaped for Hydra's override grammar."""
     return "'" + value.replace("'", "\\'") + "'"
 
 
 @dataclass
 class Arguments:
-    """Hydra's flags, and the overrides in a form that its grammar takes."""
+    """A command line, split into Hydra's flags and the overrides in a form that Hydra's grammar accepts."""
 
     flags: list[str]
     overrides: list[str]
@@ -77,15 +88,18 @@ class Arguments:
 
     @classmethod
     def parse(cls, words: list[str]) -> "Arguments":
+        """Parses the words after the program's name, and moves any secret among them to the environment."""
         overrides = [word for word in words if not word.startswith("-") and re.match(r"~|[+\w.@/]+=", word)]
         for override in overrides:  # Hydra's parser recurses
-            if max(accumulate((one in "[{(") - (one in "]})") for one in override)) > DEPTH:
+            if max(accumulate((char in "[{(") - (char in "]})") for char in override)) > DEPTH:
                 raise too_deep(f"The override of {key_of(override)[:80]}")
         arguments = cls([word for word in words if word not in overrides], overrides)
         readable = list(map(arguments._quote, overrides))
         pairs = zip(overrides, readable, hide_in_overrides(readable), strict=True)
         safe = {word: hidden for word, before, hidden in pairs if hidden != before}
-        arguments.words, overrides = ([safe.get(word, word) for word in some] for some in (words, overrides))
+        arguments.words, overrides = (
+            [safe.get(word, word) for word in given] for given in (words, overrides)
+        )
         arguments.overrides = [arguments._quote(override) for override in _with_run_dir(overrides)]
         policies = [override for override in overrides if key_of(override) == "policy"]
         if len({override.startswith("+") for override in policies}) > 1:
@@ -98,14 +112,15 @@ class Arguments:
 
     @property
     def is_sweep(self) -> bool:
+        """Whether the command has `-m` or `--multirun`."""
         return bool({"-m", "--multirun"} & set(self.flags))
 
     def flag(self, name: str) -> str | None:
-        """The word after it."""
+        """Returns the word that follows a flag such as `--config-name`, or None."""
         return dict(pairwise(self.flags)).get(name)
 
     def _quote(self, override: str) -> str:
-        """Hydra's grammar refuses accents and brackets in a bare value, and paths are full of them."""
+        """Quotes a value where needed. Hydra refuses bare accents and brackets, and paths are full of them."""
         key, _, value = override.partition("=")
         if not value or value == "null" or value[0] in "'\"" or "${" in value:
             return override
@@ -120,6 +135,7 @@ class Arguments:
         return override
 
     def value(self, key: str) -> str | None:
+        """Returns the text that the last override of `key` gives it, unquoted, or None if it is unset or null."""
         for override in reversed(self.overrides):
             if key_of(override) == key:
                 value = override.partition("=")[2]
@@ -133,10 +149,11 @@ class Arguments:
         return None
 
     def is_on(self, key: str) -> bool:
+        """Returns whether the command sets `key` to true."""
         return (self.value(key) or "").lower() == "true"
 
     def check_files(self, conf: Path) -> None:
-        """Holds the config files that the command names to the limits, before Hydra reads them, and their headers."""
+        """Checks the config files that the command names against the size limits, and checks their headers."""
         names, placed_by_header = [self.flag("--config-name") or "train"], []
         for override in self.overrides:
             group, choices = key_of(override).partition("@")[0], override.partition("=")[2]
@@ -151,7 +168,10 @@ class Arguments:
                     read_yaml_text(Path(folder, f"{name.removesuffix('.yaml')}.yaml"))
 
     def start_from_saved_config(self) -> Config | None:
-        """For `resume`, `branch` and `replay`, makes the saved config the one that Hydra composes, and returns it."""
+        """Has Hydra compose from the saved config for `resume`, `branch` or `replay`, and returns that config.
+
+        This rewrites `flags` and `overrides`. For any other command it changes nothing and returns None.
+        """
         resume, replay, trust = self.value("resume"), self.value("replay"), self.is_on("trust")
         if empty := [key for key in _FROM_SAVED if self.value(key) == ""]:
             raise UsageError(f"{empty[0]}= names no folder. Is a shell variable unset?")
@@ -163,7 +183,7 @@ class Arguments:
             )
         if point := self._branch_point():
             check_trusted(point.config, point.source.config, point.source.path, trust, "trust=true")
-            self.overrides = [one for one in self.overrides if key_of(one) != "branch"]
+            self.overrides = [override for override in self.overrides if key_of(override) != "branch"]
             saved = {**point.config, "branch": point.name, "run_dir": None}
             self._compose_from(_with_default_length(saved), point.source.record(), "branch")
             return saved
@@ -177,9 +197,8 @@ class Arguments:
         elif resume:
             folder = RunFolder.existing(resume, trust, to_resume=True)
             path = folder.config
-            if (
-                folder.is_config_edited() and folder.settings()
-            ):  # which raises if it is the copy that is damaged
+            # `settings` raises if the two files differ because the checksummed copy is damaged.
+            if folder.is_config_edited() and folder.settings():
                 log.warning("%s has been edited, and this resume applies the edit.", path)
             if Path(self.value("run_dir") or folder.path).resolve() != folder.path.resolve():
                 raise UsageError(
@@ -199,7 +218,7 @@ class Arguments:
         return history.find_point(branch, self.value("run_dir"), self.is_on("trust"))
 
     def code_to_use(self) -> KeptCode | None:
-        """For `saved_code=true`."""
+        """Returns the code that the run has kept, if the command has `saved_code=true`, and otherwise None."""
         if not self.is_on("saved_code"):
             return None
         if self.is_sweep:
@@ -216,11 +235,12 @@ class Arguments:
     def _hide_secrets_of(self, saved: Config) -> None:
         """Hides the secrets that `parse` could not know as such, since only the saved config shows it."""
         safe = hide_in_overrides(self.overrides, saved)
-        hidden = {key_of(one): one for one in safe if one not in self.overrides}
+        hidden = {key_of(override): override for override in safe if override not in self.overrides}
         self.words = [hidden.get(key_of(word), word) for word in self.words]
         self.overrides = safe
 
     def _compose_from(self, saved: Config, record: RunRecord, kind: str = "resume") -> None:
+        """Registers `saved` as Hydra's primary config, and rewrites the overrides so that they apply to it."""
         saved["policy"] = entries(saved, "policy")
         first_command = ((record.provenance and record.provenance.command) or "").replace("'", "").split()
         defaults: list[Any] = [{"policy": []}, "hydra_settings", "_self_"]
@@ -267,7 +287,10 @@ class Arguments:
 
 
 def _with_default_length(saved: Config) -> Config:
-    """A `max_epochs` that is the default goes on following `max_steps`, or lifting that limit would leave none."""
+    """Makes a `max_epochs` that was left at its default depend on `max_steps` again.
+
+    Otherwise a resume that lifts `max_steps` would leave the run without any limit.
+    """
     trainer = saved.get("trainer") or {}
     default = None if trainer.get("max_steps") else trainer.get("default_epochs")
     if "default_epochs" not in trainer or trainer.get("max_epochs") != default:
@@ -275,14 +298,11 @@ def _with_default_length(saved: Config) -> Config:
     return {**saved, "trainer": trainer | {"max_epochs": "${if_max_steps:null,${.default_epochs}}"}}
 
 
-_HEAD_BYTES = 2**14
-# Hydra stops looking at the first line that is neither blank nor such a directive.
-_DIRECTIVE = re.compile(r"\s*(#\s*@.*)?")
-_PACKAGE = re.compile(r"\s*#\s*@package\s+(\S+)\s*")
-
-
 def check_headers(folder: Path, chosen: Collection[str]) -> None:
-    """Refuses the files that the command has chosen, as group/name. Another may be reached from one, so it warns."""
+    """Refuses a `chosen` config file (group/name) whose `# @package` header Hydra would ignore.
+
+    For the other files in `folder` it only warns, since a chosen file may or may not lead to them.
+    """
     named = {folder / f"{name.removesuffix('.yaml')}.yaml" for name in chosen}
     for path in sorted({*named, *folder.glob("*/*.yaml")}):
         if fault := _fault_of(path, ".".join(path.parent.parts[len(folder.parts) :])):
@@ -292,6 +312,7 @@ def check_headers(folder: Path, chosen: Collection[str]) -> None:
 
 
 def _fault_of(path: Path, default_package: str) -> str | None:
+    """Returns a message if Hydra would ignore the file's `# @package` header, and otherwise None."""
     lines = []
     with suppress(OSError, ValueError):  # Hydra reports that
         if path.is_file():

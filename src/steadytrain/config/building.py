@@ -1,4 +1,4 @@
-"""Finishing what `instantiate` began: runtime arguments, and errors that name their key."""
+"""Helps src/train.py to build components: passes runtime arguments, and puts the config key in errors."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -12,9 +12,12 @@ from steadytrain.errors import UsageError
 
 
 def call(factory: partial[Any], key: str, offered: Mapping[str, Any]) -> Any:
-    """Passes those of `offered` that the constructor names, unless it or the config has a value for them."""
+    """Calls a partial from `instantiate`, adding each `offered` value that the constructor has a parameter for.
+
+    A parameter keeps the value that the config gives it, or a default other than None. `key` is for messages.
+    """
     arguments, parameters = {}, inspect.signature(factory.func).parameters
-    if "params" in offered and not parameters.keys() & offered.keys():  # an optimizer's, by another name
+    if "params" in offered and not parameters.keys() & offered.keys():  # the class has another name for it
         factory = partial(factory, offered["params"])
     for name, parameter in parameters.items():
         configured = factory.keywords.get(name)
@@ -30,12 +33,13 @@ def call(factory: partial[Any], key: str, offered: Mapping[str, Any]) -> Any:
 
 
 def with_own_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:
-    """A null `lr` leaves the rate to the class."""
+    """Returns an optimizer's node without its `lr` if that is null, so that the class's default applies."""
     return {key: value for key, value in optimizer.items() if (key, value) != ("lr", None)}
 
 
 @contextmanager
 def errors_named(key: str) -> Iterator[None]:
+    """Returns a context that unwraps Hydra's errors, and adds `key` to a policy's or an optimizer's refusal."""
     try:
         yield
     except InstantiationException as error:

@@ -33,6 +33,10 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 
 def check_config(config: Config, own_keys: Collection[str] = ()) -> None:
+    """Refuses a resolved config that has an unknown key, a value of the wrong type, or parts that do not fit.
+
+    This imports every `_target_`, but builds nothing. `own_keys` are top-level keys that the user has added.
+    """
     if unknown := config.keys() - {*COMPONENTS, *_SETTINGS, *own_keys}:
         key = min(unknown)
         raise UsageError(
@@ -93,6 +97,7 @@ def locate(key: str, path: Any) -> Any:
 
 
 def _check_fit(config: Config) -> None:
+    """Refuses a model or data whose `domain` is not the task's."""
     targets = {key: locate(f"{key}._target_", config[key]["_target_"]) for key in ("task", "model", "data")}
     wanted = getattr(targets["task"], "domain", None)
     for key in ("model", "data"):
@@ -116,6 +121,7 @@ def _check_node(key: str, node: Any, passed: Collection[str] = ()) -> None:
 
 
 def _check_arguments(key: str, node: Mapping[str, Any], target: Any, passed: Collection[str]) -> None:
+    """Checks a node's keys and values against the signature of `target`, less the arguments in `passed`."""
     if not callable(target):
         raise UsageError(f"{key}._target_: '{node['_target_']}' is not a class or function.")
     try:
@@ -131,18 +137,21 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Any, passed: Col
         elif not takes_any:
             other_ways = f" For another class, start from optimizer=custom; to drop an experiment's key, add '~{key}.{name}'."
             raise UsageError(
-                f"Unknown key {key}.{name}. {suggest(f'{key}.{name}', (f'{key}.{one}' for one in valid))}"
+                f"Unknown key {key}.{name}. {suggest(f'{key}.{name}', (f'{key}.{option}' for option in valid))}"
                 + (other_ways if key == "optimizer" else "")
             )
 
 
 def _evaluated(annotation: Any, target: Any) -> Any:
-    """One by one, since a name that is imported only for type checkers must not cost the others their checks."""
+    """Evaluates one annotation of `target`, or returns `Any` if that fails.
+
+    Each is evaluated alone, so that a name imported only for type checkers does not cost the others their checks.
+    """
     if isinstance(annotation, type):
         return annotation
     target = inspect.unwrap(target)
     # A dataclass inherits fields from other modules.
-    modules = (sys.modules.get(one.__module__) for one in getattr(target, "__mro__", [target]))
+    modules = (sys.modules.get(base.__module__) for base in getattr(target, "__mro__", [target]))
     names = ChainMap(*(vars(module) for module in modules if module))
     try:
         holder = types.SimpleNamespace(__annotations__={"value": annotation})
@@ -159,7 +168,7 @@ def _check_value(key: str, value: Any, annotation: Any, default: Any = ...) -> N
 
 
 def _mismatch(value: Any, annotation: Any) -> str | None:
-    """What the value should have been. Annotations that say nothing about plain values let all pass."""
+    """Returns words for what the value should have been, or None if it fits. An unknown annotation allows any."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         broken = (

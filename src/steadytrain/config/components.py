@@ -1,4 +1,7 @@
-"""The one table of what a config can name. The config check, resumes and the trust check all read it."""
+"""`COMPONENTS`, the table of the top-level config keys from which src/train.py builds something.
+
+The config check reads it for what is valid, a resume for what may change, and the trust check for what is safe.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +9,8 @@ from typing import Any
 
 from steadytrain.hardware.garbage import collector_paused
 
-with collector_paused():  # a command imports torch here first
+# A command first imports torch here, and that is faster while the garbage collector is paused.
+with collector_paused():
     import torch
 
     from steadytrain import contracts
@@ -18,19 +22,19 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Component:
-    """A top-level key of the config that src/train.py builds something from."""
+    """The rules for one top-level key of the config, such as `model`."""
 
-    classes: tuple[type, ...] = ()  # their subclasses need no trust in a stranger's config
+    classes: tuple[type, ...] = ()  # base classes; a stranger's config may name a subclass without trust=true
     passed: tuple[str, ...] = ()  # constructor arguments that src/train.py passes; they are not settings
-    may_change: tuple[str, ...] = ("*",)  # on a resume, as patterns on the keys below it
-    may_not_change: tuple[str, ...] = ()
+    may_change: tuple[str, ...] = ("*",)  # patterns for the keys below this one that a resume may change
+    may_not_change: tuple[str, ...] = ()  # exceptions to `may_change`
     is_fixed_group: bool = True  # a resume cannot choose another file of conf/KEY/
-    settings: type | None = None  # the class that its keys are fields of, if that is not its `_target_`
-    is_required: bool = False  # every config has it, also that of the oldest run
-    is_map: bool = False  # it holds any number of components, by name
+    settings: type | None = None  # a class besides the `_target_` that the node's keys are checked against
+    is_required: bool = False  # every config has this key, even one that an old release saved
+    is_map: bool = False  # the key holds any number of named entries, as in policy.NAME
 
 
-_CLASS = ("_target_", "_live_")
+_CLASS = ("_target_", "_live_")  # the keys that name the class of a config node and of a live object
 
 # A group of your own needs a row here, such as `"augment": Component()`, and a `make` call in src/train.py.
 COMPONENTS = {
@@ -67,12 +71,12 @@ COMPONENTS = {
 
 
 def entries(config: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Those of a map, such as `policy`, that have not been dropped with null."""
+    """Returns the entries of a map such as `policy`, except for those that are set to null to drop them."""
     return {name: node for name, node in (config.get(key) or {}).items() if node is not None}
 
 
 def built_nodes(config: Config) -> dict[str, tuple[Component, Any]]:
-    """Each node that needs a `_target_`, by its whole key."""
+    """Returns each node that needs a `_target_`, with its `Component`, by a dotted key such as `policy.ema`."""
     nodes = {
         key: (component, config.get(key))
         for key, component in COMPONENTS.items()

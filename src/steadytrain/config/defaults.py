@@ -19,18 +19,21 @@ log = logging.getLogger(__name__)
 
 
 def built_by(key: str, node: Mapping[str, Any]) -> Any:
-    """The class, or the live object, of a node."""
+    """Returns the live object that a node carries, or else imports and returns its `_target_`."""
     return live.content_of(node) or locate(f"{key}._target_", node["_target_"])
 
 
 def _modes_of_metrics(config: Config) -> dict[str, Mode]:
     metrics = entries(config, "metrics").items()
     return {
-        name: one["mode"] for name, one in metrics if isinstance(one, Mapping) and one.get("mode") is not None
+        name: node["mode"]
+        for name, node in metrics
+        if isinstance(node, Mapping) and node.get("mode") is not None
     }
 
 
 def _declared_modes(config: Config) -> dict[str, Mode]:
+    """Returns "min" or "max" for each metric that the task or the config's `metrics` gives a mode."""
     of_metrics = _modes_of_metrics(config)
     modes = {**getattr(built_by("task", config["task"]), "metric_modes", {}), **of_metrics}
     for name, mode in modes.items():
@@ -41,7 +44,11 @@ def _declared_modes(config: Config) -> dict[str, Mode]:
 
 
 def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -> None:
-    """A run that has begun keeps what it recorded in `saved`, unless its metric or that one's direction has changed."""
+    """Sets in `config` each `mode` that was left open, and the defaults of torch's schedulers.
+
+    A run that has begun keeps the modes in its `saved` config, unless the metric or its direction has changed.
+    `saved` gets the modes that it lacks too, so that they do not count as changes. The command set `overridden`.
+    """
     declared = _declared_modes(config)
     earlier = {key: node for key, (_, node) in built_nodes(saved or {}).items() if isinstance(node, dict)}
     for key, (_, node) in built_nodes(config).items():
@@ -67,6 +74,7 @@ def fill_in(config: Config, saved: Config | None, overridden: Collection[str]) -
 
 
 def _direct_torchs_plateau(key: str, node: Config, before: Config, declared: Mapping[str, Mode]) -> None:
+    """Sets the mode of a `ReduceLROnPlateau` to "max" where its metric needs that, since torch assumes "min"."""
     build, metric = node["build"], node.get("metric", "val/loss")
     if not (isinstance(build, dict) and str(build.get("_target_")).endswith(".ReduceLROnPlateau")):
         return
@@ -82,7 +90,7 @@ def _warn_if_unusual(key: str, mode: Mode | None, metric: str, usual: Mode | Non
 
 
 def _leave_members_unbuilt(build: Any) -> None:
-    """The members of a `SequentialLR` can be built only once there is an optimizer."""
+    """Marks the members of a `SequentialLR` as partials, since they can be built only once there is an optimizer."""
     for member in (build.get("schedulers") or ()) if isinstance(build, dict) else ():
         if isinstance(member, dict):
             member.setdefault("_partial_", True)
@@ -90,7 +98,7 @@ def _leave_members_unbuilt(build: Any) -> None:
 
 
 def sweep_criterion(cfg: DictConfig) -> Criterion:
-    """For a sweep, before any job has checked the config. A job reports what is wrong with it."""
+    """Returns the metric and mode that rank a sweep's jobs. The config is unchecked, and a job reports its faults."""
     parts: Any = {
         key: OmegaConf.to_container(cfg[key]) if cfg.get(key) else {} for key in ("task", "metrics")
     }

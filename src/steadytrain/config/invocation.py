@@ -1,4 +1,4 @@
-"""What a job knows of the command that started it."""
+"""`Invocation`, which tells a job about the command that started it."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from steadytrain.hardware.processes import torchrun_agent
 
 
 def _new_folder() -> str:
-    """Under torchrun the name follows from the agent, so that restarted workers find their run."""
+    """Names a new run's folder. Under torchrun the name comes from the agent, so that restarted workers find it."""
     agent = torchrun_agent()
     began, unique = (
         (agent.create_time(), f"{os.uname().nodename}{agent.pid}".encode())
@@ -24,25 +24,25 @@ def _new_folder() -> str:
 
 @dataclass
 class Invocation:
-    """One command. It travels in the config, as `hydra.invocation`, so a launcher's other processes get it too."""
+    """Facts about one command. They travel in the config, as `hydra.invocation`, to a launcher's other processes."""
 
     conf: Path  # the folder that Hydra composes from
     called_as: tuple[str, ...]  # the words before the flags and overrides, such as ("python", "src/train.py")
-    command: str | None = None  # the whole of it, without secrets
-    flags: tuple[str, ...] = ()  # Hydra's
+    command: str | None = None  # the whole command line, without secrets
+    flags: tuple[str, ...] = ()  # Hydra's flags, such as -m
     overridden: tuple[str, ...] = ()  # the keys that the command sets
     saved_keys: tuple[str, ...] = ()  # the top-level keys of the saved config that it starts from
     full_error: bool = False  # show the traceback of a plain error too
     new_folder: str = field(default_factory=_new_folder)  # the default run_dir, which also names this command
     pid: int = field(default_factory=os.getpid)
     visible_gpus: str | None = field(default_factory=lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
-    called_at: float | None = None  # set by `fit`, which runs in its caller's process
+    called_at: float | None = None  # when `fit` was called; None for a command, which has its own process
     trains_in_folder: bool | None = None  # hydra.job.chdir, if it is set
     sweep: Any = None  # the `SweepFolder`, once a sweep has claimed it
 
     @property
     def program(self) -> str:
-        """What to write before other overrides, to run a single job in the same way."""
+        """The command without its overrides and `-m`, for messages that say how to run a single job the same way."""
         is_fit = self.called_at is not None
         flags = (flag for flag in self.flags if not is_fit and flag not in ("-m", "--multirun"))
         return shlex.join([*self.called_as, *flags])

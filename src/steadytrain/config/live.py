@@ -1,4 +1,4 @@
-"""Objects that `fit` is handed in place of config nodes. A run's folder can hold only a description of each."""
+"""Live objects: those that `fit` is given in place of config nodes. A run's folder holds only their descriptions."""
 
 from collections.abc import Iterable, Mapping
 from functools import reduce
@@ -10,7 +10,7 @@ from steadytrain.errors import UsageError
 
 Objects = Mapping[str, Any]  # by their keys in the config, such as "data.train"
 
-MARK = "_live_"
+MARK = "_live_"  # the key that marks a node of a saved config as a description
 
 
 class _Held:
@@ -24,19 +24,22 @@ class _Held:
 
 
 def unwrap(held: _Held) -> Any:
+    """Returns the live object. This is the `_target_` of each node that `node_of` makes."""
     return held.content
 
 
 def node_of(content: Any, description: Config) -> Config:
+    """Returns a config node that instantiates to `content` itself, and is saved as `description`."""
     return {"_target_": f"{__name__}.unwrap", "held": _Held(content, description)}
 
 
 def content_of(node: Mapping[str, Any]) -> Any:
-    """The object that a node carries, or None."""
+    """Returns the live object that a node carries, or None."""
     return node["held"].content if isinstance(node.get("held"), _Held) else None
 
 
 def put(config: Config, key: str, node: Any) -> None:
+    """Sets a live object's node at a dotted key, and makes any parents that are missing."""
     *parents, last = key.split(".")
     if parents[:1] == ["data"] and "train" not in config["data"]:
         raise UsageError(
@@ -49,7 +52,7 @@ def put(config: Config, key: str, node: Any) -> None:
 
 
 def described(node: Any) -> Any:
-    """A config as it is saved."""
+    """Returns a config in which each live object is replaced by its description."""
     if not isinstance(node, dict):
         return node
     if isinstance(node.get("held"), _Held):
@@ -58,30 +61,33 @@ def described(node: Any) -> Any:
 
 
 def descriptions(node: Any, prefix: str = "") -> dict[str, Config]:
-    """Those in a saved config, by key."""
+    """Returns the descriptions of live objects in a saved config, by dotted key."""
     if not isinstance(node, dict):
         return {}
     if MARK in node:
         return {prefix[:-1]: node}
     return {
-        key: one
+        key: description
         for name, child in node.items()
-        for key, one in descriptions(child, f"{prefix}{name}.").items()
+        for key, description in descriptions(child, f"{prefix}{name}.").items()
     }
 
 
 def objects_in(node: Any, prefix: str = "") -> dict[str, Any]:
-    """Those that a config carries, by key."""
+    """Returns the live objects that a config carries, by dotted key."""
     if not isinstance(node, dict):
         return {}
     if (content := content_of(node)) is not None:
         return {prefix[:-1]: content}
     return {
-        key: one for name, child in node.items() for key, one in objects_in(child, f"{prefix}{name}.").items()
+        key: found
+        for name, child in node.items()
+        for key, found in objects_in(child, f"{prefix}{name}.").items()
     }
 
 
 def not_given(keys: Iterable[str], function: str) -> UsageError:
+    """Returns the error that asks for the live objects at `keys` to be passed to `function` again."""
     keywords = dict.fromkeys(
         "policies" if key.startswith("policy.") else key.removeprefix("data.").partition(".")[0]
         for key in keys

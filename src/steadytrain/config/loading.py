@@ -48,11 +48,11 @@ def load_config(
     """Returns a plain, resolved and checked config, and the secrets that must be kept out of its saved copy.
 
     The source is a command that is still to be composed, what Hydra has composed from `overrides`, or a saved config.
-    `nodes` are live objects, which take the place of the config's. With `only`, a tool reads just those top-level keys,
-    and needs neither the secrets nor the classes of the others.
+    `nodes` carry live objects, and replace the config's nodes at the same keys. With `only`, just those top-level
+    keys are resolved and nothing is checked, so a tool needs neither the secrets nor the classes of the others.
 
     Defaults such as `checkpoint.mode` depend on what a run's folder holds already. So unless the source is a saved
-    config, the caller passes the result to `fill_in` once it knows that.
+    config, the caller passes the result to `fill_in` once it has read the folder.
     """
     if isinstance(source, Arguments):
         assert invocation is not None
@@ -73,7 +73,7 @@ def load_config(
         raise live.not_given(absent, "fit")
     refuse_url(config.get("init_from") or "")
     make_paths_absolute(config)
-    # A saved config is resolved, so nothing in it shows any more that a key of the user's own is in use.
+    # A saved config has no interpolations left to show which of the user's own keys are in use, so all are allowed.
     check_config(
         config, {*_interpolated_keys(unresolved), *invocation.saved_keys} if invocation else config.keys()
     )
@@ -83,7 +83,7 @@ def load_config(
 
 
 def read_command(arguments: Arguments, invocation: Invocation) -> None:
-    """Notes in the invocation what the command asks for. For a resume, it has Hydra compose from the saved config."""
+    """Fills in `invocation` from the command. For a resume, branch or replay, points Hydra at the saved config."""
     arguments.check_files(invocation.conf)
     invocation.overridden, invocation.flags = tuple(map(key_of, arguments.overrides)), tuple(arguments.flags)
     invocation.saved_keys = tuple(arguments.start_from_saved_config() or ())
@@ -92,7 +92,7 @@ def read_command(arguments: Arguments, invocation: Invocation) -> None:
 
 
 def resolve(cfg: DictConfig) -> Config:
-    """Returns plain values, with each interpolation worked out."""
+    """Returns the config as plain dicts and lists, with each interpolation replaced by its value."""
     try:
         config: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -103,17 +103,20 @@ def resolve(cfg: DictConfig) -> Config:
                 f"A resume also takes the setting again: {error.full_key}=..."
             )
         raise UsageError(f"{error.full_key}: {problem}") from error
-    config.pop("tuned", None)  # its values now stand where they are used
+    config.pop("tuned", None)  # Only interpolations read a model's tuned defaults.
     return config
 
 
 def _interpolated_keys(unresolved: Config) -> set[str]:
-    """A top-level key of the user's own is in use if another value refers to it."""
+    """Returns the top-level keys that interpolations refer to. A key that the user has added is valid only then."""
     return set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*(\w+)", str(unresolved)))
 
 
 def timeout_in(config: DictConfig | Config) -> float | None:
-    """Returns `parallel.timeout_minutes`, which the processes need before they can agree on any error in the config."""
+    """Returns `parallel.timeout_minutes` from an unchecked config, or None if it is unusable.
+
+    The processes need it to connect, and they must connect before they can agree on any error in the config.
+    """
     with suppress(OmegaConfBaseException, KeyError, TypeError):
         minutes = config["parallel"]["timeout_minutes"]
         return minutes if isinstance(minutes, int | float) and minutes < 10**6 else None
@@ -121,7 +124,7 @@ def timeout_in(config: DictConfig | Config) -> float | None:
 
 
 def give_optimizer_its_rate(cfg: DictConfig, overrides: Sequence[str], invocation: Invocation) -> None:
-    """Takes an experiment's rate out of `cfg` if the command has chosen another optimizer."""
+    """Replaces an experiment's learning rate in `cfg` with the optimizer's own, if the command chose another one."""
     if rate := uphold_choices(overrides, Arguments(list(invocation.flags), []), invocation.conf):
         cfg.merge_with_dotlist(rate)
         log.info(
@@ -130,11 +133,12 @@ def give_optimizer_its_rate(cfg: DictConfig, overrides: Sequence[str], invocatio
 
 
 def uphold_choices(overrides: Sequence[str], arguments: Arguments, conf: Path) -> list[str]:
-    """In Hydra an experiment's values win over a group that the command chose, which would mislabel the run.
+    """Keeps an experiment from overruling the groups that the command chose, as it otherwise does in Hydra.
 
-    This refuses a class that is overruled, and returns the override that gives an optimizer its own rate.
+    That would mislabel the run, so an overruled class is refused. If the experiment's learning rate is meant for
+    another optimizer, this returns the override that restores the chosen optimizer's own, and otherwise none.
     """
-    chosen = {key_of(one): one for one in overrides}
+    chosen = {key_of(override): override for override in overrides}
     groups = [group for group in _CLASS_GROUPS if group in chosen]
     if "experiment" not in chosen or not groups:
         return []
@@ -146,12 +150,12 @@ def uphold_choices(overrides: Sequence[str], arguments: Arguments, conf: Path) -
         config: Any = OmegaConf.to_container(cfg)
         return {group: config.get(group) or {} for group in groups}
 
-    both, own = nodes_with("experiment", *groups), nodes_with(*groups)
-    classes = {group: _class_of(group, both[group], own[group], chosen) for group in groups}
+    with_experiment, alone = nodes_with("experiment", *groups), nodes_with(*groups)
+    classes = {group: _class_of(group, with_experiment[group], alone[group], chosen) for group in groups}
     if "optimizer" not in groups or "optimizer.lr" in chosen:
         return []
-    rate = own["optimizer"].get("lr")
-    if both["optimizer"].get("lr") == rate:
+    rate = alone["optimizer"].get("lr")
+    if with_experiment["optimizer"].get("lr") == rate:
         return []
     if nodes_with("experiment")["optimizer"]["_target_"] == classes["optimizer"]:
         return []
@@ -181,7 +185,7 @@ def _compose_command(arguments: Arguments, conf: Path) -> DictConfig:
 
 
 def _compose(name: str, overrides: list[str], arguments: Arguments, conf: Path) -> DictConfig:
-    """It leaves alone a Hydra that the caller has started."""
+    """Composes a config with a Hydra of its own, and then restores any Hydra that the caller has started."""
     if extra := arguments.flag("--config-dir") or arguments.flag("-cd"):
         if not Path(extra).is_dir():
             raise UsageError(f"The config folder {extra} does not exist.")
@@ -196,10 +200,12 @@ def _compose(name: str, overrides: list[str], arguments: Arguments, conf: Path) 
 
 
 def is_config_error(error: Exception) -> bool:
+    """Returns whether Hydra or OmegaConf raised the error, so that `explain` applies to it."""
     return isinstance(error, HydraException | OmegaConfBaseException) or str(error).startswith(_NOT_A_NAME)
 
 
 def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
+    """Returns an error of Hydra's or OmegaConf's in plain words, with a way to fix it where one is known."""
     message = str(error).split("\n\nConfig search path")[0].split("\nSee https://")[0].strip()
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
@@ -208,9 +214,11 @@ def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
         return f"{message}\nOn the command line, write {match[1]}=NAME, without the +."
     if message.startswith(_NOT_A_NAME):
         groups = [
-            key_of(one) for one in arguments.overrides if re.fullmatch(r"\w+=(true|false|[\d.]+)", one, re.I)
+            key_of(override)
+            for override in arguments.overrides
+            if re.fullmatch(r"\w+=(true|false|[\d.]+)", override, re.I)
         ]
-        group = next((one for one in groups if (conf / one).is_dir()), "")
+        group = next((candidate for candidate in groups if (conf / candidate).is_dir()), "")
         return (
             f"{group} takes a name: {', '.join(sorted(path.stem for path in (conf / group).glob('*.yaml')))}."
         )
@@ -231,11 +239,11 @@ def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
 
 
 def _keys(arguments: Arguments, conf: Path) -> list[str]:
-    """The keys that the command's choice of groups has."""
+    """Returns the dotted keys of the config that the command's choice of groups gives, for suggestions."""
     choices = [
-        re.sub(r"^([^\[,]*),.*", r"\1", one)
-        for one in arguments.overrides
-        if (conf / key_of(one).partition("@")[0]).is_dir()
+        re.sub(r"^([^\[,]*),.*", r"\1", override)
+        for override in arguments.overrides
+        if (conf / key_of(override).partition("@")[0]).is_dir()
     ]
     try:
         cfg = _compose("train", choices, arguments, conf)

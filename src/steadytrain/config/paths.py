@@ -1,4 +1,4 @@
-"""The paths in a config: which they are, and that they are absolute and apart from the run's own folder."""
+"""Finds the paths in a config, makes them absolute, and keeps a run's folder out of its own data."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ from steadytrain.files.trees import texts_in
 
 
 def make_paths_absolute(config: Config) -> None:
-    """So that the run resumes from any folder."""
+    """Makes the data's paths and `init_from` absolute in `config`, so that the run resumes from any folder."""
     data: Any = config["data"] if isinstance(config.get("data"), dict) else {}
     places: list[tuple[Any, Any]] = [(data, "path"), (config, "init_from"), *_places(data, "valid_sets")]
     for node, key in places:
@@ -30,7 +30,7 @@ def make_paths_absolute(config: Config) -> None:
 
 
 def _places(data: Config, key: str) -> list[tuple[Any, Any]]:
-    """Of the values of a map, each of which may be a list."""
+    """Returns a container and a key or index for each value in the map `data[key]`, whose values may be lists."""
     places: list[tuple[Any, Any]] = []
     for name, value in data[key].items() if isinstance(data.get(key), dict) else ():
         if isinstance(value, list):
@@ -53,7 +53,10 @@ def named_sources(config: Config) -> Iterator[tuple[str, Path]]:
 
 
 def refuse_folder_in_data(config: Config, run: Path) -> None:
-    """The run's own files would become data: its plots a class of images, or train.log a training file."""
+    """Refuses a run folder that lies within the run's own data.
+
+    The run's files would become data: its plots a class of images, or train.log a training file.
+    """
     for key, path in named_sources(config):
         if not (key.startswith("data.") and os.path.isdir(path)):
             continue

@@ -18,7 +18,7 @@ _CONDITIONS: dict[str, Callable[[Any], bool]] = {
 
 
 def register_resolvers(invocation: Any = None) -> None:
-    """Tells OmegaConf of them. A command passes its `Invocation`, which names its default folder."""
+    """Registers the resolvers with OmegaConf. A command passes its `Invocation`, which names its default folder."""
 
     def sweep_dir(run_dir: Any) -> str:
         default = invocation.new_folder if invocation else "outputs"
@@ -37,7 +37,10 @@ def _choice_by(holds: Callable[[Any], bool]) -> Callable[..., Any]:
 
 
 def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
-    """`${if_model:[LSTM,mine.Net],20,0.1}` is 20 for these models. The name of one of ours means that one alone."""
+    """Resolves `${if_model:[LSTM,mine.Net],20,0.1}` to 20 for the listed models, and to 0.1 for others.
+
+    The bare name of a shipped model, such as LSTM, does not match a user's class of the same name.
+    """
     target = str(_root_.model.get("_target_"))
     package, _, name = target.rpartition(".")
     is_namesake = name in _SHIPPED and not f"{package}.".startswith("steadytrain.models.")
@@ -45,7 +48,7 @@ def _if_model(names: Any, then: Any, otherwise: Any, *, _root_: Any) -> Any:
 
 
 def _best_mode(*, _root_: Any) -> str:
-    """That of `checkpoint.metric`, for a sweeper."""
+    """Resolves `${best_mode:}` to "min" or "max", whichever is better for `checkpoint.metric`, for a sweeper."""
     from steadytrain.config.defaults import sweep_criterion
 
     return sweep_criterion(_root_).mode

@@ -1,4 +1,4 @@
-"""A run's config.yaml: reading it, and comparing it with a new one."""
+"""Reads and writes a run's config.yaml, and decides which changes to it a later command may make."""
 
 import filecmp
 import glob
@@ -29,6 +29,7 @@ from steadytrain.runs.record import Changes, RunRecord
 
 
 def read_config(path: Path) -> Config:
+    """Reads a saved config and upgrades it to the present format. To build from one, use `trust.read_trusted`."""
     try:
         check_yaml(text := checksums.read_text(path, CONFIG_BYTES), path)
         config: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
@@ -40,40 +41,43 @@ def read_config(path: Path) -> Config:
 
 
 def as_yaml(config: Config) -> str:
+    """Returns the config as YAML, and refuses one that would be too large or deep to read back."""
     text = OmegaConf.to_yaml(config)
     check_yaml(text, "The config")  # or it could not be read again
     return text
 
 
 def write_config(config: Config, folder: RunFolder) -> None:
-    """config.yaml is the user's to edit, so only its copy has a checksum."""
+    """Writes config.yaml, which the user may edit, and a copy with a checksum, which is the config in force."""
     write_text(folder.config, text := as_yaml(config))
     checksums.write(folder.config_in_force, text)
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    order = list(entries(config, "param_groups"))  # later entries win
+    """Returns the config's values by dotted key, and the order of `param_groups`, in which later entries win."""
+    order = list(entries(config, "param_groups"))
     return dict(leaves(config)) | ({"param_groups": order} if len(order) > 1 else {})
 
 
 def differences(saved: Config, new: Config) -> dict[str, dict[str, Any]]:
+    """Returns `{key: {"from": old, "to": new}}` for each setting that differs, except for `INVOCATION_KEYS`."""
     before, after = _settings(saved), _settings(new)
     keys = [key for key in {**before, **after} if key not in INVOCATION_KEYS]
     return {
         key: {"from": before.get(key), "to": after.get(key)}
         for key in keys
         if without_variable_names(before.get(key)) != without_variable_names(after.get(key))
-        and repr(before.get(key)) != repr(after.get(key))  # NaN is itself
+        and repr(before.get(key)) != repr(after.get(key))  # so that NaN equals NaN
     }
 
 
 def is_move(key: str, change: Mapping[str, Any]) -> bool:
-    """Whether a difference only says that data lies elsewhere: the old place is gone or empty, or holds the same."""
+    """Returns whether a difference only says that data has moved: the old place is gone, empty or identical."""
     old, new = change["from"], change["to"]
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return all(
-            one == other or is_move(key, {"from": one, "to": other})
-            for one, other in zip(old, new, strict=True)
+            before == after or is_move(key, {"from": before, "to": after})
+            for before, after in zip(old, new, strict=True)
         )
     if not (key.startswith("data.") and isinstance(old, str) and isinstance(new, str)):
         return False
@@ -88,18 +92,19 @@ def is_move(key: str, change: Mapping[str, Any]) -> bool:
     return not glob.glob(old)
 
 
-def _hold_the_same(one: str, other: str) -> bool:
-    if os.path.samefile(one, other):
+def _hold_the_same(path: str, other: str) -> bool:
+    if os.path.samefile(path, other):
         return True
-    if not (os.path.isdir(one) and os.path.isdir(other)):
-        return filecmp.cmp(one, other, shallow=False)
-    names = sorted(os.listdir(one))
+    if not (os.path.isdir(path) and os.path.isdir(other)):
+        return filecmp.cmp(path, other, shallow=False)
+    names = sorted(os.listdir(path))
     return names == sorted(os.listdir(other)) and all(
-        _hold_the_same(os.path.join(one, name), os.path.join(other, name)) for name in names
+        _hold_the_same(os.path.join(path, name), os.path.join(other, name)) for name in names
     )
 
 
 def describe(changes: Mapping[str, Mapping[str, Any]], limit: int = 6) -> str:
+    """Returns the first `limit` changes on one line, as in "seed: 0 -> 1; and 2 more"."""
     shown = [f"{key}: {change['from']} -> {change['to']}" for key, change in changes.items()]
     return "; ".join(shown[:limit]) + (f"; and {len(shown) - limit} more" if len(shown) > limit else "")
 
@@ -115,7 +120,7 @@ def _may_change(key: str) -> bool:
 
 
 def unresumable(saved: Config, new: Config) -> dict[str, dict[str, Any]]:
-    """The differences that a resume cannot make."""
+    """Returns the differences between two configs that a resume is not allowed to make."""
     before, after = _held_out_limits(saved["trainer"]), _held_out_limits(new["trainer"])
     # Scores on other batches would compete with the old ones for the best checkpoint.
     rescored = any(before[axis] != after[axis] for axis in before.keys() & after.keys())
@@ -134,15 +139,18 @@ def _held_out_limits(trainer: Config) -> dict[str, int | None]:
 
 @dataclass
 class Past:
-    """What a folder holds of a run. It is empty for a new one."""
+    """What earlier starts have left in a run's folder. For a new run, all fields have their defaults."""
 
     record: RunRecord = field(default_factory=RunRecord)
-    has_state: bool = False
-    config: Config | None = None  # the one in force
-    edits: Changes = field(default_factory=dict)  # made to config.yaml by hand since
+    has_state: bool = False  # there is a checkpoint
+    config: Config | None = None  # the config in force
+    edits: Changes = field(
+        default_factory=dict
+    )  # what the user has changed in config.yaml since it was written
 
 
 def read_past(folder: RunFolder, resuming: bool) -> Past:
+    """Reads what a folder holds of a run. A run that failed during start-up counts as none, unless it is resumed."""
     record, has_state = folder.record(), bool(step_folders(folder.checkpoints))
     if not folder.config.exists():
         if record.exists or folder.holds_results():
@@ -159,30 +167,33 @@ def read_past(folder: RunFolder, resuming: bool) -> Past:
 def compare(
     past: Past, new: Config, with_secrets: Config, path: Path, expected: Collection[str] | None = ()
 ) -> tuple[Changes, Changes]:
-    """The changes that `new` makes; and apart from those, where data has moved.
+    """Returns the settings that `new` changes and, separately, the paths of data that has only moved.
 
-    Only a resume may make changes, but for those of the `expected` keys. None expects any.
+    Refuses a change that no resume may make. Without `resume`, it also refuses a change outside the `expected` key
+    prefixes (None allows any), and an edit of config.yaml that `new` does not have.
     """
     if past.config is None:
         return {}, {}
     revealed = dict(leaves(with_secrets))  # an older run has saved its secrets as they were
     found = {
-        key: one
-        for key, one in differences(past.config, new).items()
-        if one["from"] != revealed.get(key, ...)
+        key: change
+        for key, change in differences(past.config, new).items()
+        if change["from"] != revealed.get(key, ...)
     }
-    moves = {key: one for key, one in found.items() if is_move(key, one)}
-    changes = {key: one for key, one in found.items() if key not in moves}
-    fixed = {key: one for key, one in unresumable(past.config, new).items() if key in changes}
+    moves = {key: change for key, change in found.items() if is_move(key, change)}
+    changes = {key: change for key, change in found.items() if key not in moves}
+    fixed = {key: change for key, change in unresumable(past.config, new).items() if key in changes}
     resume = f"resume={shlex.quote(str(path))}"
     if not new.get("resume") and expected is not None:
-        unasked = {key: one for key, one in changes.items() if not f"{key}.".startswith(tuple(expected))}
-        if unmeant := {key: one for key, one in unasked.items() if past.edits.get(key) != one}:
+        unasked = {
+            key: change for key, change in changes.items() if not f"{key}.".startswith(tuple(expected))
+        }
+        if unmeant := {key: change for key, change in unasked.items() if past.edits.get(key) != change}:
             other_way = "" if fixed else f", or change that run with {resume} KEY=VALUE"
             raise UsageError(
                 f"{path} holds a run with another config: {describe(unmeant)}.\nChoose another run_dir{other_way}."
             )
-        if passed_over := {key: one for key, one in past.edits.items() if key not in found}:
+        if passed_over := {key: change for key, change in past.edits.items() if key not in found}:
             raise UsageError(
                 f"{path / 'config.yaml'} has been edited: {describe(passed_over)}.\nApply that with {resume}, or undo it."
             )

@@ -30,17 +30,15 @@ Keys = tuple[str, ...]
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _WITH_DEFAULT = re.compile(r"""\$\{oc\.env:(\w+),\s*['"]?([^${}'"]+)['"]?\}""")
-# For a value that already comes from the environment, a wrong guess costs nothing, so any such word will do.
-# Not tokenizer or batch_tokens.
+# This is broad, since a wrong guess costs nothing for a value that already comes from the environment.
+# It does not match tokenizer or batch_tokens.
 _SECRET_WORD = re.compile(
     r"(?i:secret|passw(or)?d|passphrase|(keys?|token|(?<![a-z])pass)(?![a-z]))|([Kk]ey|[Tt]oken)(?=[A-Z])"
 )
 _has_secret_word = cache(_SECRET_WORD.search)  # asked again for each file of a run's code
 
-_COPIES_OF_OVERRIDES = (
-    ("hydra", "overrides"),
-    ("hydra", "job", "override_dirname"),
-)  # which have no secret by then
+# These are skipped, since `hide_in_overrides` has cleaned the overrides before Hydra copies them here.
+_COPIES_OF_OVERRIDES = (("hydra", "overrides"), ("hydra", "job", "override_dirname"))
 
 
 def secrets_in_environment() -> dict[str, str]:
@@ -49,12 +47,12 @@ def secrets_in_environment() -> dict[str, str]:
 
 
 def variables_in(config: Any) -> list[str]:
-    """Returns those from which a saved config takes its secrets."""
+    """Returns the names of the environment variables from which a saved config takes its secrets."""
     return list(dict.fromkeys(name for _, text in texts_in(config) for name in _REFERENCE.findall(text)))
 
 
 def without_variable_names(value: Any) -> Any:
-    """For comparing settings: where a secret comes from is no part of a run."""
+    """Returns a value with the names in its `${oc.env:NAME}` blanked, so that renaming a variable is no change."""
     if isinstance(value, dict):
         return {name: without_variable_names(child) for name, child in value.items()}
     if isinstance(value, list):
@@ -67,7 +65,7 @@ def _reference(variable: str) -> str:
 
 
 def _move_to_environment(value: str, keys: Keys) -> str:
-    """Returns the reference that takes its place. A variable that has another value is left to it."""
+    """Puts a secret in a variable named for its keys, and returns a reference to that. It overwrites no variable."""
     variable = first = re.sub(r"[^A-Z\d]+", "_", "_".join(("SECRET", *keys)).upper())
     number = 1
     while os.environ.setdefault(variable, value) != value:
@@ -79,7 +77,7 @@ def _move_to_environment(value: str, keys: Keys) -> str:
 def _exported_keys() -> dict[str, str]:
     """Returns a reference for each key or token in the environment, which a shell may have put anywhere."""
     exported = secrets_in_environment().items()
-    # A password that is a word would also be found where it is none.
+    # Only long values with a digit count, since a password that is a plain word would also match ordinary text.
     return {
         value: _reference(name)
         for name, value in exported
@@ -88,7 +86,7 @@ def _exported_keys() -> dict[str, str]:
 
 
 def _name_in(entries: list[Any], at: int) -> str:
-    """An entry is named by its place, or by the option before it, as in `[--password, VALUE]`."""
+    """Returns a list entry's name: the option before it, as in `[--password, VALUE]`, or else its index."""
     follows_option = at > 0 and str(entries[at - 1]).startswith("--") and "=" not in entries[at - 1]
     return entries[at - 1][2:] if follows_option and not str(entries[at]).startswith("--") else str(at)
 
@@ -110,7 +108,7 @@ def _with_references(node: Any, keys: Keys, exported: dict[str, str]) -> Any:
     name = next(key for key in reversed(keys) if not key.isdigit())
 
     def if_secret(value: str, variable: str = "") -> str:
-        if any(is_secret(one, value) for one in (name, variable, *filter(names_a_secret, keys))):
+        if any(is_secret(label, value) for label in (name, variable, *filter(names_a_secret, keys))):
             return _move_to_environment(value, keys)
         return value
 
@@ -146,7 +144,8 @@ def hide_in_overrides(overrides: list[str], saved: Any = None) -> list[str]:
         key = word.partition("=")[0]
         if override.is_choice_sweep():
             values = [
-                parser.parse_override(f"{key}={one}").value() for one in override.sweep_string_iterator()
+                parser.parse_override(f"{key}={choice}").value()
+                for choice in override.sweep_string_iterator()
             ]
         else:
             values = [] if override.is_sweep_override() else [override.value()]
@@ -174,13 +173,13 @@ def _in_hydras_grammar(value: Any) -> str:
 
 
 class Secrets:
-    """The secrets of one config. Making this takes them out of `cfg`, and keeps them out of the logs from then on."""
+    """The secrets of one config. The constructor replaces them in `cfg` with references, and has logs redact them."""
 
     def __init__(self, cfg: DictConfig | None = None) -> None:
         self._exported, given = _exported_keys(), {} if cfg is None else OmegaConf.to_container(cfg)
         self._unresolved = _with_references(given, (), self._exported)
         _update(cfg, given, self._unresolved)
-        self._references: dict[str, str] = {}  # by value
+        self._references: dict[str, str] = {}  # by the secret that each stands for
         for keys, text in texts_in(self._unresolved):
             values = {name: os.environ[name] for name in _VARIABLE.findall(text) if os.environ.get(name)}
             expanded = replace_each(text, {_reference(name): value for name, value in values.items()})
@@ -190,7 +189,7 @@ class Secrets:
                 ]
                 for part in (held := [part for part in parts if part in value]):
                     keep_secret(part, "***")
-                if held or any(_has_secret_word(one) or is_secret(one, value) for one in (name, *keys)):
+                if held or any(_has_secret_word(label) or is_secret(label, value) for label in (name, *keys)):
                     self._references[value] = _reference(name)
         for value, reference in (self._exported | self._references).items():
             keep_secret(value, reference)
@@ -201,7 +200,7 @@ class Secrets:
         return _with_references(self._hide(config, self._unresolved), (), self._exported)
 
     def _hide(self, node: Any, source: Any) -> Any:
-        """`source` is what stood in its place before it was resolved."""
+        """Returns a resolved node with its secrets replaced. `source` is the same node before it was resolved."""
         if isinstance(node, dict):
             return {
                 name: self._hide(node[name], source.get(name) if isinstance(source, dict) else source)
@@ -212,15 +211,15 @@ class Secrets:
             return [self._hide(*pair) for pair in zip(node, sources, strict=True)]
         if not (isinstance(source, str) and "${" in source):
             return node
-        if not isinstance(node, str):  # decoded
+        if not isinstance(node, str):  # a number, say, from `oc.decode`
             return f"${{oc.decode:{self._references[str(node)]}}}" if str(node) in self._references else node
-        # By its place if possible: a short password may also be the user's name, or part of the host's.
+        # The unresolved text is safer than a search: a short password may also be in a user or host name.
         in_place = replace_each(source, {reference: value for value, reference in self._references.items()})
         return source if in_place == node else replace_each(node, self._references)
 
 
 def _update(cfg: Any, old: Any, new: Any) -> None:
-    """Sets those values of a config in which two plain copies of it differ."""
+    """Writes into `cfg` the values in which its plain copy `new` differs from its plain copy `old`."""
     for name in old if isinstance(old, dict) else range(len(old)):
         if isinstance(old[name], dict | list):
             if old[name] != new[name]:

@@ -21,12 +21,14 @@ _FUNCTION_KEYS = ("function", "collate", "loss")
 
 
 def read_trusted(path: Path, folder: Path, trust: bool, flag: str) -> Config:
+    """Reads a run's config, and refuses it as `check_trusted` does."""
     config = read_config(path)
     check_trusted(config, path, folder, trust, flag)
     return config
 
 
 def check_trusted(config: Config, path: Path, folder: Path, trust: bool, flag: str) -> None:
+    """Refuses a config that names untrusted code, unless `trust`. `flag` is how the user would grant that trust."""
     if not trust and (setting := first_untrusted(config, folder)):
         raise UsageError(
             f"{path} names code that is not a model, dataset, task, optimizer, scheduler or policy class: "
@@ -35,7 +37,7 @@ def check_trusted(config: Config, path: Path, folder: Path, trust: bool, flag: s
 
 
 def first_untrusted(config: Config, folder: Path) -> str | None:
-    """The first setting that would run code other than a component class's, and that the user did not choose."""
+    """Returns the first setting that would run code other than a component class, unless the user chose it."""
     if composing := config.keys() & {"hydra", "defaults"}:
         return min(composing)
     owner = RunFolder(folder).owner
@@ -45,7 +47,7 @@ def first_untrusted(config: Config, folder: Path) -> str | None:
 
 
 def code_settings(node: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
-    """All that `first_untrusted` could object to, in its words."""
+    """Yields each setting that `first_untrusted` could object to, as the same `key=value` text."""
     for name, value in node.items() if isinstance(node, Mapping) else enumerate(node):
         if isinstance(value, Mapping | list):
             yield from code_settings(value, (*keys, str(name)))
@@ -54,6 +56,7 @@ def code_settings(node: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
 
 
 def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:
+    """Yields `key=value` for each setting that would run code other than a component class."""
     children = node if isinstance(node, Mapping) else dict(enumerate(node))
     owner = _component(".".join(keys), str(children["_target_"]), folder) if "_target_" in children else None
     if "_target_" in children and owner is None and (keys, children["_target_"]) != (("model",), PRETRAINED):
@@ -73,6 +76,7 @@ def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:
 
 
 def _may_import_from(folder: Path, parts: list[str]) -> bool:
+    """Returns whether importing the dotted path in `parts` could load a file from within `folder`."""
     inside = os.path.join(os.path.realpath(folder), "")
     for entry in sys.path:
         for depth in range(1, len(parts) + 1):
@@ -85,6 +89,7 @@ def _may_import_from(folder: Path, parts: list[str]) -> bool:
 
 
 def _component(key: str, path: str, folder: Path) -> type | None:
+    """Imports and returns the component class at a dotted path. Returns None for anything else, or an unsafe path."""
     parts = path.split(".")
     if parts[0] in sys.stdlib_module_names or not all(
         part.isidentifier() and part[:2] != "__" for part in parts
