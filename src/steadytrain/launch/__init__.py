@@ -1,1 +1,1 @@
-"""A job, from claiming its folder to recording how it ended."""
+"""Runs a job, from claiming its folder to recording how it ended. Start reading at main.py, and then job.py."""

@@ -1,4 +1,4 @@
-"""What a job writes about its run: the config, the code, and run.json's account of each start and each end."""
+"""Writes what a job records about its run: the config, the code, and each start and end in run.json."""
 
 import logging
 import os
@@ -53,7 +53,7 @@ class Bookkeeper:
         self._code = CodeKeeper(job.folder, build)
         self.past = Past()  # what the folder held when the job began
         self._record_at_start = RunRecord()
-        self._named: set[str] = set()  # those of the job's nondeterministic operations that are on record
+        self._named: set[str] = set()  # the nondeterministic operations that are already recorded
 
     @property
     def config(self) -> Config:
@@ -69,7 +69,7 @@ class Bookkeeper:
 
     @property
     def _may_claim(self) -> bool:
-        """Trusting a stranger's run once does not make it one's own."""
+        """Whether the run's code may be noted as the user's own. Trusting a stranger's run once does not do that."""
         return not (self._job.config.get("trust") and self.past.record.exists)
 
     def write_config(self) -> None:
@@ -82,7 +82,7 @@ class Bookkeeper:
     def begin(
         self, trainer: Trainer, changes: Changes, moves: Changes, has_new_code: bool, withdrawn: Best | None
     ) -> None:
-        """Records this start, and marks the run as running. `withdrawn` is a best that the new code did not give."""
+        """Records this start, and marks the run as running. `withdrawn` is a best score that new code has voided."""
         job, folder, record = self._job, self._folder, self.past.record
         start = present_start(self._invocation.command, job.processes.count, trainer.parallel.device)
         start = replace(start, chdir=self.trains_in_folder)
@@ -121,7 +121,7 @@ class Bookkeeper:
 
         # A branch, or a run whose record is rebuilt, takes on the checkpoints that are there.
         earlier = record.origins or sorted(set(folder.origins().values()))
-        # Each start gets its own, so that two copies of a run that train on separately can be told apart.
+        # Each start gets a random id, so that two copies of a run that train on separately can be told apart.
         fields["origins"] = [*earlier, os.urandom(8).hex()]
         fields["fingerprint"] = self._fingerprint.after_preflight(job.config)
         if not job.owns_process:
@@ -154,7 +154,7 @@ class Bookkeeper:
         checksums.write_folder(self._folder.data, save)
 
     def rebuild(self, trainer: Trainer) -> Path:
-        """Makes a lost folder anew from memory, and returns its path: beside the old, if another run has taken that."""
+        """Rewrites a lost folder from memory, and returns its path, which is new if another run has taken the old."""
         folder = self._folder
         folder.lock.release()
         if folder.config.exists() or not folder.lock.acquire():
@@ -193,6 +193,7 @@ def best_of(trainer: Trainer) -> Best | None:
 
 
 def _standing(trainer: Trainer, test: TestScores | None = None) -> dict[str, Any]:
+    """Returns the fields of run.json that say how far the run has come, and what it has scored."""
     progress = trainer.progress
     return {
         "step": progress.step,

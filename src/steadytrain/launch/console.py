@@ -1,4 +1,4 @@
-"""Logging to standard error and train.log, and how errors reach the user."""
+"""Logs to standard error and train.log, and shows errors to the user."""
 
 import errno
 import logging
@@ -28,12 +28,14 @@ class _Console(logging.Handler):
 
 
 def console_handler(is_main: bool) -> logging.Handler:
+    """Returns a handler for standard error that skips `file_only` records. Other processes show only errors."""
     console = _Console(logging.INFO if is_main else logging.ERROR)
     console.addFilter(lambda record: not getattr(record, "file_only", False))
     return console
 
 
 def log_to_console(is_main: bool = True) -> None:
+    """Sends the root logger's messages to standard error, replacing the handler of any earlier call."""
     root = logging.getLogger()
     root.setLevel(logging.INFO)
     others = (handler for handler in root.handlers if not isinstance(handler, _Console))
@@ -51,6 +53,7 @@ class LogFile(logging.Handler):
         self._held: list[str] = []
 
     def begin(self, path: Path) -> None:
+        """Opens the file for appending. The lines held so far are written with the next record."""
         self.end()
         if is_same_file(path, 2):  # the console's lines go there already, and two writers would garble it
             path = Path(os.devnull)
@@ -58,12 +61,14 @@ class LogFile(logging.Handler):
             self._file = path.open("a", encoding="utf-8")
 
     def end(self) -> None:
+        """Closes the file, if it is open."""
         file, self._file = self._file, None
         if file:
             with suppress(OSError):
                 file.close()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Writes a record with its secrets redacted, or holds it while no file is open."""
         self._held.append(redacted(self.format(record)) + "\n")
         if self._file:
             with suppress(OSError):
@@ -74,6 +79,7 @@ class LogFile(logging.Handler):
 
 @contextmanager
 def log_file() -> Iterator[LogFile]:
+    """Yields a `LogFile` that receives the root logger's messages until the block ends."""
     handler = LogFile()
     logging.getLogger().addHandler(handler)
     try:
@@ -111,7 +117,7 @@ class _Outliving:
 
 @contextmanager
 def outliving_readers() -> Iterator[None]:
-    """So that no `print`, a user's included, ends the run before it has saved."""
+    """Ignores a closed standard output or error, so that no `print` ends the run before it has saved."""
     out: Any = _Outliving(sys.stdout)
     err: Any = _Outliving(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):
@@ -123,11 +129,15 @@ def outliving_readers() -> Iterator[None]:
 
 
 def wants_full_error() -> bool:
+    """Returns whether HYDRA_FULL_ERROR=1 asks for the traceback of every error."""
     return os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
 def report_error(error: BaseException, full: bool, is_news: Callable[[str], bool] = bool) -> int:
-    """Prints it, and returns the exit code. Only errors in code get a traceback, unless `full`."""
+    """Prints an error, and returns the exit code. A `UsageError` or `WriteError` gets a traceback only if `full`.
+
+    `is_news` can hold back a message that another process has printed already.
+    """
     plain = isinstance(error, UsageError | WriteError)
     if not plain or full:
         print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
@@ -137,7 +147,7 @@ def report_error(error: BaseException, full: bool, is_news: Callable[[str], bool
 
 
 def import_from_working_folder() -> None:
-    """Lets a `_target_` name the user's modules. Never from a run folder, which may be a stranger's."""
+    """Lets a `_target_` name modules in the working folder, unless that is in a run, which may be a stranger's."""
     here = Path.cwd()
     if str(here) not in sys.path and not any(
         (folder / "run.json").exists() for folder in (here, *here.parents)

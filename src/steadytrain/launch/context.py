@@ -1,4 +1,4 @@
-"""What src/train.py is handed while it builds a run: the folder, the device, and what follows from the data."""
+"""`BuildContext`, which gives src/train.py the folder, the device and the data's facts while it builds a run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,29 +32,32 @@ from steadytrain.state.fingerprint import differences, of_data
 from steadytrain.state.packing import copied
 from steadytrain.tensors import to_device
 
-Builder = Callable[[Config, "BuildContext"], Any]  # one of the functions of src/train.py
+Builder = Callable[[Config, "BuildContext"], Any]  # `build`, `build_data` and the like, in src/train.py
 
 
 class BuildContext:
-    """The surroundings in which a run is built. `Job` trains the run, `ScratchRun` reruns it, and `SavedRun` scores it."""
+    """The `context` argument of src/train.py's functions. `prepare` sets its `data`, `task` and `model`.
 
-    refuses_overlap = True  # between the training set and a held-out one
+    Each subclass builds a run for one purpose: `Job` to train it, `ScratchRun` to rerun it, `SavedRun` to score it.
+    """
+
+    refuses_overlap = True  # whether held-out samples that are also in the training set are an error
 
     def __init__(self, config: Config, folder: RunFolder, processes: Processes, owns_process: bool) -> None:
         self.config, self.folder, self.processes = {**config, "run_dir": str(folder.path)}, folder, processes
-        self.owns_process = owns_process  # false in `fit` and `load`, which borrow their caller's
+        self.owns_process = owns_process  # false in `fit` and `load`, which run in their caller's process
         self.device = torch.device("cpu")  # until `built` has chosen
-        self.facts: dict[str, Any] = {}  # what the data says of itself, once it has been read
+        self.facts: dict[str, Any] = {}  # such as `vocab_size`, once the data has been read
         self.signals = Signals(may_exit=owns_process)
         self.revision = 0  # how often resumes have changed the config
-        self.past: RunFolder | None = None  # the run whose vocabulary and data checksums hold
-        self.has_state = False  # the weights will come from one of its checkpoints
-        self.initial_weights: Path | None = None  # where `init_from` has led
+        self.past: RunFolder | None = None  # the earlier run whose vocabulary and data checksums apply
+        self.has_state = False  # the weights will come from a checkpoint of `past`
+        self.initial_weights: Path | None = None  # the checkpoint or file that `init_from` has loaded
         self.nondeterministic: set[str] = set()  # operations that have run without a deterministic kernel
 
     @contextmanager
     def built(self, build: Builder) -> Iterator[Trainer]:
-        """Has src/train.py's `build` make the trainer, with torch's settings in force, and closes it afterwards."""
+        """Yields the trainer that `build` makes, with the config's torch settings in force, and then closes it."""
         settings = self.config["trainer"]
         devices.configure_torch(settings["threads"], settings["deterministic"], self.owns_process)
         self.device = devices.choose_device(settings["device"])
@@ -77,9 +80,8 @@ class BuildContext:
         """Returns the data, the task and the model, made in the same way for training and for every tool."""
         self.prepare_data(build_data)
         self.task: Task = self._given_or_built("task", build_task)
-        seed_everything(
-            self.config["seed"]
-        )  # Again, so that the weights do not depend on what the data drew.
+        # Seeding again keeps the weights from depending on how many random numbers the data drew.
+        seed_everything(self.config["seed"])
         self.model: nn.Module = self._given_or_built("model", build_model)
         if not isinstance(self.model, nn.Module):
             raise UsageError(f"model._target_ must give a torch.nn.Module, not {type(self.model).__name__}.")
@@ -98,13 +100,13 @@ class BuildContext:
         self.facts |= self.data.facts()
 
     def _given_or_built(self, key: str, build_part: Builder) -> Any:
-        """An object that was handed to `fit` or `load` is finished already, and is used as it is."""
+        """Returns the live object that `fit` or `load` was given for `key`, as it is, or else builds one."""
         given = live.content_of(self.config[key])
         return build_part(self.config, self) if given is None else given
 
     @cached_property
     def pretrained(self) -> dict[str, Any]:
-        """For model=hf, the `pretrained` argument of the data and the model, which says where that model comes from."""
+        """The keyword that tells the data and the model where model=hf comes from. It is empty for other models."""
         model, task = self.config["model"], self.config["task"]
         if model.get("_target_") != PRETRAINED:
             return {}
@@ -115,15 +117,17 @@ class BuildContext:
 
     @cached_property
     def _saved_data(self) -> Path | None:
-        """The checked data folder of the run whose vocabulary holds, if there is one."""
+        """The data folder of the run that gives the vocabulary, with its checksums verified, or None."""
         return source.checked_data() if (source := self._vocabulary_source()) else None
 
     def _vocabulary_source(self) -> RunFolder | None:
+        """Returns the run whose vocabulary the weights were trained with, or None for new weights."""
         if self.has_state:
             return self.past
         return origin.run if (origin := find_origin(self.config)) else None
 
     def _read_data(self) -> None:
+        """Has the data read its sources, and compares their checksums with those that the earlier run recorded."""
         data, saved_data, earlier = self.data, self._saved_data, self._vocabulary_source()
         settle_splits(data, self.config, self.processes, earlier, earlier is self.past, self.refuses_overlap)
         data.prepare(saved_data)
@@ -136,17 +140,19 @@ class BuildContext:
         self._compare_fingerprints()
 
     def _meet_changed_data(self, parts: str) -> None:
+        """Refuses data whose `parts` have changed since the run began. A subclass may allow that."""
         raise UsageError(
             f"The data has changed since this run began: {parts}.\n"
             "Put the original back, or choose another run_dir. To start from these weights there, add init_from=RUN."
         )
 
     def _compare_fingerprints(self) -> None:
-        """A subclass compares what the run is built from with what it was built from before."""
+        """Does nothing here. A subclass compares the run's inputs with the fingerprint that was recorded."""
 
     def _initialise_model(self, build_task: Builder) -> None:
+        """Gives lazy modules their shapes, and loads the weights of `init_from` unless a checkpoint will follow."""
         if lazy_names(self.model):
-            # With a task of its own, since a dry run may change one.
+            # A second task is built for this, since a dry run may change the task.
             materialise(self.model, self._given_or_built("task", build_task), self.data, self.config)
         if not self.has_state and (origin := find_origin(self.config)):
             self.initial_weights = load_initial(self.model, origin, self.config.get("init_skip"))
@@ -173,7 +179,9 @@ class ScratchRun(BuildContext):
         self.folder.path.mkdir(parents=True, exist_ok=True)  # A policy may write there.
         self.past, self.has_state, self.revision = past, has_state, revision
         self._allows_changed_data = allows_changed_data
-        self.changed_data: str | None = None  # the parts that are not the past run's, if that is allowed
+        self.changed_data: str | None = (
+            None  # names what differs from the past run's data, if that is allowed
+        )
 
     def _vocabulary_source(self) -> RunFolder | None:
         return self.past or super()._vocabulary_source()
@@ -196,7 +204,7 @@ def lazy_names(model: nn.Module) -> list[str]:
 
 
 def materialise(model: nn.Module, task: Task, data: Data, config: Config) -> None:
-    """Gives lazy modules their shapes, by a dry run on the first batch. An optimizer or DDP could not take them without."""
+    """Gives lazy modules their shapes, which optimizers and DDP need, by a dry run on the first batch."""
     device = next(model.parameters()).device
     stream, state = data.stream("train", config["seed"], Shard()), copied(task.state_dict())
     try:

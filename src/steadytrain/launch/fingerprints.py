@@ -1,4 +1,7 @@
-"""Takes a run's fingerprint, and words the refusal of a repeat whose code, objects or data are not the run's."""
+"""Takes a run's fingerprint: digests of the objects, data and files that its config alone does not pin down.
+
+A repeat of a command whose fingerprint has changed is refused, in the words of `refusal_of_run`.
+"""
 
 import os
 import shlex
@@ -32,16 +35,16 @@ from steadytrain.state.fingerprint import (
 from steadytrain.state.first_values import FirstValues
 from steadytrain.state.train_state import dataset_key
 
-_NAMED = 8
+_NAMED = 8  # how many changes a message names
 _UNTRACKED = '\nIf no result depends on an attribute, list it in its class: untracked = ("name",)'
 
 
 def fingerprint_of_objects(config: Config) -> Fingerprint:
-    """Returns that of what `fit` was handed, and of the code that the config names in a script or a notebook."""
+    """Returns the fingerprint of the live objects, and of the code that the config names in a script or notebook."""
     objects = live.objects_in(config)
     taker = Fingerprinter(objects)
-    for key, one in sorted(objects.items()):
-        taker.add_model(one) if key == "model" else taker.add_object(key, one)
+    for key, given in sorted(objects.items()):
+        taker.add_model(given) if key == "model" else taker.add_object(key, given)
     for key, value in leaves(live.described(config)):
         if isinstance(value, str) and value.startswith("__main__."):
             taker.add_code(locate(key, value))
@@ -49,9 +52,12 @@ def fingerprint_of_objects(config: Config) -> Fingerprint:
 
 
 def fingerprint_of_data(config: Config, data: Data) -> Fingerprint:
-    """The data of our own formats has checksums of all that it reads, and so needs none."""
+    """Returns the fingerprint of the user's datasets. The built-in formats need none, since they have checksums."""
     datasets = data.every_dataset if isinstance(data, Datasets) else data.datasets()
-    roots, given = {dataset_key(split): one for split, one in datasets.items()}, live.objects_in(config)
+    roots, given = (
+        {dataset_key(split): dataset for split, dataset in datasets.items()},
+        live.objects_in(config),
+    )
     taker = Fingerprinter(given | roots)
     for key, dataset in roots.items():
         taker.add_dataset(key, given.get(key, dataset), with_settings=key in given)
@@ -61,7 +67,7 @@ def fingerprint_of_data(config: Config, data: Data) -> Fingerprint:
 
 
 def fingerprint_of_files(config: Config) -> Fingerprint:
-    """Returns that of the weights that the run starts from, and of the files that the model's and the task's settings name."""
+    """Returns the fingerprint of the `init_from` weights, and of the files that the model and the task name."""
     found: Fingerprint = {}
     for key, path in named_sources(live.described(config)):
         if key.startswith("data.") or is_secret(key.rpartition(".")[2], str(path)):
@@ -72,14 +78,14 @@ def fingerprint_of_files(config: Config) -> Fingerprint:
 
 
 def _files_at(path: Path) -> list[Path]:
-    """Of a folder, only a pretrained model's weights count."""
+    """Returns the file at a path, or for a folder, the pretrained model's weights in it."""
     if os.path.isdir(path):
-        return sorted(one for kind in ("*.safetensors", "pytorch_model*.bin") for one in path.glob(kind))
+        return sorted(file for kind in ("*.safetensors", "pytorch_model*.bin") for file in path.glob(kind))
     return [path] if os.path.isfile(path) else []
 
 
 def _files_of_origin(config: Config) -> list[Path]:
-    """Returns none if the weights are gone, since a run that has begun no longer needs them."""
+    """Returns the file that identifies the `init_from` weights, or none if they are gone, as a resume allows."""
     with suppress(UsageError):
         if not ((origin := find_origin(config)) and origin.run):
             return [origin.path] if origin else []
@@ -90,10 +96,12 @@ def _files_of_origin(config: Config) -> list[Path]:
 
 
 def listed(changes: Sequence[str]) -> str:
+    """Returns the first few changes as a list for a message, with a count of the rest."""
     return ", ".join(changes[:_NAMED]) + (f" and {len(changes) - _NAMED} more" if changes[_NAMED:] else "")
 
 
 def refusal_of_run(path: Path, changes: Sequence[str], has_ended: bool) -> UsageError:
+    """Returns the error for a command that finds a run in its folder from before these changes."""
     resume = f"resume={shlex.quote(str(path))}"
     going_on = (
         f"keep its results, which are from before, with {resume}"
@@ -105,13 +113,14 @@ def refusal_of_run(path: Path, changes: Sequence[str], has_ended: bool) -> Usage
         f"To train anew, choose another run_dir. Or {going_on}."
         + (
             _UNTRACKED
-            if any(one.startswith(("model.", "task.", "policy.", "update.")) for one in changes)
+            if any(change.startswith(("model.", "task.", "policy.", "update.")) for change in changes)
             else ""
         )
     )
 
 
 def refusal_of_sweep(path: Path, changes: Sequence[str]) -> UsageError:
+    """Returns the error for a sweep that finds jobs in its folder from before these changes."""
     return UsageError(
         f"{path} holds jobs from before a change in: {listed(changes)}. New jobs could not be ranked with them.\n"
         "Choose another run_dir, or undo the change. A single job goes on with resume=JOB."
@@ -145,7 +154,7 @@ class RunFingerprint:
         return [name for name in changes if not name.startswith((f"{OF_FILE}init_from=", OF_FIRST_VALUES))]
 
     def inherit(self, before: Fingerprint | None, has_state: bool) -> None:
-        """Keeps what only earlier starts could know: which entries training moves, and how the model began."""
+        """Takes from the recorded fingerprint which entries training changes, and the model's initial values."""
         self._first_values.note_used()
         before = before or {}
         self._entries |= {
@@ -160,5 +169,5 @@ class RunFingerprint:
         return self._entries
 
     def after_training(self, config: Config) -> Fingerprint:
-        """Returns the entries without those that training has moved in a caller's objects."""
+        """Returns the entries to record at the end, with None for what training has changed in live objects."""
         return without_moved(self._entries, fingerprint_of_objects(config)) | self._first_values.unmoved()

@@ -1,4 +1,4 @@
-"""`init_from` and `init_skip`: where a new run's weights come from, and which of them it takes."""
+"""Loads a new run's first weights from the run or file that `init_from` names, except for those in `init_skip`."""
 
 import logging
 import os
@@ -24,9 +24,12 @@ from steadytrain.state import modes
 
 log = logging.getLogger(__name__)
 
+_WRAPPERS = ("state_dict", "model_state_dict", "model")  # the keys under which trainers keep the weights
+_REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
+
 
 class Origin(NamedTuple):
-    """A run and one of its checkpoints, or a file."""
+    """Where `init_from` points: a file, or a run and perhaps one of its checkpoints."""
 
     path: Path
     run: RunFolder | None
@@ -34,6 +37,7 @@ class Origin(NamedTuple):
 
 
 def find_origin(config: Config) -> Origin | None:
+    """Returns what `init_from` names (a file, RUN, RUN@CHECKPOINT or a checkpoint's folder), or None if unset."""
     if not (given := config.get("init_from")):
         if config.get("init_skip"):
             raise UsageError("init_skip would have no effect without init_from.")
@@ -49,7 +53,10 @@ def find_origin(config: Config) -> Origin | None:
 
 
 def load_initial(model: nn.Module, origin: Origin, skip: str | Sequence[str] | None) -> Path:
-    """All must fit, but for what `skip` matches. Returns the checkpoint or the file."""
+    """Loads the origin's weights into the model, and returns the path of the checkpoint or file.
+
+    Every weight must fit in name and shape, except for those that a `skip` pattern matches.
+    """
     checkpoint = origin.run and choose_checkpoint(origin.run, origin.checkpoint)
     weights = read_weights(checkpoint) if checkpoint else read_foreign_weights(origin.path, model)
     with modes.as_saved(model):
@@ -76,10 +83,10 @@ def load_initial(model: nn.Module, origin: Origin, skip: str | Sequence[str] | N
 
 
 def _matching(patterns: Sequence[str], names: Sequence[str]) -> dict[str, None]:
-    """A module's name matches all that is in it."""
+    """Returns the names that the patterns match, in order. A module's name matches every weight in that module."""
     found: dict[str, None] = {}
     for pattern in patterns:
-        matches = [one for one in names if fnmatchcase(one, pattern) or one.startswith(f"{pattern}.")]
+        matches = [name for name in names if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]
         if not matches:
             raise UsageError(f"init_skip: '{pattern}' matches no weight. {suggest(pattern, set(names))}")
         found |= dict.fromkeys(matches)
@@ -88,7 +95,7 @@ def _matching(patterns: Sequence[str], names: Sequence[str]) -> dict[str, None]:
 
 def _check_fit(own: State, weights: State, lacking: Collection[str], origin: Origin) -> None:
     problems = [f"{name} is not among them" for name in lacking]
-    trained = {name for name, one in own.items() if getattr(one, "requires_grad", False)}
+    trained = {name for name, value in own.items() if getattr(value, "requires_grad", False)}
     for name, value in weights.items():
         if name not in own:
             problems.append(f"{name} is not in the model")
@@ -101,15 +108,11 @@ def _check_fit(own: State, weights: State, lacking: Collection[str], origin: Ori
     if problems:
         if len(problems) > 12:
             problems[12:] = [f"and {len(problems) - 12} more"]
-        listed = "".join(f"\n  {one}" for one in problems)
+        listed = "".join(f"\n  {problem}" for problem in problems)
         raise UsageError(
             f"The weights of init_from={origin.path} do not fit the model's settings:{listed}\n"
             "To go on without some of them, name those, as in 'init_skip=head.*'."
         )
-
-
-_WRAPPERS = ("state_dict", "model_state_dict", "model")  # the keys under which trainers keep the weights
-_REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_parameter")
 
 
 class _Ignored:
@@ -134,14 +137,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_foreign_weights(path: Path, model: nn.Module) -> State:
-    """Returns them under the model's names."""
+    """Reads a .safetensors or PyTorch file without running its code, and returns the weights by the model's names."""
     if path.suffix == ".safetensors":
         load = import_extra("safetensors.torch", "export", "A .safetensors file").load_file
     else:
         load = _load
     try:
         weights = load(path)
-    except Exception as error:  # each library has its own
+    except Exception as error:  # Each library raises its own kinds.
         cause = (
             "it is damaged, or holds more than tensors"
             if isinstance(error, pickle.UnpicklingError)
@@ -152,7 +155,7 @@ def read_foreign_weights(path: Path, model: nn.Module) -> State:
         if isinstance(weights, Mapping) and isinstance(weights.get(key), Mapping):
             weights = weights[key]
     if isinstance(weights, _Ignored) or any(
-        isinstance(one, _Ignored) for one in getattr(weights, "values", list)()
+        isinstance(value, _Ignored) for value in getattr(weights, "values", list)()
     ):
         raise UsageError(
             f"init_from: {path} holds more than tensors. Save the model's state_dict(), not the model."
@@ -170,19 +173,24 @@ def _load(path: Path) -> Any:
 
 
 def _renamed(weights: State, model: nn.Module) -> State:
-    """The file may be of a module around the model, as with DDP or Lightning, or of one of the model's parts."""
+    """Removes or adds a prefix so that the weights have the model's names.
+
+    The file may be of a module around the model, as with DDP or Lightning, or of one of the model's parts.
+    """
     own = model.state_dict()
     if weights.keys() & own.keys():
         return weights
     starts = ((name, at + 1) for name in weights for at, letter in enumerate(name) if letter == ".")
     fitting = Counter(name[:at] for name, at in starts if _fits(weights[name], own.get(name[at:])))
     if fitting:
-        prefix, *equals = (one for one, count in fitting.items() if count == max(fitting.values()))
+        prefix, *equals = (start for start, count in fitting.items() if count == max(fitting.values()))
         if equals:
             raise UsageError(
                 f"init_from: both {prefix}* and {equals[0]}* fit the model. Save the state_dict() of the one you mean."
             )
-        return {name.removeprefix(prefix): one for name, one in weights.items() if name.startswith(prefix)}
+        return {
+            name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)
+        }
     parts = [name for name, part in model.named_children() if part.state_dict().keys() & weights.keys()]
     return {f"{parts[0]}.{name}": value for name, value in weights.items()} if len(parts) == 1 else weights
 

@@ -1,4 +1,11 @@
-"""One job: claims a run's folder, decides what the command means for it, trains, and records how that ended."""
+"""One job: claims a run's folder, decides what the command means for it, trains, and records how that ended.
+
+A command that finds its own run in the folder, without `resume=`, is a repeat. It continues that run, or does nothing
+if the run has ended, and is refused if the config, the code or the data has changed.
+
+Under torchrun every process runs the job. `on_main` runs a function in the main process and hands its result to the
+others, so all processes must reach the same `on_main` calls in the same order.
+"""
 
 import logging
 import shlex
@@ -42,11 +49,11 @@ log = logging.getLogger(__name__)
 
 
 class _Compared(Exception):
-    """Leaves `build` once it has built the data of a run that has nothing left to do."""
+    """Leaves `build` early, once the data of a run that has nothing left to do has been built and compared."""
 
 
 class Job(BuildContext):
-    """Trains the run in one folder, from where it stands. Nothing there changes until all checks have passed."""
+    """Starts or continues the run in one folder. Nothing in the folder changes until all checks have passed."""
 
     def __init__(
         self,
@@ -68,14 +75,18 @@ class Job(BuildContext):
         self._changed_code: list[str] = []
 
         self._created = False  # this job has made the folder
-        self._branched = False  # and filled it from a parent's
+        self._branched = False  # this job fills the folder from a parent run's
         self._begun = False  # the checks have passed, and the folder is being written
         self._only_compares = False  # the run is over, and only its data and objects are left to compare
-        self._parents_change: Any = None  # the next that a branch must follow
-        self._is_change_due = False
+        self._parents_change: Any = None  # the next change to the parent's config that a branch must follow
+        self._is_change_due = False  # training has paused at that change
 
     def execute(self, build: Builder) -> Outcome:
-        """Runs the job. It raises `UsageError` only if nothing was changed; in a caller's process, every error."""
+        """Runs the job with `build` from src/train.py, and returns how it ended.
+
+        In a command, an error becomes a failed outcome, except for a `UsageError` that comes before anything was
+        written. In `fit`, every error is raised.
+        """
         if self.config.get("saved_code") and not code_in_use():
             raise UsageError("saved_code=true works only on the command line, with resume or branch.")
         self._books = Bookkeeper(self, self.invocation, self._secrets, self._fingerprint, build)
@@ -125,6 +136,7 @@ class Job(BuildContext):
         return outcome
 
     def _claim(self) -> None:
+        """Locks the folder, and makes it if needed. Only the main process runs this, and so only it may delete it."""
         folder, created = self.folder, not self.folder.path.exists()
         if not folder.holds_run():
             refuse_folder_in_data(self.config, folder.path)
@@ -146,6 +158,7 @@ class Job(BuildContext):
             way_out = "For the code that it kept, add saved_code=true."
             self._changed_code = on_main(lambda: name_changes(folder, way_out, build))
 
+        # New code may have fixed what made a run diverge, so a resume tries again.
         is_mended = resuming and self._changed_code and record.status == "diverged"
         if (outcome := self._outcome_without_work(record)) and not (
             self._changes or self._moves or is_mended
@@ -160,19 +173,20 @@ class Job(BuildContext):
         return self._train(build)
 
     def _is_repeat(self) -> bool:
-        """Returns whether the command finds its own run with something to lose, and does not ask to change it.
+        """Returns whether the command, without `resume=`, has found a run that has ended or has a checkpoint.
 
-        A run that has failed is waiting to be mended, so any command that finds it resumes it.
+        A run that has failed is waiting for a fix, so the same command resumes it even if the code has changed.
         """
         record, has_state = self._books.past.record, self._books.past.has_state
         is_at_stake = record.has_ended or (has_state and record.status != "failed")
         return record.has_begun and is_at_stake and not self.config.get("resume")
 
     def _outcome_without_work(self, record: RunRecord) -> Outcome | None:
-        """Returns how the run stands if this job would not move it."""
+        """Returns the run's recorded outcome if there is nothing left to train, and otherwise None."""
         return Outcome(str(record.status), record.reason) if record.has_ended else None
 
     def _compare_configs(self, past: Past) -> None:
+        """Completes the config, notes how it differs from the saved one, and refuses a change that is not allowed."""
         folder = self.folder
         expected: Collection[str] | None = ()  # the keys that may differ, though this is no resume
         if folder.planned.exists():
@@ -188,6 +202,7 @@ class Job(BuildContext):
         )
 
     def _compare_fingerprints(self) -> None:
+        """Refuses a repeat whose objects, data or files have changed. A resume counts that as changed code."""
         past = self._books.past
         changes = self._fingerprint.take(self.config, self.data, past.record.fingerprint)
         if changes and self._is_repeat():
@@ -230,19 +245,20 @@ class Job(BuildContext):
                 f"To go back, start a new run with branch={shlex.quote(f'{self.folder.path}@{until}')}."
             )
         withdrawn = self._check_best(trainer) if self._changed_code and self.has_state else None
-        self.signals.defer()
+        self.signals.defer()  # From here on a signal waits for the loop, so it cannot cut a write short.
         self.processes.on_main(lambda: self._begin(trainer, withdrawn))
         self._begun = True
 
     def _check_best(self, trainer: Trainer) -> Best | None:
-        """Scores the best checkpoint with the changed code. Returns the best so far, if that no longer holds."""
+        """Scores the best checkpoint with the changed code. Returns the old best if its score no longer holds."""
         best, rescored = trainer.checkpointer.best, rescore(trainer)
         if rescored:
             self.processes.on_main(lambda: checksums.write_json(self.folder.rescored, rescored))
-        trainer.checkpointer.load_latest()
+        trainer.checkpointer.load_latest()  # `rescore` has left other weights in the model.
         return best if rescored else None
 
     def _begin(self, trainer: Trainer, withdrawn: Best | None) -> None:
+        """Records this start, opens train.log, and introduces the run."""
         self._books.begin(trainer, self._changes, self._moves, bool(self._changed_code), withdrawn)
         self._log.begin(self.folder.log)
         log.info("Run folder: %s", self.folder.path)
@@ -257,6 +273,7 @@ class Job(BuildContext):
             log.info("Resuming from step %d. %s", step, changes)
 
     def _fit(self, trainer: Trainer) -> FitResult:
+        """Trains to the end or to `until`. A branch pauses sooner if its parent's config changed before that."""
         fit = partial(
             lifecycle.fit,
             trainer,
@@ -272,7 +289,7 @@ class Job(BuildContext):
         return result
 
     def _at_pause(self, trainer: Trainer) -> None:
-        """A sweep's job scores the run here, once `until` is reached and saved."""
+        """Does nothing here. A sweep's job overrides it to score the run, once `until` is reached and saved."""
 
     def _rescue(self, trainer: Trainer) -> Outcome:
         """Saves the state in a new folder, after the run's own was moved or deleted."""
@@ -294,6 +311,7 @@ class Job(BuildContext):
     # The end
 
     def _finish(self, trainer: Trainer, result: FitResult) -> None:
+        """Records how the run has ended, and logs its best score and how to continue it."""
         self._books.end(trainer, result)
         outcome, step, best = result.outcome, trainer.progress.step, best_of(trainer)
         if self._is_change_due:
@@ -324,6 +342,7 @@ class Job(BuildContext):
         log.error("%s. The checkpoints are intact.", reason)
 
     def _fail(self, error: Exception) -> Outcome:
+        """Reports an error, records it in the folder if this job may write there, and returns the failed outcome."""
         outcome = Outcome("failed", redacted(describe_error(error)))
         if self.owns_process:
             report_error(error, self.invocation.full_error, is_first_to_say)
@@ -361,6 +380,7 @@ def _introduction(trainer: Trainer) -> str:
 
 
 def _compare_with_baseline(trainer: Trainer, test_metrics: dict[str, float]) -> None:
+    """Logs the best validation and test scores beside those of the data's trivial baseline."""
     best = trainer.checkpoints.ranked()[:1]
     for split, scores in ("valid", best[0].metrics if best else {}), ("test", test_metrics):
         if scores and split in trainer.data.splits and (baseline := trainer.data.baseline(split)):

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def name_changes(folder: RunFolder, way_out: str = "", build: Callable[..., Any] | None = None) -> list[str]:
-    """Logs and returns the files that have changed since the run last trained."""
+    """Logs and returns the files that have changed since the run last trained. `way_out` ends the warning."""
     try:
         kept = KeptCode.latest(folder)
     except UsageError as error:
@@ -56,18 +56,18 @@ def edited_files(folder: RunFolder, build: Callable[..., Any] | None = None) -> 
 
 
 def _script_module() -> str | None:
-    """Returns its name if it was started as `python -m NAME`."""
+    """Returns the name of the main module, if it was started as `python -m NAME`."""
     return getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", None)
 
 
 class CodeKeeper:
-    """Writes the code of a process that trains. `build` is its function of src/train.py."""
+    """Copies the code that a training process uses into the run's code/. `build` is src/train.py's function."""
 
     def __init__(self, folder: RunFolder, build: Callable[..., Any]) -> None:
         self._folder, self._build = folder, build
         self._kept: KeptCode | None = None
         self._modules, self._may_claim = 0, False
-        imported_sources(build)  # now, before the data is read and there is time to edit
+        imported_sources(build)  # Read them now, since the user may edit them while the data loads.
 
     def begin(self, start: Start, may_claim: bool) -> Start:
         """Keeps the present code, unless the latest version is the same, and returns the start with that noted."""
@@ -85,7 +85,7 @@ class CodeKeeper:
         return replace(start, code=self._kept.number, code_changes=changed_files(latest, present) or None)
 
     def _free_number(self, used: list[int]) -> int:
-        """Passes over whatever a killed start or the user has left in code/."""
+        """Returns the next version number, passing over whatever a killed start or the user has left in code/."""
         later = count(max(used, default=-1) + 1)
         return next(
             number
@@ -94,20 +94,22 @@ class CodeKeeper:
         )
 
     def add_late_imports(self) -> None:
+        """Keeps the modules that have been imported since the code was last written."""
         if self._kept and len(sys.modules) != self._modules and not self._folder.is_lost():
             self._add(imported_sources(self._build))
 
     def write_again(self) -> None:
-        """For a folder that has been made anew."""
+        """Writes all the code again, after the run's folder was lost and made anew."""
         if self._kept:
             present = present_sources(self._kept, self._build)
             self._kept = replace(self._kept, files={})
             self._add(present, anew=True)
 
     def _add(self, sources: dict[str, Source], anew: bool = False) -> None:
+        """Keeps the sources that are not yet listed, smallest first. One that is left out keeps only its checksum."""
         assert self._kept is not None
         self._modules, files, contents = len(sys.modules), dict(self._kept.files), {}
-        room = CODE_BYTES - sum(len(one.content) for name, one in sources.items() if name in files)
+        room = CODE_BYTES - sum(len(source.content) for name, source in sources.items() if name in files)
         for name in sorted(sources.keys() - files.keys(), key=lambda name: len(sources[name].content)):
             source = sources[name]
             reason = source.reason_to_leave_out

@@ -1,4 +1,7 @@
-"""Starts Hydra, runs each job that it composes, and turns the result into an exit code."""
+"""Starts Hydra, runs each job that it composes, and turns the result into an exit code.
+
+src/train.py calls `launch`, which prepares the command line and calls Hydra. Hydra calls `run_job` for each job.
+"""
 
 import os
 import shlex
@@ -53,7 +56,7 @@ def run_job(cfg: DictConfig, build: Builder) -> float | None:
     hydra = HydraConfig.get()
     invocation = cast(DictConfig, hydra).invocation
     invocation.trains_in_folder = hydra.job.chdir
-    os.chdir(hydra.runtime.cwd)  # The config's paths start here, and `hydra.job.chdir` has left it.
+    os.chdir(hydra.runtime.cwd)  # `hydra.job.chdir` may have left it, and the config's paths start here.
     import_from_working_folder()
     if hydra.mode == RunMode.MULTIRUN:
         log_to_console()
@@ -75,16 +78,20 @@ def _single_job(cfg: DictConfig, hydra: HydraConf, invocation: Invocation) -> Jo
     processes, default = connect(timeout_in(cfg)), invocation.new_folder
     if os.path.abspath(hydra.run.dir) != hydra.runtime.cwd:  # A config file has set it.
         default = hydra.run.dir
-        with suppress(OSError):  # Hydra has made it. If it is empty, making it is for the job to do.
+        with suppress(OSError):  # Hydra has made the folder, but the job must be the one to make it.
             os.rmdir(default)
     config, secrets = load_config(cfg, invocation, overrides=overrides)
+    # The processes may each have named another default folder, so all take the main one's.
     path = processes.on_main(lambda: config.get("run_dir") or default)
     return Job(config, secrets, Path(str(path)), processes, invocation)
 
 
 @outliving_readers()
 def launch(main: Callable[[], Any], conf: Path) -> None:
-    """Runs `main`, which is Hydra's, on this process's command line."""
+    """Runs `main`, the function that `hydra.main` decorates, on this process's command line, and then exits.
+
+    The exit code is 2 for a `UsageError` and 1 for any other error. Otherwise the job's outcome decides it.
+    """
     log_to_console(os.environ.get("RANK", "0") == "0")
     import_from_working_folder()
     code, arguments, invocation = (
@@ -112,7 +119,7 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
         code = report_error(shown, invocation.full_error)
     if invocation.sweep:
         code = import_optional("sweeps.launching", "-m").finish_sweep(invocation, code)
-    if code != 1:  # after a failure the other processes may never answer
+    if code != 1:  # After a failure the other processes may never answer.
         disconnect()
     sys.exit(code)
 
@@ -121,7 +128,7 @@ class SweepStart(Callback):
     """Claims a sweep's folder before Hydra writes to it."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        """Exits on an error, which Hydra would otherwise turn into a warning."""
+        """Starts the sweep, and exits on an error, which Hydra would otherwise turn into a warning."""
         try:
             import_optional("sweeps.launching", "-m").start_sweep(config)
         except (UsageError, WriteError) as error:
@@ -129,7 +136,7 @@ class SweepStart(Callback):
 
 
 def _launch_again(kept: KeptCode) -> NoReturn:
-    """The kept src/train.py starts over, on the same command line, and exits."""
+    """Starts over on the same command line with the src/train.py that the run has kept, and exits."""
     switch_to(kept)
     load_script("__main__")
     sys.exit()
@@ -153,6 +160,7 @@ def _hand_to_hydra(arguments: Arguments, invocation: Invocation) -> None:
 
 
 def _program() -> list[str]:
+    """Returns the words that started this process, up to its arguments, with torchrun's if that was used."""
     name = sys.argv[0]
     if (agent := torchrun_agent()) and name in (words := agent.cmdline()):
         return [
@@ -165,7 +173,7 @@ def _program() -> list[str]:
 
 @contextmanager
 def _hydra_raising_errors() -> Iterator[None]:
-    """Hydra would otherwise print them in its own way, and exit with 1. It has no other switch for that."""
+    """Makes Hydra raise errors, rather than print them and exit with 1. This variable is its only switch for that."""
     before = os.environ.get("HYDRA_FULL_ERROR", "0")
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:

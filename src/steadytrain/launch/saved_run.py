@@ -101,7 +101,7 @@ class SavedRun(BuildContext):
         self._parallel = Parallel(self.processes)
         self._parallel.distribute(self.model, self.task, self.device)
         self.model.eval()
-        self._findings: State | None = None  # those of the run's probe, if they hold for this code
+        self._findings: State | None = None  # what the run's probe found, if it holds for this code
 
     def _read_data(self) -> None:
         """Takes what the run has saved of its data, so that most tools work without the original files."""
@@ -115,7 +115,7 @@ class SavedRun(BuildContext):
             raise UsageError(f"{error.filename} is missing: the run never began, or is not whole.") from error
 
     def _initialise_model(self, build_task: Builder) -> None:
-        """The checkpoint gives all weights, and lazy modules their shapes."""
+        """Does nothing, since the checkpoint gives all weights, and gives lazy modules their shapes."""
 
     @property
     def objects(self) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class SavedRun(BuildContext):
     def load(self, checkpoint: Checkpoint, weights: Weights = "scored") -> State:
         """Puts a checkpoint's weights and attributes in place, and returns the whole state that it has read."""
         has_live_task = "task" in {*self.descriptions, *self._given}
-        task = None if has_live_task else self.task  # Its owner may be using a live one for another run.
+        task = None if has_live_task else self.task  # A live task may be in use for another run.
         saved = read_state(checkpoint.path, lazily=True)
         self._findings = None if self._has_new_code or has_live_task else saved["shared"].get("probe")
         own = {key: part for key, part in self.objects.items() if key == "model" or key not in self._given}
@@ -209,7 +209,7 @@ class SavedRun(BuildContext):
 
 
 def _refuse_other_script(folder: RunFolder, is_command: bool) -> None:
-    """A run that a copy of src/train.py built may have another model, though its weights fit."""
+    """Refuses a run that an altered copy of src/train.py built. It may have another model, though its weights fit."""
     try:
         kept = KeptCode.latest(folder)
     except UsageError:  # `name_changes` reports that.

@@ -14,6 +14,7 @@ ROOT = _PACKAGE / "_app" if (_PACKAGE / "_app").exists() else _PACKAGE.parents[1
 
 
 def script_path() -> Path:
+    """Returns the path of src/train.py, or of the run's kept copy if saved code is in use."""
     return kept_script() or ROOT / SCRIPT
 
 
@@ -25,6 +26,6 @@ def load_script(name: str = "train") -> ModuleType:
     )
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    # Hydra finds conf/ from the file name in the compiled code, so a kept script has its original's.
+    # Hydra finds conf/ from the file name in the compiled code, so a kept script is compiled under the original's.
     exec(compile(source.read_bytes(), ROOT / SCRIPT, "exec"), vars(module))
     return module

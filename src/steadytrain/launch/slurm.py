@@ -14,7 +14,10 @@ _ACROSS_NODES = '--rdzv-backend c10d --rdzv-id $SLURM_JOB_ID --rdzv-endpoint "$(
 
 
 def refuse_copies(arguments: Arguments, command: str) -> None:
-    """`command` is what would follow `torchrun`."""
+    """Refuses a command that `srun` has started in several tasks, unless they use torchrun or separate folders.
+
+    `command` is the script and its arguments, for the torchrun line that the message suggests.
+    """
     tasks, folder = _tasks_in_step(), arguments.value("run_dir") or arguments.value("resume") or ""
     if tasks == 1 or under_torchrun() or _is_named_for_task(folder) or _is_typed_in_a_shell():
         return
@@ -33,7 +36,7 @@ def refuse_copies(arguments: Arguments, command: str) -> None:
 
 
 def _tasks_in_step() -> int:
-    """A batch script's own process has SLURM_NTASKS too, but belongs to no step."""
+    """Returns how many tasks `srun` has started. A batch script has SLURM_NTASKS too, but belongs to no step."""
     is_in_step = "SLURM_STEP_ID" in os.environ or os.environ.get("SLURM_PROCID", "0") != "0"
     return int(os.environ.get("SLURM_STEP_NUM_TASKS") or (is_in_step and os.environ.get("SLURM_NTASKS")) or 1)
 
@@ -43,7 +46,7 @@ def _is_named_for_task(folder: str) -> bool:
 
 
 def _is_typed_in_a_shell() -> bool:
-    """That of `srun --pty` is a task too, and the only one with a terminal."""
+    """Returns whether this runs in the shell of `srun --pty`, the only task that has a terminal."""
     with suppress(KeyError, psutil.Error):
         return psutil.Process(int(os.environ["SLURM_TASK_PID"])).terminal() is not None
     return False

@@ -1,4 +1,4 @@
-"""Tells source files that seem to hold a password or a key, which a run's folder must not take."""
+"""Finds the source files that a process runs, compares them with a run's kept code, and spots secrets in them."""
 
 import hashlib
 import importlib.util
@@ -22,14 +22,14 @@ from steadytrain.files.redaction import known_secrets
 from steadytrain.launch.script import script_path
 from steadytrain.runs.code import SCRIPT, KeptCode, Listed, is_safe_name
 
-_SHORTEST = 8  # of a value from the environment; a shorter one may be any word of the code
+_SHORTEST = 8  # the shortest secret to search for; a shorter one may be any word of the code
 
 # What may stand between a name and its text, as in `key: str = "`, `["key"] = "` and `{"key": "`.
 _IS = rb"""s?(?![a-z])\w*["']?\]?(?: *: *[\w\[\] |]+)? *[=:] *b?["']"""
 _ANY_TEXT = rb"""[^\s"'{<$]{4,}["']"""
 _VARIABLE_NAME = re.compile(rb"""["'][A-Z_]+_(?:KEY|TOKEN|SECRET|PASSWORD|ENV)["']$""")  # of the environment
 _RANDOM_TEXT = rb"""[\w+/=.-]*?(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{12,}[\w+/=.-]*["']"""
-# Each begins with plain letters, which are found many times faster than a choice is. They match lower case.
+# Each pattern begins with a literal, which is found many times faster than an alternation. They match lower case.
 _PATTERNS = [
     *(word + _IS + _ANY_TEXT for word in (b"secret", b"password", b"passwd", b"passphrase")),
     *(
@@ -47,8 +47,15 @@ _PATTERNS = [
     rb"akia[a-z\d]{16}[\"']",
 ]
 
+_Named = dict[str, "Source"]  # by the file's name in a run's code/
+
+# The spec and the source of each module, as first read. A sweep's later jobs run what its first job imported,
+# whatever has been edited since. A reload gives a module a new spec, and so it is read again.
+_seen: dict[str, tuple[Any, _Named]] = {}
+
 
 def line_with_credential(content: bytes) -> int | None:
+    """Returns the number of the first line that seems to hold a password or a key, or None."""
     lower = content.lower()
     matches = (found for pattern in _PATTERNS for found in re.finditer(pattern, lower))
     places = [found.start() for found in matches if not _VARIABLE_NAME.search(content, *found.span())]
@@ -59,6 +66,7 @@ def line_with_credential(content: bytes) -> int | None:
 
 
 def named_for_credentials(module: str) -> bool:
+    """Returns whether a user's module has a name such as `secrets` or `my_credentials`."""
     package, *_ = parts = module.lower().split(".")
     return package != steadytrain.__name__ and any(
         re.fullmatch(r"(\w+_)?(secrets?|credentials?|passwords?|api_keys?)", part) for part in parts
@@ -67,15 +75,16 @@ def named_for_credentials(module: str) -> bool:
 
 @dataclass(frozen=True)
 class Source:
-    """A file as it was when it was first seen."""
+    """A source file as it was when this process first read it."""
 
     content: bytes  # cut short if it is too large
     sha256: str
     module: str | None
-    home: str
+    home: str  # the absolute path of the original, even if a kept copy was read
 
     @classmethod
     def read(cls, path: Path | str, module: str | None, home: str | None = None) -> "Source | None":
+        """Reads a file, or returns None if it is missing or unreadable."""
         if not os.path.isfile(path):
             return None
         with suppress(OSError), open(path, "rb") as file:
@@ -88,11 +97,12 @@ class Source:
 
     @property
     def was_imported(self) -> bool:
-        """Only of this package are files taken that were not."""
+        """Whether this process has imported the file. Only this package's files are kept without being imported."""
         return self.module in sys.modules or str(self.module).partition(".")[0] != steadytrain.__name__
 
     @cached_property
     def reason_to_leave_out(self) -> str | None:
+        """Why a run's folder must not hold this file, or None if it may."""
         if len(self.content) > SOURCE_BYTES:
             return f"it is larger than {SOURCE_BYTES // 2**20} MB"
         if self.module and named_for_credentials(self.module):
@@ -101,22 +111,20 @@ class Source:
         return f"line {line} seems to hold a secret" if line else None
 
 
-_Named = dict[str, Source]  # by name in a run's code
-
-# By module, its spec and its file. A sweep's later jobs run what its first imported, whatever has been edited since.
-# A reload gives a module a new spec.
-_seen: dict[str, tuple[Any, _Named]] = {}
-
-
 def imported_sources(build: Callable[..., Any] | None = None) -> _Named:
-    """With the script in which `build` is, and with all of this package, whose tools no run imports."""
+    """Returns the sources of the imported modules that are not installed, and of the script that defines `build`.
+
+    Unless this package is installed, all of it is included, since training does not import the tools.
+    """
     found = dict(_own_package())
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):
             attributes = object.__getattribute__(module, "__dict__")  # or a lazy one would load
             found |= _first_seen(name, attributes)
     for script in _first_seen(SCRIPT, getattr(build, "__globals__", {})).values():
-        found = {name: one for name, one in found.items() if one.home != script.home} | {SCRIPT: script}
+        found = {name: source for name, source in found.items() if source.home != script.home} | {
+            SCRIPT: script
+        }
     return found
 
 
@@ -156,7 +164,7 @@ def _own_package() -> _Named:
 
 
 def present_sources(kept: KeptCode, build: Callable[..., Any] | None = None) -> _Named:
-    """What is imported, and what would be in the place of the other files of `kept`."""
+    """Returns the imported sources, and today's version of each other file in `kept` that can be found."""
     found = imported_sources(build)
     for name in kept.files.keys() - found.keys():
         listed = kept.files[name]
@@ -168,19 +176,23 @@ def present_sources(kept: KeptCode, build: Callable[..., Any] | None = None) -> 
 
 
 def _places(name: str, listed: Listed) -> list[Path | str]:
+    """Returns the paths at which today's version of a kept file may lie."""
     if name == SCRIPT:
         return [script_path()]
     top, _, rest = name.removesuffix(".py").partition("/")
     with suppress(ImportError, ValueError):
-        if listed.module and (spec := importlib.util.find_spec(top)):  # which imports nothing
+        if listed.module and (spec := importlib.util.find_spec(top)):  # This imports nothing.
             folders = spec.submodule_search_locations or ()
-            origin = getattr(spec.loader, "path", spec.origin)  # which differ for kept code
-            return [Path(one, f"{rest}.py") for one in folders] if rest else [origin or ""]
+            origin = getattr(spec.loader, "path", spec.origin)  # The two differ for kept code.
+            return [Path(folder, f"{rest}.py") for folder in folders] if rest else [origin or ""]
     return [listed.home]
 
 
 def differing_files(kept: KeptCode, present: _Named) -> list[str]:
-    """A file that is nowhere to be found counts only if its package is: a script may have stayed on another machine."""
+    """Returns the names of the kept files that differ from the present ones.
+
+    A missing file counts only if its package is present, since a script may have stayed on another machine.
+    """
     packages = {name.partition("/")[0] for name in present if name != SCRIPT}
 
     def differs(name: str, listed: Listed) -> bool:
@@ -192,7 +204,7 @@ def differing_files(kept: KeptCode, present: _Named) -> list[str]:
 
 
 def changed_files(kept: KeptCode, present: _Named) -> list[str]:
-    """Those of the differing files that can matter: the run has imported them, or this process has."""
+    """Returns the differing files that can matter: those that the run or this process has imported."""
     return [
         name
         for name in differing_files(kept, present)
@@ -201,7 +213,7 @@ def changed_files(kept: KeptCode, present: _Named) -> list[str]:
 
 
 def installed_packages() -> dict[str, str]:
-    """From the names of their folders, since reading their metadata takes a third of a second."""
+    """Returns each installed package's version, from its folder's name: the metadata takes 0.3 s to read."""
     found: dict[str, str] = {}
     for folder in reversed(sys.path):
         with suppress(OSError):

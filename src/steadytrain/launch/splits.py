@@ -29,9 +29,10 @@ _GROSS = 0.25  # an overlap that no few repeated rows explain
 def settle_splits(
     data: Any, config: Config, processes: Processes, earlier: RunFolder | None, is_own: bool, refuses: bool
 ) -> None:
-    """Call it once `data` is built, while the generators are as that left them.
+    """Tells the data how an earlier run was split, and keeps training samples out of its held-out datasets.
 
-    `earlier` is the run whose cut holds: the same run as it began, if `is_own`, or else that of `init_from`.
+    Call it right after `data` is built: it reads the random generators to see whether building drew from them.
+    `earlier` is the run whose split applies: this run as it began, if `is_own`, or else the run of `init_from`.
     `refuses` says whether datasets that overlap are refused, as they are before a new run.
     """
     if isinstance(data, Splitting) and earlier and earlier.config.exists():
@@ -53,6 +54,7 @@ def settle_splits(
 
 
 def _described(run: RunFolder, is_own: bool, config: Config) -> EarlierRun:
+    """Returns what the data needs to know about an earlier run in order to keep to its split."""
     settings, checksums = run.settings()["data"], run.record().data_checksums or {}
     before, now = _train_node(settings), _train_node(live.described(config["data"]))
     # A class of torch's or Python's holds anything, and so only its description can tell.
@@ -75,14 +77,15 @@ def _train_node(data: Config) -> Config:
 
 
 def _position() -> Any:
+    """Returns the state of the random generators, in a form that `==` can compare."""
     return map_tensors(lambda tensor: tensor.numpy().tobytes(), Generators().state_dict())
 
 
 def _settle_random_datasets(data: Datasets, config: Config, refuses: bool) -> None:
-    """Gives each held-out dataset the random numbers with which it shares least with the others.
+    """Rebuilds a held-out dataset from the training set's seed, if it then shares fewer samples with the others.
 
-    They are built one after another, so each draws other numbers. That is right for one that makes its samples up, but
-    those that cut one table must all draw the same.
+    Datasets are built one after another, so each draws other random numbers. That is right for one that generates its
+    samples, but datasets that split the same table at random must all draw the same.
     """
     nodes = {name: config["data"].get(name) for name in ("train", "valid", "test", "held_out")}
     nodes |= {f"valid_{name}": node for name, node in entries(config["data"], "valid_sets").items()}
@@ -91,7 +94,7 @@ def _settle_random_datasets(data: Datasets, config: Config, refuses: bool) -> No
     }
 
     def rebuilt(name: str, seed: int = config["seed"]) -> Any:
-        """Returns None if it draws no random number."""
+        """Builds a dataset again from a seed, and returns it, or None if that drew no random number."""
         seed_everything(seed)
         start, dataset = _position(), data.as_read(instantiate(nodes[name], _convert_="all"))
         return None if _position() == start else dataset
@@ -127,6 +130,7 @@ def _settle_random_datasets(data: Datasets, config: Config, refuses: bool) -> No
 def _is_better(
     from_seed: Sampled, as_built: Sampled, others: list[Sampled], is_train_cut: Callable[[], bool]
 ) -> bool:
+    """Returns whether the dataset that was rebuilt from the seed should replace the one that was first built."""
     now, before = (sum(shared_part(dataset, other) for other in others) for dataset in (from_seed, as_built))
     if now < before / 2 or now > _GROSS:
         return now < before / 2
@@ -135,7 +139,10 @@ def _is_better(
 
 
 def _glance(data: Datasets) -> None:
-    """Datasets may also have been cut by generators of their own, or before `fit` was given them."""
+    """Refuses a gross overlap, judged from a few samples, when building the datasets drew no random number.
+
+    They may still have been split by generators of their own, or before `fit` was given them.
+    """
     train = cache(lambda: glanced_at(data.train, "train"))
     for name in ("valid", "test"):
         dataset = data.every_dataset.get(name, data.train)
