@@ -1,4 +1,4 @@
-"""What a run's model means by its outputs: probabilities, or targets in their own units."""
+"""Turns a model's raw outputs into answers: probabilities, or regression targets in their own units."""
 
 import copy
 from collections.abc import Sequence
@@ -13,11 +13,14 @@ from steadytrain.launch.saved_run import SavedRun
 from steadytrain.tasks import Classification, Regression
 
 Kind = Literal["classes", "labels", "targets", "outputs"]
-_SIZED = {"class_names", "label_names", "target_scaling"}  # the facts of a table or of images
+_SIZED = {"class_names", "label_names", "target_scaling"}  # only a table or images have these facts
 
 
 class Answers(nn.Module):
-    """The run's model, giving what `predict` prints. For a task whose meaning is not known, that is the model's own outputs."""
+    """Wraps a run's model so that it returns what `predict` prints. An unknown task gets the model's own outputs.
+
+    `kind` says what the outputs mean, and `names` names their columns.
+    """
 
     def __init__(self, run: SavedRun) -> None:
         super().__init__()
@@ -61,7 +64,7 @@ def _turn_back(task: Regression, module: nn.Module, inputs: Any, result: Any) ->
 
 
 def in_own_units(model: nn.Module, task: Any) -> nn.Module:
-    """Returns the model; or if it predicts a standardised target, a twin with the same weights that turns that back."""
+    """Returns the model, or if it predicts a standardised target, a twin that shares its weights and undoes that."""
     if not (isinstance(task, Regression) and task.target_scaling):
         return model
     twin = copy.copy(model)

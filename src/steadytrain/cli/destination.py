@@ -21,9 +21,9 @@ from steadytrain.runs.ownership import is_own_output, note_own_output
 
 
 class Destination:
-    """A path that is none of the command's inputs, none of its runs' sources, and no file of any run's or sweep's.
+    """An output path that is known not to overwrite the command's inputs, its runs' sources, or any run's files.
 
-    Making one checks that, so do it before the work.
+    The constructor checks that, and also protects the files of sweeps, so call it before doing the work.
     """
 
     def __init__(self, path: Path, runs: Iterable[RunFolder], inputs: Iterable[Path] = ()) -> None:
@@ -59,14 +59,14 @@ class Destination:
 
     def _lies_in(self, place: Path) -> bool:
         places = {Path(os.path.abspath(place)), Path(os.path.realpath(place))}
-        return any(path.is_relative_to(one) for path in self._spellings for one in places)
+        return any(path.is_relative_to(spelling) for path in self._spellings for spelling in places)
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(f"{self._given} {reason}. Nothing was written. Choose another path.")
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """A file appears only once it is whole, at the end of any links. A pipe or a device is written as it goes."""
+        """Yields a file that appears only once it is whole, following links. A pipe or device is written directly."""
         with writing(self._given):
             if self._is_stream():
                 with self._given.open("ab") as file:
@@ -80,14 +80,14 @@ class Destination:
             note_own_output(self._path)
 
     def _is_stream(self) -> bool:
-        """Standard output counts even if the shell has sent it to a file, since the shell holds that open."""
+        """Returns whether the path is a pipe or a device, or is standard output, which the shell holds open."""
         with suppress(FileNotFoundError):
             return not stat.S_ISREG(self._given.stat().st_mode) or is_same_file(self._given, 1)
         return False
 
     @contextmanager
     def new_folder(self) -> Iterator[Path]:
-        """Yields a temporary path. It takes the place of this one, which must be new or empty, once it is whole."""
+        """Yields a temporary path, and then moves it to the destination, which must be absent or an empty folder."""
         with writing(self._given):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._path.parent) as scratch:
@@ -101,7 +101,9 @@ def _sources_of(run: RunFolder, with_patterns: bool) -> Iterator[tuple[Path, str
     named = [(path, f"the {key} of {run.path}") for key, path in named_sources(settings)]
     if starts:
         with suppress(UsageError):  # A missing or damaged listing is for those who need the code to report.
-            named += [(Path(one.home), f"code of {run.path}") for one in KeptCode.latest(run).files.values()]
+            named += [
+                (Path(file.home), f"code of {run.path}") for file in KeptCode.latest(run).files.values()
+            ]
     # A relative path meant one file where the run trained, and may mean another here.
     folders = {"", *(start.working_folder or "" for start in starts)}
     trained_in = os.path.abspath(settings.get("run_dir") or run.path)

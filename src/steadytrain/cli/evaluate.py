@@ -1,4 +1,4 @@
-"""`steadytrain evaluate`."""
+"""`steadytrain evaluate`, which scores one checkpoint of a run on a split."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -41,6 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
+    """Scores the chosen checkpoint, and prints its step, epoch and metrics as JSON."""
     run = SavedRun(options.run, options.device, options.threads, options.trust, options.data_path)
     run.check_split(options.split)
     checkpoint = choose_checkpoint(run.folder, options.checkpoint)

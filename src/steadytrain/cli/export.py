@@ -1,4 +1,7 @@
-"""`steadytrain export`. For a file of weights it builds nothing, so that needs none of the run's code."""
+"""`steadytrain export`, which writes a checkpoint's weights or its whole model for use elsewhere.
+
+For a file of weights it builds nothing, so that needs none of the run's code.
+"""
 
 import logging
 from argparse import ArgumentParser, Namespace
@@ -31,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
+    """Exports the chosen checkpoint in the format that `--format` or the file's ending names."""
     path, folder = options.file.absolute(), RunFolder.existing(options.run, options.trust)
     if options.merge and options.format != "hf":
         raise UsageError("--merge needs --format hf.")
@@ -64,26 +68,27 @@ def main(options: Namespace) -> None:
 
 
 def _as_safetensors(weights: State) -> bytes:
-    """As `save_model` does: a tied weight is stored once, and its other names point to it in the metadata."""
+    """Serialises weights as safetensors' `save_model` does: a tied weight once, with its other names as metadata."""
     if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
         raise UsageError(
             f"A .safetensors file holds only tensors, and {others[0]} is not one. Export to .pt."
         )
     first = {identity(tensor): name for name, tensor in reversed(weights.items())}
     tied = {
-        name: first[identity(one)]
-        for name, one in weights.items()
-        if one.numel() and first[identity(one)] != name
+        name: first[identity(tensor)]
+        for name, tensor in weights.items()
+        if tensor.numel() and first[identity(tensor)] != name
     }
     apart = {
-        name: one.clone(memory_format=torch.contiguous_format)
-        for name, one in weights.items()
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in weights.items()
         if name not in tied
     }
     return import_extra("safetensors.torch", "export", "A .safetensors file").save(apart, tied or None)
 
 
 def _write_folder(output: Destination, checkpoint: Checkpoint, options: Namespace) -> str:
+    """Writes a folder that transformers can load, and returns words for what it holds."""
     write_pretrained = import_optional("huggingface.export", "--format hf").write_pretrained
     # transformers would load an adapter that an earlier export had left beside a whole model.
     if options.file.exists() and not (options.file.is_dir() and not any(options.file.iterdir())):

@@ -47,7 +47,7 @@ def main() -> None:
         load_script("__main__")
         return
     if name not in COMMANDS:
-        _overview().parse_args()  # It prints the help, the version or an error, and exits.
+        _overview().parse_args()  # This prints the help, the version or an error, and exits.
     log_to_console()
     import_from_working_folder()
     try:
@@ -56,6 +56,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as when `head` has read enough
+        # Python flushes standard output when it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Exception as error:
@@ -63,6 +64,7 @@ def main() -> None:
 
 
 def _overview() -> argparse.ArgumentParser:
+    """Returns the parser for `steadytrain --help`, without the commands whose folders a fork has deleted."""
     parser = argparse.ArgumentParser(prog="steadytrain", description=steadytrain.__doc__)
     parser.add_argument("--version", action="version", version=steadytrain.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -74,6 +76,7 @@ def _overview() -> argparse.ArgumentParser:
 
 
 def _run(name: str, words: list[str]) -> int | None:
+    """Imports a command's module, parses its options and runs it, with the run's kept code for --saved-code."""
     module, summary = COMMANDS[name]
     command = import_optional(module, f"steadytrain {name}")
     if not hasattr(command, "add_arguments"):
@@ -85,7 +88,7 @@ def _run(name: str, words: list[str]) -> int | None:
         kept = KeptCode.latest(RunFolder.existing(options.run, options.trust))
         check_usable(kept, options.trust, "--trust")
         switch_to(kept)
-        # Every release has this entry point, wherever its other modules lie. It reads the same command line.
+        # The kept code may be of another release, but each has a `__main__`, which reads the same command line.
         runpy.run_module(steadytrain.__name__)
         return None
     return command.main(options)

@@ -1,4 +1,4 @@
-"""`steadytrain predict`."""
+"""`steadytrain predict`, which applies a run's model to an unlabelled table or folder of images."""
 
 import io
 import logging
@@ -53,6 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
+    """Writes a CSV row for each input: its own cells, the prediction, and any probabilities."""
     source = existing(str(options.input), "", "The input")
     folder = RunFolder.existing(options.run, options.trust)
     output = options.output and Destination(options.output, [folder], [source])
@@ -102,6 +103,7 @@ def _added_columns(answers: Answers) -> list[str]:
 
 @torch.no_grad()
 def _added_cells(run: SavedRun, answers: Answers, inputs: Any) -> Iterator[list[Any]]:
+    """Yields the cells under `_added_columns` for each row of a batch."""
     inputs = to_device(inputs, next(run.model.parameters()).device)
     with run.rounding(), run.autocast():
         rows = (answers(**inputs) if isinstance(inputs, dict) else answers(inputs)).tolist()
@@ -118,4 +120,5 @@ def _added_cells(run: SavedRun, answers: Answers, inputs: Any) -> Iterator[list[
 
 
 def _renamed(name: str, taken: Sequence[str]) -> str:
+    """Returns an input column's name, with a suffix if an added column has the same one."""
     return f"{name}_in_input" if name in taken else name

@@ -1,4 +1,4 @@
-"""`steadytrain runs`. It imports no torch, and reads two small files of each run."""
+"""`steadytrain runs`, which lists the runs under a folder. It imports no torch, and reads two small files of each."""
 
 import json
 import os
@@ -29,7 +29,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 
 @dataclass
 class _Run:
-    """A line of the list."""
+    """One line of the list. The defaults describe a run that cannot be read."""
 
     path: str
     status: str = "damaged"
@@ -48,18 +48,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
+    """Prints the runs, newest first, with the settings in which they differ."""
     if not options.folder.is_dir():
         raise UsageError(f"{options.folder} is not a folder. Name the one that holds the runs.")
     runs = sorted(map(_read, _run_folders(str(options.folder), set())), key=lambda run: run.order)[::-1]
     _keep_differing_settings(runs)
     if options.json:
-        print(to_json([{key: one for key, one in vars(run).items() if key != "order"} for run in runs]))
+        print(to_json([{key: value for key, value in vars(run).items() if key != "order"} for run in runs]))
     else:
         print(_table(runs) if runs else f"There are no runs under {options.folder}.")
 
 
 def _run_folders(path: str, visited: set[tuple[int, int]]) -> Iterator[str]:
-    """Another program's config.yaml does not make a run."""
+    """Yields the run folders at or under a path. A config.yaml alone makes none, since other programs write one."""
     try:
         found = os.stat(path)
         if (found.st_dev, found.st_ino) in visited:  # by a link, such as `latest`
@@ -86,7 +87,7 @@ def _read(path: str) -> _Run:
         for name in ("run.json", "config.yaml"):
             if not os.path.isfile(f"{path}/{name}"):  # a pipe would never answer
                 raise UsageError(f"{name} is missing.")
-        # Asked first: a run that has ended by now has recorded that.
+        # The lock is tested before the record is read, or a run that ends in between would look killed.
         has_lock = os.path.isfile(f"{path}/.lock")
         is_live = has_lock and folder.lock.is_held()
         record = folder.record()
@@ -94,7 +95,7 @@ def _read(path: str) -> _Run:
             raise UsageError("run.json or config.yaml is damaged.")
         run.step, run.best, first = record.step, record.best, record.branch or record.provenance
         run.started = first.time if first else None
-        # Tells apart those of one second. A resume writes the config again, but not the lock.
+        # This orders runs that started in the same second. A resume writes the config again, but not the lock.
         written = os.path.getmtime(f"{path}/.lock" if has_lock else folder.config)
         run.order = datetime.fromisoformat(run.started).timestamp() if run.started else written, written
         run.settings = _settings(checksums.read_text(folder.standing_config, CONFIG_BYTES))
@@ -112,7 +113,7 @@ def _read(path: str) -> _Run:
 
 
 def _settings(text: str) -> dict[str, Any]:
-    """Runs have most of their top-level keys in common, and each of those is parsed once."""
+    """Returns a config's values by dotted key. Runs share most top-level blocks, so each block is parsed once."""
     try:
         blocks = [_parsed(block) for block in re.split(r"\n(?=\w)", text)]
     except yaml.YAMLError:  # as with an alias, in a file that was edited
@@ -147,7 +148,7 @@ def _table(runs: list[_Run]) -> str:
 
 
 def _most_telling(runs: list[_Run]) -> Iterator[list[str]]:
-    """For each run, the settings that the fewest others share, in the config's order."""
+    """Yields for each run the settings that the fewest others share, in the config's order."""
     spelt = [{key: _spelt(value) for key, value in run.settings.items()} for run in runs]
     counts = Counter(pair for settings in spelt for pair in settings.items())
     values_of = Counter(key for key, _ in counts)

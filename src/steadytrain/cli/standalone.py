@@ -1,4 +1,7 @@
-"""Exports that need none of the run's code: .pt2 and .onnx. Each is run, and compared with the run, before it is written."""
+"""Exports a whole model as .pt2 or .onnx, which need none of the run's code.
+
+Each export is run, and its outputs are compared with the model's, before it is written.
+"""
 
 import io
 import json
@@ -26,7 +29,7 @@ ENDINGS = (".onnx", ".pt2")
 _ABOUT = "steadytrain"  # the key of the metadata, or the name of the extra file
 _OUTPUT_NAMES = {"classes": "probabilities", "labels": "probabilities", "targets": "prediction"}
 _TOLERANCE = 1e-4  # of an output's largest value. Another order of additions stays well within it.
-_BATCHES = 4  # of a user's dataset, which show what axes vary
+_BATCHES = 4  # how many batches of a user's dataset are read to see which axes vary
 
 
 class _Trial(NamedTuple):
@@ -39,14 +42,14 @@ class _Trial(NamedTuple):
     def first(self) -> "_Trial":
         """Returns the first sample alone, since tracing takes a size of 1 for a special case."""
         return _Trial(
-            [one[:1] for one in self.inputs],
-            [one[:1] for one in self.answer],
+            [tensor[:1] for tensor in self.inputs],
+            [tensor[:1] for tensor in self.answer],
             None if self.text is None else self.text[:1],
         )
 
 
 class _Program(nn.Module):
-    """All that is exported. It takes tensors by position, the last of which the model may get by name."""
+    """The module that is exported. It takes tensors by position, and passes the last ones on by `keywords`."""
 
     def __init__(self, answers: Answers, intake: Intake | None, keywords: list[str]) -> None:
         super().__init__()
@@ -71,12 +74,12 @@ def exported(run: SavedRun, ending: str) -> bytes:
         else:
             keywords, names, trials = _trials_from_batches(run, answers)
             free = _free_axes(trials)
-        if all(len(one) == len(trials[0].inputs[0]) for one in trials[0].answer if one.ndim):
+        if all(len(tensor) == len(trials[0].inputs[0]) for tensor in trials[0].answer if tensor.ndim):
             first = trials[0].first()
             trials.append(first if intake else _answered(answers, keywords, first.inputs))
     about = {"output": _OUTPUT_NAMES.get(answers.kind, "output"), "names": list(answers.names)}
     about |= intake.about if intake else {}
-    example = tuple(torch.cat([one, one])[: max(2, len(one))] for one in trials[0].inputs)
+    example = tuple(torch.cat([tensor, tensor])[: max(2, len(tensor))] for tensor in trials[0].inputs)
     with _quietly(f"The model cannot be exported to {ending}"):
         shapes = (tuple(dict.fromkeys(axes, Dim.DYNAMIC) for axes in free),)
         program = torch.export.export(_Program(answers, intake, keywords), example, dynamic_shapes=shapes)
@@ -90,7 +93,7 @@ def exported(run: SavedRun, ending: str) -> bytes:
 
 
 def _trials_from_batches(run: SavedRun, answers: Answers) -> tuple[list[str], list[str], list[_Trial]]:
-    """Watches what the task gives the model. Returns the keywords among that, a name for each input, and the trials."""
+    """Records how the task calls the model. Returns the keywords it uses, a name for each input, and the trials."""
     run.check_split(split := "valid" if "valid" in run.data.splits else "train")
     calls: list[tuple[Any, Any]] = []
     hook = run.model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
@@ -99,7 +102,7 @@ def _trials_from_batches(run: SavedRun, answers: Answers) -> tuple[list[str], li
             run.task.reset()
             run.task.step(run.model, batch.data)
     given = [[*inputs, *named.values()] for inputs, named in calls[:_BATCHES]]
-    if not given or not all(isinstance(one, Tensor) and one.ndim for inputs in given for one in inputs):
+    if not given or not all(isinstance(value, Tensor) and value.ndim for inputs in given for value in inputs):
         raise UsageError(
             "An .onnx or .pt2 file needs a task that calls the model itself, with nothing but batches of tensors. "
             "Export this run's weights to a .pt file."
@@ -116,7 +119,7 @@ def _answered(answers: Answers, keywords: list[str], inputs: list[Tensor]) -> _T
 def _free_axes(trials: list[_Trial]) -> list[Any]:
     """Returns for each input the batch's axis, and any other whose size differs between the trials."""
     sizes = (
-        np.array([one.shape for one in alike])
+        np.array([tensor.shape for tensor in alike])
         for alike in zip(*(trial.inputs for trial in trials), strict=True)
     )
     return [{0, *np.flatnonzero(np.ptp(shapes, axis=0)).tolist()} for shapes in sizes]
@@ -129,18 +132,22 @@ def _tensors_in(result: Any) -> list[Tensor]:
 
 
 def _as_pt2(program: Any, about: dict[str, Any]) -> tuple[bytes, Callable[[_Trial], Any]]:
+    """Returns the .pt2 file's content, and a function that runs a trial through that content."""
     # Neither the user's rows nor the paths of their source files belong in a file that is handed on.
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, file := io.BytesIO(), extra_files={_ABOUT: json.dumps(about)})
     module = torch.export.load(io.BytesIO(file.getvalue())).module()
-    return file.getvalue(), lambda trial: [one.detach().numpy() for one in _tensors_in(module(*trial.inputs))]
+    return file.getvalue(), lambda trial: [
+        tensor.detach().numpy() for tensor in _tensors_in(module(*trial.inputs))
+    ]
 
 
 def _as_onnx(
     program: Any, names: list[str], about: dict[str, Any], intake: Intake | None
 ) -> tuple[bytes, Callable[[_Trial], Any]]:
+    """Returns the .onnx file's content, and a function that runs a trial through that content."""
     import onnx
     import onnxruntime
 
@@ -165,15 +172,17 @@ def _as_onnx(
 
     def answer(trial: _Trial) -> Any:
         given = dict(
-            zip(names, [trial.text] if reading else (one.numpy() for one in trial.inputs), strict=True)
+            zip(names, [trial.text] if reading else (tensor.numpy() for tensor in trial.inputs), strict=True)
         )
-        return session.run(None, {one.name: given[one.name] for one in session.get_inputs()})
+        return session.run(
+            None, {graph_input.name: given[graph_input.name] for graph_input in session.get_inputs()}
+        )
 
     return content, answer
 
 
 def _compare(found: list[np.ndarray], expected: list[Tensor]) -> None:
-    for theirs, ours in zip(found, (one.double().numpy() for one in expected), strict=True):
+    for theirs, ours in zip(found, (tensor.double().numpy() for tensor in expected), strict=True):
         if theirs.shape != ours.shape:
             raise UsageError(
                 f"The export gives {theirs.shape} where the run gives {ours.shape}, so it was not written."
@@ -187,7 +196,7 @@ def _compare(found: list[np.ndarray], expected: list[Tensor]) -> None:
 
 @contextmanager
 def _quietly(problem: str) -> Iterator[None]:
-    """The exporters log pages of their own, and raise errors of many kinds."""
+    """Silences the exporters' pages of logs, and turns their many kinds of error into a `UsageError`."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

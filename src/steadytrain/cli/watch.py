@@ -1,4 +1,4 @@
-"""`steadytrain watch`."""
+"""`steadytrain watch`, which scores a run's checkpoints from another process while it trains."""
 
 import logging
 import time
@@ -36,10 +36,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
+    """Scores each new checkpoint until the run ends. Scores go to standard output, watch/ and TensorBoard."""
     folder, split = RunFolder(options.run), options.split
     folder.check_links(options.trust)
     _wait_for_start(folder, options.wait)
-    # Before the slow part, so that the run keeps what appears meanwhile.
+    # The watcher registers before the slow build, so that the run keeps the checkpoints that appear meanwhile.
     with new_checkpoints(
         folder.path, latest_only=not options.all, every=options.every, name=split, trust=options.trust
     ) as checkpoints:
@@ -59,7 +60,7 @@ def main(options: Namespace) -> None:
             metrics = run.evaluate(split, checkpoint.step if options.save_arrays else None)
             position = {"step": checkpoint.step, "epoch": checkpoint.epoch}
             score = {**position, "checksum": checkpoint.checksum, "time": time.time(), "metrics": metrics}
-            # Its `checksum` is the checkpoint's, so its own is kept beside it.
+            # The score's `checksum` field is the checkpoint's, so the file's own checksum goes in a file beside it.
             checksums.write(score_path(folder, split, checkpoint.step), to_json(score, indent=2))
             curve.add(score)
             print(to_json(position | metrics), flush=True)
@@ -100,7 +101,7 @@ class _Curve:
 
 
 def _tidy(folder: RunFolder) -> None:
-    """A run that has ended can no longer prune what it kept for this watcher, or learn which was best."""
+    """Prunes the checkpoints that were kept for this watcher and records the best, as a finished run cannot."""
     if folder.record().status in FINISHED and folder.lock.acquire(patience=0):
         try:
             settings = read_config(folder.standing_config)["checkpoint"]
