@@ -12,7 +12,8 @@ EXTRAS := text,export,table,images,hf,wandb,mlflow,sweeps,dev
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
 
-.venv/.ready: pyproject.toml .constraints.txt
+# What training needs, with tables and images.
+.venv/.trains: pyproject.toml .constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifneq ($(origin TORCH),file)
 # pip would take another build of the same version to be good enough.
@@ -20,13 +21,18 @@ ifneq ($(origin TORCH),file)
 endif
 	$(BIN)/pip install --quiet $(TORCH)
 	printf '%s\n' '$(subst ','\'',$(TORCH))' > .venv/.torch
+	$(INSTALL) --editable '.[table,images]'
+	touch $@
+
+# All else.
+.venv/.ready: .venv/.trains
 	$(INSTALL) --editable '.[$(EXTRAS)]'
 	touch $@
 
-setup:  ## Build .venv with the tested versions and the extras
+setup:  ## Install everything into .venv: the extras, and the tools for tests
 	$(MAKE) --always-make .venv/.ready
 
-train: .venv/.ready  ## Train; ARGS="optimizer=ntasgd" passes overrides
+train: .venv/.trains  ## Train, after installing only what that needs; ARGS="optimizer=ntasgd" passes overrides
 	$(BIN)/python src/train.py $(ARGS)
 
 test: .venv/.ready  ## Run the tests
@@ -51,7 +57,7 @@ bench: .venv/.ready  ## Run the benchmarks; ARGS names some, DATA=FOLDER spares 
 	$(INSTALL) --editable '.[bench]'
 	STEADYTRAIN_DATA="$(DATA)" PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
-tensorboard: .venv/.ready  ## Serve outputs/, or LOGDIR=FOLDER
+tensorboard: .venv/.trains  ## Serve outputs/, or LOGDIR=FOLDER
 	$(BIN)/tensorboard --logdir "$(or $(LOGDIR),outputs)" $(ARGS)
 
 rename: .venv/.ready  ## Rename the project: make rename NAME=myproject
@@ -60,4 +66,4 @@ rename: .venv/.ready  ## Rename the project: make rename NAME=myproject
 	$(INSTALL) --no-deps --editable .
 	$(BIN)/ruff check --quiet --fix .
 	$(BIN)/ruff format --quiet .
-	touch .venv/.ready
+	touch .venv/.trains .venv/.ready

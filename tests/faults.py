@@ -14,7 +14,6 @@ from pathlib import Path
 
 import psutil
 
-from steadytrain.hardware import torch_private
 from steadytrain.runs import storage
 
 

@@ -84,7 +84,8 @@ def make_environment(folder):
             )
         Path(folder, ".venv/bin", tool).write_bytes(content)
         Path(folder, ".venv/bin", tool).chmod(0o755)
-    Path(folder, ".venv", ".ready").touch()
+    for stamp in (".trains", ".ready"):
+        Path(folder, ".venv", stamp).touch()
 
 
 @pytest.mark.slow

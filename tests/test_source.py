@@ -5,6 +5,7 @@ import re
 
 import steadytrain
 from helpers import ROOT
+from steadytrain.errors import OPTIONAL_FOLDERS
 
 PACKAGE = ROOT / "src" / steadytrain.__name__
 
@@ -23,4 +24,32 @@ def test_the_map_names_every_folder_and_engine_file_and_no_others():
     assert [name for name in named if not ((ROOT / name).exists() or any(PACKAGE.rglob(name)))] == []
     assert [
         folder for folder in folders - {"contracts/"} if not any(ROOT.glob(f"tests/{folder}test_*.py"))
+    ] == []
+
+
+def modules():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        yield path.relative_to(PACKAGE).as_posix(), ast.parse(path.read_text())
+
+
+def test_the_core_imports_no_optional_folder():
+    optional = tuple(f"{steadytrain.__name__}.{folder.replace('/', '.')}." for folder in OPTIONAL_FOLDERS)
+    assert [
+        (name, node.module)
+        for name, tree in modules()
+        if not name.startswith(tuple(f"{folder}/" for folder in OPTIONAL_FOLDERS))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom)
+        and any(f"{node.module}.{alias.name}.".startswith(optional) for alias in node.names)
+    ] == []
+
+
+def test_nothing_assigns_to_a_trainer():
+    assert [
+        (name, ast.unparse(node))
+        for name, tree in modules()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+        and not isinstance(node.ctx, ast.Load)
+        and re.search(r"(^|[._])trainer\.", ast.unparse(node))
     ] == []

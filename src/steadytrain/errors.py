@@ -50,7 +50,7 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"{needed_for} needs the package '{module}'. In the project's folder, run: pip install '.[{extra}]'\n"
+            f"{needed_for} needs the package '{module}'. In a fork, run: make setup\n"
             f"For an installed package: pip install '{__package__}[{extra}]'"
         ) from error
 

@@ -119,6 +119,7 @@ def loss(logits, labels):
 WATCHERS = {
     "early_stop": "+policy=early_stop policy.early_stop.patience=1",
     "plateau": "scheduler=plateau scheduler.patience=0",
+    "policy": "+policy=plateau policy.plateau.patience=0",
     "torch": "scheduler=torch scheduler.build._target_=torch.optim.lr_scheduler.ReduceLROnPlateau "
     "+scheduler.build.patience=0",
 }

@@ -138,6 +138,12 @@ def test_a_choice_that_the_experiments_class_would_overrule_is_refused(choice):
     assert f"would take the place of {choice.split()[0]}" in error
 
 
+def test_that_holds_however_hydras_flag_is_spelt():
+    experiment, _, folder = an_experiment_that_names_classes()
+    for flag in (f"--config-dir={folder}",), ("-cd", folder):
+        assert "would take the place of" in refused("train", "optimizer=sgd", experiment, *flag)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "keeps_the_rate"), [("RMSprop", True), ("SGD", False)])
 def test_the_class_that_the_command_names_settles_it(name, keeps_the_rate):

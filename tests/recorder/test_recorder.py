@@ -104,7 +104,7 @@ def test_an_incident_holds_twenty_states_and_its_evidence():
 
 
 def test_a_state_over_the_size_cap_is_never_copied_and_the_replay_starts_earlier(monkeypatch):
-    monkeypatch.delattr("steadytrain.recorder.ring.snapshot")
+    monkeypatch.delattr("steadytrain.recorder.ring.host_copy")
     saving = ("checkpoint.every_steps=20", "trainer.max_epochs=1", "checkpoint.keep_last=3")
     said = train(*POISONED, *saving, "policy.spike.max_megabytes=0.001", "run_dir=run").err
     assert said.count("over policy.spike.max_megabytes=0.001. The recorder keeps none") == 1

@@ -13,7 +13,7 @@ from steadytrain.contracts import State
 from steadytrain.engine import Trainer
 from steadytrain.launch.sources import imported_sources
 from steadytrain.loggers.metrics import differing
-from steadytrain.state.copying import snapshot
+from steadytrain.state.copying import host_copy
 from steadytrain.state.digests import digest
 from steadytrain.tensors import differing_tensors
 
@@ -55,7 +55,7 @@ def _go_on(trainer: Trainer) -> _Course:
         lambda axis, at, epoch, values: lines.setdefault(at, {}).update(apart(values)[0])
     )
     trainer.run_through_pauses(_STEPS)
-    return _Course(step, attributes, lines, snapshot(trainer.model.state_dict()))
+    return _Course(step, attributes, lines, host_copy(trainer.model.state_dict()))
 
 
 def _compare(straight: _Course, resumed: _Course) -> Result:

@@ -115,9 +115,19 @@ class Arguments:
         """Whether the command has `-m` or `--multirun`."""
         return bool({"-m", "--multirun"} & set(self.flags))
 
-    def flag(self, name: str) -> str | None:
-        """Returns the word that follows a flag such as `--config-name`, or None."""
-        return dict(pairwise(self.flags)).get(name)
+    @property
+    def config_name(self) -> str:
+        """The file of conf/ that Hydra starts from."""
+        return self._flag("--config-name", "-cn") or "train"
+
+    @property
+    def config_dir(self) -> str | None:
+        """The further folder of configs that the command names, if any."""
+        return self._flag("--config-dir", "-cd")
+
+    def _flag(self, *spellings: str) -> str | None:
+        words = [part for word in self.flags for part in word.split("=", word.startswith("-"))]
+        return next((value for name, value in reversed(list(pairwise(words))) if name in spellings), None)
 
     def _quote(self, override: str) -> str:
         """Quotes a value where needed. Hydra refuses bare accents and brackets, and paths are full of them."""
@@ -154,14 +164,14 @@ class Arguments:
 
     def check_files(self, conf: Path) -> None:
         """Checks the config files that the command names against the size limits, and checks their headers."""
-        names, placed_by_header = [self.flag("--config-name") or "train"], []
+        names, placed_by_header = [self.config_name], []
         for override in self.overrides:
             group, choices = key_of(override).partition("@")[0], override.partition("=")[2]
             chosen = [f"{group}/{choice}" for choice in re.findall(r"[\w./-]+", choices)[:100]]
             names += chosen
             if "@" not in key_of(override):
                 placed_by_header += chosen
-        for folder in filter(None, (str(conf), self.flag("--config-dir"), self.flag("-cd"))):
+        for folder in filter(None, (str(conf), self.config_dir)):
             check_headers(Path(folder), placed_by_header)
             for name in names:
                 with suppress(OSError, ValueError, yaml.YAMLError):  # Hydra reports these

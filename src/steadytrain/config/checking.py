@@ -1,6 +1,7 @@
 """Checks a config against the signatures and annotations of what it builds."""
 
 import inspect
+import logging
 import sys
 import types
 import typing
@@ -84,6 +85,8 @@ def _check_entries(config: Config) -> None:
 def locate(key: str, path: Any) -> Any:
     """Imports what the setting `key` names by its dotted path."""
     refuse_if_deleted(str(path), f"{key}={path}")
+    hydras_log = logging.getLogger("hydra.utils")
+    was_disabled, hydras_log.disabled = hydras_log.disabled, True  # It would report each error a second time.
     try:
         return get_object(path)
     except (ImportError, ValueError, AttributeError) as error:
@@ -94,6 +97,8 @@ def locate(key: str, path: Any) -> Any:
         raise UsageError(
             f"{key}: cannot import '{path}'. Is it spelt right, and in src/ or the working folder?"
         ) from error
+    finally:
+        hydras_log.disabled = was_disabled
 
 
 def _check_fit(config: Config) -> None:

@@ -75,12 +75,16 @@ def entries(config: Mapping[str, Any], key: str) -> dict[str, Any]:
     return {name: node for name, node in (config.get(key) or {}).items() if node is not None}
 
 
+def _names_a_class(node: Any) -> bool:
+    return isinstance(node, Mapping) and "_target_" in node
+
+
 def built_nodes(config: Config) -> dict[str, tuple[Component, Any]]:
     """Returns each node that needs a `_target_`, with its `Component`, by a dotted key such as `policy.ema`."""
     nodes = {
         key: (component, config.get(key))
         for key, component in COMPONENTS.items()
-        if component.classes and not component.is_map and (key in config or component.is_required)
+        if component.is_required or (not component.is_map and _names_a_class(config.get(key)))
     }
     for key in ("policy", "logger"):
         nodes |= {f"{key}.{name}": (COMPONENTS[key], node) for name, node in entries(config, key).items()}

@@ -144,9 +144,7 @@ def uphold_choices(overrides: Sequence[str], arguments: Arguments, conf: Path) -
         return []
 
     def nodes_with(*keys: str) -> dict[str, Any]:
-        cfg = _compose(
-            arguments.flag("--config-name") or "train", [chosen[key] for key in keys], arguments, conf
-        )
+        cfg = _compose(arguments.config_name, [chosen[key] for key in keys], arguments, conf)
         config: Any = OmegaConf.to_container(cfg)
         return {group: config.get(group) or {} for group in groups}
 
@@ -177,7 +175,7 @@ def _class_of(group: str, with_experiment: Any, alone: Any, chosen: dict[str, st
 
 def _compose_command(arguments: Arguments, conf: Path) -> DictConfig:
     try:
-        return _compose(arguments.flag("--config-name") or "train", arguments.overrides, arguments, conf)
+        return _compose(arguments.config_name, arguments.overrides, arguments, conf)
     except Exception as error:
         if is_config_error(error):
             raise UsageError(explain(error, arguments, conf)) from None
@@ -186,7 +184,7 @@ def _compose_command(arguments: Arguments, conf: Path) -> DictConfig:
 
 def _compose(name: str, overrides: list[str], arguments: Arguments, conf: Path) -> DictConfig:
     """Composes a config with a Hydra of its own, and then restores any Hydra that the caller has started."""
-    if extra := arguments.flag("--config-dir") or arguments.flag("-cd"):
+    if extra := arguments.config_dir:
         if not Path(extra).is_dir():
             raise UsageError(f"The config folder {extra} does not exist.")
         overrides = [*overrides, f"hydra.searchpath=['file://{Path(extra).absolute()}']"]

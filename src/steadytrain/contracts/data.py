@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from steadytrain.contracts.common import State
 
@@ -35,6 +35,20 @@ class Baseline(NamedTuple):
 
     name: str  # such as "the commonest class"
     scores: dict[str, float]  # by the name of the task's metric, such as accuracy
+
+
+class Tokenizer(Protocol):
+    """What a language or translation task asks of the `tokenizer` among the data's facts."""
+
+    eos: int  # the id that ends every line
+
+    def __len__(self) -> int: ...
+
+    def encode(self, text: str) -> tuple[list[int], int]:
+        """Returns a text's ids, and how many of its tokens the vocabulary lacks."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text that the ids stand for."""
 
 
 class BatchStream(ABC):

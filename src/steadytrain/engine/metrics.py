@@ -14,7 +14,7 @@ from steadytrain.contracts import Media, Output
 from steadytrain.contracts.settings import import_function
 from steadytrain.errors import UsageError, suggest
 from steadytrain.hardware.parallel import Parallel
-from steadytrain.state.copying import snapshot
+from steadytrain.state.copying import host_copy
 from steadytrain.state.digests import digest
 from steadytrain.state.snapshot import preserved
 from steadytrain.tensors import to_device
@@ -64,7 +64,7 @@ class WholeMetrics:
         held = {name: metric for name, metric in objects if not _is_torchmetrics(metric)}
 
         def note(name: str, *arguments: Any, **keywords: Any) -> None:
-            updates.append((name, snapshot(arguments), snapshot(keywords)))
+            updates.append((name, host_copy(arguments), host_copy(keywords)))
 
         for name, metric in held.items():
             vars(metric)["update"] = partial(note, name)

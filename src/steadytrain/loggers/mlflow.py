@@ -12,10 +12,10 @@ from steadytrain.boundary.media import apart, to_pillow
 from steadytrain.contracts import Histogram, Image, LoggedRun, Logger, Media, Scalars, Values
 from steadytrain.errors import import_extra
 from steadytrain.files.locks import Lock
+from steadytrain.loggers.metrics import MEASURED
 
 _SECONDS_BETWEEN_BATCHES = 5.0
 _STATUSES = {"completed": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "paused": "SCHEDULED"}
-_VARYING = ("time/", "speed/", "memory/")
 
 
 @dataclass(kw_only=True)
@@ -93,7 +93,7 @@ class MLflow(Logger):
             held = self._held.get(place := (_key(tag), step))
             # A store may give back an infinity as the largest float, and NaN does not equal itself.
             is_same = held is not None and (held == value or not (math.isfinite(value) or abs(held) < 1e308))
-            if not (is_same or (held is not None and tag.startswith(_VARYING))):
+            if not (is_same or (held is not None and tag.startswith(MEASURED))):
                 self._held[place] = value
                 self._waiting.append(
                     self._mlflow.entities.Metric(place[0], value, time.time_ns() // 10**6, step)

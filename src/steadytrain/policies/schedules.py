@@ -152,6 +152,10 @@ class Plateau(ValuePolicy, Ranks):
         if self._improvement.stalls(self.metric, self.mode, event.metrics, self.patience):
             self._cuts[self.by].append((getattr(event, self.by) + 1, self.multiplier))
 
+    def forget_scores(self) -> None:
+        """Forgets the best score, when later ones are not comparable with it."""
+        self._improvement.forget()
+
     def state_dict(self) -> State:
         by_step = {"step_cuts": list(self._cuts["step"])} if self._cuts["step"] else {}
         return {"cuts": list(self._cuts["epoch"]), "improvement": self._improvement.state_dict(), **by_step}

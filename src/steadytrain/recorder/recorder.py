@@ -17,7 +17,7 @@ from steadytrain.recorder.incidents import Incidents, StepLine
 from steadytrain.recorder.ring import Ring
 from steadytrain.recorder.verdicts import ACCEPT, Rollbacks, Verdict
 from steadytrain.runs.folder import RunFolder
-from steadytrain.state.copying import snapshot
+from steadytrain.state.copying import host_copy
 from steadytrain.tensors import tensors_in
 
 log = logging.getLogger(__name__)
@@ -183,7 +183,7 @@ class Recorder:
             [int(sample) for batch in real for sample in batch.samples],
             sample_losses(evidence.batches, evidence.result),
             [line for batch in real for line in self._describe(batch)],
-            [snapshot(batch.data) for batch in real if tensors_in(batch.data)],
+            [host_copy(batch.data) for batch in real if tensors_in(batch.data)],
         )
         return [
             [item for part in parts for item in part]
@@ -212,7 +212,7 @@ class Recorder:
 
     def add_to_checkpoint(self, state: State, step: int) -> list[int]:
         """Adds what a rollback after a resume needs. Returns the steps to which one could still go."""
-        state["shared"]["ledger"] = snapshot(vars(self.rollbacks))
+        state["shared"]["ledger"] = host_copy(vars(self.rollbacks))
         if (anchor := self.ring.anchor(step)) is None:
             return []
         for part in ("shared", "rank"):

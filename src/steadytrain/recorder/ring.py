@@ -4,7 +4,7 @@ import logging
 
 from steadytrain.contracts import Recording, State
 from steadytrain.hardware.processes import Processes
-from steadytrain.state.copying import bytes_to_copy, snapshot
+from steadytrain.state.copying import bytes_to_copy, host_copy
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Ring:
                 _KEPT_ANYWAY if is_needed else _NONE_KEPT,
             )
         if self.budget or is_needed:
-            return snapshot(state)
+            return host_copy(state)
         self.states.clear()  # these fitted only because the optimizer had no state yet
         return None
 

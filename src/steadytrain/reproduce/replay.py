@@ -24,7 +24,7 @@ from steadytrain.recorder.incidents import read_incident
 from steadytrain.recorder.verdicts import Verdict
 from steadytrain.runs.folder import RunFolder, step_folders
 from steadytrain.runs.storage import read_state
-from steadytrain.state.copying import snapshot
+from steadytrain.state.copying import host_copy
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def _replay(trainer: Trainer, incident: Path) -> str:
     preflight(trainer)
     start_policies(trainer)
     _run_until(trainer, max(start, step - 2))
-    before = snapshot(trainer.checkpointer.live_state())
+    before = host_copy(trainer.checkpointer.live_state())
 
     # Once untouched, for the loss; then again with hooks, which compiled code would not see.
     _run_until(trainer, step - 1)

@@ -89,6 +89,6 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     return local.untyped_storage(), local.storage_offset(), *_form(tensor)
 
 
-def snapshot(state: Any) -> Any:
+def host_copy(state: Any) -> Any:
     """Returns a copy of a state with its tensors in fresh host memory."""
     return Copier().copy(state)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from steadytrain.boundary.outputs import is_from_transformers, logits_of
 from steadytrain.contracts import Output, State, Task
-from steadytrain.data.text.tokenizers import Tokenizer
+from steadytrain.contracts.data import Tokenizer
 from steadytrain.errors import UsageError
 from steadytrain.kernels import TokenLosses, head_loss
 from steadytrain.models import LanguageModel

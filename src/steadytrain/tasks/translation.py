@@ -11,8 +11,8 @@ from torch import Tensor
 
 from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.contracts import Output, Scalars, Task
+from steadytrain.contracts.data import Tokenizer
 from steadytrain.contracts.settings import Count, Fraction, Mode, NonNegative, Positive
-from steadytrain.data.text.tokenizers import Tokenizer
 from steadytrain.errors import UsageError, import_extra
 from steadytrain.kernels import TokenLosses, head_loss
 from steadytrain.tasks.decoding import beam_search, generated

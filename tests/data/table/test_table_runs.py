@@ -144,7 +144,7 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.delattr(steadytrain.data, "table", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "pip install '.[table]'" in refused("train", *FLOWERS)
+    assert f"pip install '{steadytrain.__name__}[table]'" in refused("train", *FLOWERS)
 
 
 @pytest.mark.slow
