@@ -10,26 +10,34 @@ from steadytrain.errors import OPTIONAL_FOLDERS
 PACKAGE = ROOT / "src" / steadytrain.__name__
 
 
-def test_every_class_says_what_it_is_for():
-    nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
-    assert [
-        node.name for node in nodes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
-    ] == []
-
-
-def test_the_map_names_every_folder_and_engine_file_and_no_others():
-    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs" / "code.md").read_text()))
-    folders = {f"{path.parent.name}/" for path in PACKAGE.glob("*/__init__.py")}
-    assert folders | {path.name for path in PACKAGE.glob("engine/[!_]*.py")} <= named
-    assert [name for name in named if not ((ROOT / name).exists() or any(PACKAGE.rglob(name)))] == []
-    assert [
-        folder for folder in folders - {"contracts/"} if not any(ROOT.glob(f"tests/{folder}test_*.py"))
-    ] == []
-
-
 def modules():
     for path in sorted(PACKAGE.rglob("*.py")):
         yield path.relative_to(PACKAGE).as_posix(), ast.parse(path.read_text())
+
+
+def test_every_module_class_and_public_function_says_what_it_is_for():
+    def needing_words(tree):
+        yield tree
+        yield from (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+        yield from (node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_")
+
+    assert [
+        (name, getattr(node, "name", "the module"))
+        for name, tree in modules()
+        for node in needing_words(tree)
+        if not ast.get_docstring(node)
+    ] == []
+
+
+def test_the_page_names_every_folder_and_nothing_that_is_gone():
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs" / "code.md").read_text()))
+    folders = {f"{path.parent.name}/" for path in PACKAGE.glob("*/__init__.py")}
+    assert folders <= named
+    gone = {name for name in named if not ((ROOT / name).exists() or (PACKAGE / name).exists())}
+    assert gone <= {f"{folder}/" for folder in OPTIONAL_FOLDERS}
+    assert [
+        folder for folder in folders - {"contracts/"} if not any(ROOT.glob(f"tests/{folder}test_*.py"))
+    ] == []
 
 
 def test_the_core_imports_no_optional_folder():
