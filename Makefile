@@ -6,8 +6,9 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint .constraints.txt
 EXTRAS := text,export,table,images,hf,wandb,mlflow,sweeps,dev
+NEEDS := processes or many_runs or learning or extras or network or corpora or browser
 
-.PHONY: help setup train test test-slow test-long test-gpu lint bench tensorboard rename
+.PHONY: help setup train test test-rest test-gpu lint bench tensorboard rename
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
@@ -35,14 +36,11 @@ setup:  ## Install everything into .venv: the extras, and the tools for tests
 train: .venv/.trains  ## Train, after installing only what that needs; ARGS="optimizer=ntasgd" passes overrides
 	$(BIN)/python src/train.py $(ARGS)
 
-test: .venv/.ready  ## Run the tests
-	$(BIN)/pytest -n 2 -m 'not slow and not gpu' $(ARGS)
+test: .venv/.ready  ## Run the tests that need nothing special
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not ($(NEEDS) or gpu)' $(ARGS)
 
-test-slow: .venv/.ready  ## Run the slow tests; DATA=FOLDER adds those on real corpora
-	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 --dist worksteal -m 'slow and not long' $(ARGS)
-
-test-long: .venv/.ready  ## Run the slow tests that CI has no time for, as before a release; DATA as above
-	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 -m long $(ARGS)
+test-rest: .venv/.ready  ## Run the others, which docs/code.md describes; DATA=FOLDER adds those on real corpora
+	STEADYTRAIN_DATA="$(DATA)" $(BIN)/pytest -n 2 --dist worksteal -m '$(NEEDS)' $(ARGS)
 
 test-gpu: .venv/.ready  ## Check a GPU, and print a table for a bug report; DEVICE=mps or cpu checks those
 	$(BIN)/pytest -m gpu --device $(DEVICE) --tb=short $(ARGS)

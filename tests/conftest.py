@@ -31,5 +31,5 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 def corpora():
     """A folder with ptb/, tinyshakespeare/, multi30k/, cola/ and penguins/."""
     if not os.environ.get("STEADYTRAIN_DATA"):
-        pytest.skip("needs the real corpora: make test-slow DATA=FOLDER")
+        pytest.skip("needs the real corpora: make test-rest DATA=FOLDER")
     return Path(os.environ["STEADYTRAIN_DATA"])

@@ -14,6 +14,8 @@ from helpers import COMMON, doc_blocks, file_named_in, record, seeded
 from losses import Drifting
 from toys import Points
 
+pytestmark = pytest.mark.extras
+
 STILL = ("optimizer=sgd", "optimizer.lr=1e-30", "trainer.max_steps=1", *COMMON)
 
 
@@ -22,7 +24,7 @@ def write_files(page):
         file_named_in(block).write_text(block)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.filterwarnings("ignore")
 def test_all_three_forms_give_the_same_weights(monkeypatch):
     write_files("porting.md")
@@ -62,7 +64,7 @@ def test_init_from_takes_the_weights_beside_any_settings_and_runs_none_of_them()
     assert run.model.weight.equal(weights["net.weight"]) and not Path("ran").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_hugging_face_dataset_needs_no_format():
     import datasets
 

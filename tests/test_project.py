@@ -88,8 +88,9 @@ def make_environment(folder):
         Path(folder, ".venv", stamp).touch()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.network
+@pytest.mark.processes
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_package_trains_resumes_and_evaluates(source):
     checkout = clone()
     make_environment(".")
@@ -115,7 +116,8 @@ def test_the_installed_package_trains_resumes_and_evaluates(source):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.network
+@pytest.mark.processes
 def test_the_readmes_own_data_lines_work_from_a_wheel():
     checkout = clone()
     make_environment(".")
@@ -139,7 +141,7 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
     shutil.rmtree("outputs")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "page", ["trust.md", "resuming.md", "data.md", "sweeps.md", "images.md", "tables.md evaluation.md"]
 )
@@ -166,7 +168,8 @@ def renamed_fork_after_the_guide():
     return fork
 
 
-@pytest.mark.slow
+@pytest.mark.network
+@pytest.mark.processes
 def test_a_renamed_fork_follows_the_guide():
     fork = renamed_fork_after_the_guide()
     assert shell("git diff --name-only", fork) == ""
@@ -174,8 +177,8 @@ def test_a_renamed_fork_follows_the_guide():
         assert record(fork / "outputs" / run)["reason"] == "good enough"
 
 
-@pytest.mark.slow
-@pytest.mark.long
+@pytest.mark.network
+@pytest.mark.processes
 def test_such_a_fork_passes_lint_and_tests():
     fork = renamed_fork_after_the_guide()
     shell(
@@ -197,7 +200,7 @@ def wheel_of_torch(build):
     return f"TORCH=\"'torch>=2.13' --isolated --no-index --find-links {build}\""
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_make_setup_swaps_the_build_of_torch_and_keeps_the_choice():
     for name in "Makefile", "pyproject.toml", ".constraints.txt":
         shutil.copy(ROOT / name, name)

@@ -10,7 +10,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make setup
-      - run: make lint
-      - run: make test
-      - run: make test-slow
+      - run: .ci/run

@@ -25,7 +25,7 @@ from kinds import KINDS, SparseEmbeddings
 from toys import Points
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_kind_equals_a_plain_loop_and_survives_a_kill(kind):
     optimizer_class = torch.optim.SparseAdam if kind is SparseEmbeddings else torch.optim.Adam
@@ -87,9 +87,7 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
-)
+@pytest.mark.parametrize("seed", range(12))
 def test_any_combination_equals_a_plain_loop_and_its_own_resume(seed, monkeypatch):
     draw = random.Random(seed)
     parts = {name: draw.random() < 0.5 for name in ("norm", "frozen", "buffer", "dropout")}

@@ -47,6 +47,7 @@ def evaluated(run):
     return json.loads(command("evaluate", run, "--checkpoint", "last").out)["val/loss"]
 
 
+@pytest.mark.many_runs
 def test_a_module_left_in_eval_stays_so_in_a_second_fit_too():
     model = seeded(ordinary.Assorted, dropout=True)
     for run in ("first", "second"):
@@ -66,6 +67,7 @@ def test_a_model_that_arrives_in_eval_mode_trains_with_dropout():
     assert_weights("run", descend(seeded(ordinary.Pretrained).train()))
 
 
+@pytest.mark.many_runs
 def test_an_overridden_train_is_called_in_the_run_and_in_the_tools(monkeypatch):
     run = (*SGD, "model._target_=ordinary.Merging")
     assert "Warning" not in train(*run, "run_dir=run").err
@@ -82,6 +84,7 @@ def test_an_adapter_that_was_saved_folded_in_is_not_folded_in_again():
     assert values("run", "val/loss")[-1] == evaluated("run")
 
 
+@pytest.mark.many_runs
 def test_a_schedule_free_optimizer_is_scored_at_its_average(monkeypatch):
     run = (
         *SGD,
@@ -100,8 +103,8 @@ def test_a_schedule_free_optimizer_is_scored_at_its_average(monkeypatch):
     stop_and_resume(monkeypatch, 8, *run, like="run")
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("averaging", ["+policy=ema", "optimizer=asgd"])
-@pytest.mark.slow
 def test_batch_norm_is_measured_anew_for_averaged_weights(averaging, monkeypatch):
     run = (
         *SGD,
@@ -123,8 +126,8 @@ def test_batch_norm_is_measured_anew_for_averaged_weights(averaging, monkeypatch
     stop_and_resume(monkeypatch, 8, *run, like="run")
 
 
+@pytest.mark.many_runs
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.slow
 def test_a_scripted_part_trains_and_resumes(monkeypatch):
     run = (*SGD, "model._target_=ordinary.Scripted")
     assert "Warning" not in train(*run, "run_dir=run").err
@@ -142,6 +145,7 @@ def test_a_last_batch_of_one_uses_the_running_statistics():
     assert_weights("run", model)
 
 
+@pytest.mark.many_runs
 def test_lazy_modules_equal_a_plain_loop_after_a_dry_run(monkeypatch):
     run = (*SGD, "model._target_=ordinary.Lazy")
     train(*run, "run_dir=run")
@@ -155,7 +159,7 @@ def test_lazy_modules_equal_a_plain_loop_after_a_dry_run(monkeypatch):
     assert values("live", "val/loss") == values("run", "val/loss")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_activation_checkpointing_and_lazy_modules_on_two_processes(reentrant):
     run = (
@@ -173,6 +177,7 @@ def test_activation_checkpointing_and_lazy_modules_on_two_processes(reentrant):
         assert values("two", tag) == pytest.approx(values("one", tag), rel=1e-5)
 
 
+@pytest.mark.many_runs
 def test_a_part_that_an_earlier_run_left_in_eval_mode_is_refused_until_its_owner_chooses():
     def batches_counted(model):
         before = int(backbone[1].num_batches_tracked)

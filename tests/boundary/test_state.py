@@ -102,6 +102,7 @@ RESTLESS = (
 )
 
 
+@pytest.mark.many_runs
 def test_the_start_up_check_leaves_no_trace_and_a_resume_restores_all(monkeypatch):
     train(*RESTLESS, "run_dir=run")
     data = Points(90, 0)
@@ -133,7 +134,6 @@ def test_a_resume_restores_modes_and_requires_grad(monkeypatch):
 @pytest.mark.parametrize(
     "run", [RESTLESS, (*OWN, "model._target_=ordinary.Assorted", *THAWING)], ids=["state", "flags"]
 )
-@pytest.mark.slow
 def test_a_rollback_restores_them_too(run):
     """From step 0 and from step 4, which the alarm leaves as it was, it must come to the same."""
     alarm = (

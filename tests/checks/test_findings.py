@@ -17,10 +17,6 @@ NAMES = {
 }
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 def planted(model="Plain", task=None, base=(*OWN, "optimizer.lr=0.03")):
     own_task = ["task=custom", f"task._target_=checks.planted.{task}"] if task else []
     return (*base, f"model._target_=checks.planted.{model}", *own_task)
@@ -52,6 +48,7 @@ def passed(*overrides):
     return {name for name, (verdict, _) in verdicts(*overrides).items() if verdict == "ok"}
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     ("name", "overrides", "place"),
     [
@@ -60,12 +57,12 @@ def passed(*overrides):
         ("batch-mixing", planted("SoftmaxOverBatch"), "in model.gate (Softmax)"),
         ("unused-parameters", planted("SkipsLayer"), "steps: extra.weight, extra.bias."),
         ("unused-parameters", planted("Detaches"), "steps: body.weight, body.bias."),
-        slow("unused-parameters", planted("PlainList"), "finds them: blocks[0].weight, blocks[0].bias."),
-        slow("cannot-overfit", planted(task="WrongSign"), "the fault is in the model or the task"),
+        ("unused-parameters", planted("PlainList"), "finds them: blocks[0].weight, blocks[0].bias."),
+        ("cannot-overfit", planted(task="WrongSign"), "the fault is in the model or the task"),
         ("cannot-overfit", (*planted(), "optimizer.lr=1e-9"), "Look at optimizer.lr (1e-09)"),
-        slow("cannot-overfit", planted("IgnoresInput"), "in the model or the task"),
+        ("cannot-overfit", planted("IgnoresInput"), "in the model or the task"),
         ("initial-loss", planted(task="CountsBatches"), "The loss of CountsBatches.step is"),
-        slow("batch-mixing", planted("WrongReshape", "PlainTask"), "on the way into model.head (Linear)"),
+        ("batch-mixing", planted("WrongReshape", "PlainTask"), "on the way into model.head (Linear)"),
         ("initial-loss", planted("LargeHead"), "3 classes is 1.1. The model's last layer"),
     ],
 )
@@ -75,13 +72,14 @@ def test_a_planted_bug_is_the_only_finding(name, overrides, place):
     assert place in found[name]
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     ("model", "task", "place"),
     [
         ("PadsBothSides", None, "in model.convolution (Conv1d)"),
-        slow("MasksOnlyInEval", None, "In training mode only"),
-        slow("Unmasked", None, "in model.attention (MultiheadAttention)"),
-        slow("Unmasked", "NextToken", "in model.attention (MultiheadAttention)"),
+        ("MasksOnlyInEval", None, "In training mode only"),
+        ("Unmasked", None, "in model.attention (MultiheadAttention)"),
+        ("Unmasked", "NextToken", "in model.attention (MultiheadAttention)"),
     ],
 )
 def test_future_leak(model, task, place):
@@ -90,7 +88,8 @@ def test_future_leak(model, task, place):
     assert place in found["future-leak"]
 
 
-@pytest.mark.parametrize("jitter", [slow(0.0), 0.1])
+@pytest.mark.many_runs
+@pytest.mark.parametrize("jitter", [0.0, 0.1])
 def test_overlap_of_datasets_shows_through_augmentation(jitter):
     others = [one for one in planted() if not one.startswith("+data.valid")]
     valid = f"+data.valid={{_target_:checks.planted.Borrows,jitter:{jitter}}}"
@@ -100,7 +99,7 @@ def test_overlap_of_datasets_shows_through_augmentation(jitter):
     assert "valid[36] is train[30]" in found["split-overlap"]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_overlap_that_an_augmentation_may_hide_is_not_called_absent():
     others = [one for one in planted() if not one.startswith("+data.valid")]
     told = verdicts(*others, "+data.valid._target_=checks.planted.Borrows", "+data.train.jitter=0.1")
@@ -108,7 +107,7 @@ def test_overlap_that_an_augmentation_may_hide_is_not_called_absent():
     assert verdict == "does not apply" and "with the augmentation off" in text
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_overlap_of_tables():
     rows = [f"{one:.4f},{'ab'[int(one > 0)]}\n" for one in np.random.default_rng(0).normal(size=50)]
     Path("table").mkdir()
@@ -121,7 +120,7 @@ def test_overlap_of_tables():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 def test_sentences_that_the_penn_treebank_repeats_are_reported_with_their_share(corpora):
     def long_lines(split):
         text = next((corpora / "ptb").glob(f"*{split}*")).read_text()
@@ -144,7 +143,7 @@ def images(folder, seeds):
     return ("data=image_folder", "data.path=images", "model=mlp", "optimizer.lr=0.003", *COMMON)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_overlap_of_images_names_the_files():
     images("images/train", range(12))
     text = findings(*images("images/valid", range(11, 15)))["split-overlap"]
@@ -152,13 +151,14 @@ def test_overlap_of_images_names_the_files():
     assert "valid[valid/b/11.png] is train[train/b/11.png]" in text
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_images_that_are_cut_from_train_do_not_overlap():
     verdict, text = verdicts(*images("images", range(20)))["split-overlap"]
     assert verdict == "ok"
     assert "the 4 in valid is among the 16 training" in text
 
 
+@pytest.mark.many_runs
 def test_a_healthy_model_passes_and_nothing_is_written():
     told = verdicts(*planted("Healthy"), "run_dir=run")
     assert told.pop("future-leak")[0] == "does not apply"
@@ -166,18 +166,19 @@ def test_a_healthy_model_passes_and_nothing_is_written():
     assert list(Path().iterdir()) == []
 
 
-@pytest.mark.parametrize("task", [None, slow("NextToken")])
+@pytest.mark.many_runs
+@pytest.mark.parametrize("task", [None, "NextToken"])
 def test_a_causal_model_passes(task):
     assert passed(*language("Causal", task)) == NAMES
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_model_that_changes_with_each_pass_is_not_said_to_leak():
     verdict, text = verdicts(*language("Restless"))["future-leak"]
     assert verdict == "ok" and "In training mode, the same batch and seed give another loss" in text
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_large_language_model_is_checked_on_small_batches(monkeypatch):
     monkeypatch.setattr(bench, "_MOST_WORK", 1000)
     result = command("check", *language("Causal", "CountsRows"), "data.batch_size=8")
@@ -185,6 +186,7 @@ def test_a_large_language_model_is_checked_on_small_batches(monkeypatch):
     assert max(CountsRows.seen) == 4
 
 
+@pytest.mark.many_runs
 def test_checks_that_do_not_apply_say_why():
     others = [one for one in planted(task="Squares") if not one.startswith("+data.valid")]
     told = verdicts(*others, "data.batch_size=1", "trainer.validate=false", "checkpoint.metric=train/loss")
@@ -194,6 +196,7 @@ def test_checks_that_do_not_apply_say_why():
     assert "not a cross-entropy" in told["initial-loss"][1]
 
 
+@pytest.mark.many_runs
 def test_config_dir():
     Path("mine/model").mkdir(parents=True)
     Path("mine/model/skips.yaml").write_text("_target_: checks.planted.SkipsLayer\n")
@@ -210,7 +213,7 @@ def test_what_is_not_one_new_run_is_refused(word, told):
     assert told in refused("check", word)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     "overrides", [("experiment=smoke",), ("data=spirals",), (*DATES, "optimizer=muon", "task.beam=2")]
 )

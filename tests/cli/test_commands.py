@@ -49,6 +49,7 @@ def moved(tmp_path_factory):
     return (folder / "run").rename(folder / "moved")
 
 
+@pytest.mark.many_runs
 def test_evaluate_reproduces_the_logged_numbers(moved):
     best, last, test, raw = (
         json.loads(command("evaluate", moved, *flags).out)
@@ -73,7 +74,7 @@ def test_export_writes_the_scored_weights(moved):
     torch.testing.assert_close(tied.state_dict(), weights, rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_generate_samples(moved):
     def generate(*flags):
         return command("generate", moved, "--prompt", "one two", *flags).out

@@ -48,7 +48,7 @@ def test_inputs_sources_and_the_files_of_runs_are_refused(run):
     assert fingerprint(".") == before
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_earlier_output_is_replaced_and_keeps_its_permissions(run):
     for *words, path in (
         (*PREDICT, "run/out.csv"),
@@ -65,7 +65,6 @@ def test_earlier_output_is_replaced_and_keeps_its_permissions(run):
     assert "not a report of ours" in refused("report", "run")
 
 
-@pytest.mark.slow
 def test_a_relative_source_is_known_from_another_folder(monkeypatch):
     Path("points").mkdir()
     for name in "70.txt", "features.pt":
@@ -77,7 +76,6 @@ def test_a_relative_source_is_known_from_another_folder(monkeypatch):
     assert Path("../points/features.pt").read_text() == "whole"
 
 
-@pytest.mark.slow
 def test_the_sources_are_known_in_a_project_that_has_moved():
     Path("project").mkdir()
     train(*write_table("project/rows.csv"), "trainer.max_epochs=1", "run_dir=project/outputs/run")
@@ -105,7 +103,7 @@ def test_in_a_folder_of_data_only_its_own_output_is_replaced():
         command("predict", "run", "bars", "--output", "bars/predictions.csv")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_predictions_do_not_become_data():
     train(*write_table("tables/rows.csv"), "data.path=tables", "trainer.max_epochs=1", "run_dir=run")
     write_table("new.csv", 5)
@@ -116,7 +114,7 @@ def test_predictions_do_not_become_data():
     train("resume=run", "trainer.max_epochs=2")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_links_and_pipes_are_written_through(run):
     expected = command(*PREDICT[:-1]).out.splitlines()
     Path("real").mkdir()
@@ -137,7 +135,7 @@ def test_links_and_pipes_are_written_through(run):
     assert Path("log.txt").read_text().splitlines() == ["earlier", *expected]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "words", [("w.pt",), ("w.safetensors",), ("folder", "--format", "hf")], ids=lambda one: one[0]
 )

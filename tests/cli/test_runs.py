@@ -21,6 +21,7 @@ def old_run(path):
     return Path(path)
 
 
+@pytest.mark.many_runs
 def test_runs_are_listed_newest_first_with_the_settings_that_differ():
     train(*POINTS, "optimizer.lr=0.1", "run_dir=outputs/b")
     train(*POINTS, "optimizer.lr=0.2", "until=3", "run_dir=outputs/deep/c")
@@ -107,6 +108,7 @@ def test_a_run_is_listed_once_however_many_links_lead_to_it():
     assert sorted(run["path"] for run in listed()) == ["outputs/linked", "outputs/run"]
 
 
+@pytest.mark.processes
 def test_torch_is_never_imported():
     old_run("outputs/run")
     words = [sys.executable, "-X", "importtime", "-m", "steadytrain", "runs"]
@@ -116,7 +118,7 @@ def test_torch_is_never_imported():
     assert not imported & {"torch", "numpy", "hydra"}
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_killed_run_is_told_from_a_live_one():
     process = Process("train", *POINTS, SIGNALLER, "run_dir=outputs/run", HOLD_AT=8)
     try:
@@ -129,7 +131,7 @@ def test_a_killed_run_is_told_from_a_live_one():
     assert [(run["status"], run["step"]) for run in listed()] == [("completed", 12)]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_sweeps_jobs_and_a_branch_are_listed():
     train("-m", *POINTS, "optimizer.lr=0.1,0.2", "run_dir=outputs/sweep")
     jobs = listed()

@@ -24,7 +24,8 @@ from pretrained import tiny
 from steadytrain.errors import UsageError
 from toys import draw_bars
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extras
+
 
 SPELLINGS = (
     "%Y-%m-%d",
@@ -81,6 +82,7 @@ def write_mixed(path, seed, separator):
         csv.writer(file, delimiter=separator).writerows([rows[0], *(row.values() for row in rows)])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("separator", "prefix", "overrides"),
     [
@@ -129,6 +131,7 @@ def test_a_stored_runs_pt2_file_takes_numbers_and_indices():
         assert not any(str(ROOT).encode() in archive.read(name) for name in archive.namelist())
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", ["stretch", "crop", "pretrained"])
 def test_an_image_of_any_size_gives_predicts_numbers(kind):
     draw_bars("bars")
@@ -185,6 +188,7 @@ def test_a_module_of_ones_own_is_exported_with_its_inputs_names():
     torch.testing.assert_close(torch.export.load("model.pt2").module()(*inputs.values()), expected)
 
 
+@pytest.mark.many_runs
 def test_an_export_that_differs_from_the_run_is_not_written():
     with pytest.raises(UsageError, match="differ from the run's"):
         fitted(Pair(noise=1.0)).export("model.pt2")

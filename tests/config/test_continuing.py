@@ -31,7 +31,7 @@ def test_a_config_that_holds_nan_resumes(monkeypatch):
     assert record("stopped")["resumes"][0]["changes"] == {}
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_data_that_has_only_moved_resumes_by_either_command(monkeypatch):
     run = (*POINTS, "data.train._target_=ordinary.OnDisk", SIGNALLER)
     for folder, text in (("first", "whole"), ("other", "another")):
@@ -50,6 +50,7 @@ def test_data_that_has_only_moved_resumes_by_either_command(monkeypatch):
     assert record("run")["resumes"][1]["moved"] == {"data.train.root": {"from": "copy", "to": "moved"}}
 
 
+@pytest.mark.many_runs
 def test_an_edit_by_hand_is_treated_and_recorded_as_overrides_are():
     run = (*POINTS, "checkpoint.keep_last=9")
     train(*run, "run_dir=run")

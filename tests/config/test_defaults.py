@@ -125,7 +125,7 @@ WATCHERS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("watcher", WATCHERS)
 def test_a_withdrawn_best_is_forgotten(watcher):
 

@@ -64,6 +64,7 @@ def test_an_unknown_direction_needs_a_mode(key):
     )
 
 
+@pytest.mark.many_runs
 def test_a_run_keeps_the_mode_that_it_recorded_until_its_metric_changes():
     accuracy = (
         *POINTS,
@@ -80,7 +81,6 @@ def test_a_run_keeps_the_mode_that_it_recorded_until_its_metric_changes():
     assert record("run")["best"]["value"] == max(values("run", "train/accuracy"))
 
 
-@pytest.mark.slow
 def test_the_leaderboard_ranks_by_a_custom_metrics_mode():
     recall = "+metrics.recall={function:toys.recall,batch:{truth:target},output:{guess:prediction},kwargs:{label:1},mode:max}"
     train("-m", *POINTS, recall, "checkpoint.metric=val/recall", "optimizer.lr=1e-6,0.3", "run_dir=sweep")
@@ -107,7 +107,6 @@ def test_defaults_do_not_follow_a_bare_name():
     assert own["parallel"]["find_unused_parameters"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "rate"),
     [
@@ -144,7 +143,6 @@ def test_that_holds_however_hydras_flag_is_spelt():
         assert "would take the place of" in refused("train", "optimizer=sgd", experiment, *flag)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "keeps_the_rate"), [("RMSprop", True), ("SGD", False)])
 def test_the_class_that_the_command_names_settles_it(name, keeps_the_rate):
     words = ("optimizer=sgd", f"optimizer._target_=torch.optim.{name}", *an_experiment_that_names_classes())
@@ -153,7 +151,6 @@ def test_the_class_that_the_command_names_settles_it(name, keeps_the_rate):
     assert (optimizer["lr"] == 0.05) == keeps_the_rate
 
 
-@pytest.mark.slow
 def test_a_users_recipe_keeps_its_rate_too_in_a_sweep_and_in_fit():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/tuned.yaml").write_text("# @package _global_\noptimizer: {lr: 0.05}\n")
@@ -211,7 +208,6 @@ def test_torchs_schedulers_give_torchs_values(name, settings, plain, monkeypatch
     stop_and_resume(monkeypatch, 5, *run, like="run")
 
 
-@pytest.mark.slow
 def test_torchs_plateau_takes_the_metrics_direction():
     plateau = (
         f"scheduler.build._target_={TORCH}.ReduceLROnPlateau",

@@ -22,6 +22,7 @@ def experiment(text, encoding="utf-8"):
     return "experiment=mine", "--config-dir", "mine"
 
 
+@pytest.mark.many_runs
 def test_hydra_run_dir_is_the_runs_folder():
     train(*POINTS, "hydra.run.dir=logs/é (1)", "until=3")
     train(*POINTS, "hydra.run.dir=logs/é (1)")
@@ -32,7 +33,6 @@ def test_hydra_run_dir_is_the_runs_folder():
     assert sorted(os.listdir()) == ["here", "logs"]
 
 
-@pytest.mark.slow
 def test_a_config_file_may_set_it_and_run_dir_then_wins():
     mine = experiment("# @package _global_\nhydra: {run: {dir: 'logs/seed${seed}'}, job: {chdir: true}}")
     refused("train", *POINTS, "optimizer.lr=-1", *mine)
@@ -42,12 +42,13 @@ def test_a_config_file_may_set_it_and_run_dir_then_wins():
     assert record("logs/seed1")["status"] == record("chosen")["status"] == "completed"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "how",
     [
         "hydra.sweep.subdir=.",
-        pytest.param("launcher=joblib", marks=pytest.mark.slow),
-        pytest.param("search=halving", marks=pytest.mark.slow),
+        "launcher=joblib",
+        "search=halving",
     ],
 )
 def test_with_chdir_each_job_of_a_sweep_trains_in_its_own_folder(how):
@@ -63,7 +64,7 @@ def test_with_chdir_each_job_of_a_sweep_trains_in_its_own_folder(how):
     assert not Path("sweep/sweep").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_resume_keeps_chdir_until_it_is_turned_off():
     notes = Path("run/notes.txt")
     steadytrain.fit(*POINTS, *NOTING, "trainer.max_epochs=1", "run_dir=run")
@@ -88,6 +89,7 @@ def test_a_sweep_says_that_it_names_its_jobs_itself():
     assert len(jobs("sweep")) == 1
 
 
+@pytest.mark.processes
 def test_an_import_is_enough_for_hydra_compose():
     code = f"""
 import sys, hydra, omegaconf, steadytrain

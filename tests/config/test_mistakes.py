@@ -80,7 +80,7 @@ def test_policies_are_added_and_dropped():
     assert record("bare")["status"] == "completed"
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 @pytest.mark.parametrize("experiment", sorted(path.stem for path in (ROOT / "conf" / "experiment").iterdir()))
 def test_each_experiment_starts(experiment, corpora):
     text = (ROOT / "conf" / "experiment" / f"{experiment}.yaml").read_text()

@@ -20,7 +20,7 @@ from swept import jobs, start
 SECRET = "hunter2-s3cr3t"
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_secret_reaches_no_file_and_a_resume_reads_it_again(monkeypatch):
     run = (
         *POINTS,
@@ -124,9 +124,7 @@ def holding(secret):
     ]
 
 
-@pytest.mark.parametrize(
-    "way", [pytest.param(way, marks=[pytest.mark.slow] * (way != "typed")) for way in WAYS]
-)
+@pytest.mark.parametrize("way", WAYS)
 def test_the_dataset_gets_it_and_no_file_does(way, surroundings):
     said = train(*REMOTE, *WAYS[way], "until=6", "run_dir=run").err
     assert "Remote got its secret" in said
@@ -136,7 +134,7 @@ def test_the_dataset_gets_it_and_no_file_does(way, surroundings):
     assert holding(SECRET) == []
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("launcher", ["logger=mlflow", "launcher=joblib", "launcher=submitit_local"])
 @pytest.mark.parametrize("way", ["typed", "in a config file", "in an address from the environment"])
 def test_nor_does_a_sweep_or_a_tracker(way, launcher, surroundings):
@@ -150,7 +148,7 @@ def test_nor_does_a_sweep_or_a_tracker(way, launcher, surroundings):
     assert holding(SECRET) == []
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_resume_takes_it_from_the_variable_that_it_names_or_typed_again():
     variable = "SECRET_DATA_TRAIN_API_KEY"
     assert variable in train(*REMOTE, *WAYS["typed"], "until=3", "run_dir=run").err
@@ -164,7 +162,6 @@ def test_a_resume_takes_it_from_the_variable_that_it_names_or_typed_again():
     assert holding(SECRET) == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("again", [["resume=run"], ["branch=run@3", "run_dir=branch"]])
 def test_a_setting_that_was_a_secret_is_one_again_whatever_its_name(again):
     train(*REMOTE, f"+data.train.login=${{oc.env:UNSET_TOKEN,{SECRET}}}", "until=3", "run_dir=run")
@@ -174,7 +171,6 @@ def test_a_setting_that_was_a_secret_is_one_again_whatever_its_name(again):
     assert holding(SECRET) == []
 
 
-@pytest.mark.slow
 def test_swept_secrets_stay_apart():
     train("-m", *REMOTE, f"+data.train.api_key={SECRET},another-key-1", "run_dir=sweep")
     assert sorted("got its secret" in (job / "train.log").read_text() for job in jobs("sweep")) == [
@@ -184,7 +180,6 @@ def test_swept_secrets_stay_apart():
     assert holding(SECRET) == holding("another-key-1") == []
 
 
-@pytest.mark.slow
 def test_fit_stores_none_from_an_override_or_an_object():
     policies = {"tells": Indiscreet(token="yet-another-4711")}
     run = steadytrain.fit(*REMOTE, *WAYS["typed"], "run_dir=run", policies=policies)

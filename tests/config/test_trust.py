@@ -13,7 +13,7 @@ from steadytrain.files import limits
 from steadytrain.runs import checksums
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_ones_own_run_needs_no_trust_and_a_copy_of_all_of_it_does(monkeypatch):
     train(*POINTS, "task.loss=toys.two_part_loss", "run_dir=run")
     shutil.move("run", "moved")
@@ -60,7 +60,6 @@ def test_links_in_a_strangers_folder_are_not_followed(name, strangers):
     command("export", "run", "w.pt", "--trust")
 
 
-@pytest.mark.slow
 def test_links_in_ones_own_folder_and_in_a_strangers_sweep():
     Path("scratch").mkdir()
     train("-m", *POINTS, "seed=0", "run_dir=sweep")
@@ -91,7 +90,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{at + 1}: &a{at + 1} [{f'*a{at}, ' * 9}x]
 HUGE = 2**33  # a sparse file
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("name", "content", "told"),
     [

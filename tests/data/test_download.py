@@ -52,7 +52,7 @@ def test_a_failed_download_says_which_file_to_put_where(serve, tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 @pytest.mark.parametrize(
     ("name", "folder"), [("ptb", "ptb"), ("shakespeare", "tinyshakespeare"), ("multi30k", "multi30k")]
 )
@@ -68,7 +68,7 @@ def test_the_checksums_are_those_of_the_real_files(name, folder, serve, corpora)
     assert "Downloading" in log
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 def test_cola_is_fetched_and_split_as_in_glue(serve, corpora):
     model = [one for one in tiny("distilbert") if one.startswith("model")]
     url = f"+data.url={serve(corpora / 'cola')}"

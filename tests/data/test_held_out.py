@@ -184,7 +184,7 @@ def test_ordinary_columns_that_repeat_are_not_asked_about():
     assert cut("customer_age country class_id joined hour y", sorted(rows, key=lambda row: row[4]))[1]
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 @pytest.mark.parametrize(
     ("file", "target"), [("housing/train.csv.gz", "ocean_proximity"), ("penguins/penguins.csv", "species")]
 )
@@ -307,6 +307,7 @@ def test_images_are_grouped_and_timed_by_their_names():
 # Across runs
 
 
+@pytest.mark.many_runs
 def test_init_from_holds_out_no_row_that_any_earlier_run_has_trained_on():
     rows, trained = plain(200), set()
     for at, size in enumerate((40, 60, 130, 200)):
@@ -339,6 +340,7 @@ def test_init_from_takes_no_row_for_new_while_a_trained_one_is_missing():
     assert "has trained on" in refused("train", *TABLE, "init_from=first")
 
 
+@pytest.mark.many_runs
 def test_init_from_refuses_another_cut_of_the_same_rows_and_takes_other_rows():
     write("x z y", plain(100))
     train(*TABLE, "data.folds=4", "run_dir=first")
@@ -358,6 +360,7 @@ def test_init_from_refuses_another_cut_of_the_same_rows_and_takes_other_rows():
     train(*TABLE, "init_from=first", "data.folds=4", "data.fold=1")
 
 
+@pytest.mark.many_runs
 def test_init_from_knows_images_and_datasets_too():
     images = ("data=image_folder", "data.path=pictures", "model.stages=1", "trainer.max_epochs=1", *COMMON)
     draw(f"{'ab'[at % 2]}/{at}.png" for at in range(20))
@@ -390,6 +393,7 @@ def test_init_from_takes_another_dataset_of_the_same_class():
     assert "has trained on" in refused("train", *run, points(90, 0), "init_from=first", "data.folds=3")
 
 
+@pytest.mark.many_runs
 def test_a_branch_keeps_the_cut_that_its_parent_inherited():
     write("x z y", plain(100))
     train(*TABLE, "data.split_seed=5", "run_dir=first")
@@ -512,6 +516,7 @@ class Erased(Dataset):
         return torch.eye(3)[self.targets[index]] * (self.random.random() >= self.share), self.targets[index]
 
 
+@pytest.mark.many_runs
 def test_held_out_rows_are_read_without_augmentation():
     def accuracy(*overrides, **datasets):
         model = torch.nn.Linear(3, 3, bias=False)

@@ -14,7 +14,7 @@ WITH_WORKERS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("data", WITH_WORKERS)
 def test_they_give_the_batches_of_no_workers(data):
     draw_bars("bars")

@@ -103,6 +103,7 @@ def test_a_split_that_cannot_be_made_is_refused(settings, said):
         one_pass("train", **settings)
 
 
+@pytest.mark.many_runs
 def test_a_cut_dataset_validates_and_resumes(monkeypatch):
     overrides = [one for one in POINTS if "data.valid" not in one] + [
         SIGNALLER,
@@ -116,6 +117,7 @@ def test_a_cut_dataset_validates_and_resumes(monkeypatch):
     assert "cannot change data.fold" in refused("train", "resume=stopped", "data.fold=2")
 
 
+@pytest.mark.many_runs
 def test_the_class_is_the_field_that_the_task_takes():
     samples = [{"x": torch.ones(2) * at, "y": int(at < 8), "label": at % 2} for at in range(100)]
     settings = ("data.valid_fraction=0.5", "trainer.max_epochs=1", *COMMON)

@@ -58,6 +58,7 @@ def resumed(make, state, **settings):
     return stream
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("seed", range(12))
 def test_each_row_comes_once_a_pass_and_a_resume_gives_the_same_bits(seed):
     draw = random.Random(seed)
@@ -101,6 +102,7 @@ def test_a_state_that_fails_only_later_is_not_trusted_either(make):
     assert bits(resumed(make, states[at], batch_size=100).one_pass()) == bits(batches[at:])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", [streamed.Sound, streamed.WithSoundIterator])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_with_a_sound_state_a_late_resume_reads_no_more_than_an_early_one(kind, workers, monkeypatch):
@@ -135,6 +137,7 @@ class EachWorkerItsOrder(IterableDataset):
         return map(streamed.sample, random.Random(get_worker_info().id).sample(range(300), 300))
 
 
+@pytest.mark.processes
 def test_workers_change_nothing_for_a_stream_that_does_not_share_its_rows_out():
     alone, helped = (stream_of(Passes(), shuffle=False, num_workers=workers) for workers in (0, 2))
     for number in 1, 2, 3:
@@ -144,6 +147,7 @@ def test_workers_change_nothing_for_a_stream_that_does_not_share_its_rows_out():
     assert sorted(rows_of(stream_of(EachWorkerItsOrder(), num_workers=2).one_pass())) == list(range(300))
 
 
+@pytest.mark.processes
 def test_workers_draw_other_noise_and_may_change_in_number_in_mid_pass():
     def make():
         return streamed.Sound([40, 40, 40], ("worker",))
@@ -158,6 +162,7 @@ def test_workers_draw_other_noise_and_may_change_in_number_in_mid_pass():
     assert len(noise.round(decimals=6).unique()) > 110
 
 
+@pytest.mark.processes
 def test_a_chain_is_shared_among_workers_only_if_all_of_it_cuts_itself():
     chain = streamed.Shards([200, 200], ("worker",)) + Passes()
     assert len(rows_of(stream_of(chain, num_workers=2).one_pass())) == 430
@@ -169,6 +174,7 @@ def test_the_members_of_a_chain_are_told_the_epoch():
     assert Datasets(train=streamed.Shards([1]) + streamed.Shards([1])).checksums() == {}
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_what_a_policy_sets_in_mid_pass_is_met_again_at_the_same_row(workers):
     def run(resume_at):
@@ -188,6 +194,7 @@ def test_what_a_policy_sets_in_mid_pass_is_met_again_at_the_same_row(workers):
     assert run(None) == run(5) == run(8)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 2])
 def test_take_and_skip_after_a_shuffle_stay_apart_in_every_epoch(workers):
     whole = streamed.from_the_hub([50] * 4, buffer=50)
@@ -197,6 +204,7 @@ def test_take_and_skip_after_a_shuffle_stay_apart_in_every_epoch(workers):
     assert passes[0] != passes[1] and all(sorted(rows + held_out) == list(range(200)) for rows in passes)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("kind", "workers"), [(streamed.Shards, 0), (streamed.Sound, 0), (streamed.Shards, 1)]
 )
@@ -272,7 +280,7 @@ def assert_each_row_once(run, rows):
     assert {*values(run, "train/visits/most"), *values(run, "val/visits/most")} == {1}
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STREAM_SEEDS", 12))))
 def test_shards_workers_processes_and_kills(seed):
     draw = random.Random(seed)
@@ -289,7 +297,7 @@ def test_shards_workers_processes_and_kills(seed):
     assert_same_run("straight", "killed")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_processes_read_only_their_own_shards_and_another_number_takes_them_over():
     run = run_of("Shards", [500, 700], ("worker",), 0)
     two_processes(*run, "trainer.max_epochs=1", "checkpoint.every_steps=null", TRACE_READS="reads")
@@ -300,7 +308,7 @@ def test_processes_read_only_their_own_shards_and_another_number_takes_them_over
     assert_each_row_once("run", 110)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_stream_that_cuts_itself_keeps_its_number_of_processes_until_the_epoch_ends():
     run = run_of("Shards", [30, 30], ("process",), 0)
     two_processes(*run, "until=3", "run_dir=run")
@@ -310,13 +318,13 @@ def test_a_stream_that_cuts_itself_keeps_its_number_of_processes_until_the_epoch
     assert_each_row_once("run", 60)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_stream_that_gives_each_process_everything_in_its_own_order_is_refused():
     run = run_of("ShuffledByRank", [60], (), 0)
     assert "some of the same rows" in two_processes(*run, expect=1).err
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_stream_of_files_from_load_dataset_goes_on_in_a_new_process():
     for shard in range(2):
         rows = (streamed.sample(row) | {"x": [row / 9, 1.0]} for row in range(30 * shard, 30 * shard + 30))
@@ -332,7 +340,7 @@ def test_a_stream_of_files_from_load_dataset_goes_on_in_a_new_process():
     assert_same_run("straight", "paused")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_chain_of_which_only_a_part_is_cut_by_rank_is_refused():
     assert (
         "some of the same rows"

@@ -78,7 +78,7 @@ def test_overfit_memorises_a_batch_of_text():
     assert values("run", "train/loss")[-1] < 0.2 < 4 < values("run", "val/loss")[-1]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_anomaly_names_the_forward_line_and_otherwise_changes_nothing():
     rooted = (*PLAIN, "task.loss=toys.root_loss")
     train(*rooted, "run_dir=silent", expect=3)

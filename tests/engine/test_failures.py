@@ -38,11 +38,12 @@ def _whole_file(_in_scratch_folder):
     Path("70.txt").write_text("whole")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("overrides", "saved"),
     [
         ("trainer.accumulate=3 policy.spike=null", 1),
-        pytest.param("data.num_workers=1", 4, marks=pytest.mark.slow),
+        ("data.num_workers=1", 4),
     ],
 )
 def test_an_error_in_a_dataset_is_named_and_the_run_resumes_once_it_is_mended(overrides, saved):
@@ -57,7 +58,6 @@ def test_an_error_in_a_dataset_is_named_and_the_run_resumes_once_it_is_mended(ov
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
 def test_an_error_in_validation_keeps_the_epoch():
     run = (
         *RUN,
@@ -75,7 +75,7 @@ def test_an_error_in_validation_keeps_the_epoch():
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_an_error_inside_a_step_saves_the_step_before(monkeypatch):
     train(*RUN, "run_dir=straight")
     for step in (4, 7, 11):
@@ -100,13 +100,13 @@ def test_weights_that_are_not_finite_are_not_saved():
     assert checkpoint_steps("run") == []
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_nohup_is_respected():
     held = Process("train", *RUN, "run_dir=run", SIGNAL="SIGHUP", SIGNAL_AT=3, prepare=ignore_hangups)
     held.wait(0)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_ctrl_c_saves_though_the_pipe_dies_first():
     words = [sys.executable, TRAIN, *RUN, "+policy.talks._target_=ordinary.Talkative", "run_dir=run"]
     process = subprocess.Popen(
@@ -120,7 +120,7 @@ def test_ctrl_c_saves_though_the_pipe_dies_first():
     assert (record("run")["status"], checkpoint_steps("run")) == ("interrupted", [5])
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_an_error_in_one_processs_data_saves_all():
     run = (*RUN, "+policy=ema", "data.batch_size=12")  # sample 70 is the second process's
     two_processes(*run, "run_dir=straight")
@@ -134,7 +134,7 @@ def test_an_error_in_one_processs_data_saves_all():
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(("rank", "mode"), [(1, "auto"), (0, "fsdp")])
 def test_the_others_name_a_process_that_hangs_and_end(rank, mode):
     hanging = ("+policy.hangs._target_=ordinary.Hangs", f"parallel={mode}", "parallel.timeout_minutes=0.2")

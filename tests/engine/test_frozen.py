@@ -72,7 +72,7 @@ def plainly(kind, dropped=None):
     return model
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_they_are_stored_once_and_resume_exactly(monkeypatch):
     train(*ADAPTED, "run_dir=run")
     assert_weights("run", plainly(Adapted))
@@ -121,7 +121,7 @@ class Copies(TorchFunctionMode):
         return result
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_they_are_never_copied(monkeypatch):
     def copies(folder):
         model = seeded(Adapted)
@@ -137,7 +137,7 @@ def test_they_are_never_copied(monkeypatch):
     assert_same_run("apart", "inline")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     "overrides",
     [(*THAWING, *ROLLBACK), (*ADAPTED, "+policy.teacher._target_=backbones.Teacher", *ROLLBACK)],
@@ -216,7 +216,7 @@ def test_a_run_in_format_2_resumes_and_evaluates():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_deleted_folder_is_made_anew_with_its_frozen_weights():
     train(*ADAPTED, *ROLLBACK[:2], "run_dir=straight")
     process = Process("train", *ADAPTED, *ROLLBACK[:2], "run_dir=run", HOLD_AT=4)
@@ -228,7 +228,7 @@ def test_a_deleted_folder_is_made_anew_with_its_frozen_weights():
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("parallel", ["auto", "fsdp"])
 def test_two_processes_store_them_once_too(parallel):
     overrides = (

@@ -77,7 +77,7 @@ def test_value_policies_keep_the_groups_proportions():
     assert_weights("run", model)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_resume_changes_an_entrys_values_but_not_its_pattern():
     train(*PLAIN, SLOW, "+param_groups.slow.weight_decay=0.1", "trainer.max_epochs=1", "run_dir=run")
     for change in ("param_groups.slow.match=head.*", "param_groups.other={match:head.*,lr_scale:2}"):

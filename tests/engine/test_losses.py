@@ -75,9 +75,7 @@ def plain_loop(form, is_given, masked, batch, accumulate):
     return model, loss.item() / (23 if "sum" in form.split("_") else 1)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 48))]
-)
+@pytest.mark.parametrize("seed", range(48))
 def test_any_form_mask_batch_and_stop_gives_a_plain_loops_numbers(seed, monkeypatch):
     draw = random.Random(seed)
     case, run = drawn_case(draw)
@@ -89,7 +87,7 @@ def test_any_form_mask_batch_and_stop_gives_a_plain_loops_numbers(seed, monkeypa
     stop_and_resume(monkeypatch, draw.choice(steps[:-1]), *run, like="run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("form", losses.FORMS)
 def test_two_processes_give_them_too(form):
     """Of 11 samples in a step, one process gets 6. The last step leaves the other with none."""
@@ -237,14 +235,14 @@ def test_parts_with_counts_of_their_own_add_up_to_the_splits_loss():
     assert "Mean(loss)" in refused("train", *run, "model._target_=losses.Drifting", "trainer.accumulate=2")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("kind", "launch"),
     [
         ("own", train),
-        *(
-            pytest.param(*one, marks=pytest.mark.slow)
-            for one in [("own", two_processes), ("torchmetrics", train), ("torchmetrics", two_processes)]
-        ),
+        ("own", two_processes),
+        ("torchmetrics", train),
+        ("torchmetrics", two_processes),
     ],
 )
 def test_a_metric_object_sees_each_sample_of_its_split_once(kind, launch):
@@ -275,7 +273,7 @@ def test_a_metric_object_sees_each_sample_of_its_split_once(kind, launch):
     assert steadytrain.load("run").evaluate()["val/f1"] == pytest.approx(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_compiled_step_still_counts_ignored_labels():
     run = (
         *OWN,

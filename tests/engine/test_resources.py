@@ -31,8 +31,6 @@ from steadytrain.engine import evaluation
 from steadytrain.runs import Checkpoints, RunFolder
 from swept import jobs
 
-slow = pytest.mark.slow
-
 
 def test_after_running_out_of_memory_the_rerun_has_room():
     said = train(*OWN, "model._target_=heavy.ShortOfMemory", "run_dir=run", expect=1).err
@@ -53,7 +51,7 @@ def test_the_rerun_lets_a_save_on_a_slow_disk_finish(monkeypatch):
     assert checkpoint_steps("run") == [6, 9]
 
 
-@slow
+@pytest.mark.processes
 def test_a_sample_that_ends_the_process_costs_no_step():
     run = (*POINTS, "task._target_=heavy.DiesWhileSampling", "trainer.log_samples=1", "run_dir=run")
     Process("train", *run).wait(-signal.SIGKILL)
@@ -62,7 +60,6 @@ def test_a_sample_that_ends_the_process_costs_no_step():
     assert values("run", "val/loss") == values("straight", "val/loss")
 
 
-@slow
 def test_an_optimizers_counter_is_not_cast_to_its_bfloat16_weights():
     run = (*OWN, "model._target_=heavy.InBfloat16", "optimizer=muon", "trainer.max_epochs=46")
     train(*run, "run_dir=straight")
@@ -71,7 +68,7 @@ def test_an_optimizers_counter_is_not_cast_to_its_bfloat16_weights():
     assert_same_run("straight", "stopped")
 
 
-@slow
+@pytest.mark.processes
 def test_a_sweep_keeps_no_earlier_model():
     Process(
         "train", "-m", *POINTS, "+policy.count._target_=heavy.CountsModels", "seed=0,1,2", "run_dir=sweep"
@@ -109,7 +106,7 @@ def test_a_plain_column_is_not_tried_against_every_spelling(cells, monkeypatch):
     assert len(tried) < 20
 
 
-@slow
+@pytest.mark.processes
 @pytest.mark.parametrize(("data", "name"), [("text", "text.jsonl"), ("parallel_text", "pairs.tsv")])
 def test_a_line_without_end_is_refused_in_little_memory(data, name):
     with open(name, "w") as file:
@@ -124,7 +121,7 @@ def test_an_image_size_beyond_use_is_refused():
     assert "data.size must be at most 4,096" in refused("train", "data=image_folder", "data.size=50000")
 
 
-@slow
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "more",
     [
@@ -142,7 +139,7 @@ def test_a_killed_run_leaves_no_worker(more):
     assert survivors_of_a_kill(process) == []
 
 
-@slow
+@pytest.mark.processes
 @pytest.mark.parametrize("visible", ["2,3", None])
 def test_a_local_submitit_job_sees_the_commands_gpus(visible, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -43,7 +43,7 @@ def interrupt_at(monkeypatch, steps, *overrides, run="stopped"):
     return stops
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_stop_at_every_step_of_two_epochs(monkeypatch):
     train(*TWO_EPOCHS, "run_dir=straight")
     for step in range(1, 11):
@@ -54,7 +54,7 @@ def test_a_stop_at_every_step_of_two_epochs(monkeypatch):
         assert_same_run("straight", f"at{step}")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_across_the_ntasgd_switch(monkeypatch):
     overrides = (
         *TWO_EPOCHS,
@@ -101,7 +101,7 @@ POLICIES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("seed", range(len(POLICIES)))
 def test_combinations_of_optimizer_scheduler_and_policy(seed, monkeypatch):
     draw, policy = random.Random(seed), POLICIES[seed]
@@ -123,7 +123,6 @@ def test_combinations_of_optimizer_scheduler_and_policy(seed, monkeypatch):
     assert_same_run("straight", "stopped")
 
 
-@pytest.mark.slow
 def test_a_stop_during_validation(monkeypatch):
     run = (*POINTS, "data.allow_overlap=true")  # or start-up would read that sample, to compare the splits
     train(*run, "run_dir=straight")
@@ -135,7 +134,7 @@ def test_a_stop_during_validation(monkeypatch):
     assert_same_run("straight", "stopped")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_loader_workers_change_nothing(monkeypatch):
     overrides = (*POINTS, "+data.train.jitter=0.5", "model.dropout=0.2", SIGNALLER)
     train(*overrides, "run_dir=straight")
@@ -143,7 +142,7 @@ def test_loader_workers_change_nothing(monkeypatch):
     assert_same_run("straight", "stopped")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("dataset", ["StatefulStream", "Stream"])
 def test_iterable_datasets(dataset, monkeypatch):
     overrides = (
@@ -167,7 +166,6 @@ def test_resuming_seeks(monkeypatch):
     assert read - {0} == set(range(64, 90))  # sample 0 gives the model its input size
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["trainer.max_epochs=1", "trainer.max_steps=7"])
 def test_an_extended_run_equals_a_longer_one(limit):
     overrides = (
@@ -183,7 +181,7 @@ def test_an_extended_run_equals_a_longer_one(limit):
     assert_same_run("straight", "extended")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_overrides_on_resume_take_effect_and_are_recorded():
     train(*POINTS, "optimizer.lr=0.2", "trainer.max_epochs=1", "run_dir=run")
     train(
@@ -219,7 +217,7 @@ def finished():
     return overrides
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_what_cannot_change_is_refused_by_name(finished):
     before = fingerprint("run")
     for override in (
@@ -256,7 +254,6 @@ def test_init_from_takes_the_best_weights_and_the_vocabulary(finished):
     assert not Path("no").exists()
 
 
-@pytest.mark.slow
 def test_a_resume_neither_resets_a_policy_nor_takes_a_rate_that_it_overrides():
     train(
         *POINTS,
@@ -270,7 +267,7 @@ def test_a_resume_neither_resets_a_policy_nor_takes_a_rate_that_it_overrides():
     assert values("run", "policy/exponential") == [0.4, 0.2, 0.1]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_resume_moves_the_start_of_averaging_only_while_it_lies_ahead():
     train(*POINTS, "optimizer=asgd", "optimizer.start_step=100", "run_dir=run")
     train("resume=run", "optimizer.start_step=14", "trainer.max_epochs=3")

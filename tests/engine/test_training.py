@@ -120,7 +120,6 @@ def test_language_losses_equal_a_plain_loop():
     assert values("run", "train/loss_step") == pytest.approx(losses, rel=1e-4)
 
 
-@pytest.mark.slow
 def test_a_seed_decides_everything():
     for run, seed in (("a", 0), ("b", 0), ("c", 1)):
         train(*LANGUAGE, f"seed={seed}", f"run_dir={run}")
@@ -188,7 +187,6 @@ def test_the_perplexity_of_a_huge_loss_is_infinite():
     assert mean_scalars("val", {"loss": 1e6, "count": 2}, counts_tokens=True)["val/ppl"] == math.inf
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     "base", [(*LANGUAGE, "optimizer.lr=1", "trainer.max_epochs=1"), DATES], ids=["language", "translation"]
@@ -214,7 +212,7 @@ def test_fp16_overflow_shrinks_the_scale_and_is_no_incident():
     assert not Path("run/incidents").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_compiling_takes_effect_and_checkpoints_serve_plain_code_too():
     run = (
         *OWN,
@@ -245,8 +243,7 @@ def test_the_final_test_uses_the_best_weights():
     assert record("run")["metrics"]["test/loss"] == max(values("run", "val/loss"))
 
 
-@pytest.mark.slow
-@pytest.mark.long
+@pytest.mark.learning
 def test_ntasgd_on_the_default_data_triggers_and_beats_a_unigram_model():
     train("optimizer=ntasgd", "run_dir=run")
     data = Pydoc()

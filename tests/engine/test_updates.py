@@ -217,7 +217,7 @@ def test_a_critic_that_would_train_on_the_main_loss_is_refused():
     assert "Warning" not in train(*GAN, "trainer.max_steps=1").err
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_noise_must_be_the_same_in_every_process_as_the_manuals_is():
     mistaken = "+update={_target_:methods.Mistaken,mistake:own noise}"
     assert "would drift apart" in two_processes(*PLAIN, mistaken, expect=1).err
@@ -254,7 +254,7 @@ def test_plain_trains_several_optimizers_on_one_loss_each_with_its_own_clipping_
     assert_weights("run", model)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("method", [*METHODS, "surgery"])
 def test_a_killed_run_resumes_bit_for_bit(method):
     base = (*METHODS.get(method, SURGERY), NOISY, SIGNALLER, "+policy=ema", "checkpoint.every_steps=4")
@@ -267,7 +267,7 @@ def test_a_killed_run_resumes_bit_for_bit(method):
     assert_same_run("straight", "killed")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", ["parallel=auto", "parallel=fsdp"])
 @pytest.mark.parametrize("method", [*METHODS, "surgery"])
 def test_two_processes_give_one_processs_result_and_resume_exactly(method, mode):
@@ -338,7 +338,6 @@ def test_a_second_pass_starts_from_the_same_hidden_state():
     assert values("twice", "update/second_step") == pytest.approx(values("once", "train/loss_step"), rel=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("poisoned", ["critic", "main"])
 def test_a_non_finite_turn_is_dropped_recorded_and_replayed(poisoned):
     base = (
@@ -359,7 +358,7 @@ def test_a_non_finite_turn_is_dropped_recorded_and_replayed(poisoned):
     assert ("generator." in diagnosis.partition("largest gradients")[2]) == (poisoned == "main")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", ["parallel=auto", "parallel=fsdp"])
 def test_two_processes_roll_a_turn_back_as_one_does(mode):
     # The critic has one output, so under FSDP the second process's shard of that layer is empty.
@@ -373,7 +372,6 @@ def test_two_processes_roll_a_turn_back_as_one_does(mode):
     assert "bit-identical" in two_processes("replay=two/incidents/step_000000003").out
 
 
-@pytest.mark.slow
 def test_each_optimizers_loss_is_judged_by_its_own_history_and_rolled_back():
     long = (
         "data.train.size=800",
@@ -387,7 +385,6 @@ def test_each_optimizers_loss_is_judged_by_its_own_history_and_rolled_back():
     assert "bit-identical" in train("replay=run/incidents/step_000000044").out
 
 
-@pytest.mark.slow
 def test_a_closure_that_turns_non_finite_midway_leaves_no_trace():
     wild = (*LBFGS, "optimizer.line_search_fn=null", "optimizer.lr=1e308", "trainer.max_steps=2")
     train(*wild, "policy.spike.action=skip", "run_dir=run")
@@ -410,7 +407,7 @@ def test_any_optimizer_keeps_its_own_rate_and_takes_no_key_of_ours():
     assert_weights("run", model)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_resume_changes_a_further_optimizers_rate_but_not_its_parameters_or_the_update():
     train(*GAN, "trainer.max_epochs=1", "run_dir=run")
     for change in (

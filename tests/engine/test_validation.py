@@ -146,7 +146,7 @@ RANKED = (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_stop_before_or_during_a_validation_changes_nothing(monkeypatch):
     train(*RANKED, "run_dir=straight")
     monkeypatch.setenv("SIGNAL_AT", "4,5,12")
@@ -171,7 +171,7 @@ def test_a_validation_that_was_logged_but_not_saved_is_logged_once(monkeypatch):
     assert [line["step"] for line in lines("run") if "val/loss_step" in line] == [4, 8, 12, 16]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_run_extended_from_its_best_step_keeps_that_checkpoint():
     train(*RANKED, "run_dir=straight")
     assert record("straight")["best"]["step"] == 4
@@ -181,7 +181,7 @@ def test_a_run_extended_from_its_best_step_keeps_that_checkpoint():
     assert json.loads(command("evaluate", "extended").out)["step"] == 4
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("level", ["word", "bpe"])
 def test_a_further_text_is_scored_as_it_would_be_as_the_validation_set(level, monkeypatch):
     Path("corpus").mkdir()
@@ -207,7 +207,6 @@ def test_a_further_text_is_scored_as_it_would_be_as_the_validation_set(level, mo
     )
 
 
-@pytest.mark.slow
 def test_a_further_set_of_sentence_pairs_is_decoded_against_its_own_references():
     Path("a.src").write_text("3 May 1999\n4 June 2001\n")
     Path("a.tgt").write_text("1999-05-03\n2001-06-04\n")
@@ -241,7 +240,7 @@ def test_a_mistake_is_refused(overrides, told):
     assert told in refused("train", *PLAIN, *overrides)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_resume_cannot_rescore_but_can_begin_to_validate_by_step():
     train(*PLAIN, "trainer.max_epochs=1", "run_dir=run")
     longer = ("resume=run", "trainer.max_epochs=2", "trainer.validation_batches=1")

@@ -40,7 +40,7 @@ def let_the_lease_lapse():
     os.utime(lease, (time.time() - LAPSE_SECONDS,) * 2)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_run_warns_once_keeps_others_out_and_resumes_after_a_kill(holder):
     for machine in "first", "second":
         assert "Another process is using" in finished(on(machine, *RUN), 2)
@@ -52,7 +52,7 @@ def test_a_run_warns_once_keeps_others_out_and_resumes_after_a_kill(holder):
     assert "nothing to do" in finished(on("second", *RUN), 0)  # at once, since the lease was given back
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("holder", [None, "before", "after"], indirect=True)
 def test_another_machine_takes_over_a_lapsed_lease_and_its_holder_leaves_the_folder_alone(holder):
     os.kill(holder.pid, signal.SIGSTOP)
@@ -68,7 +68,7 @@ def test_another_machine_takes_over_a_lapsed_lease_and_its_holder_leaves_the_fol
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_of_several_that_find_a_lapsed_lease_one_gets_it(holder):
     holder.kill()
     let_the_lease_lapse()

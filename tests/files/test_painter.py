@@ -10,7 +10,7 @@ from steadytrain.files.painter import Painter
 ALARM = "+policy.ask={_target_:toys.Asker,request:alarm,step:2}"
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_plots_appear_while_the_training_process_has_not_even_imported_matplotlib():
     plotting = [one for one in POINTS if one != "policy.memory=null"]
     words = (*plotting, "policy.memory.plot_seconds=1e-9", ALARM, SIGNALLER, "run_dir=run")

@@ -71,7 +71,7 @@ def stop_and_resume_on_device(*overrides):
     assert_same_run("run", "stopped")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", TASKS)
 def test_each_task_trains_rolls_back_resumes_and_predicts_with_one_wait_a_step(kind):
     Path("table.csv").write_text(
@@ -89,14 +89,14 @@ def test_each_task_trains_rolls_back_resumes_and_predicts_with_one_wait_a_step(k
     assert answer.replace("\r", "") in on_device(*predicting, "--device", "cuda")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_users_batches_and_tensors_are_where_they_belong_and_cudnns_dropout_resumes():
     stop_and_resume_on_device(*OWN_CODE, "+model.dropout=0.5", *STATEFUL, *ROLLING_BACK)
     assert "bit-identical" in on_device("train", "replay=run/incidents/step_000000005")
     assert f'"val/loss": {record("run")["best"]["value"]}' in on_device("evaluate", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_device_follows_the_cpu_and_bfloat16_keeps_an_lstm_from_float16():
     train(*OWN_CODE, "run_dir=cpu")
     for precision in "fp32", "bf16", "fp16":  # on this device, autocast changes nothing but the LSTM
@@ -106,7 +106,7 @@ def test_the_device_follows_the_cpu_and_bfloat16_keeps_an_lstm_from_float16():
     assert values("bf16", "train/loss_step") == losses != values("fp16", "train/loss_step")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_run_moves_from_the_cpu_to_the_device_and_back():
     run = (*OWN_CODE, "+model.remembers=false", "+task.remembers=false")
     train(*run, "run_dir=cpu")
@@ -116,7 +116,7 @@ def test_a_run_moves_from_the_cpu_to_the_device_and_back():
     assert values("moved", "val/loss") == pytest.approx(values("cpu", "val/loss"), rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_an_operation_without_a_deterministic_form_is_named_with_the_way_out():
     run = (
         "train",
@@ -133,7 +133,7 @@ def test_an_operation_without_a_deterministic_form_is_named_with_the_way_out():
     on_device(*run, "trainer.deterministic=warn")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("model", ["lstm", "awd_lstm"])
 def test_fsdp_trains_an_lstm_whose_weights_cudnn_would_flatten(model):
     run = (
@@ -177,7 +177,7 @@ def test_several_processes_are_told_why_they_cannot_have_the_device(monkeypatch,
         choose_device("auto")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("ranks", ["1", "01"])
 def test_a_refusal_is_printed_once_whichever_processes_meet_it(ranks):
     said = two_processes(*OWN, "model._target_=on_device.unwelcome", expect=1, REFUSED_RANKS=ranks).err

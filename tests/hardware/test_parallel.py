@@ -53,7 +53,7 @@ def assert_close_runs(one, other):
         assert values(one, tag) == pytest.approx(values(other, tag), rel=1e-3), tag
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("task", EXACT)
 def test_two_processes_match_one(task, mode):
@@ -67,7 +67,7 @@ def test_two_processes_match_one(task, mode):
     assert len(list(checkpoint("two").glob("shards/*.distcp"))) == (2 if "fsdp" in mode else 0)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "base",
@@ -92,7 +92,7 @@ def test_a_signal_to_one_process_saves_all_and_the_resume_is_exact(base, mode):
     assert_same_run("straight", "stopped")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", MODES)
 def test_from_two_processes_to_one_and_back(mode):
     train(*EXACT["samples"], "trainer.max_epochs=3", "run_dir=one")
@@ -102,7 +102,7 @@ def test_from_two_processes_to_one_and_back(mode):
     assert_close_runs("mixed", "one")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", MODES)
 def test_a_spike_in_one_process_rolls_both_back(mode):
     # Sample 607 is in the second process's half of step 38; only that process asks for the stop.
@@ -127,7 +127,7 @@ def test_a_spike_in_one_process_rolls_both_back(mode):
     assert "highest loss:\n  sample 607" in diagnosis
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_two_agents_survive_a_killed_worker():
     overrides = (*POINTS, "model.dropout=0.2", "checkpoint.every_steps=2", SIGNALLER)
     torchrun(*overrides, "run_dir=straight")
@@ -192,14 +192,14 @@ def test_a_strangers_shard_index_runs_none_of_their_code():
     assert not Path("owned").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_compiled_fsdp_matches_one_plain_process():
     train(*POINTS, "run_dir=one")
     two_processes(*POINTS, "parallel=fsdp", "trainer.compile=true", "run_dir=two")
     assert_close_runs("two", "one")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_accumulation_synchronises_once_a_step():
     traced = ("policy.profiler.trace_from=3", "policy.profiler.trace_steps=2")
     torchrun(
@@ -209,7 +209,7 @@ def test_accumulation_synchronises_once_a_step():
     assert sum(event.get("name") == "c10d::allreduce_" for event in events) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("kind", "told"),
     [("ActNorm", "moves the parameter model.shift"), ("Experts", "different members of a ModuleList")],
@@ -219,7 +219,7 @@ def test_fsdp_refuses_what_it_would_get_wrong(kind, told):
     assert told in two_processes(*NET, *own, "parallel=fsdp", expect=1).err
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "overrides",
     [

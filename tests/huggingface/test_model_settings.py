@@ -13,7 +13,8 @@ from helpers import COMMON, Process, command, tensorboard_media, train
 from steadytrain.contracts import Shard
 from steadytrain.launch.saved_run import SavedRun
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extras
+
 SHORT = (*COMMON, "trainer.max_epochs=1")
 
 
@@ -32,6 +33,7 @@ def predicted(*words):
     ]
 
 
+@pytest.mark.processes
 def test_a_models_own_max_new_tokens_has_no_say(pretrained):
     overrides = (*pretrained.tiny("gpt2"), *SHORT, "trainer.log_samples=1")
     train(*overrides, "run_dir=plain")
@@ -89,6 +91,7 @@ def test_each_document_and_each_prompt_begins_as_the_tokenizer_begins_it(pretrai
         assert saved.task.tokenizer.encode(prompt)[0] == tokenizer(prompt).input_ids
 
 
+@pytest.mark.many_runs
 def test_an_export_cuts_texts_where_predict_does(pretrained):
     import transformers
 
@@ -106,6 +109,7 @@ def test_an_export_cuts_texts_where_predict_does(pretrained):
     assert steadytrain.fit(*overrides, "model.name=exported", "data.max_length=8").status == "completed"
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("lora", [(), ("model.lora={r: 2}",)])
 def test_a_regressions_export_and_model_predict_in_the_targets_units(pretrained, lora):
     import transformers

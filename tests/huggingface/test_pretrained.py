@@ -1,4 +1,4 @@
-"""model=hf: tiny models built from a config and, in the slow tests, published ones."""
+"""model=hf: tiny models built from a config and, from the Hub, published ones."""
 
 import csv
 import io
@@ -31,6 +31,8 @@ from steadytrain.contracts import Shard
 from steadytrain.launch.saved_run import SavedRun
 from steadytrain.tensors import map_tensors
 
+pytestmark = pytest.mark.extras
+
 LORA = "model.lora={r: 2}"
 SHORT = (*COMMON, SIGNALLER, "trainer.max_epochs=2", "optimizer.lr=0.01")
 HEADS = {
@@ -39,7 +41,6 @@ HEADS = {
     "distilbert": "AutoModelForSequenceClassification",
     "resnet": "AutoModelForImageClassification",
 }
-slow = pytest.mark.slow
 
 
 def tiny(kind):
@@ -83,18 +84,18 @@ def assert_exports_give_the_runs_outputs(run, kind, base=None):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     ("kind", "lora"),
     [
         ("gpt2", True),
         ("distilbert", True),
-        pytest.param("t5", False, marks=slow),
-        pytest.param("resnet", True, marks=slow),
-        pytest.param("gpt2", False, marks=slow),
-        pytest.param("t5", True, marks=slow),
-        pytest.param("distilbert", False, marks=slow),
-        pytest.param("resnet", False, marks=slow),
+        ("t5", False),
+        ("resnet", True),
+        ("gpt2", False),
+        ("t5", True),
+        ("distilbert", False),
+        ("resnet", False),
     ],
 )
 def test_it_trains_resumes_without_its_source_and_exports(kind, lora, monkeypatch):
@@ -110,7 +111,7 @@ def test_it_trains_resumes_without_its_source_and_exports(kind, lora, monkeypatc
     assert_exports_give_the_runs_outputs("stopped", kind, "elsewhere" if lora else None)
 
 
-@slow
+@pytest.mark.many_runs
 def test_the_losses_are_the_models_own_and_generate_is_its_greedy_search():
     import transformers
 
@@ -161,7 +162,7 @@ def test_texts_are_bucketed_cut_and_predicted():
     assert all(ranges[at][1] <= ranges[at + 1][0] for at in range(len(ranges) - 1))
 
 
-@slow
+@pytest.mark.many_runs
 def test_a_head_keeps_its_classes_in_their_order_and_starts_anew_for_others():
     import transformers
 
@@ -184,7 +185,6 @@ def test_a_head_keeps_its_classes_in_their_order_and_starts_anew_for_others():
     torch.testing.assert_close(head.pre_classifier.weight, model.pre_classifier.weight)
 
 
-@slow
 def test_a_size_that_the_model_cannot_take_is_refused():
     import transformers
 
@@ -218,7 +218,6 @@ def test_a_users_task_may_pass_a_batch_encoding_and_return_a_model_output():
     assert (type(moved), moved.input_ids.is_meta, batch.input_ids.is_meta) == (type(batch), True, False)
 
 
-@slow
 @pytest.mark.parametrize(
     ("kind", "overrides", "said"),
     [
@@ -240,7 +239,6 @@ def test_what_does_not_fit_is_refused(kind, overrides, said):
     assert said in refused("train", *tiny(kind), *overrides)
 
 
-@slow
 def test_an_adapter_whose_base_has_changed_must_be_merged():
     train(
         *tiny("gpt2"),
@@ -256,7 +254,7 @@ def test_an_adapter_whose_base_has_changed_must_be_merged():
     assert "not empty" in refused("export", "run", "gpt2", "--format", "hf")
 
 
-@slow
+@pytest.mark.many_runs
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_an_adapter_on_a_tied_weight_is_not_merged_and_its_export_has_the_changed_config():
     import peft
@@ -275,7 +273,7 @@ def test_an_adapter_on_a_tied_weight_is_not_merged_and_its_export_has_the_change
     torch.testing.assert_close(exported(tokens).logits, steadytrain.load("run").model(tokens).logits)
 
 
-@slow
+@pytest.mark.processes
 @pytest.mark.parametrize("parallel", ["auto", "fsdp"])
 def test_lora_on_two_processes_resumes_exactly(parallel):
     overrides = (*tiny("gpt2"), *SHORT, LORA, f"parallel={parallel}", "trainer.log_samples=1")
@@ -285,14 +283,15 @@ def test_lora_on_two_processes_resumes_exactly(parallel):
     assert_same_run("straight", "stopped")
 
 
-@slow
+@pytest.mark.network
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("kind", "name", "more"),
     [
         ("gpt2", "distilbert/distilgpt2", ["model.lora={r: 8}"]),
-        pytest.param("distilbert", "distilbert/distilbert-base-uncased", [], marks=pytest.mark.long),
-        pytest.param("t5", "google-t5/t5-small", [], marks=pytest.mark.long),
-        pytest.param("resnet", "microsoft/resnet-50", ["data.size=64"], marks=pytest.mark.long),
+        ("distilbert", "distilbert/distilbert-base-uncased", []),
+        ("t5", "google-t5/t5-small", []),
+        ("resnet", "microsoft/resnet-50", ["data.size=64"]),
     ],
 )
 def test_a_published_model_is_killed_resumed_offline_and_exported(kind, name, more):

@@ -61,7 +61,7 @@ def test_the_short_way_gives_the_same(among, bf16, monkeypatch):
         assert (one - other).norm() <= (0.03 if bf16 else 1e-5) * other.norm()
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_run_learns_resumes_and_serves_the_tools(monkeypatch):
     train(*RUN, SIGNALLER, "run_dir=run")
     assert values("run", "train/loss")[1] < values("run", "train/loss")[0]
@@ -71,7 +71,7 @@ def test_a_run_learns_resumes_and_serves_the_tools(monkeypatch):
     assert len(command("generate", "run", "--length", "5").out.split()) >= 3
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("parallel", ["auto", "fsdp"])
 def test_two_processes_follow_one(parallel):
     sizes = ("model=transformer", "model.width=16", "model.dropout=0", "model.adaptive_cutoffs=[20,100]")

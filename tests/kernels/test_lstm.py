@@ -67,6 +67,7 @@ def test_it_leaves_any_other_layer_to_torch(calls):
         assert lstm.is_worthwhile(nn.LSTM(4, 4), inputs, state) != learnt
 
 
+@pytest.mark.many_runs
 def test_a_run_with_it_resumes_exactly_and_follows_one_without(calls, monkeypatch):
     run = (*LANGUAGE, SIGNALLER, "optimizer.lr=1", "trainer.max_epochs=1")
     train(*run, "run_dir=straight")

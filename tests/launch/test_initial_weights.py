@@ -22,7 +22,7 @@ def weights(run, step=None):
     return dict(state(run, step)["shared"]["model"])
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_step_or_a_file_starts_a_run():
     train(*ADAPTED, "run_dir=first")
     command("export", "first", "six.safetensors", "--checkpoint", "6")

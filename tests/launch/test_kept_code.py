@@ -185,6 +185,7 @@ def test_ordinary_code_is_no_secret(line):
     assert line_with_credential(line.encode()) is None
 
 
+@pytest.mark.many_runs
 def test_a_resume_with_other_code_records_it_and_withdraws_the_best():
     train(*RUN, "run_dir=run")
     before = record("run")["best"]
@@ -209,7 +210,7 @@ def test_a_resume_with_other_code_records_it_and_withdraws_the_best():
     assert before["value"] < record("run")["best"]["value"] == loss_in(command("evaluate", "run").out)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_harmless_edit_keeps_the_best_and_the_bits():
     run = (*RUN, "data.shuffle=true", "+data.train.jitter=0.1")
     train(*run, "run_dir=straight")
@@ -238,7 +239,6 @@ def test_a_folder_of_format_1_says_that_it_has_no_code():
     assert "has no code" not in command("evaluate", "old/run", "--device", "cpu").err
 
 
-@pytest.mark.slow
 def test_kept_code_that_is_a_strangers_or_damaged_is_refused():
     train(*RUN, "until=1", "run_dir=run")
     shutil.copytree("run", "theirs")
@@ -256,7 +256,7 @@ def test_kept_code_that_is_a_strangers_or_damaged_is_refused():
     assert Path("run/code/1/lab/parts.py").read_text() == PARTS
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_saved_code_gives_the_original_score_and_bits():
     train(*RUN, "run_dir=straight")
     train(*RUN, "until=8", "run_dir=run")
@@ -281,7 +281,7 @@ def test_saved_code_gives_the_original_score_and_bits():
     assert "add --trust" in refused("evaluate", "theirs", "--saved-code")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_two_processes_withdraw_a_best_together():
     two_processes(*RUN, "until=8", "run_dir=run")
     before = record("run")["best"]
@@ -292,7 +292,7 @@ def test_two_processes_withdraw_a_best_together():
     assert before["value"] < best == pytest.approx(loss_in(command("evaluate", "run").out), rel=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_fork_resumes_with_its_kept_package_and_script():
     shutil.copytree(ROOT / "conf", "fork/conf")
     shutil.copytree(ROOT / "src", "fork/src", ignore=shutil.ignore_patterns("__pycache__"))
@@ -320,7 +320,7 @@ def test_a_fork_resumes_with_its_kept_package_and_script():
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("run", "words"),
     [
@@ -340,7 +340,7 @@ def test_the_other_tools_name_a_change_and_use_the_kept_code(run, words):
     assert result.out.strip() and result.out.replace("\r", "") in said and "has changed" not in said
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.skipif(steadytrain.__name__[:6] != "steady", reason="the kept package has the old name")
 def test_a_released_run_goes_on_with_the_code_that_it_kept():
     """1613eeb wrote this run, in a folder that no longer exists, and paused it after 6 of its 12 steps."""

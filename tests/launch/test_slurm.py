@@ -58,7 +58,7 @@ def requests():
     return Path("requests.txt").read_text().splitlines() if Path("requests.txt").exists() else []
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_job_saves_at_slurms_signals_is_requeued_and_ends_with_0(submit):
     for number, step in (signal.SIGUSR1, 4), (signal.SIGUSR2, 9):
         job = submit(*RUN, "run_dir=a run", HOLD_AT=step, HOLD_UNTIL_SIGNAL=number.name)
@@ -73,7 +73,7 @@ def test_the_job_saves_at_slurms_signals_is_requeued_and_ends_with_0(submit):
     assert_same_run("straight", "a run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_its_exit_code_follows_the_record_that_this_job_has_written(submit, monkeypatch):
     def job_that_leaves(run):
         Path("run").mkdir(exist_ok=True)
@@ -127,6 +127,7 @@ def test_a_process_that_is_alone_with_its_run_is_not(variables, monkeypatch):
     assert record("seed3")["status"] == "completed"
 
 
+@pytest.mark.processes
 def test_nor_is_a_command_that_is_typed_in_a_tasks_terminal(monkeypatch):
     ours, its = pty.openpty()
     with subprocess.Popen([sys.executable, "-c", "import os; os.login_tty(0); input()"], stdin=its) as shell:

@@ -66,7 +66,7 @@ def held_at(step, *overrides):
         process.kill()
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("rust", [False, True], ids=["python", "rust"])
 def test_it_follows_a_resume_and_a_rollback_and_no_curve_doubles_back(rust):
     if rust and not tensorboard_data_server.server_binary():

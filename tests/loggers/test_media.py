@@ -28,7 +28,7 @@ PLAIN = (*POINTS, "model.dropout=0.2", "+policy=ema", SIGNALLER)
 SHOWN = (*PLAIN, "+policy.gallery._target_=watchers.Gallery", "task._target_=watchers.Showing")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_media_reach_tensorboard_change_no_number_and_resume(monkeypatch):
     train(*PLAIN, "run_dir=plain")
     train(*SHOWN, "run_dir=run")
@@ -48,7 +48,7 @@ def test_media_reach_tensorboard_change_no_number_and_resume(monkeypatch):
     stop_and_resume(monkeypatch, 9, *SHOWN, like="run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_media_after_the_last_checkpoint_go_with_a_kill():
     overrides = (*SHOWN, "update._target_=watchers.Telling", "trainer.validate_every=5")
     train(*overrides, "run_dir=straight")

@@ -10,6 +10,8 @@ import pytest
 from helpers import POINTS, SIGNALLED, SIGNALLER, Process, assert_same_run, record, refused, train, values
 from steadytrain.loggers import trackers
 
+pytestmark = pytest.mark.extras
+
 DIARY = "+logger.diary._target_=watchers.Diary"
 RANDOM = (*POINTS, "model.dropout=0.2", SIGNALLER)
 GALLERY = (
@@ -24,7 +26,6 @@ def diary(*kinds):
     return [call for call in calls if call[0] in kinds]
 
 
-@pytest.mark.slow
 def test_a_logger_follows_resumes_and_rollbacks(monkeypatch):
     alarm = (
         "+policy.asker={_target_:toys.Asker,request:alarm,step:9}",
@@ -47,7 +48,7 @@ def test_a_logger_follows_resumes_and_rollbacks(monkeypatch):
     assert [step for _, axis, step in diary("write") if axis == "step"] == [*range(1, 10), *range(5, 13)]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_moved_run_keeps_its_id_and_a_copy_gets_another():
     train(*POINTS, DIARY, "trainer.max_steps=1", "run_dir=run")
     shutil.move("run", "moved")
@@ -59,6 +60,7 @@ def test_a_moved_run_keeps_its_id_and_a_copy_gets_another():
     assert first == moved == again != copy
 
 
+@pytest.mark.many_runs
 def test_a_failing_logger_ends_no_run_and_changes_no_number(monkeypatch):
     train(*RANDOM, "run_dir=alone")
     monkeypatch.setenv("FAIL_IN", "write")
@@ -82,7 +84,7 @@ def kill_and_resume(logger):
     return list(enumerate(values("outputs/run", "train/loss_step"), 1))
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_mlflow_has_one_run_with_each_point_once():
     import mlflow
 
@@ -118,7 +120,7 @@ def wandb_records(path):
             begun = b""
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_wandb_has_one_run_with_the_whole_curve():
     curve = kill_and_resume("wandb")
     records = [
@@ -139,7 +141,6 @@ def test_wandb_has_one_run_with_the_whole_curve():
     assert any(one.metric.step_metric == "step" for one in records)
 
 
-@pytest.mark.slow
 def test_a_tracker_added_on_resume_gets_the_whole_curve_and_one_that_is_down_ends_nothing():
     import mlflow
 

@@ -92,8 +92,7 @@ def test_the_transformer_is_causal_and_knows_order():
     assert not torch.allclose(logits[0, 3], logits[2, 3], atol=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.long
+@pytest.mark.corpora
 def test_a_shrunk_awd_lstm_matches_the_authors_code_after_one_epoch(corpora):
     shrunk = (
         "model.embedding_size=200",

@@ -65,7 +65,7 @@ def test_each_member_has_its_own_loss_and_their_mean_is_scored():
     torch.testing.assert_close(output.loss, F.cross_entropy(model.eval()(inputs), classes, reduction="none"))
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_several_numbers_are_scored_and_predicted_each_in_its_units():
     write(price=3e5 + 1e4 * SCORES[:, 0], **{"size m²": np.where(X[:, 3] > 1, np.nan, SCORES[:, 1] / 100)})
     assert "task=regression" in refused("train", *TABLE, "data.target=[price,size m²]")
@@ -82,7 +82,7 @@ def test_several_numbers_are_scored_and_predicted_each_in_its_units():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_several_numbers_keep_their_weights_under_a_users_loss_and_their_outputs_under_init_from():
     write(big=1e6 * SCORES[:, 0], small=SCORES[:, 1] / 1000)
     overrides, own = (
@@ -99,7 +99,7 @@ def test_several_numbers_keep_their_weights_under_a_users_loss_and_their_outputs
     assert "Some rows have no 'small'" in refused("train", *overrides, own)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_several_labels_are_scored_as_scikit_learn_does():
     write(p=SCORES[:, 0] > 0, q=SCORES[:, 1] > 1)
     train(*TABLE, "data.target=[p,q]", "run_dir=run")
@@ -116,7 +116,7 @@ def test_several_labels_are_scored_as_scikit_learn_does():
     assert scores["val/auroc"] > 0.75
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("model", ["tabular", "mlp"])
 def test_a_regressions_model_predicts_in_the_targets_units(model):
     write(price=3e5 + 1e4 * SCORES[:, 0])
@@ -129,7 +129,7 @@ def test_a_regressions_model_predicts_in_the_targets_units(model):
     assert again.model(torch.zeros(1, 4)).item() == pytest.approx(3e5, rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_defaults_learn_what_no_linear_model_can_and_pass_the_check():
     write(y=np.sin(3 * X[:, 0]) * np.sign(X[:, 1]))
     overrides = "data=table", "data.path=t.csv", "data.target=y", "task=regression", *COMMON

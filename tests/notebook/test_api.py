@@ -81,7 +81,7 @@ def test_live_objects_train_as_in_a_plain_loop():
         run.history("val/los")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_configs_objects_give_the_commands_run_and_its_averages():
     train(*POINTS, "+policy=ema", "run_dir=command")
     run = steadytrain.fit(*POINTS, "+policy=ema", "run_dir=called")
@@ -95,7 +95,7 @@ def test_the_configs_objects_give_the_commands_run_and_its_averages():
         steadytrain.load("command", 5)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("same_objects", [True, False])
 def test_ctrl_c_returns_and_repeating_the_call_resumes(same_objects, monkeypatch):
     def objects():
@@ -142,7 +142,7 @@ def test_a_second_ctrl_c_raises_and_frees_the_folder():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_an_ended_run_only_opens_and_can_be_extended():
     fit("run_dir=straight", model=seeded(Tuned), update=Surgery())
     fit("run_dir=run", "trainer.max_epochs=1", model=seeded(Tuned), update=Surgery())
@@ -158,7 +158,7 @@ def test_an_ended_run_only_opens_and_can_be_extended():
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_other_objects_are_not_taken_for_the_runs(caplog):
     tensors = torch.utils.data.TensorDataset(ROWS.points, ROWS.labels)
     rows, held_out = random_split(tensors, [60, 30], torch.Generator().manual_seed(0))
@@ -174,7 +174,7 @@ def test_other_objects_are_not_taken_for_the_runs(caplog):
     assert caplog.text.count("not the valid set that the run had") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_load_asks_only_for_what_it_needs():
     fit("run_dir=live", model=seeded(Tuned), task=Classification())
     assert steadytrain.load("live").history("val/loss") == values("live", "val/loss")
@@ -195,6 +195,7 @@ def test_load_asks_only_for_what_it_needs():
     assert steadytrain.load("mlp").model(ROWS.points).shape == (90, 3)
 
 
+@pytest.mark.many_runs
 def test_objects_that_served_in_one_run_start_the_next_as_new():
     counter, task = toys.Counter(), Classification(label_smoothing=0.4)
     objects = {"task": task, "update": Surgery(), "policies": [counter, EarlyStop(patience=2, min_delta=9)]}
@@ -209,7 +210,7 @@ def test_objects_that_served_in_one_run_start_the_next_as_new():
     assert_same_run("a", "b")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_after_an_error_before_the_first_checkpoint_the_call_starts_over():
     class Failing(toys.Counter):
         at = 3
@@ -226,6 +227,7 @@ def test_after_an_error_before_the_first_checkpoint_the_call_starts_over():
     assert_same_run("clean", "run")
 
 
+@pytest.mark.many_runs
 def test_runs_that_share_a_model_each_score_their_own_checkpoint():
     net = seeded(Tuned)
     first, second = fit(model=net), fit(model=net)
@@ -277,6 +279,7 @@ def test_the_process_is_left_as_it_was(failing):
         assert surroundings() == before
 
 
+@pytest.mark.many_runs
 def test_calls_from_two_threads_take_turns():
     nets = [seeded(Tuned, noisy=True) for _ in range(3)]
     fit("run_dir=0", model=nets[0])
@@ -286,7 +289,7 @@ def test_calls_from_two_threads_take_turns():
         assert_same_run("0", run.path)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_time_limit_counts_from_the_call(monkeypatch):
     monkeypatch.setattr("psutil.Process.create_time", lambda process: 0.0)
     assert fit("+policy=time_limit", "policy.time_limit.minutes=60", model=Tuned()).status == "completed"
@@ -322,6 +325,7 @@ def test_a_mistake_raises_and_leaves_no_folder(overrides, objects, told):
     assert not Path("run").exists()
 
 
+@pytest.mark.processes
 def test_importing_the_package_does_not_import_torch():
     check = "import sys, steadytrain; assert not {'torch', 'hydra', 'numpy'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
@@ -340,7 +344,7 @@ def write_the_guides_files():
     return files
 
 
-@pytest.mark.slow
+@pytest.mark.learning
 def test_the_guides_gan_is_short_and_learns_the_circle(monkeypatch):
     files = write_the_guides_files()
     gan = files["src/gan.py"], files["conf/experiment/gan.yaml"]
@@ -353,7 +357,7 @@ def test_the_guides_gan_is_short_and_learns_the_circle(monkeypatch):
     assert points.std(0).min() > 0.55  # all of the circle has 0.71
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_guides_notebook_runs_and_logs_once():
     write_the_guides_files()
     done = subprocess.run([sys.executable, "notebook.py"], capture_output=True, text=True, check=True)
@@ -362,7 +366,7 @@ def test_the_guides_notebook_runs_and_logs_once():
     assert record("outputs/notebook")["best"]["value"] < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_script_under_torchrun():
     Path("script.py").write_text(
         "import steadytrain, toys, methods, helpers\n"

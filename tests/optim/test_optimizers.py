@@ -118,7 +118,7 @@ def test_muon_follows_torchs_muon_and_adamw():
         assert (ours.state_dict()[name] - weight).norm() <= 0.06 * (weight - start[name]).norm()
 
 
-@pytest.mark.slow
+@pytest.mark.learning
 @pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "asgd", "ntasgd", "muon"])
 def test_each_optimizer_trains_as_configured(name):
     train(

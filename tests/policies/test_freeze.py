@@ -54,7 +54,7 @@ def test_a_rollback_past_the_thaw_freezes_again():
     assert values("far", "train/loss_step") == values("near", "train/loss_step")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", ["parallel=auto", "parallel=fsdp"])
 def test_a_backbone_that_arrives_frozen_thaws_on_two_processes(mode):
     base = (*FROZEN, "model.noisy=false", "policy.freeze.until_epoch=1")
@@ -63,7 +63,6 @@ def test_a_backbone_that_arrives_frozen_thaws_on_two_processes(mode):
     torch.testing.assert_close(state("two")["shared"]["model"], state("one")["shared"]["model"])
 
 
-@pytest.mark.slow
 def test_a_resume_may_thaw():
     train(*FROZEN, "policy.freeze.until_epoch=1", "run_dir=planned")
     train(*FROZEN, "trainer.max_epochs=1", "run_dir=later")

@@ -103,7 +103,6 @@ def healthy_run(target, batch_size, seed):
 
 
 @pytest.mark.parametrize(("target", "batch_size"), [("sine", 8), ("sine", 4), ("skewed", 8), ("classes", 8)])
-@pytest.mark.slow
 def test_a_healthy_noisy_run_raises_no_alarm_but_a_spike_in_it_does(target, batch_size):
     losses, norms = healthy_run(target, batch_size, seed=100)
     assert alarms(losses, norms) == []
@@ -156,7 +155,6 @@ def test_a_policy_can_skip_an_update_and_ask_for_saves():
     assert comparable(state("run", 2)["shared"]["model"]) == comparable(state("run", 3)["shared"]["model"])
 
 
-@pytest.mark.slow
 def test_time_limit_saves_and_exits_with_75(monkeypatch):
     began = psutil.Process().create_time()  # the process is a minute old when the run starts
     monkeypatch.setattr(
@@ -174,7 +172,7 @@ def test_time_limit_saves_and_exits_with_75(monkeypatch):
     assert_same_run("straight", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_memory_warns_of_steady_growth_only():
     base = [one for one in POINTS if one != "policy.memory=null"]
     for name, more in ("flat", ()), ("leak", ("+policy.leak._target_=toys.Leak",)):
@@ -213,7 +211,7 @@ def test_progress_is_plain_lines_without_a_terminal():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_progress_is_a_bar_on_a_terminal():
     reader, writer = pty.openpty()
     termios.tcsetwinsize(writer, (24, 120))

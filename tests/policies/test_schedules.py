@@ -33,7 +33,6 @@ def test_the_reference_values(case):
     assert found == pytest.approx(case["value_during_epoch"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "sizes"),
     [

@@ -45,6 +45,7 @@ def incidents(run):
     }
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("poison", ["1e4", "nan"])
 def test_a_poisoned_sample_is_named_replayed_and_rolled_back(poison):
     train(*CLEAN, "run_dir=clean")
@@ -74,7 +75,6 @@ def test_a_poisoned_sample_is_named_replayed_and_rolled_back(poison):
     assert fingerprint("run") == before
 
 
-@pytest.mark.slow
 def test_a_replay_that_differs_says_so():
     train(*POISONED, "trainer.max_steps=40", "run_dir=run")
     drop_checksums("run")
@@ -83,7 +83,6 @@ def test_a_replay_that_differs_says_so():
     assert "DIFFERENT" in train(f"replay={config.parent}").out
 
 
-@pytest.mark.slow
 def test_an_incident_holds_twenty_states_and_its_evidence():
     train(
         *POISONED,
@@ -103,6 +102,7 @@ def test_an_incident_holds_twenty_states_and_its_evidence():
     assert (folder / "loss.png").exists()
 
 
+@pytest.mark.many_runs
 def test_a_state_over_the_size_cap_is_never_copied_and_the_replay_starts_earlier(monkeypatch):
     monkeypatch.delattr("steadytrain.recorder.ring.host_copy")
     saving = ("checkpoint.every_steps=20", "trainer.max_epochs=1", "checkpoint.keep_last=3")
@@ -116,7 +116,6 @@ def test_a_state_over_the_size_cap_is_never_copied_and_the_replay_starts_earlier
         shutil.rmtree("run/checkpoints/step_000000020", ignore_errors=True)
 
 
-@pytest.mark.slow
 def test_a_rollback_keeps_what_it_needs_whatever_the_size_cap():
     run = (*POISONED, "policy.spike.action=rollback", "trainer.max_epochs=1")
     train(*run, "run_dir=roomy")
@@ -125,7 +124,6 @@ def test_a_rollback_keeps_what_it_needs_whatever_the_size_cap():
     assert values("tight", "train/skipped_step")
 
 
-@pytest.mark.slow
 def test_skip_leaves_weights_and_running_statistics_alone():
     base = [one for one in POISONED if not one.startswith("model.")]
     train(
@@ -144,14 +142,12 @@ def test_skip_leaves_weights_and_running_statistics_alone():
     assert "Non-finite data in sample 600" in train("replay=run/incidents/step_000000038").out
 
 
-@pytest.mark.slow
 def test_stop_validates_and_saves():
     train(*POISONED, "policy.spike.action=stop", "run_dir=run")
     assert (record("run")["status"], checkpoint_steps("run")) == ("stopped", [38])
     assert record("run")["metrics"]["val/loss"] < 1.1
 
 
-@pytest.mark.slow
 def test_too_many_rollbacks_end_as_diverged():
     train(
         *POISONED,
@@ -165,7 +161,6 @@ def test_too_many_rollbacks_end_as_diverged():
     assert values("run", "train/lr")[33:35] == [0.2, 0.1]
 
 
-@pytest.mark.slow
 def test_the_abandoned_stretch_leaves_the_best_record():
     # Epochs of 4 steps: the rollback at step 38 abandons the validation at step 36.
     train(
@@ -195,7 +190,6 @@ def test_the_abandoned_stretch_leaves_the_best_record():
     assert json.loads(command("evaluate", "run").out)["val/loss"] == record("run")["best"]["value"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["gradients_ready", "step_finished"])
 def test_a_users_policy_can_raise_the_alarm(hook):
     train(*POINTS, f"+policy.mine={{_target_:toys.Asker,request:alarm,step:8,hook:{hook}}}", "run_dir=run")
@@ -203,7 +197,6 @@ def test_a_users_policy_can_raise_the_alarm(hook):
     assert "bit-identical" in train("replay=run/incidents/step_000000008").out
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["ntasgd", "adamw"])
 def test_a_language_model_with_a_hundredfold_rate_gives_an_incident(optimizer):
     rate = {"ntasgd": 2000, "adamw": 0.3}[optimizer]
@@ -238,7 +231,7 @@ ROLLING = (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("step", [34, 37, 40])
 def test_a_kill_around_a_rollback_changes_nothing(step):
     train(*ROLLING, "trainer.max_epochs=1", "run_dir=straight")
@@ -249,7 +242,7 @@ def test_a_kill_around_a_rollback_changes_nothing(step):
     assert_same_run("straight", "killed")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_kills_at_each_file_operation_of_a_rollback():
     train(*ROLLING, "trainer.max_steps=42", "run_dir=straight")
     for count in range(1, 25):

@@ -11,7 +11,7 @@ from helpers import POINTS, command, doc_blocks, record, train, values
 from swept import jobs
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.browser,
     pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH, or in CHROMIUM"),
 ]
 

@@ -75,7 +75,7 @@ def test_each_figure_is_said_to_be_of_the_best_or_the_last_weights():
     assert run["curves"]["val/loss"]["x"] == [line["step"] for line in lines("run", "epoch")]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_runs_sweeps_and_a_released_folder_share_a_page():
     train("-m", *POINTS, "optimizer.lr=0.1,0.2,-1", "run_dir=sweep", expect=1)
     for name, seed in ("a/run", 0), ("b/run", 1), ("again", 1):

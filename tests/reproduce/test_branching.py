@@ -53,6 +53,7 @@ def parent(tmp_path_factory):
     return path
 
 
+@pytest.mark.many_runs
 def test_a_paused_run_ends_as_one_that_never_paused(parent):
     for step in (4, 6):  # within an epoch, and at its end
         train(*RUN, f"until={step}", "run_dir=run")
@@ -63,7 +64,7 @@ def test_a_paused_run_ends_as_one_that_never_paused(parent):
     assert_same_run(parent, "run")
 
 
-@pytest.mark.parametrize("step", [8, *(pytest.param(one, marks=pytest.mark.slow) for one in (0, 6, 18))])
+@pytest.mark.parametrize("step", [0, 6, 8, 18])
 def test_a_branch_equals_its_parent(parent, step):
     assert 8 not in checkpoint_steps(parent)
     before = fingerprint(parent)
@@ -72,6 +73,7 @@ def test_a_branch_equals_its_parent(parent, step):
     assert fingerprint(parent) == before
 
 
+@pytest.mark.many_runs
 def test_a_new_rate_holds_from_the_next_update_and_diff_says_so():
     train(*OWN, "model._target_=toys.Net", "optimizer=sgd", "optimizer.lr=0.1", "run_dir=parent")
     said = train("branch=parent@4", "optimizer.lr=0.3", "run_dir=branch").err
@@ -100,7 +102,6 @@ def test_a_branch_that_cannot_be_made_is_refused(parent):
     assert not Path("branch/config.yaml").exists()
 
 
-@pytest.mark.slow
 def test_a_branch_needs_its_rerun_to_match_the_record(parent):
     drop_checksums(shutil.copytree(parent, "edited"))
     path, loss = Path("edited/metrics.jsonl"), values("edited", "train/loss_step")[1]
@@ -109,7 +110,7 @@ def test_a_branch_needs_its_rerun_to_match_the_record(parent):
     assert not Path("branch/config.yaml").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_branch_goes_on_without_its_parent(parent):
     train(*RUN, "run_dir=own")
     train("branch=own@8", "until=8", "run_dir=branch")
@@ -120,7 +121,7 @@ def test_a_branch_goes_on_without_its_parent(parent):
     assert_same_run(parent, "branch")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("step", [3, 7, 9])
 def test_a_branch_makes_the_changes_that_its_parent_made_on_resume(step):
     train(*RUN, "until=7", "run_dir=parent")
@@ -129,7 +130,6 @@ def test_a_branch_makes_the_changes_that_its_parent_made_on_resume(step):
     assert_same_run("parent", "branch")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", [20, 36, 44])
 def test_a_branch_before_in_or_after_a_rollback_equals_its_parent(step):
     train(*ROLLED_BACK, "run_dir=parent")
@@ -138,7 +138,7 @@ def test_a_branch_before_in_or_after_a_rollback_equals_its_parent(step):
     assert_same_run("parent", "branch")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("rename", [2, 5, 9])
 def test_the_same_command_mends_a_branch_that_was_killed(parent, rename):
     words = ("train", f"branch={parent}@8", "run_dir=branch")
@@ -147,7 +147,7 @@ def test_the_same_command_mends_a_branch_that_was_killed(parent, rename):
     assert_same_run(parent, "branch")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_branch_on_two_processes_equals_its_parent():
     two_processes(*RUN, "run_dir=parent")
     two_processes("branch=parent@8", "until=10", "run_dir=branch")
@@ -158,7 +158,7 @@ def test_a_branch_on_two_processes_equals_its_parent():
     assert "processes: 2 -> 2, then 1 after step 10" in command("diff", "parent", "alone").out
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_sweep_of_branches(parent):
     words = ("-m", f"branch={parent}@8", "optimizer.lr=0.01,0.02", "hydra.sweep.dir=sweep")
     train(*words, "until=10")
@@ -175,7 +175,7 @@ def test_a_sweep_of_branches(parent):
     assert values("again", "train/loss_step") in [values(job, "train/loss_step") for job in jobs]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_fit_branches_a_run_of_live_objects():
     def objects():
         return {"model": seeded(Net, dropout=0.2), "train": Points(90, 0), "valid": Points(41, 1)}

@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, Process, command, doc_blocks, doc_commands, fingerprint, record
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_pages_commands_do_what_it_says():
     (source,) = (text for language, text in doc_blocks("evidence.md") if language == "python")
     Path("net.py").write_text(source)

@@ -51,6 +51,7 @@ def differs_at(*words):
     return process.output.partition("first differs at step ")[2]
 
 
+@pytest.mark.processes
 def test_a_killed_and_changed_run_verifies_and_an_edited_value_does_not():
     Process("train", *RUN, "run_dir=run", SIGNAL_AT=7, SIGNAL=signal.SIGKILL.name).wait(-signal.SIGKILL)
     assert "Verified: steps 1 to" in command("verify", "run").out
@@ -69,7 +70,7 @@ def test_a_killed_and_changed_run_verifies_and_an_edited_value_does_not():
     assert "the record was edited" in told
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -88,7 +89,6 @@ def test_other_kinds_of_run_verify(overrides):
     assert f"Verified: steps 1 to {lines('run')[-1]['step']}" in command("verify", "run").out
 
 
-@pytest.mark.slow
 def test_a_run_that_was_rolled_back_verifies():
     poisoned = ("data.train.size=800", "data.shuffle=false", "+data.train.poison=607")
     train(*POINTS, *poisoned, "policy.spike.action=rollback", "policy.spike.every=10", "run_dir=run")
@@ -96,14 +96,14 @@ def test_a_run_that_was_rolled_back_verifies():
     assert "Verified: steps 1 to 100" in command("verify", "run").out
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("mode", ["auto", "fsdp"])
 def test_a_run_on_two_processes_verifies(mode):
     two_processes(*RUN, f"parallel={mode}", "run_dir=run")
     assert "Verified: steps 1 to 12" in command("verify", "run").out
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_changed_code_is_found_at_the_step_where_it_matters():
     Path("counting.py").write_text(MODEL)
     Process("train", *OWN, "model._target_=counting.Model", "run_dir=run").wait(0)
@@ -122,7 +122,7 @@ def test_changed_code_is_found_at_the_step_where_it_matters():
     assert "first differ at step 8:" in told
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_changed_sample_is_found_at_the_step_that_reads_it():
     Path("json_rows.py").write_text(ROWS)
     rows = [[index / 90, index % 3, 0.5, 1.0] for index in range(90)]
@@ -136,7 +136,7 @@ def test_a_changed_sample_is_found_at_the_step_that_reads_it():
     assert "data:" in told
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_changed_file_of_data_is_named():
     rows = [f"{index / 7},{index % 5},{'ab'[index % 2]}" for index in range(60)]
     Path("rows.csv").write_text("\n".join(["x,y,label", *rows]))
@@ -148,7 +148,6 @@ def test_a_changed_file_of_data_is_named():
     assert "Likely cause:\n  data:" in told
 
 
-@pytest.mark.slow
 def test_a_run_in_format_1_can_be_compared():
     shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", "old")
     assert "has no code" in command("diff", "old/run", "old/run").out

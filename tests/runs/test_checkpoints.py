@@ -62,7 +62,6 @@ def test_saving_by_steps_and_by_minutes(monkeypatch):
     assert checkpoint_steps("minutes") == [4, 6, 10, 12]  # the wait begins anew at the epoch's save
 
 
-@pytest.mark.slow
 def test_a_save_reads_no_more_for_many_kept_checkpoints_and_the_end_prunes(monkeypatch):
     reads = []
     monkeypatch.setattr(
@@ -154,7 +153,7 @@ def start_held():
     return trainer
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_watcher_scores_every_checkpoint_and_decides_the_best():
     train(*UNVALIDATED[:-1], "trainer.validate=true", "run_dir=validated")
     trainer = start_held()
@@ -184,7 +183,7 @@ def test_a_watcher_scores_every_checkpoint_and_decides_the_best():
     assert checkpoint_steps("run") == checkpoint_steps("validated")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_dead_watcher_holds_nothing_back():
     trainer = start_held()
     watcher = Process("watch", "run", "--all")
@@ -195,7 +194,7 @@ def test_a_dead_watcher_holds_nothing_back():
     assert checkpoint_steps("run") == [6, 36]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_iterator_keeps_what_it_has_not_reached():
     trainer, seen = start_held(), []
     for checkpoint in new_checkpoints("run"):
@@ -207,7 +206,6 @@ def test_the_iterator_keeps_what_it_has_not_reached():
     assert seen == [6, 12, 18, 24, 30, 36]
 
 
-@pytest.mark.slow
 def test_watch_takes_the_latest_or_a_filtered_all():
     train(*POINTS, "checkpoint.every_steps=1", "checkpoint.keep_last=99", "run_dir=run")
     for flags, steps in (((), [12]), (("--all", "--every", "4"), [4, 8])):

@@ -96,7 +96,7 @@ def flip(path, draw):
     path.write_bytes(content)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize(("kind", "share"), [("text", 0), *(("table", share) for share in range(4))])
 def test_after_a_flipped_byte_every_tool_answers_as_before_or_names_the_file(kind, share):
     make_run(kind)
@@ -120,6 +120,7 @@ def test_after_a_flipped_byte_every_tool_answers_as_before_or_names_the_file(kin
         path.write_bytes(content)
 
 
+@pytest.mark.many_runs
 def test_one_digit_of_the_fitted_columns_is_refused_by_all_who_read_them():
     table = write_table("rows.csv")
     train(*table, "run_dir=run")
@@ -171,7 +172,7 @@ def test_lines_count_only_in_their_order_though_a_rewind_repeats_some():
             list(log)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_sound_file_of_another_run_is_not_believed():
     train("-m", *POINTS, "seed=0,1", "run_dir=sweep")
     first, second = jobs("sweep")
@@ -190,7 +191,7 @@ def test_a_sound_file_of_another_run_is_not_believed():
     assert ".jobs/ is gone" in refused("report", "sweep")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_nor_is_one_of_another_copy_or_another_step():
     train(*POINTS, "until=3", "run_dir=run")
     shutil.copytree("run", "early")
@@ -210,7 +211,6 @@ def test_nor_is_one_of_another_copy_or_another_step():
         shutil.rmtree("mixed")
 
 
-@pytest.mark.slow
 def test_without_its_copy_the_config_counts_only_if_it_is_unchanged():
     train(*POINTS, "seed=0", "run_dir=run")
     Path("run/.config.yaml").unlink()
@@ -221,7 +221,6 @@ def test_without_its_copy_the_config_counts_only_if_it_is_unchanged():
         assert ".config.yaml is damaged: it is missing" in refused(*words)
 
 
-@pytest.mark.slow
 def test_a_resume_says_what_has_become_of_the_metrics():
     train(*POINTS, "run_dir=run")
     path = Path("run/metrics.jsonl")
@@ -235,7 +234,6 @@ def test_a_resume_says_what_has_become_of_the_metrics():
     assert "metrics.jsonl is gone" in train("resume=run", "trainer.max_epochs=4").err
 
 
-@pytest.mark.slow
 def test_an_older_run_opens_unchanged_and_gets_checksums_when_it_trains_on():
     shutil.copytree(ROOT / "tests/fixtures/format_2", "old")
     command("predict", "old/run", "old/table.csv")
@@ -246,7 +244,7 @@ def test_an_older_run_opens_unchanged_and_gets_checksums_when_it_trains_on():
         assert name in refused(tool, "old/run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_verify_beside_a_run_that_prunes_and_rolls_back_all_the_time():
     spiky = ("policy.spike.action=rollback", "policy.spike.factor=1", "policy.spike.max_rollbacks=9999")
     spiky += ("policy.spike.every=2", "policy.spike.lookback=1")
@@ -291,7 +289,7 @@ def test_a_file_that_is_replaced_while_it_is_read_comes_whole(monkeypatch):
     assert limits.read_limited(path, 100) == "the longer one"
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_after_new_code_the_tools_read_the_data_as_the_run_now_does():
     """As when a tokenizer's start token was added: the kept held-out rows must not be those of the old code."""
     source = "from steadytrain.data.table import Table\n\n\nclass Mine(Table):\n    def save(self, folder):\n"
@@ -306,7 +304,7 @@ def test_after_new_code_the_tools_read_the_data_as_the_run_now_does():
     Process("evaluate", "run").wait(0)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_what_is_gone_is_named_and_nothing_stands_in_for_it():
     train("-m", *POINTS, "seed=0,1", "run_dir=sweep")
     first, second = jobs("sweep")

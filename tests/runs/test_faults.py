@@ -61,13 +61,10 @@ def held(*overrides):
     return process
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "name",
-    [
-        "SIGTERM",
-        "SIGINT",
-        *(pytest.param(one, marks=pytest.mark.slow) for one in ("SIGUSR1", "SIGUSR2", "SIGHUP")),
-    ],
+    ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP"],
 )
 def test_a_signal_saves_and_prints_the_resume_command(name, straight):
     # To the whole group, loader workers included, as a terminal or a scheduler sends it.
@@ -80,7 +77,7 @@ def test_a_signal_saves_and_prints_the_resume_command(name, straight):
     assert_same_run(straight, "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_second_ctrl_c_leaves_at_once(straight):
     process = held()
     os.kill(process.pid, signal.SIGINT)
@@ -92,7 +89,7 @@ def test_a_second_ctrl_c_leaves_at_once(straight):
     assert_same_run(straight, "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_second_process_is_refused_but_a_dead_one_does_not_block(straight):
     process = held("data.num_workers=1")
     before = fingerprint("run")
@@ -103,7 +100,7 @@ def test_a_second_process_is_refused_but_a_dead_one_does_not_block(straight):
     assert_same_run(straight, "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_run_whose_config_is_moved_keeps_its_checkpoints(straight):
     process = held("+policy.ask={_target_:toys.Asker,request:alarm,step:8}")
     Path("run/config.yaml").rename("run/config.old")
@@ -114,7 +111,7 @@ def test_a_run_whose_config_is_moved_keeps_its_checkpoints(straight):
         assert Path(written).read_text() == Path("run/config.old").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("saves", ["checkpoint.every_steps=2", "checkpoint.every_steps=null"])
 @pytest.mark.parametrize(
     "vanish", [partial(os.rename, dst="renamed"), shutil.rmtree], ids=["moved", "deleted"]
@@ -145,13 +142,13 @@ def assert_it_gives_way_to_another_run(process, straight):
     assert_same_run(straight, rescued)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_run_leaves_alone_another_that_has_taken_its_path(straight):
     assert_it_gives_way_to_another_run(held(), straight)
     assert checkpoint_steps("renamed") == [2, 4]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_save_in_hand_leaves_alone_a_run_that_has_taken_the_path(moment, straight):
     process = Process(
@@ -161,7 +158,6 @@ def test_a_save_in_hand_leaves_alone_a_run_that_has_taken_the_path(moment, strai
     assert_it_gives_way_to_another_run(process, straight)
 
 
-@pytest.mark.slow
 def test_a_failing_run_leaves_alone_another_that_has_taken_its_path():
     train(*RUN, "seed=1", "run_dir=other")
     before = fingerprint("other")
@@ -170,7 +166,7 @@ def test_a_failing_run_leaves_alone_another_that_has_taken_its_path():
     assert fingerprint(Path("run").rename("other")) == before
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_kill_at_each_rename_until_the_fourth_save_is_done(straight):
     for number in count(1):
         run = f"run{number}"
@@ -184,7 +180,7 @@ def test_a_kill_at_each_rename_until_the_fourth_save_is_done(straight):
             break
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_fifty_kills_at_random_moments_lose_nothing():
     overrides = (*LANGUAGE, "checkpoint.every_steps=1", "trainer.max_epochs=4")
     Process("train", *overrides, "run_dir=warm").wait(0)
@@ -235,6 +231,7 @@ def test_a_damaged_checkpoint_is_set_aside(damage, paused, straight):
     assert_same_run(straight, "run")
 
 
+@pytest.mark.many_runs
 def test_without_a_sound_checkpoint_it_never_starts_over(paused):
     for step in checkpoint_steps("run"):
         flip_a_bit(checkpoint("run", step) / "shared.pt")
@@ -253,7 +250,7 @@ def test_stray_files_and_modification_times_are_ignored(paused, straight):
     assert "Resuming from step 9" in train("resume=run").err
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_failed_write_names_the_path_and_loses_nothing(paused, straight):
     process = Process("train", "resume=run", prepare=partial(limit_file_size, 200_000))
     process.wait(1)
@@ -327,6 +324,7 @@ def test_a_newer_format_is_refused(file, paused):
     assert "format version 3" in refused("evaluate", "run")
 
 
+@pytest.mark.many_runs
 def test_a_run_in_format_1_resumes_and_evaluates():
     shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", "old")
     logged = record("old/run")
@@ -344,7 +342,7 @@ def test_a_run_in_format_1_resumes_and_evaluates():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_script_itself_trains_into_a_new_folder():
     done = subprocess.run([sys.executable, TRAIN, "experiment=smoke"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

@@ -103,7 +103,7 @@ def written_names(tmp_path_factory):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("seed", range(8))
 def test_files_that_were_there_first(seed, written_names):
     draw, table, planted = random.Random(seed), write_table("rows.csv"), {}
@@ -121,7 +121,7 @@ def test_files_that_were_there_first(seed, written_names):
             assert_unchanged(planted, words)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("seed", range(3))
 def test_files_that_are_put_into_a_run(seed):
     draw, table, planted = random.Random(seed), write_table("rows.csv"), {}
@@ -139,7 +139,7 @@ def test_files_that_are_put_into_a_run(seed):
     command("verify", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_pruned_checkpoint_leaves_a_file_of_the_users_and_is_no_checkpoint_any_more():
     train(*POINTS, "checkpoint.keep_last=1", "checkpoint.keep_best=0", "until=6", "run_dir=run")
     notes = Path("run/checkpoints/step_000000006/notes.txt")
@@ -160,7 +160,6 @@ def test_a_folder_with_a_schedulers_log_is_usable_and_one_with_data_is_not():
     assert sorted(os.listdir()) == ["data", "run"]
 
 
-@pytest.mark.slow
 def test_a_folder_whose_visible_files_were_deleted_is_usable():
     train(*write_table("rows.csv"), "run_dir=run")
     for path in Path("run").glob("[!.]*"):
@@ -169,7 +168,7 @@ def test_a_folder_whose_visible_files_were_deleted_is_usable():
     command("verify", "run")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("count", range(1, 9))
 def test_a_start_that_was_killed_has_made_the_folder_its_own(count):
     table = write_table("rows.csv")
@@ -179,6 +178,7 @@ def test_a_start_that_was_killed_has_made_the_folder_its_own(count):
     command("evaluate", "run")
 
 
+@pytest.mark.many_runs
 def test_a_run_may_not_lie_in_its_own_data(monkeypatch):
     draw_bars("bars", 4)
     images = ("data=image_folder", *COMMON)
@@ -199,7 +199,7 @@ def test_a_run_may_not_lie_in_its_own_data(monkeypatch):
     assert "within its own data" in refused("train", *images, "data.path=.")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_commands_output_may_be_sent_to_the_log():
     Path("run").mkdir()
     with open("run/train.log", "w") as log:

@@ -63,7 +63,6 @@ def test_the_test_the_tools_and_load_see_the_attributes_of_their_checkpoint():
     assert json.loads(command("evaluate", "run", "--checkpoint", "last").out)["val/loss"] == last
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("habit", stateful.HABITS)
 def test_a_rollback_to_the_start_puts_them_back(habit):
     alarm = "+policy.asker={_target_:toys.Asker,request:alarm,step:5}"
@@ -74,7 +73,7 @@ def test_a_rollback_to_the_start_puts_them_back(habit):
     assert values("every_100", "train/loss_step") == values("every_1", "train/loss_step")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("parallel", ["auto", "fsdp"])
 def test_two_processes_resume_them_and_the_tools_find_them(parallel):
     run = (*CENTRED, *keeper("generators"), f"parallel={parallel}", "model._target_=stateful.Blocks")
@@ -89,7 +88,7 @@ def growing(habit):
     return *OWN, "model._target_=stateful.Growing", f"+model.habit={habit}", *PLAIN_SGD
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("habit", stateful.GROWTHS)
 def test_a_model_that_gains_or_loses_parts_equals_a_plain_loop_resumes_and_loads(habit, monkeypatch):
     train(*growing(habit), "run_dir=run")
@@ -104,7 +103,6 @@ def test_a_model_that_gains_or_loses_parts_equals_a_plain_loop_resumes_and_loads
     stop_and_resume(monkeypatch, 8, *growing(habit), like="run")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("habit", stateful.GROWTHS)
 def test_a_rollback_takes_away_the_parts_that_a_model_has_gained(habit):
     alarm = "+policy.asker={_target_:toys.Asker,request:alarm,step:5}"
@@ -133,6 +131,7 @@ def test_fit_returns_a_model_as_it_was_at_a_best_from_before_it_grew(habit):
     assert [run.history("val/loss")[0], run.metrics["test/loss"]] == pytest.approx([loss, loss])
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("habit", ["layer", "pruning", "unpruning"])
 def test_a_paused_fit_goes_on_with_the_same_model_though_that_has_grown(habit):
     def losses_of(model, *words):
@@ -220,7 +219,8 @@ def test_an_iterable_dataset_that_shuffles_itself_resumes(monkeypatch):
     stop_and_resume(monkeypatch, 8, *run, like="run")
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.processes
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_policy_that_changes_a_dataset_resumes(workers):
     def fit(folder, *more):
         data = stateful.Noisy(90, 0)
@@ -248,6 +248,7 @@ def test_workers_are_refused_a_dataset_that_counts():
     assert "data.train.reads changes" in refused("train", *POINTS, *counting, "data.num_workers=1")
 
 
+@pytest.mark.many_runs
 def test_the_same_objects_serve_again_and_are_then_freed():
     model, task, data = seeded(stateful.Centred), stateful.Keeper("counter"), stateful.Noisy(90, 0)
     settings = ("data.batch_size=16", "trainer.max_epochs=2", *COMMON)
@@ -268,7 +269,6 @@ def test_the_same_objects_serve_again_and_are_then_freed():
     assert watched() is None
 
 
-@pytest.mark.slow
 def test_a_table_that_grows_is_refused():
     import pandas
 
@@ -314,6 +314,7 @@ def test_a_dataset_that_changes_its_length_ends_the_run():
         )
 
 
+@pytest.mark.many_runs
 def test_an_averaged_model_that_a_policy_makes_in_mid_run_resumes():
     class Averaging(Policy):
         def __init__(self, model):

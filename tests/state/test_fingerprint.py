@@ -98,7 +98,7 @@ def test_an_edit_in_a_notebook_is_named(old, new, named, labels):
         steadytrain.fit(*SHORT, **cell(CELL.replace(old, new)))
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_an_edit_is_seen_in_a_script_that_a_profiler_runs(labels):
     def profile(text):
         Path("script.py").write_text(f"{text}steadytrain.fit(*{SHORT}, **objects)\n")
@@ -109,6 +109,7 @@ def test_an_edit_is_seen_in_a_script_that_a_profiler_runs(labels):
     assert "a change in: model.gain (0.5 -> 0.7)" in profile(CELL.replace("Net(0.5)", "Net(0.7)"))
 
 
+@pytest.mark.many_runs
 def test_what_changes_no_result_is_no_edit_and_a_resume_takes_one(labels, caplog):
     objects = cell()
     steadytrain.fit(*SHORT, "until=1", **objects)
@@ -146,7 +147,7 @@ def said(*words, expect):
     return process.output
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("first", [("+model.width=4",), ("-m", "+model.width=4,8")], ids=["run", "sweep"])
 def test_a_command_is_refused_after_an_edit_of_code_or_data(first):
     Path("lab.py").write_text(LAB)
@@ -161,7 +162,7 @@ def test_a_command_is_refused_after_an_edit_of_code_or_data(first):
     assert "data.train.tensors" in said(*first, expect=2)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize("edit", ["code", "data"])
 def test_a_leaderboard_never_ranks_jobs_from_before_and_after(edit):
     Path("lab.py").write_text(LAB)
@@ -202,6 +203,7 @@ def save_start(value):
 LINEAR = (*OWN, "model._target_=stateful.Centred")
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("origin", ["start.pt", "parent", "parent@last"])
 def test_a_repeat_is_refused_once_init_from_leads_to_other_weights(origin, caplog):
     def make_origin(seed):
@@ -222,7 +224,7 @@ def test_a_repeat_is_refused_once_init_from_leads_to_other_weights(origin, caplo
     train(*run)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_file_that_the_task_reads_is_compared_and_one_that_it_writes_is_not():
     Path("lab.py").write_text(LAB + FROM_FILES)
     Path("notes.txt").write_text("from another run")
@@ -241,7 +243,7 @@ def test_a_file_that_the_task_reads_is_compared_and_one_that_it_writes_is_not():
     assert "a change in: the contents of task.teacher=teacher.pt." in said(*run, expect=2)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_leaderboard_never_ranks_jobs_that_began_from_other_contents_of_one_file():
     sweep = ("train", "-m", *LINEAR, "init_from=start.pt", "run_dir=out")
     save_start(1.0)
@@ -254,7 +256,7 @@ def test_a_leaderboard_never_ranks_jobs_that_began_from_other_contents_of_one_fi
     )
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_more_seeds_are_not_averaged_with_those_from_other_labels_though_each_draws_its_own_inputs():
     drawn = "super().__init__(torch.randn(40, 2), torch.zeros(40).long())\n        self.labels = torch.load('labels.pt')"
     Path("lab.py").write_text(re.sub(r"super\(\).__init__\(torch.arange.*", drawn, LAB))
@@ -285,6 +287,7 @@ class Probed(torch.nn.Module):
         return self.head(self.backbone(x / self.std))
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     ("edit", "is_seeded", "named"),
     [
@@ -311,6 +314,7 @@ def test_a_repeat_with_a_model_that_starts_from_other_values_is_refused(edit, is
     assert fit(build()).status == "completed"
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("seeds", [(0, 1), (None, 1), (0, None)])
 def test_a_repeat_with_a_model_from_another_seed_is_refused(seeds):
     def fit(seed):
@@ -323,6 +327,7 @@ def test_a_repeat_with_a_model_from_another_seed_is_refused(seeds):
     assert fit(seeds[0]).status == "completed"
 
 
+@pytest.mark.many_runs
 def test_a_notebook_cell_that_builds_its_model_again_resumes():
     torch.manual_seed(0)
     for words in (["until=1"], []):
@@ -330,7 +335,7 @@ def test_a_notebook_cell_that_builds_its_model_again_resumes():
     assert run.status == "completed"
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_script_that_seeds_each_process_differently_resumes():
     Path("script.py").write_text(
         "import os, sys, torch, steadytrain, toys\n"
@@ -342,6 +347,7 @@ def test_a_script_that_seeds_each_process_differently_resumes():
     assert torchrun(script="script.py").out.count("completed") == 2
 
 
+@pytest.mark.many_runs
 def test_a_seed_that_is_set_after_the_model_was_built_does_not_stop_a_resume():
     for seed, words in enumerate([["until=1"], []]):
         torch.manual_seed(seed)
@@ -351,6 +357,7 @@ def test_a_seed_that_is_set_after_the_model_was_built_does_not_stop_a_resume():
     assert run.status == "completed"
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     "wrap", [lambda one: Subset(one, range(60)), lambda one: Subset(ConcatDataset([one, one]), range(60))]
 )

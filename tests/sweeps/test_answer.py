@@ -75,6 +75,7 @@ def simulate(truths, folds=1, seeds=1, of_seed=0.3, spreads=1, sweeps=400):
     return judge(truths, draw_scores, sweeps)
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     "sweep",
     [
@@ -90,7 +91,6 @@ def simulate(truths, folds=1, seeds=1, of_seed=0.3, spreads=1, sweeps=400):
     ],
     ids=str,
 )
-@pytest.mark.slow
 def test_the_intervals_cover_the_true_differences(sweep):
     assert simulate(**sweep)[0] >= 0.94
 
@@ -109,7 +109,6 @@ def test_a_real_winner_is_found(sweep):
     assert found >= 0.85 and covered >= 0.9
 
 
-@pytest.mark.slow
 def test_the_intervals_hold_for_models_that_are_really_cross_validated():
     """Least squares on one of six equally useful inputs. So all are equal on new data, and each sample favours some."""
 
@@ -154,7 +153,7 @@ def test_the_last_line_names_the_settings_that_are_as_good():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_default_seed_counts_once_when_seeds_are_added():
     grid = ("-m", *POINTS, "optimizer.lr=0.01,0.3")
     train(*grid, "run_dir=reused")
@@ -164,7 +163,7 @@ def test_the_default_seed_counts_once_when_seeds_are_added():
     assert reused == fresh and fresh[1]["pairs"] == "2"
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_settings_that_were_scored_on_other_rows_are_named():
     cut = ("-m", *(one for one in POINTS if "data.valid" not in one), "data.valid_fraction=0.3")
     assert "other rows" not in train(*cut, "optimizer.lr=0.1,0.2").out
@@ -182,7 +181,7 @@ def test_the_winners_test_is_shown_apart_and_has_no_say():
     assert "test" not in Path("sweep/leaderboard.csv").read_text().splitlines()[0]
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 def test_five_folds_of_the_penguins_end_with_a_setting(corpora):
     table = (
         "data=table",

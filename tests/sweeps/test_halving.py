@@ -60,7 +60,7 @@ def test_the_rounds_of_27_settings_take_a_ninth_of_the_steps():
     assert survivors(3, Fraction(99, 100)) == [2, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_winner_is_its_lone_run_and_no_step_is_repeated(halved):
     folder, summary = halved
     assert [step for _, step in choices(folder)] == ["", "10", "4", "4", "4", "4"]
@@ -75,7 +75,7 @@ def test_the_winner_is_its_lone_run_and_no_step_is_repeated(halved):
     assert summary.splitlines()[-1].startswith("One repeat cannot tell")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_choices_are_those_that_whole_runs_give(halved):
     scores = {}
     for rate in RATES:
@@ -90,7 +90,6 @@ def test_the_choices_are_those_that_whole_runs_give(halved):
         assert (float(row["mean"]), float(row["difference"])) == (own, own - winners)
 
 
-@pytest.mark.slow
 def test_repeating_it_starts_no_job_and_a_dropped_one_can_be_continued(halved):
     shutil.copytree(halved[0], "sweep")
     rate, trust = choices("sweep")[-2][0], "trust=true"
@@ -106,7 +105,7 @@ def test_repeating_it_starts_no_job_and_a_dropped_one_can_be_continued(halved):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_it_makes_the_same_choices_after_kills_in_every_round(halved):
     for name, step, code in ("SIGKILL", 3, -9), ("SIGTERM", 4, 143), ("SIGKILL", 9, -9), ("SIGKILL", 21, -9):
         Process("train", *GRID, "run_dir=sweep", SIGNAL=name, SIGNAL_AT=step).wait(code)
@@ -117,7 +116,7 @@ def test_it_makes_the_same_choices_after_kills_in_every_round(halved):
         assert_same_run(job, halved[0] / job.name)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_it_makes_the_same_choices_after_kills_at_any_moment(halved):
     moments, kills = random.Random(0), 0
     while not Path("sweep/leaderboard.csv").exists():
@@ -130,8 +129,8 @@ def test_it_makes_the_same_choices_after_kills_at_any_moment(halved):
     assert kills > 1 and leaderboard("sweep") == leaderboard(halved[0])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.long)])
+@pytest.mark.processes
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_each_launcher_makes_the_same_choices(launcher, halved):
     assert start(*GRID, f"launcher={launcher}").wait(400) == 0
     assert leaderboard("sweep") == leaderboard(halved[0])
@@ -139,7 +138,7 @@ def test_each_launcher_makes_the_same_choices(launcher, halved):
         assert_same_run(job, halved[0] / job.name)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_repeats_go_on_together_and_a_lost_job_costs_only_itself():
     summary = train(*HALVING, "optimizer.lr=-1,1e30,0.01,0.3", "seed=0,1", "run_dir=sweep", expect=1).out
     assert choices("sweep") == [("0.3", ""), ("0.01", "10")]
@@ -155,7 +154,7 @@ def test_repeats_go_on_together_and_a_lost_job_costs_only_itself():
     assert (summary.count("failed: "), summary.count("diverged: ")) == (2, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_job_that_fails_as_it_starts_again_costs_only_itself(monkeypatch):
     sweep = (
         *HALVING,
@@ -174,7 +173,7 @@ def test_a_job_that_fails_as_it_starts_again_costs_only_itself(monkeypatch):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_finished_setting_takes_no_place_and_a_poor_one_no_rank():
     grid = ("scheduler=constant", "optimizer.lr=0.3,0.001", "trainer.max_epochs=1,5")
     train(*HALVING, *grid, "hydra.sweeper.first_steps=6", "run_dir=sweep")
@@ -185,14 +184,13 @@ def test_a_finished_setting_takes_no_place_and_a_poor_one_no_rank():
     assert sorted(rows[2:]) == [("0.001", "1", "6"), ("0.001", "5", "6")]
 
 
-@pytest.mark.slow
 def test_two_criteria_are_refused():
     assert "the same checkpoint.metric" in refused(
         "train", *HALVING, "checkpoint.metric=val/loss,val/accuracy"
     )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_next_best_takes_the_place_of_a_winner_that_diverges():
     late = ("+policy=schedule", "policy.schedule.epochs=[3]", "scheduler=constant", "optimizer.lr=0.1")
     sweep = (*HALVING, *late, "policy.schedule.multiplier=1e32,1", "run_dir=sweep")
@@ -201,7 +199,7 @@ def test_the_next_best_takes_the_place_of_a_winner_that_diverges():
         assert sorted(record(job)["status"] for job in jobs("sweep")) == ["completed", "diverged"]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     "criterion",
     [
@@ -217,7 +215,7 @@ def test_any_criterion_is_scored_at_the_pause(criterion):
     assert_same_run("alone", *jobs("sweep", "optimizer.lr=0.3"))
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_scoring_leaves_a_language_models_state_and_averages_alone():
     base = (*LANGUAGE, "optimizer=adamw", "+policy=ema", "trainer.log_samples=1")
     train(
@@ -234,7 +232,7 @@ def test_scoring_leaves_a_language_models_state_and_averages_alone():
     command("verify", winner)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_the_rounds_follow_the_longest_run_and_a_branchs_start():
     train(*HALVING, "optimizer.lr=0.1", "data.batch_size=90,16", "run_dir=sizes")
     assert [*record(*jobs("sizes", "data.batch_size=16"))["scores"]] == ["0", "10"]
@@ -243,7 +241,7 @@ def test_the_rounds_follow_the_longest_run_and_a_branchs_start():
     assert choices("sweep") == [("0.2", ""), ("1e-06", "18")]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_until_pauses_it_and_a_later_first_round_reuses_what_is_done(halved):
     assert "Ahead at step 7: " in train(*GRID, "until=7", "run_dir=sweep").out
     assert [row["paused_at"] for row in leaderboard("sweep")] == ["7", "7", "", "", "", ""]
@@ -254,7 +252,7 @@ def test_until_pauses_it_and_a_later_first_round_reuses_what_is_done(halved):
     assert all(steps_taken(job) == list(range(1, record(job)["step"] + 1)) for job in jobs("sweep"))
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_it_stops_where_a_changed_config_would_mix_scores():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/mine.yaml").write_text("# @package _global_\nseed: 1\n")
@@ -292,7 +290,7 @@ def test_a_mistake_is_refused_before_anything_is_written(words, message):
     assert not Path("sweep").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_runs_of_unknown_length_need_first_steps():
     stream = [one for one in HALVING if not one.startswith(("+data.train", "scheduler"))]
     sweep = (

@@ -22,7 +22,7 @@ def _experiment(monkeypatch):
     Path("mine/experiment/mine.yaml").write_text(MINE)
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_no_job_is_launched_until_a_config_file_changes():
     sweep()
     before, said = leaderboard("sweep"), sweep()
@@ -31,7 +31,7 @@ def test_no_job_is_launched_until_a_config_file_changes():
     assert sweep(expect=2).count("another config: model.layers: 2 -> 1") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_jobs_from_before_and_after_an_edit_are_not_ranked_together_in_silence():
     words, flags = (*SWEEP, "optimizer=sgd,adamw"), ("--config-dir", "mine")
     assert "Caution" not in train(*words, "optimizer.lr=0.1", *flags).out
@@ -40,7 +40,7 @@ def test_jobs_from_before_and_after_an_edit_are_not_ranked_together_in_silence()
     assert "configs differ in model.dropout; model.layers." in summary  # the first follows the rate
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_variable_and_an_edit_in_one_job_are_noticed(monkeypatch):
     sweep()
     monkeypatch.setenv("MY_SEED", "2")
@@ -52,7 +52,7 @@ def test_a_variable_and_an_edit_in_one_job_are_noticed(monkeypatch):
     assert "Launching 1 jobs" in said and "has been edited" in said
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_groups_references_and_hydras_own_settings_are_passed_over_too():
     more = ("optimizer=sgd,adamw", "model.hidden_size=${data.batch_size}")
     Path("mine/experiment/mine.yaml").write_text(MINE + "hydra: {sweeper: {params: {seed: '0,1'}}}\n")

@@ -35,6 +35,7 @@ def whole(tmp_path_factory):
     return folder, train(*GRID, f"run_dir={folder}").out
 
 
+@pytest.mark.many_runs
 def test_a_sweep_ends_with_a_ranking_and_a_command_that_reproduces_the_winner(whole):
     folder, summary = whole
     for row, lr in zip(leaderboard(folder), ("0.3", "0.01"), strict=True):
@@ -79,7 +80,7 @@ def test_hparams_has_the_swept_keys(whole):
     assert sessions == {(("optimizer.lr", lr), ("seed", seed)) for lr in (0.01, 0.3) for seed in range(3)}
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize(("name", "code"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_a_sweep_stopped_in_job_3_ends_like_one_that_was_not(name, code, whole):
     Process("train", *GRID, "run_dir=sweep", SIGNAL=name, SIGNAL_AT=7, ONLY_IN="seed-2").wait(code)
@@ -91,7 +92,7 @@ def test_a_sweep_stopped_in_job_3_ends_like_one_that_was_not(name, code, whole):
     assert leaderboard("sweep") == leaderboard(whole[0])
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_widening_the_grid_reuses_what_is_done():
     train("-m", *BASE, "seed=1", "optimizer.lr=1e-1", "run_dir=sweep")
     (done,) = jobs("sweep")
@@ -101,7 +102,6 @@ def test_widening_the_grid_reuses_what_is_done():
     assert "sweep's folder" in refused("train", *BASE, "run_dir=sweep")
 
 
-@pytest.mark.slow
 def test_a_failed_job_costs_only_itself():
     summary = train("-m", *BASE, "optimizer.lr=-1,1e30,0.1", "run_dir=sweep", expect=1).out
     assert [row["optimizer.lr"] for row in leaderboard("sweep")] == ["0.1"]
@@ -110,13 +110,12 @@ def test_a_failed_job_costs_only_itself():
     train("-m", *BASE, "optimizer.lr=1e30,0.1", "run_dir=sweep", expect=3)
 
 
-@pytest.mark.slow
 def test_a_formula_stays_text():
     train("-m", *BASE, "task.target_key=-2+3,@SUM,-0.5x", "run_dir=sweep")
     assert sorted(row["task.target_key"] for row in leaderboard("sweep")) == ["'-0.5x", "'-2+3", "'@SUM"]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_joblib_saves_its_jobs_on_ctrl_c_and_gives_the_same_ranking(whole):
     process = start(*GRID, "launcher=joblib", HOLD_AT="5")
     wait_until(lambda: len(list(Path().glob("holding-*"))) == 2)
@@ -129,7 +128,7 @@ def test_joblib_saves_its_jobs_on_ctrl_c_and_gives_the_same_ranking(whole):
     assert leaderboard("sweep") == leaderboard(whole[0])
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_joblib_shares_out_the_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert start("-m", *BASE, "seed=0,1", "launcher=joblib").wait(300) == 0
@@ -138,7 +137,7 @@ def test_joblib_shares_out_the_cores(monkeypatch):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_submitit_requeues_a_preempted_job():
     assert (
         start(
@@ -158,7 +157,7 @@ def test_submitit_requeues_a_preempted_job():
     assert_same_run("alone", preempted)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_optuna_outlives_a_diverged_trial_and_reopens_its_study():
     search = (
         "-m",
@@ -175,7 +174,7 @@ def test_optuna_outlives_a_diverged_trial_and_reopens_its_study():
     assert (min(scores), max(scores)) == (float(leaderboard("sweep")[0]["mean"]), float("inf"))
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_refused_command_leaves_no_mark_on_the_ranking():
     sweep = ("-m", *BASE, "+policy=ema", "+policy=loss_stop", "seed=0,1", "run_dir=sweep")
     train(*sweep, "+sed=3", expect=2)

@@ -13,7 +13,6 @@ from steadytrain.contracts import Output, Policy
 from steadytrain.tasks import Classification, scores
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_scores_equal_scikit_learns():
     from sklearn import metrics

@@ -96,7 +96,7 @@ def test_the_reported_loss_leaves_out_padding_and_smoothing():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_generate_translates_line_for_line_and_gives_the_logged_scores(monkeypatch):
     Path("pairs").mkdir()
     sources = [" ".join(f"w{(row * step) % 7}" for step in range(1, 6 + row % 2)) for row in range(28)]
@@ -150,8 +150,7 @@ def test_no_date_is_in_two_splits():
     assert len(set(dates)) == len(dates) == 12_000
 
 
-@pytest.mark.slow
-@pytest.mark.long
+@pytest.mark.learning
 def test_dates_are_learnt():
     train("data=dates", "run_dir=run")
     assert record("run")["metrics"]["test/exact_match"] > 0.99

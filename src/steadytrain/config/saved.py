@@ -144,9 +144,8 @@ class Past:
     record: RunRecord = field(default_factory=RunRecord)
     has_state: bool = False  # there is a checkpoint
     config: Config | None = None  # the config in force
-    edits: Changes = field(
-        default_factory=dict
-    )  # what the user has changed in config.yaml since it was written
+    # What the user has changed in config.yaml since it was written.
+    edits: Changes = field(default_factory=dict)
 
 
 def read_past(folder: RunFolder, resuming: bool) -> Past:

@@ -122,7 +122,7 @@ def test_only_training_is_augmented_and_anew_in_each_pass():
     assert torch.equal(*passes("valid", augment=True))
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_images_train_resume_and_predict(monkeypatch):
     draw_bars("bars")
     overrides = (
@@ -148,7 +148,7 @@ def test_images_train_resume_and_predict(monkeypatch):
     assert "data has changed" in refused("evaluate", "stopped")
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_workers_change_no_result():
     draw_bars("bars")
     for workers in (0, 2):
@@ -187,7 +187,6 @@ def test_sixteen_bit_files_are_scaled_by_the_bits_in_use(bits):
     np.testing.assert_allclose(dim[0, :-1], levels[:-1] / 5, atol=1)
 
 
-@pytest.mark.slow
 def test_a_wide_picture_keeps_its_sides():
     for name, column in ("left", 0), ("right", -1):
         Path("p", name).mkdir(parents=True)
@@ -207,7 +206,6 @@ def test_a_wide_picture_keeps_its_sides():
     assert values("run", "train/loss")[-1] < 0.1
 
 
-@pytest.mark.slow
 def test_a_stored_run_predicts_as_it_did():
     """It has wide pictures, a large JPEG and a 12-bit one, all of which a new run would read otherwise."""
     shutil.copytree(ROOT / "tests/fixtures/format_2_images", "old")

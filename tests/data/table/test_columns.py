@@ -109,7 +109,7 @@ AMBIGUOUS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 @pytest.mark.parametrize("case", AMBIGUOUS)
 def test_each_choice_of_a_refusal_gives_its_reading(case):
     columns, readings = AMBIGUOUS[case]
@@ -206,7 +206,7 @@ def test_ucis_test_file_is_the_test_split():
     assert sorted(next(data.stream("test", 0, Shard())).data[1].tolist()) == [0, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_predict_bounds_strange_values_and_offers_only_its_own_flags():
     days = [f"{13 + at % 15}/{1 + at // 15}/2023" for at in range(120)]
     write(day=days, x=NOISE, y=[10 * x + at / 10 for at, x in enumerate(NOISE)])

@@ -295,7 +295,7 @@ def test_only_the_training_rows_are_fitted():
     assert training_rows(with_cell(held_out[0], 1, "1e9"))[1] == before
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 def test_cola_loads_whole(corpora):
     columns = ["source", "label", "notation", "sentence"]
     data = prepared(

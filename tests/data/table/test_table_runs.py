@@ -44,7 +44,7 @@ def flowers():
     return rows
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_predict_agrees_with_validation_without_the_source(flowers):
     train(*FLOWERS, "run_dir=run")
     best = record("run")["best"]["step"] // 6 - 1
@@ -88,7 +88,7 @@ def test_predict_agrees_with_validation_without_the_source(flowers):
     assert "is the input" in refused("predict", "moved", "new.csv", "--output", "new.csv")
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_predict_does_not_carry_a_decimal_mark_to_another_kind_of_file(flowers):
     train(*FLOWERS, "trainer.max_epochs=1", "run_dir=run")
     Path("commas.csv").write_text("width,colour,price\n1.234,red,51000\n")
@@ -104,7 +104,6 @@ def test_predict_does_not_carry_a_decimal_mark_to_another_kind_of_file(flowers):
     assert "had other classes" in train(*FLOWERS, "trainer.max_epochs=1", "init_from=run").err
 
 
-@pytest.mark.slow
 def test_regression_is_reported_and_predicted_in_the_targets_units(flowers):
     train(
         *FLOWERS,
@@ -130,7 +129,7 @@ def test_regression_is_reported_and_predicted_in_the_targets_units(flowers):
     assert 10 < scores["val/rmse"] < 1500  # the prices deviate by 12,000
 
 
-@pytest.mark.slow
+@pytest.mark.many_runs
 def test_a_table_resumes_exactly_and_notices_a_change(flowers, monkeypatch):
     overrides = (*FLOWERS, SIGNALLER, "data.sampler=balanced", "model.dropout=0.2")
     train(*overrides, "run_dir=straight")
@@ -147,7 +146,7 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch):
     assert f"pip install '{steadytrain.__name__}[table]'" in refused("train", *FLOWERS)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_two_processes_train_the_table_as_one_does(flowers):
     train(*FLOWERS, "model.dropout=0", "run_dir=one")
     two_processes(*FLOWERS, "model.dropout=0", "run_dir=two")
@@ -155,7 +154,7 @@ def test_two_processes_train_the_table_as_one_does(flowers):
         torch.testing.assert_close(values("two", tag), values("one", tag), rtol=1e-4, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 def test_penguins(corpora):
     train("data=table", f"data.path={corpora / 'penguins'}", "data.target=species", "run_dir=run")
     held_out = predictions("run", "run/data/valid.parquet")

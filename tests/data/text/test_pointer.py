@@ -90,6 +90,7 @@ def test_the_pieces_join_up(window, monkeypatch):
     assert Pointer(window, 0.5, 0.2).loss(reading) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.many_runs
 def test_an_lstm_is_scored_by_the_formula():
     write_text()
     train(*TEXT, "model.embedding_size=8", "model.hidden_size=8", "data.eval_batch_size=1", "run_dir=run")
@@ -103,6 +104,7 @@ def test_an_lstm_is_scored_by_the_formula():
     )
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("layout", ["batch", "time", "named", "aside"])
 def test_a_users_model_in_square_batches_is_scored_in_the_texts_order(layout):
     write_text()
@@ -114,6 +116,7 @@ def test_a_users_model_in_square_batches_is_scored_in_the_texts_order(layout):
     assert evaluate(*FIXED)["val/pointer_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.many_runs
 def test_the_settings_are_chosen_on_validation():
     write_text()
     train(*TEXT, "model=transformer", "model.width=8", "model.heads=1", "run_dir=run")
@@ -124,7 +127,6 @@ def test_the_settings_are_chosen_on_validation():
     assert valid["val/pointer_loss"] < evaluate(*FIXED)["val/pointer_loss"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lora", ["null", "{r:2,target_modules:[lm_head]}"])
 def test_a_pretrained_model_has_one_too(lora):
     train(*tiny("gpt2"), f"model.lora={lora}", "optimizer.lr=0.1", *COMMON, "run_dir=run")
@@ -132,6 +134,7 @@ def test_a_pretrained_model_has_one_too(lora):
     assert scores["val/pointer_loss"] == pytest.approx(scores["val/loss"], rel=1e-5)
 
 
+@pytest.mark.many_runs
 def test_what_it_cannot_score_is_refused(monkeypatch):
     train(*POINTS, "run_dir=points")
     assert "needs task=language" in refused("evaluate", "points", "--pointer")

@@ -199,7 +199,7 @@ def test_pydoc_has_no_repeated_paragraph():
     assert Counter(text.splitlines()).most_common(1)[0][1] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_cache_is_shared_by_jobs_that_start_together_and_mends_itself():
     Path("text.txt").write_text(" ".join(f"w{number % 50}" for number in range(400_000)))
     overrides = (
@@ -221,7 +221,7 @@ def test_the_cache_is_shared_by_jobs_that_start_together_and_mends_itself():
     assert ids.read_bytes() == sound
 
 
-@pytest.mark.slow
+@pytest.mark.corpora
 def test_shakespeare_has_the_known_counts(corpora):
     data = Shakespeare(path=str(corpora / "tinyshakespeare"), level="char", batch_size=1, window=10**7)
     data.prepare()
