@@ -2,6 +2,7 @@
 
 Hydra composes conf/ into a config, and the functions here build a run from it. They are yours to edit, and every
 tool calls them: `evaluate`, `predict` and the like call the first three, and `verify`, `check` and `fit` call `build`.
+So change the data, the task and the model in their own functions, and only read the config. Other edits are refused.
 """
 
 from pathlib import Path
@@ -12,7 +13,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 from torch import nn
 
-from steadytrain.config.building import call, errors_named, with_own_rate
+from steadytrain.config.building import call, errors_named, without_null_rate
 from steadytrain.config.components import Config, entries
 from steadytrain.contracts import Data, Task
 from steadytrain.engine import ParameterGroups, ScheduledOptimizer, Trainer
@@ -39,7 +40,7 @@ def build_task(config: Config, context: BuildContext) -> Task:
 
 
 def build_model(config: Config, context: BuildContext) -> nn.Module:
-    """Returns a new model. Wrap or change it here, and the tools load a checkpoint into the same thing."""
+    """Returns a new model. Change, hook or wrap it here, and the tools load a checkpoint into the same thing."""
     return make("model", config["model"], **context.facts, **context.pretrained)
 
 
@@ -50,14 +51,17 @@ def build(config: Config, context: BuildContext) -> Trainer:
 
     # This comes before the optimizers, since FSDP replaces the parameters.
     parallel = make("parallel", config["parallel"], processes=context.processes)
-    parallel.distribute(model, task, context.device)
+    context.distribute(parallel)
 
+    # Deals the parameters out among the optimizers, and among the `param_groups` of each, by their name patterns.
     groups = ParameterGroups(model, entries(config, "param_groups"), entries(config, "optimizers"))
 
     def build_optimizer(name: str, prefix: str, node: Config) -> tuple[Any, Any]:
         params = groups.parameters(name)
-        optimizer = make(f"{prefix}optimizer", with_own_rate(node["optimizer"]), params=params, model=model)
-        groups.split(name, optimizer)
+        optimizer = make(
+            f"{prefix}optimizer", without_null_rate(node["optimizer"]), params=params, model=model
+        )
+        groups.split(name, optimizer)  # gives each group its own settings, such as a rate
         scheduler = node.get("scheduler") or {"_target_": "steadytrain.optim.Constant"}
         return optimizer, make(f"{prefix}scheduler", scheduler, optimizer=optimizer)
 
@@ -66,7 +70,7 @@ def build(config: Config, context: BuildContext) -> Trainer:
         name: ScheduledOptimizer(*build_optimizer(name, f"optimizers.{name}.", node), node.get("clip_norm"))
         for name, node in entries(config, "optimizers").items()
     }
-    groups.report()
+    groups.report()  # logs which parameters went where
 
     update = make("update", config["update"], model=model)
     policies = {
@@ -74,10 +78,11 @@ def build(config: Config, context: BuildContext) -> Trainer:
     }
     with generators_preserved():  # A tracker's library may draw random numbers when it is imported.
         loggers = {name: make(f"logger.{name}", node) for name, node in entries(config, "logger").items()}
+
+    # Unlike with `make`, these two always get every argument.
     checkpoints = instantiate(config["checkpoint"], _partial_=True)(
         folder=context.folder, processes=context.processes
     )
-
     return instantiate(config["trainer"], _partial_=True)(
         model,
         task,

@@ -131,15 +131,12 @@ def test_generate_follows_an_edit_to_build_model():
     assert len(text.split()) == 30 and len(set(text.split())) == 1
 
 
-def test_a_change_that_the_tools_would_not_see_is_refused():
+def test_the_tools_refuse_a_run_that_a_copy_of_the_script_built():
     shutil.copy(SCRIPT, "fork/src/mine.py")
     edit("fork/src/mine.py", BUILDS_THE_MODEL, BUILDS_THE_MODEL.rstrip() + ".apply(lambda part: None)\n")
     python("fork/src/mine.py", *POINTS, "run_dir=mine")
-    edit(SCRIPT, "    parallel = make(", "    model = nn.Sequential(model)\n    parallel = make(")
-    wrapped, other_script = in_fork(("train", *POINTS, "run_dir=run"), ("evaluate", "mine"))
-    assert wrapped[0] == 2 and "Make that change in `build_model`" in wrapped[2]
-    assert other_script[0] == 2 and "mine.py built this run" in other_script[2]
-    assert not Path("run").exists()
+    ((code, _, error),) = in_fork(("evaluate", "mine"))
+    assert code == 2 and "mine.py built this run" in error
     (kept,) = outputs(("runs", "mine", "--json"))
     scores = python("-m", "steadytrain", "evaluate", "mine", "--saved-code")
     assert json.loads(scores)["val/loss"] == json.loads(kept)[0]["best"]["value"]
@@ -184,9 +181,21 @@ def test_an_optional_folder_can_be_deleted(deleted):
     for (folder, words), (code, _, error) in zip(missing, results[len(working) :], strict=True):
         (line,) = error.splitlines()
         assert code == 2 and f"src/steadytrain/{folder}/, which this fork has deleted" in line, words
+    if deleted == "all":
+        shutil.copy(ROOT / "pyproject.toml", "fork")
+        run(["lint-imports", "--no-cache"], "fork")
     if "notebook" in folders:
         asks = "import steadytrain\ntry:\n    steadytrain.fit\nexcept Exception as error:\n    print(error)"
         assert "notebook/, which this fork has deleted" in python("-c", asks)
+
+
+@pytest.mark.parametrize("choice", ["launcher=joblib", "launcher=slurm", "search=optuna"])
+def test_a_sweep_says_how_to_install_the_plugin_that_make_train_leaves_out(choice):
+    without_plugins = "import sys; sys.modules['hydra_plugins'] = None\n" + COMMANDS
+    ((code, _, error),) = json.loads(
+        python("-c", without_plugins, json.dumps([("train", "-m", *POINTS, choice)]))
+    )
+    assert code == 2 and "make setup" in error and "steadytrain[sweeps]" in error
 
 
 def follow(page, until=None):

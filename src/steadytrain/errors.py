@@ -49,10 +49,15 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(
-            f"{needed_for} needs the package '{module}'. In a fork, run: make setup\n"
-            f"For an installed package: pip install '{__package__}[{extra}]'"
-        ) from error
+        raise missing_extra(f"the package '{module}'", extra, needed_for) from error
+
+
+def missing_extra(what: str, extra: str, needed_for: str) -> UsageError:
+    """Returns the error for something that is not installed, with the commands that install it."""
+    return UsageError(
+        f"{needed_for} needs {what}. In a fork, run: make setup\n"
+        f"For an installed package: pip install '{__package__}[{extra}]'"
+    )
 
 
 def deleted_folder(name: str) -> str | None:

@@ -313,6 +313,7 @@ def test_the_time_limit_counts_from_the_call(monkeypatch):
         (["seed=1 debug=quick"], {}, "a string of its own"),
         (["+debug=quick"], {}, "without the"),
         (["debug=true"], {}, "debug takes a name: anomaly, overfit, quick"),
+        (["debug=null"], {}, "debug takes a name: anomaly, overfit, quick. To go without"),
         ([], {"train": DataLoader(ROWS)}, "Pass its dataset"),
         ([], {"train": (ROWS.points, HELD_OUT.labels)}, "one row for each sample"),
         ([], {"policies": [EarlyStop(), EarlyStop()]}, "as a dict"),

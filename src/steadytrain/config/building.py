@@ -32,7 +32,7 @@ def call(factory: partial[Any], key: str, offered: Mapping[str, Any]) -> Any:
     return factory(**arguments)
 
 
-def with_own_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+def without_null_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:
     """Returns an optimizer's node without its `lr` if that is null, so that the class's default applies."""
     return {key: value for key, value in optimizer.items() if (key, value) != ("lr", None)}
 

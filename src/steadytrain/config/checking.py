@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from hydra.utils import get_object
 
-from steadytrain.config.building import with_own_rate
+from steadytrain.config.building import without_null_rate
 from steadytrain.config.components import COMPONENTS, Config, built_nodes, entries
 from steadytrain.contracts.settings import Natural, Positive, check_name
 from steadytrain.errors import UsageError, refuse_if_deleted, suggest
@@ -60,7 +60,7 @@ def check_config(config: Config, own_keys: Collection[str] = ()) -> None:
     _check_fit(config)
     for key, (component, node) in nodes.items():
         if component is COMPONENTS["optimizer"]:
-            node = with_own_rate(node)
+            node = without_null_rate(node)
             _check_value(f"{key}.lr", node.get("lr", 1), Positive)
         if component.settings:
             _check_arguments(key, node, component.settings, ())

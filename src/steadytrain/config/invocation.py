@@ -38,6 +38,7 @@ class Invocation:
     visible_gpus: str | None = field(default_factory=lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
     called_at: float | None = None  # when `fit` was called; None for a command, which has its own process
     trains_in_folder: bool | None = None  # hydra.job.chdir, if it is set
+    composed: Any = None  # the present job's config as Hydra composed it, unresolved
     sweep: Any = None  # the `SweepFolder`, once a sweep has claimed it
 
     @property

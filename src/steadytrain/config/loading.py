@@ -27,13 +27,14 @@ from steadytrain.config.invocation import Invocation
 from steadytrain.config.paths import make_paths_absolute
 from steadytrain.config.resolvers import register_resolvers
 from steadytrain.config.secrets import Secrets
-from steadytrain.errors import UsageError, suggest
+from steadytrain.errors import UsageError, missing_extra, suggest
 from steadytrain.files.trees import leaves
 from steadytrain.runs.folder import refuse_url
 
 log = logging.getLogger(__name__)
 
 _NOT_A_NAME = "Config group override must be a string"  # a plain ValueError of Hydra's
+_PLUGINS = {("hydra/launcher", "joblib"), ("hydra/launcher", "submitit"), ("hydra/sweeper", "optuna")}
 _CLASS_GROUPS = ("data", "task", "model", "optimizer", "scheduler", "update")
 
 
@@ -207,6 +208,8 @@ def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
     message = str(error).split("\n\nConfig search path")[0].split("\nSee https://")[0].strip()
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
+        if (group, name.partition("_")[0]) in _PLUGINS:
+            return str(missing_extra(f"Hydra's plugin {name}", "sweeps", "This sweep"))
         return f"There is no {group} named '{name}'. {suggest(name, error.options)}"
     if match := re.match(r"Multiple values for (\w+)\.", message):
         return f"{message}\nOn the command line, write {match[1]}=NAME, without the +."
@@ -214,12 +217,11 @@ def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
         groups = [
             key_of(override)
             for override in arguments.overrides
-            if re.fullmatch(r"\w+=(true|false|[\d.]+)", override, re.I)
+            if re.fullmatch(r"\w+=(null|true|false|[\d.]+)", override, re.I)
         ]
         group = next((candidate for candidate in groups if (conf / candidate).is_dir()), "")
-        return (
-            f"{group} takes a name: {', '.join(sorted(path.stem for path in (conf / group).glob('*.yaml')))}."
-        )
+        names = ", ".join(sorted(path.stem for path in (conf / group).glob("*.yaml")))
+        return f"{group} takes a name: {names}. To go without, leave it out, or name an empty file of conf/{group}/."
     if match := re.search(r"Could not override '([^']+)'", message):
         key = match[1]
         if (

@@ -97,7 +97,9 @@ class Data(ABC):
     domain: str | None = None  # data, task and model must agree on it, where they state one
     splits: Sequence[str] = ("train", "valid")  # also "test", and "valid_NAME" for a further validation set
     plain_samples_are = "samples"  # the word that `check` uses for what `plain_samples` yields
-    reads_subfolders = True  # of any folder that the settings name; if so, no run may be written there
+    reads_subfolders = (
+        True  # if so, `run_dir` may not lie inside the data's folder, where it would be read as data
+    )
 
     def prepare(self, vocabulary_from: Path | None = None) -> None:
         """Reads the source. Given a folder that `save` wrote, it uses the vocabulary there instead of making one."""
@@ -141,5 +143,5 @@ class Data(ABC):
         self.prepare(folder)
 
     def is_restored(self, split: str) -> bool:
-        """Returns whether `restore` is enough to stream this split. If not, the tools also call `prepare`."""
+        """Returns whether the split can be streamed from what `restore` has read. If not, the tools call `prepare`."""
         return True

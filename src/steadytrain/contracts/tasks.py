@@ -21,7 +21,8 @@ from steadytrain.contracts.settings import Mode
 class Mean:
     """Marks a loss, a part or a metric as a mean, where the engine would otherwise expect a sum.
 
-    The start-up check does not refuse a `Mean` that depends on the rest of its batch, as a contrastive loss does.
+    At start-up the engine checks that a value does not depend on how the samples are batched. A `Mean` is exempt, so
+    it is also the way to return a loss that compares the samples of a batch, as a contrastive one does.
     """
 
     value: Tensor | float
@@ -56,7 +57,8 @@ class Task(ABC):
     counts_tokens = False  # if the count is of tokens; adds ppl, bpc and speed/tokens_per_second
     wants_arrays: bool | tuple[str, ...] = False  # turns `summarise` on, with all arrays or with these
     metric_modes: ClassVar[Mapping[str, Mode]] = {}  # by name, as in {"f1": "max"}: which way is better
-    untracked: ClassVar[tuple[str, ...]] = ("loss_forms",)  # attributes not to save; subclasses add their own
+    # Attributes that checkpoints leave out. Each subclass's list adds to this one, which names a note of the engine's.
+    untracked: ClassVar[tuple[str, ...]] = ("loss_forms",)
 
     @abstractmethod
     def step(self, model: Any, batch: Any) -> Output | Mean | Tensor:
@@ -64,6 +66,9 @@ class Task(ABC):
 
         Both training and evaluation call this. The engine does the backward pass, and sets the model's mode.
         """
+
+    def check_model(self, model: nn.Module, configured: nn.Module) -> None:
+        """Raises `UsageError` if `step` would not follow what `build_model` has made of the `configured` module."""
 
     def reset(self) -> None:
         """Forgets the carried state, as before a `fresh` batch or an evaluation, and after a dropped step."""

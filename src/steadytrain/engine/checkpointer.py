@@ -83,7 +83,8 @@ class Checkpointer:
         if self.requests.save:
             self.save()
         elif self._is_saving and self._copier.is_new:
-            # This waits until now because the first step creates the optimizers' state.
+            # Allocates the buffers that a save copies into, so that the first save is as quick as the rest. It waits
+            # until now because the first step creates the optimizers' state.
             self._copier.reserve(self.live_state())
         self.recorder.snapshot_if_due(self._progress.step, self.live_state)
 
@@ -149,11 +150,12 @@ class Checkpointer:
         self.state.load_state_dict(state)
         self.averages.forget()
         self.bindings.drive_all()
-        # After a resume has changed the criterion, or withdrawn scores, only the kept checkpoints can compete.
+        # The state's best score no longer holds if a resume has chosen another `checkpoint.metric`, or if changed code
+        # has scored the checkpoints anew. The best of the kept checkpoints then takes its place.
         ranking = str(self.checkpoints.criterion)
         if progress.ranking != ranking or is_withdrawn(progress.best, folder):
             progress.ranking, progress.best = ranking, self.checkpoints.best_record()
-        # The code has changed the scores since this state was saved, so new ones must not be compared with the old.
+        # Early stopping and the like remember scores too, and must not compare the old code's with the new code's.
         if progress.step <= read_rescored(folder)["step"]:
             for watcher in self.watchers.values():
                 if hasattr(watcher, "forget_scores"):

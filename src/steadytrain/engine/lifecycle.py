@@ -67,7 +67,7 @@ def fit(
         checkpoints.wait()
         if outcome.status != "diverged":  # A diverged state is not worth saving.
             checkpoints.check_folder()
-            trainer.frozen.mend()
+            trainer.frozen.mend()  # Frozen weights are stored once; this rewrites their file if it was damaged.
         if outcome.status not in FINISHED:
             result = FitResult(outcome)
         elif test := score_test_split(trainer):
@@ -94,7 +94,7 @@ def _pause(trainer: Trainer, at_pause: Callable[[], None]) -> Outcome:
 def reopen(trainer: Trainer) -> None:
     """Takes back the ending of a loaded state, if the config now lets the run go on."""
     progress = trainer.progress
-    if progress.stop_revision != trainer.requests.revision:
+    if progress.stop_revision != trainer.requests.revision:  # A policy stopped it under another config.
         progress.withdraw_stop()
     if progress.is_cut_short and not trainer.at_limit():
         progress.reopen_epoch()
@@ -131,7 +131,8 @@ def close(trainer: Trainer) -> None:
     for stream in (trainer.stream, *trainer.validator.streams.values()):
         stream.close()
     trainer.recorder.close()
-    # The task and the update may be a caller's objects. The model keeps the values that belong to its weights.
+    # Policies may have driven attributes of the task and the update, which `fit`'s caller may use again. This resets
+    # them. The model's are left, since they belong with its trained weights.
     apply_attributes(trainer.bindings.undriven, task=trainer.task, update=trainer.step.update)
 
 
@@ -151,7 +152,10 @@ def _save_last_whole_step(trainer: Trainer, failure: Exception) -> None:
 
 
 def _rerun_to_last_step(trainer: Trainer, failure: Exception) -> bool:
-    """Half a step has moved generators, buffers and perhaps weights, so this starts from the latest state in memory."""
+    """Brings the trainer back to the end of its last whole step, and returns whether there is something to save.
+
+    The failed step has moved generators, buffers and perhaps weights, so this reruns from the latest state in memory.
+    """
     progress, last = trainer.progress, trainer.progress.step
     states = dict(trainer.recorder.ring.states)
     if saved := trainer.checkpointer.last_saved:

@@ -9,7 +9,8 @@ the division is made on the gradients:
 2. `Step.gradients` adds up the true count, and works out the `factor` that turns sum / unit into sum / count.
 3. `_divide_and_clip` multiplies the gradients by that factor, before an update, policy or optimizer reads them.
 
-There is one exception. A loss that is returned without a count, and that the probe finds to be a sum, stays a sum.
+There is one exception. A task may return a bare scalar that is a sum, as from `reduction="sum"`. The check at start-up
+(probe.py) notices that, and the sum is then left undivided, as a plain PyTorch loop would leave it.
 """
 
 import functools
@@ -99,7 +100,8 @@ class Step:
         self.optimizers = optimizers.names
         # A scaler's ordinary overflows would pass for anomalies.
         self.scaler = LossScaler(precision == "fp16" and not find_anomalies)
-        # The plain update is the base class. If neither it nor the judge reads the gradients, two passes are saved.
+        # The plain update, which is the base class, never reads `.grad`. Unless a policy does, the gradients can then
+        # be divided and clipped in one multiplication, and their norm need not be measured again.
         self.is_plain, self._judge_sees_gradients = type(update) is Update, judge_sees_gradients
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
         self._autocast, self._on_host = parallel.autocast(precision), parallel.on_host
@@ -107,7 +109,8 @@ class Step:
         self.running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
         self._checked_names: set[str] = set()
         self.whole_metrics = WholeMetrics(parallel)
-        self.rehearsed_losses: dict[Loss | None, None] = {}  # in order; None is the task's step
+        # An ordered set of the loss functions that the update has used, for the probe to check. None is `task.step`.
+        self.rehearsed_losses: dict[Loss | None, None] = {}
         self._is_rehearsal = self._is_repeat = self._has_attention = False
         self.media: dict[str, Media] = {}  # among the step's metrics, from the first batch that had them
         if not self.is_plain:
@@ -153,6 +156,7 @@ class Step:
             raise UsageError(f"Output.count must be 0 or more, not {count}.")
         if sums["count"] and not any(grads):
             raise UsageError("No parameter got a gradient: the loss does not depend on the model.")
+        # The exception that the module's docstring names: a bare sum is not divided.
         divisor = 1.0 if notes_on(outputs[-1]).is_undivided else count
         # Here the loss is divided. The gradients are those of sum / unit, times the fp16 scale, and averaged over
         # the processes. This factor undoes all three, and makes them those of sum / divisor.
@@ -413,7 +417,8 @@ class Step:
             with torch.enable_grad():
                 objective = closure().objective
             result = self._measure_again(chosen)
-            if not (norms and result.is_finite) and not self._passes(result):
+            is_judged = not norms or not result.is_finite
+            if is_judged and not self._passes(result):
                 raise _Dropped
             norms.append((self._measure_again(chosen) if self._judge_sees_gradients else result).grad_norm)
             _divide_and_clip(self.turns[name], optimizer.clip_norm)

@@ -81,6 +81,7 @@ class Trainer:
         policies: Mapping[str, Policy] | None = None,
         loggers: Mapping[str, Logger] | None = None,
         metrics: Mapping[str, Any] | None = None,
+        tracked: Mapping[str, Any] | None = None,  # further objects whose attributes are saved, by name
         signals: Signals | None = None,
         seed: int = 0,
         revision: int = 0,  # how often resumes have changed the config
@@ -111,7 +112,7 @@ class Trainer:
         self.watchers |= self.policies.by_key
 
         modes.start_training(model)
-        users_objects = scored_objects(model, task, data) | targets | self.watchers
+        users_objects = scored_objects(model, task, data) | targets | self.watchers | dict(tracked or {})
         self.attributes = Attributes(users_objects, self.bindings.driven)
         stream = data.stream("train", seed, self.processes.shard)
         self.stream = Repeated(stream) if config.debug == "overfit" else stream
@@ -197,19 +198,24 @@ class Trainer:
     def run(self, until: int | None = None, validated: bool = True) -> Outcome | None:
         """Trains from the present state, and returns how the run ended, or None once step `until` is done.
 
-        A step is done when the validations that it makes due are. With `validated=False`, the last step's stay due.
+        Step `until` is done once any validation that follows it has run. With `validated=False` this returns before
+        that validation, which the next call then begins with.
         Resume, rollback, replay, branch and verify are all `checkpointer.restore(state)` followed by this.
         """
         progress, requests, checkpointer = self.progress, self.requests, self.checkpointer
-        while not self.at_limit() and (progress.step != until or (validated and progress.validation_due)):
-            if not progress.validation_due:  # It is already due only if a signal cut it off.
+
+        def may_validate() -> bool:
+            return progress.validation_due and (validated or progress.step != until)
+
+        while not self.at_limit() and (progress.step != until or may_validate()):
+            if not progress.validation_due:  # A state may have been saved between a step and its validation.
                 verdict = self._train_step()
                 if verdict.action == "rollback":
                     checkpointer.roll_back()
                     continue
                 if verdict.action == "diverge":
                     return Outcome("diverged", verdict.reason)
-            if progress.validation_due and not requests.pause and (validated or progress.step != until):
+            if may_validate() and not requests.pause:
                 if not checkpointer.weights_are_finite():
                     return Outcome("diverged", f"the weights overflowed by step {progress.step}")
                 self.validator.run_what_is_due()

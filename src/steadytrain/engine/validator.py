@@ -214,11 +214,13 @@ class Validator:
         scalars, media = apart(values)
         return Evaluation(scalars, evaluation.arrays, media)
 
-    def score_as_loaded(self, by_step: bool, should_stop: Callable[[], bool] = bool) -> Evaluation | None:
+    def score_as_loaded(
+        self, by_step: bool, should_stop: Callable[[], bool] = lambda: False
+    ) -> Evaluation | None:
         """Scores the weights that are in the model on each validation set, without averages, samples or policies."""
         limit = self.config.batch_limits().get("step" if by_step else "epoch")
         wants_arrays = not by_step and any(policy.wants_arrays for policy in self.policies.by_name.values())
-        tag_for = tags.on_step_axis if by_step else str
+        tag_for = tags.on_step_axis if by_step else str  # `str` leaves an epoch's tags as they are
         total = Evaluation({}, {}, {})
         for split in self.streams:
             evaluation = self.evaluator.run(
@@ -229,6 +231,7 @@ class Validator:
             )
             if evaluation is None:
                 return None
+            # A metric that was 0 at start-up proved nothing, so the probe checks it once it has another value.
             self.probe.check_unproven(split, partial(self._rewound, split), evaluation.metrics)
             total.metrics.update({tag_for(tag): value for tag, value in evaluation.metrics.items()})
             total.media.update({tag_for(tag): value for tag, value in evaluation.media.items()})
@@ -287,6 +290,7 @@ class Validator:
         added, added_media = apart(replies)
         # Time and memory differ between processes, and any tag may decide what is best.
         line = self._processes.gather(line | added)[0]
+        # A misspelt metric would leave the run without a best checkpoint. One that `steadytrain watch` logs is allowed.
         if metric not in {*line, *self._step_tags} and not tags.is_left_to_watch(metric, self.is_on):
             raise tags.not_logged("checkpoint.metric", metric, line)
         progress.metrics, progress.metrics_step = line | self._best_scalars(line), progress.step

@@ -26,11 +26,11 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if is_formula else cell
 
 
-def aligned(rows: Iterable[Iterable[str]], side: str = "left") -> str:
+def aligned(rows: Iterable[Iterable[str]]) -> str:
     """Returns the rows as lines of text, with their cells in columns."""
     from tabulate import tabulate  # Most runs print no table.
 
-    return tabulate(rows, tablefmt="plain", stralign=side, disable_numparse=True)
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
 def printable(text: str) -> str:

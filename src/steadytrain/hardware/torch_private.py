@@ -102,6 +102,11 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before and after the module's `forward`, in order."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def may_be_hooked(module: nn.Module) -> bool:
     """Returns whether calling the module runs a hook, which a fast path around it would skip."""
     return any(_global_module_hooks) or any(getattr(module, kind) for kind in _MODULE_HOOKS)

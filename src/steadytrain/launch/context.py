@@ -21,8 +21,10 @@ from steadytrain.errors import UsageError, import_optional
 from steadytrain.files.redaction import redacted_values
 from steadytrain.hardware import devices
 from steadytrain.hardware.determinism import naming_nondeterminism
+from steadytrain.hardware.parallel import Parallel
 from steadytrain.hardware.processes import Processes
 from steadytrain.hardware.randomness import seed_everything
+from steadytrain.launch import edits
 from steadytrain.launch.fingerprints import fingerprint_of_data, listed
 from steadytrain.launch.initial_weights import find_origin, load_initial
 from steadytrain.launch.splits import settle_splits
@@ -36,7 +38,11 @@ Builder = Callable[[Config, "BuildContext"], Any]  # `build`, `build_data` and t
 
 
 class BuildContext:
-    """The `context` argument of src/train.py's functions. `prepare` sets its `data`, `task` and `model`.
+    """The `context` argument of src/train.py's functions. They may read these attributes:
+
+    - `data`, `task` and `model`, each once it is built, and the data's `facts`;
+    - `device`, `processes` and the run's `folder`;
+    - `has_state`, which says that a checkpoint will replace the weights, so a slow initialisation can be skipped.
 
     Each subclass builds a run for one purpose: `Job` to train it, `ScratchRun` to rerun it, `SavedRun` to score it.
     """
@@ -61,14 +67,11 @@ class BuildContext:
         settings = self.config["trainer"]
         devices.configure_torch(settings["threads"], settings["deterministic"], self.owns_process)
         self.device = devices.choose_device(settings["device"])
-        trainer = build(self.config, self)
+        with edits.config_unchanged(self.config, "build"):
+            trainer = build(self.config, self)
         try:
-            for name in ("data", "task", "model"):
-                if getattr(trainer, name) is not getattr(self, name):
-                    raise UsageError(
-                        f"`build` in src/train.py replaces the {name}, which `evaluate` and the other tools would "
-                        f"not see. Make that change in `build_{name}`."
-                    )
+            edits.refuse_other_builders(build, self._builders)
+            self._as_built.check(trainer)
             with devices.using_tf32(trainer.config.tf32), naming_nondeterminism(self.nondeterministic):
                 yield trainer
         finally:
@@ -78,6 +81,9 @@ class BuildContext:
         self, build_data: Builder, build_task: Builder, build_model: Builder
     ) -> tuple[Data, Task, nn.Module]:
         """Returns the data, the task and the model, made in the same way for training and for every tool."""
+        self._builders = {"build_data": build_data, "build_task": build_task, "build_model": build_model}
+        if self.owns_process and not self.has_state:
+            edits.refuse_names_in_main(self.config)
         self.prepare_data(build_data)
         self.task: Task = self._given_or_built("task", build_task)
         # Seeding again keeps the weights from depending on how many random numbers the data drew.
@@ -85,13 +91,23 @@ class BuildContext:
         self.model: nn.Module = self._given_or_built("model", build_model)
         if not isinstance(self.model, nn.Module):
             raise UsageError(f"model._target_ must give a torch.nn.Module, not {type(self.model).__name__}.")
+        if not self.has_state and live.content_of(self.config["model"]) is None:
+            self.task.check_model(self.model, edits.configured_part(self.config, self.model))
         self._initialise_model(build_task)
+        self._as_built = edits.AsBuilt(
+            self.config, {"data": self.data, "task": self.task, "model": self.model}
+        )
         return self.data, self.task, self.model
+
+    def distribute(self, parallel: Parallel) -> None:
+        """Has `parallel` move the model and the task to the device, and wrap them for several processes."""
+        with self._as_built.distributing():
+            parallel.distribute(self.model, self.task, self.device)
 
     def prepare_data(self, build_data: Builder) -> None:
         """Builds the data, has it read its sources, and notes its facts."""
         seed_everything(self.config["seed"])
-        self.data: Data = build_data(self.config, self)
+        self.data: Data = self._call("build_data", build_data)
         if not isinstance(self.data, Data):
             raise UsageError(
                 "data._target_ must be a steadytrain.contracts.Data. For a torch Dataset, use data=dataset."
@@ -102,7 +118,11 @@ class BuildContext:
     def _given_or_built(self, key: str, build_part: Builder) -> Any:
         """Returns the live object that `fit` or `load` was given for `key`, as it is, or else builds one."""
         given = live.content_of(self.config[key])
-        return build_part(self.config, self) if given is None else given
+        return self._call(f"build_{key}", build_part) if given is None else given
+
+    def _call(self, name: str, build_part: Builder) -> Any:
+        with edits.config_unchanged(self.config, name):
+            return build_part(self.config, self)
 
     @cached_property
     def pretrained(self) -> dict[str, Any]:

@@ -45,6 +45,7 @@ from steadytrain.launch.console import (
     wants_full_error,
 )
 from steadytrain.launch.context import Builder
+from steadytrain.launch.edits import refuse_changed_config
 from steadytrain.launch.job import Job
 from steadytrain.launch.script import COMMAND, load_script
 from steadytrain.launch.slurm import refuse_copies
@@ -58,6 +59,7 @@ def run_job(cfg: DictConfig, build: Builder) -> float | None:
     invocation.trains_in_folder = hydra.job.chdir
     os.chdir(hydra.runtime.cwd)  # `hydra.job.chdir` may have left it, and the config's paths start here.
     import_from_working_folder()
+    refuse_changed_config(invocation.composed, OmegaConf.to_container(cfg), "main")
     if hydra.mode == RunMode.MULTIRUN:
         log_to_console()
         return import_optional("sweeps.launching", "-m").run_sweep_job(cfg, build, invocation)
@@ -124,11 +126,16 @@ def launch(main: Callable[[], Any], conf: Path) -> None:
     sys.exit(code)
 
 
-class SweepStart(Callback):
-    """Claims a sweep's folder before Hydra writes to it."""
+class Starts(Callback):
+    """What Hydra calls before a sweep, and before each job."""
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Notes the job's config as it is before `main` sees it."""
+        composed: Any = OmegaConf.to_container(config)
+        config.hydra.invocation.composed = {key: node for key, node in composed.items() if key != "hydra"}
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        """Starts the sweep, and exits on an error, which Hydra would otherwise turn into a warning."""
+        """Claims the sweep's folder before Hydra writes to it. Hydra would turn an error into a warning, so this exits."""
         try:
             import_optional("sweeps.launching", "-m").start_sweep(config)
         except (UsageError, WriteError) as error:
@@ -154,7 +161,7 @@ def _hand_to_hydra(arguments: Arguments, invocation: Invocation) -> None:
         refuse_copies(arguments, f"{script} {shlex.join(sys.argv[1:])}")
     read_command(arguments, invocation)
     # The callback is named here and not in conf/, since an earlier release's kept code composes today's conf/.
-    ours = ["+hydra.invocation=${invocation:}", f"+hydra.callbacks.sweep._target_={__name__}.SweepStart"]
+    ours = ["+hydra.invocation=${invocation:}", f"+hydra.callbacks.sweep._target_={__name__}.Starts"]
     added = uphold_choices(arguments.overrides, arguments, invocation.conf) if only_shows else ours
     sys.argv[1:] = [*arguments.overrides, *added, *arguments.flags]
 

@@ -3,7 +3,7 @@
 import logging
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,6 +21,7 @@ from steadytrain.hardware import devices
 from steadytrain.hardware.determinism import naming_nondeterminism
 from steadytrain.hardware.parallel import Parallel
 from steadytrain.hardware.processes import Processes
+from steadytrain.hardware.randomness import generators_preserved
 from steadytrain.launch.context import BuildContext, Builder
 from steadytrain.launch.keeping_code import name_changes
 from steadytrain.launch.script import load_script, script_path
@@ -43,6 +44,19 @@ class _NoTask(Task):
 
     def step(self, model: Any, batch: Any) -> Output:
         raise live.not_given(["task"], "load")
+
+
+class _ReadingOnDemand:
+    """The `context` that a tool gives to a builder. Its `data` can be streamed, as it can in training."""
+
+    def __init__(self, run: "SavedRun") -> None:
+        self._run = run
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "data" and not self._run.data.is_restored("train"):
+            with generators_preserved():
+                self._run.data.prepare(self._run.folder.data)
+        return getattr(self._run, name)
 
 
 class SavedRun(BuildContext):
@@ -99,7 +113,7 @@ class SavedRun(BuildContext):
         script = load_script()
         self.prepare(script.build_data, script.build_task, script.build_model)
         self._parallel = Parallel(self.processes)
-        self._parallel.distribute(self.model, self.task, self.device)
+        self.distribute(self._parallel)
         self.model.eval()
         self._findings: State | None = None  # what the run's probe found, if it holds for this code
 
@@ -113,6 +127,10 @@ class SavedRun(BuildContext):
             if not Path(error.filename or "").is_relative_to(saved):
                 raise
             raise UsageError(f"{error.filename} is missing: the run never began, or is not whole.") from error
+
+    def _call(self, name: str, build_part: Builder) -> Any:
+        # The source may be large or gone, so it is read only for a builder that asks for the data.
+        return super()._call(name, lambda config, _: build_part(config, cast(Any, _ReadingOnDemand(self))))
 
     def _initialise_model(self, build_task: Builder) -> None:
         """Does nothing, since the checkpoint gives all weights, and gives lazy modules their shapes."""

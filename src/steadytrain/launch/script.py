@@ -1,6 +1,7 @@
 """Finds src/train.py and conf/ for `steadytrain train`: the checkout's, or the copies that a wheel carries."""
 
 import importlib.util
+import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +19,7 @@ def script_path() -> Path:
     return kept_script() or ROOT / SCRIPT
 
 
-def load_script(name: str = "train") -> ModuleType:
+def load_script(name: str = "train_script") -> ModuleType:
     """Runs src/train.py as a module of this name. As "__main__", it trains."""
     source = script_path()
     spec = importlib.util.spec_from_file_location(
@@ -26,6 +27,8 @@ def load_script(name: str = "train") -> ModuleType:
     )
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
+    if name != "__main__":  # Dataclasses and pickle look a class's module up by name.
+        sys.modules[name] = module
     # Hydra finds conf/ from the file name in the compiled code, so a kept script is compiled under the original's.
     exec(compile(source.read_bytes(), ROOT / SCRIPT, "exec"), vars(module))
     return module

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from steadytrain.errors import UsageError
 from steadytrain.hardware.devices import has_fast_bfloat16
+from steadytrain.hardware.torch_private import forward_hooks_of
 from steadytrain.kernels import AdaptiveSoftmax, Linear, dropout
 from steadytrain.kernels.lstm import is_worthwhile, wide_lstm
 
@@ -30,6 +32,9 @@ class LanguageModel(nn.Module, ABC):
 
     domain = "text"
     head: nn.Linear  # or any module, such as an adapter around one
+    is_whole_in_forward = (
+        False  # true if `features` gives no state and no penalties, so that any wrapper will do
+    )
 
     @abstractmethod
     def features(self, tokens: Tensor, state: Any = None) -> Features:
@@ -46,6 +51,15 @@ class LanguageModel(nn.Module, ABC):
             raise ValueError("unigram_bias needs token_counts.")
         smoothed = token_counts.double() + 1
         self.head.bias.copy_((smoothed / smoothed.sum()).log())
+
+
+def refuse_hooked_forward(model: nn.Module, called: str) -> None:
+    """Refuses a hook or a patch on the `forward` of a model whose task calls another method and `head` instead."""
+    if forward_hooks_of(model) or "forward" in vars(model):
+        raise UsageError(
+            f"The task calls `{called}` and `head` of {type(model).__name__}, so a hook on the whole model would never "
+            "run. Put it on a layer, as in: model.head.register_forward_hook(...)"
+        )
 
 
 def output_layer(

@@ -14,6 +14,8 @@ from steadytrain.models.language_model import Features, LanguageModel, output_la
 class Transformer(LanguageModel):
     """A stack of causal blocks between an embedding and an output layer."""
 
+    is_whole_in_forward = True
+
     def __init__(
         self,
         vocab_size: Count,

@@ -58,7 +58,7 @@ class Criterion:
     @property
     def worst(self) -> float:
         """The infinity that every finite score beats."""
-        return max(math.inf, -math.inf, key=self.cost)
+        return math.inf if self.mode == "min" else -math.inf
 
     def beats(self, score: float, other: float | None) -> bool:
         """Returns whether `score` is strictly better than `other`. Any score but NaN beats None."""
@@ -118,8 +118,9 @@ def choose_checkpoint(folder: RunFolder, which: str | None) -> Checkpoint:
     # The list lacks the unusable checkpoints, so run.json has to say whether the best is one of them.
     last, recorded = max([checkpoints[-1].step, *unusable]), folder.record().best
     best = recorded["step"] if recorded else None
-    meant = {None: last if best is None else best, "best": best, "last": last}.get(which, which)
-    if problem := {str(step): text for step, text in unusable.items()}.get(str(meant)):
+    steps_by_name = {"best": best, "last": last, None: last if best is None else best}
+    meant = int(which) if which and which.isdecimal() else steps_by_name.get(which)
+    if meant is not None and (problem := unusable.get(meant)):
         raise DamagedError(f"{problem} Name another checkpoint by its step: {steps}.")
     if which in (None, "best"):
         config = folder.settings()
@@ -135,7 +136,7 @@ def choose_checkpoint(folder: RunFolder, which: str | None) -> Checkpoint:
     if which in (None, "last"):
         return checkpoints[-1]
     for checkpoint in checkpoints:
-        if which and which.isdigit() and checkpoint.step == int(which):
+        if checkpoint.step == meant:
             return checkpoint
     raise UsageError(f"{folder.path} has no checkpoint '{which}'. Choose best, last, or one of {steps}.")
 

@@ -70,7 +70,9 @@ class KeptCode:
     def read(cls, run: RunFolder, number: Any) -> "KeptCode":
         """Reads the listing of a version. `number` is a start's `code`; None raises, as that start kept no code."""
         if number is None:
-            raise UsageError(f"{run.path} has no code: it is from a release that kept none.")
+            raise UsageError(
+                f"{run.path} has no code: it never began to train, or is from a release that kept none."
+            )
         try:
             listing = checksums.read_json(run.code / f"{int(number)}.json")
             files = {name: Listed(**entry) for name, entry in listing["files"].items()}

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
+from steadytrain.hardware.torch_private import forward_hooks_of
 from steadytrain.state.digests import digest
 from steadytrain.state.encoding import Secret, Unsavable, decode, encode, holds_secret
 from steadytrain.state.holders import Array, Container, Generator, Object, Opaque, size_of
 from steadytrain.state.packing import copied
-from steadytrain.state.snapshot import Change, Roots, Snapshot, is_within, preserved, put_back
+from steadytrain.state.snapshot import Change, Roots, Snapshot, is_entered, is_within, preserved, put_back
 
 _SMALL_CACHE = 2**18  # bytes; up to here it costs little to save a dict that may only look like a cache
 _LEFT_OUT = object()  # stands for a change that is not saved
@@ -34,6 +35,13 @@ class Attributes:
         self.caches: set[str] = set()  # the paths of what is filled once, and would be filled the same again
         self._is_strict = is_strict  # or else what cannot be saved is left out
         self._loaded: State = {}
+        for path, layer in roots["model"].named_modules(prefix="model") if "model" in roots else ():
+            owners = (getattr(hook, "__self__", hook) for hook in forward_hooks_of(layer))
+            # A hook that is an object may have state, and nothing but its layer may refer to it.
+            for at, owner in enumerate(
+                [owner for owner in owners if is_entered(owner) and not self.knows(owner)]
+            ):
+                self.include(f"{path}.(hook {at})", owner)
 
     def changes(self) -> list[Change]:
         """Returns the changes since the objects were built, except in attributes that value policies write."""

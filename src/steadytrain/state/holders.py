@@ -146,7 +146,10 @@ class Container(Holder):
         if not isinstance(self.thing, dict):
             return ((f"[{at}]", item) for at, item in enumerate(self.was))
         pairs = enumerate(zip(self.was[::2], self.was[1::2], strict=True))
-        return ((f"[{key!r}]" if type(key) in ATOMS else f"[#{at}]", item) for at, (key, item) in pairs)
+        by_key = not self.path.endswith("_hooks")  # torch numbers its hooks across the whole process
+        return (
+            (f"[{key!r}]" if by_key and type(key) in ATOMS else f"[#{at}]", item) for at, (key, item) in pairs
+        )
 
     def changed(self) -> list[str | None]:
         if isinstance(self.thing, tuple | frozenset):

@@ -70,11 +70,14 @@ class TrainState:
     def load_state_dict(self, state: State) -> None:
         """Loads a state, which it neither changes nor aliases. A part that the state lacks stays as it is."""
         shared = state["shared"]
-        # The order matters. Modes come first, since `train` and `eval` may change weights and attributes.
+        # The order matters, since each of these four may overwrite what the one before has set.
+        # 1. Train and eval modes. A user's `train` method may change weights and attributes.
         _deal_out(shared, {"flags": self._beside_weights["flags"]}, _HOST)
-        # Attributes may add buffers and layers to the model, and each part's own state must be able to override them.
+        # 2. Attributes. They may add the buffers and layers that the model has grown in training.
         _deal_out({"attributes": {}} | state["rank"], {"attributes": self.attributes}, self.device)
-        _deal_out(shared, self._beside_weights, _HOST)  # the flags again, for the parts that are new
+        # 3. The modes again, for those new layers, and the buffers.
+        _deal_out(shared, self._beside_weights, _HOST)
+        # 4. Each part's own `state_dict`, which has the last word.
         load_weights(self.model, _with_extra_state_placed(shared["model"], shared, self.model, self.device))
         self.optimizers.load_state_dict({key: copied(shared.get(key)) for key in _OPTIMIZER_KEYS})
         _deal_out(shared, self.shared, self.device)
@@ -102,7 +105,10 @@ def _deal_out(saved: State, parts: Mapping[str, Stateful], device: torch.device)
 
 
 def _placed(state: Any, name: str, saved: State, present: Callable[[], Any], device: torch.device) -> Any:
-    """Moves a part's tensors to the device. A state from a CPU does not say which, so it follows the live part."""
+    """Moves to the device those of a part's tensors that were on it when they were saved.
+
+    A run that was saved on a CPU has no such note. Then the tensors go where the live part, `present()`, has its own.
+    """
     if device.type == "cpu":
         return state
     if "on_device" in saved:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steadytrain.boundary.outputs import is_from_transformers, logits_of
 from steadytrain.contracts import Output, State, Task
@@ -11,6 +11,7 @@ from steadytrain.contracts.data import Tokenizer
 from steadytrain.errors import UsageError
 from steadytrain.kernels import TokenLosses, head_loss
 from steadytrain.models import LanguageModel
+from steadytrain.models.language_model import refuse_hooked_forward
 from steadytrain.tasks.sampling import sample
 from steadytrain.tensors import map_tensors
 
@@ -47,6 +48,16 @@ class Language(Task):
             metrics={"accuracy": (predictions == targets).sum()},
             arrays={"loss": losses, "prediction": predictions, "target": targets},
         )
+
+    def check_model(self, model: nn.Module, configured: nn.Module) -> None:
+        if isinstance(model, LanguageModel):
+            refuse_hooked_forward(model, "features")
+        elif isinstance(configured, LanguageModel) and not configured.is_whole_in_forward:
+            name = type(configured).__name__
+            raise UsageError(
+                f"build_model wraps {name}, whose `forward` carries no state between windows and gives no penalties.\n"
+                f"Make the wrapper a LanguageModel that passes on `features` and `head`, or subclass {name}."
+            )
 
     def _logits(self, model: Any, inputs: Tensor) -> Tensor:
         if is_from_transformers(model):  # whose output layer may have spare rows

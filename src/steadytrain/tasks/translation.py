@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.contracts import Output, Scalars, Task
@@ -15,6 +15,7 @@ from steadytrain.contracts.data import Tokenizer
 from steadytrain.contracts.settings import Count, Fraction, Mode, NonNegative, Positive
 from steadytrain.errors import UsageError, import_extra
 from steadytrain.kernels import TokenLosses, head_loss
+from steadytrain.models.language_model import refuse_hooked_forward
 from steadytrain.tasks.decoding import beam_search, generated
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,10 @@ class Translation(Task):
             metrics={"accuracy": (tokens.predictions == wanted).sum()},
             arrays=arrays,
         )
+
+    def check_model(self, model: nn.Module, configured: nn.Module) -> None:
+        if not is_from_transformers(model):
+            refuse_hooked_forward(model, "decode")
 
     def _decode(self, model: Any, source: Tensor, mask: Tensor) -> list[str]:
         limits = (mask.sum(1) * self.max_length_ratio).long() + _SPARE_LENGTH

@@ -1,0 +1,155 @@
+"""Edits to src/train.py: each is either followed by a resume and the tools, or refused before training."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from helpers import (
+    DATES,
+    LANGUAGE,
+    POINTS,
+    TRAIN,
+    assert_same_run,
+    command,
+    record,
+    refused,
+    train,
+    values,
+    write_table,
+)
+from steadytrain.launch import script
+from steadytrain.models import MLP
+
+BUILDS_THE_MODEL = '    return make("model", config["model"], **context.facts, **context.pretrained)\n'
+PREPARES = "    data, task, model = context.prepare("
+DISTRIBUTES, MAKES_THE_UPDATE = "    context.distribute(", '    update = make("update"'
+NEGATES = "register_forward_hook(lambda module, inputs, scores: -scores)"
+
+
+@pytest.fixture
+def edit(monkeypatch, _in_scratch_folder):
+    """Replaces text in a copy of src/train.py, which all commands of this process then use."""
+    copy = Path("train_copy.py").absolute()
+    copy.write_text(TRAIN.read_text())
+    monkeypatch.setattr(script, "kept_script", lambda: copy)
+
+    def replace(old, new):
+        assert copy.read_text().count(old) == 1
+        copy.write_text(copy.read_text().replace(old, new))
+
+    return replace
+
+
+def before(place, line):
+    return place, f"    {line}\n{place}"
+
+
+def in_build_model(line):
+    return BUILDS_THE_MODEL, f"{BUILDS_THE_MODEL.replace('return', 'model =')}    {line}\n    return model\n"
+
+
+def defining(code):
+    return "def make(", f"{code}\n\ndef make("
+
+
+def assert_followed(*overrides):
+    """A resume and a branch end as the straight run does, and `evaluate` gives its best score."""
+    train(*overrides, "run_dir=straight")
+    train(*overrides, "until=3", "run_dir=resumed")
+    train("resume=resumed")
+    assert_same_run("straight", "resumed")
+    train("branch=straight@6", "run_dir=branch")
+    assert values("branch", "val/loss") == values("straight", "val/loss")
+    assert json.loads(command("evaluate", "straight").out)["val/loss"] == record("straight")["best"]["value"]
+
+
+@pytest.mark.parametrize(
+    ("change", "overrides", "message"),
+    [
+        (in_build_model('config["model"]["hidden_size"] *= 2'), POINTS, "`build_model` in src/train.py changes model.hidden_size"),
+        (before(PREPARES, 'config["optimizer"]["lr"] *= 2'), POINTS, "`build` in src/train.py changes optimizer.lr"),
+        (before("    return run_job(", "cfg.data.batch_size *= 2"), POINTS, "`main` in src/train.py changes data.batch_size"),
+        (before(DISTRIBUTES, "model = nn.Sequential(model)"), POINTS, "Make that change in `build_model`"),
+        (before(DISTRIBUTES, "model.temperature = 2"), POINTS, "changes model.temperature"),
+        (before(DISTRIBUTES, "task.target_key = 'label'"), POINTS, "Make that change in `build_task`"),
+        (before(DISTRIBUTES, f"model.{NEGATES}"), POINTS, "Make that change in `build_model`"),
+        (before(MAKES_THE_UPDATE, f"model.head.{NEGATES}"), LANGUAGE, "changes model.head"),
+        (before(MAKES_THE_UPDATE, "model.extra = nn.Tanh()"), POINTS, "changes model.extra"),
+        (("build_task, build_model)", "build_task, lambda *given: build_model(*given))"), POINTS, "The tools call `build_model`"),
+        (in_build_model("model = nn.Sequential(model)"), LANGUAGE, "carries no state between windows"),
+        (in_build_model(f"model.{NEGATES}"), LANGUAGE, "model.head.register_forward_hook"),
+        (in_build_model(f"model.{NEGATES}"), DATES, "model.head.register_forward_hook"),
+    ],
+)  # fmt: skip
+def test_an_edit_that_would_be_lost_is_refused_before_training(edit, change, overrides, message):
+    edit(*change)
+    assert message in refused("train", *overrides, "run_dir=run")
+    assert not Path("run").exists()
+
+
+def test_a_class_in_the_script_itself_cannot_be_a_target(monkeypatch):
+    monkeypatch.setattr("__main__.Net", MLP, raising=False)
+    assert "model._target_=mine.Net" in refused("train", *POINTS, "model._target_=__main__.Net")
+
+
+def test_a_transformer_may_be_wrapped_in_anything(edit):
+    small = [word for word in LANGUAGE if word != "experiment=smoke"]
+    small += ["model=transformer", "model.width=8", "model.heads=2", "trainer.max_steps=3"]
+    train(*small, "run_dir=bare")
+    edit(*in_build_model("model = nn.Sequential(model)"))
+    train(*small, "run_dir=wrapped")
+    assert values("wrapped", "val/loss") == pytest.approx(values("bare", "val/loss"), rel=1e-5)
+
+
+def test_an_edit_to_the_weights_alone_may_stand_in_build(edit):
+    edit(*before(DISTRIBUTES, "[nn.init.normal_(weight, std=0.1) for weight in model.parameters()]"))
+    assert_followed(*POINTS)
+
+
+ANNEALS = """
+from dataclasses import dataclass
+
+@dataclass
+class Anneal:
+    calls: "int" = 0
+
+    def __call__(self, module, inputs, scores):
+        self.calls += module.training
+        return scores * (1 + self.calls / 10)
+
+    def shrink(self, optimizer, *_):
+        self.calls += 1
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                weight.data.mul_(1 - self.calls / 100)
+"""
+
+
+@pytest.mark.many_runs
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [in_build_model("model.register_forward_hook(Anneal())")],
+        [before(MAKES_THE_UPDATE, "optimizer.register_step_post_hook(Anneal().shrink)")],
+        [
+            before(MAKES_THE_UPDATE, "anneal = Anneal()"),
+            before(MAKES_THE_UPDATE, "optimizer.register_step_post_hook(lambda *given: anneal.shrink(*given))"),
+            ("        update=update,\n", '        update=update,\n        tracked={"anneal": anneal},\n'),
+        ],
+    ],
+    ids=["a layer's hook", "an optimizer's hook", "a tracked object"],
+)  # fmt: skip
+def test_the_state_of_an_object_that_the_script_adds_is_saved(edit, changes):
+    train(*POINTS, "run_dir=unedited")
+    for change in [defining(ANNEALS), *changes]:
+        edit(*change)
+    assert_followed(*POINTS)
+    assert values("straight", "val/loss") != values("unedited", "val/loss")
+
+
+def test_build_model_may_read_the_data_in_the_tools_too(edit):
+    edit(*defining("from steadytrain.contracts import Shard"))
+    edit(*in_build_model('model.first = next(context.data.stream("train", 0, Shard())).data[0].mean()'))
+    train(*write_table("rows.csv"), "model=mlp", "trainer.max_epochs=1", "run_dir=run")
+    assert json.loads(command("evaluate", "run").out)["val/loss"] == record("run")["best"]["value"]
