@@ -79,6 +79,8 @@ def build(config: Config, context: BuildContext) -> Trainer:
     with generators_preserved():  # A tracker's library may draw random numbers when it is imported.
         loggers = {name: make(f"logger.{name}", node) for name, node in entries(config, "logger").items()}
 
+    context.refuse_changes()  # to the data, the task or the model, which the tools would not see
+
     # Unlike with `make`, these two always get every argument.
     checkpoints = instantiate(config["checkpoint"], _partial_=True)(
         folder=context.folder, processes=context.processes

@@ -61,7 +61,9 @@ def assert_followed(*overrides):
     assert_same_run("straight", "resumed")
     train("branch=straight@6", "run_dir=branch")
     assert values("branch", "val/loss") == values("straight", "val/loss")
-    assert json.loads(command("evaluate", "straight").out)["val/loss"] == record("straight")["best"]["value"]
+    evaluated = command("evaluate", "straight")
+    assert json.loads(evaluated.out)["val/loss"] == record("straight")["best"]["value"]
+    assert "the run logged" not in evaluated.err
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,11 @@ def assert_followed(*overrides):
         (before(DISTRIBUTES, "task.target_key = 'label'"), POINTS, "Make that change in `build_task`"),
         (before(DISTRIBUTES, f"model.{NEGATES}"), POINTS, "Make that change in `build_model`"),
         (before(MAKES_THE_UPDATE, f"model.head.{NEGATES}"), LANGUAGE, "changes model.head"),
+        (before(MAKES_THE_UPDATE, "task.loss = nn.NLLLoss()"), POINTS, "changes task.loss"),
+        (before(DISTRIBUTES, "data.valid.points *= 2"), POINTS, "changes data.valid.points"),
+        (before(MAKES_THE_UPDATE, "data.batch_size = 8"), POINTS, "Make that change in `build_data`"),
+        (before(MAKES_THE_UPDATE, "import torch; scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)"), POINTS, "scheduler=torch"),
+        (in_build_model('nn.utils.parametrizations.weight_norm(model.lstms[0], "weight_hh_l0")'), LANGUAGE, "model.weight_dropout=0"),
         (before(MAKES_THE_UPDATE, "model.extra = nn.Tanh()"), POINTS, "changes model.extra"),
         (("build_task, build_model)", "build_task, lambda *given: build_model(*given))"), POINTS, "The tools call `build_model`"),
         (in_build_model("model = nn.Sequential(model)"), LANGUAGE, "carries no state between windows"),
@@ -118,6 +125,10 @@ class Anneal:
         self.calls += module.training
         return scores * (1 + self.calls / 10)
 
+    def damp(self, gradient):
+        self.calls += 1
+        return gradient / self.calls
+
     def shrink(self, optimizer, *_):
         self.calls += 1
         for group in optimizer.param_groups:
@@ -131,6 +142,7 @@ class Anneal:
     "changes",
     [
         [in_build_model("model.register_forward_hook(Anneal())")],
+        [in_build_model("model.head.weight.register_hook(Anneal().damp)")],
         [before(MAKES_THE_UPDATE, "optimizer.register_step_post_hook(Anneal().shrink)")],
         [
             before(MAKES_THE_UPDATE, "anneal = Anneal()"),
@@ -138,7 +150,7 @@ class Anneal:
             ("        update=update,\n", '        update=update,\n        tracked={"anneal": anneal},\n'),
         ],
     ],
-    ids=["a layer's hook", "an optimizer's hook", "a tracked object"],
+    ids=["a layer's hook", "a weight's hook", "an optimizer's hook", "a tracked object"],
 )  # fmt: skip
 def test_the_state_of_an_object_that_the_script_adds_is_saved(edit, changes):
     train(*POINTS, "run_dir=unedited")
@@ -153,3 +165,42 @@ def test_build_model_may_read_the_data_in_the_tools_too(edit):
     edit(*in_build_model('model.first = next(context.data.stream("train", 0, Shard())).data[0].mean()'))
     train(*write_table("rows.csv"), "model=mlp", "trainer.max_epochs=1", "run_dir=run")
     assert json.loads(command("evaluate", "run").out)["val/loss"] == record("run")["best"]["value"]
+
+
+def test_evaluate_points_out_state_that_a_closure_has_hidden(edit):
+    edit(*in_build_model("steps = []\n    model.register_forward_hook(HOOK)"))
+    edit(
+        "HOOK",
+        "lambda module, inputs, scores: steps.extend([1] * module.training) or scores * len(steps) / 10",
+    )
+    train(*POINTS, "run_dir=run")
+    assert f"the run logged {record('run')['best']['value']:.6g}" in command("evaluate", "run").err
+
+
+def test_the_tabular_model_runs_a_hook_on_its_head(edit):
+    table = (*write_table("rows.csv"), "model=tabular", "trainer.max_epochs=2")
+    train(*table, "run_dir=plain")
+    edit(*in_build_model("model.head.register_forward_hook(lambda module, inputs, scores: scores * 1)"))
+    train(*table, "run_dir=hooked")
+    edit("scores * 1", "scores * 9")
+    train(*table, "run_dir=scaled")
+    plain, hooked, scaled = (values(run, "val/loss") for run in ("plain", "hooked", "scaled"))
+    assert hooked == pytest.approx(plain, rel=1e-4) and scaled != pytest.approx(plain, rel=1e-4)
+
+
+SCALES = """
+from steadytrain.tasks import Classification
+
+class Scaling(Classification):
+    def step(self, model, batch):
+        return super().step(model, (batch[0] * FACTOR, batch[1]))
+"""
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_predict_refuses_a_task_that_changes_the_inputs(edit, factor):
+    edit(*defining(SCALES.replace("FACTOR", str(factor))))
+    edit('make("task", config["task"], **context.facts)', "Scaling()")
+    train(*write_table("rows.csv"), "model=mlp", "trainer.max_epochs=1", "run_dir=run")
+    predicted = command("predict", "run", "rows.csv", expect=0 if factor == 1 else 2)
+    assert ("Move it into the model's forward" in predicted.err) == (factor != 1)

@@ -2,15 +2,22 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from steadytrain.boundary.outputs import logits_of
+from steadytrain.contracts import Shard
+from steadytrain.data.predicting import Predictable
 from steadytrain.errors import UsageError
+from steadytrain.hardware.randomness import generators_preserved
 from steadytrain.launch.saved_run import SavedRun
+from steadytrain.state.snapshot import preserved
 from steadytrain.tasks import Classification, Regression
+from steadytrain.tensors import tensors_in, to_device
 
 Kind = Literal["classes", "labels", "targets", "outputs"]
 _SIZED = {"class_names", "label_names", "target_scaling"}  # only a table or images have these facts
@@ -26,6 +33,8 @@ class Answers(nn.Module):
         super().__init__()
         self.model, task, facts = run.model, run.task, run.data.facts()
         self._task = task
+        if isinstance(run.data, Predictable) and not task.step.__module__.startswith("steadytrain.tasks."):
+            _refuse_changed_inputs(run)
         self.kind: Kind = "targets" if isinstance(task, Regression) else "outputs"
         self.names: Sequence[str] = facts.get("target_names", ())
         self._width: int | None = facts["output_size"] if facts.keys() & _SIZED else None
@@ -50,6 +59,27 @@ class Answers(nn.Module):
         if self.kind == "labels":
             return outputs.sigmoid()
         return self._task.in_own_units(outputs) if isinstance(self._task, Regression) else outputs
+
+
+def _refuse_changed_inputs(run: SavedRun) -> None:
+    """Refuses a task that alters a batch before the model sees it, since new rows and images go straight to the model."""
+    try:
+        run.check_split("valid")
+    except UsageError:  # Predicting needs no labelled data, so there may be none to try.
+        return
+    with closing(run.data.stream("valid", run.config["seed"], Shard())) as stream:
+        batch = to_device(next(stream).data, next(run.model.parameters()).device)
+    if not isinstance(batch, tuple | list):
+        return
+    read, given = batch[0].flatten().clone(), list[Tensor]()
+    hook = run.model.register_forward_pre_hook(lambda _, inputs: given.extend(tensors_in(inputs[:1])))
+    with hook, torch.no_grad(), preserved(run.objects), generators_preserved():
+        run.task.step(run.model, batch)
+    if given and not any(inputs.flatten().equal(read.to(inputs.dtype)) for inputs in given):
+        raise UsageError(
+            f"{type(run.task).__name__} changes the inputs before it calls the model, and new data would not get that "
+            "change. Move it into the model's forward. The saved weights still fit."
+        )
 
 
 def _learns_softmax(task: Any) -> bool:

@@ -25,6 +25,10 @@ class ScheduledOptimizer:
     """An optimizer, its scheduler, and the norm at which its gradients are clipped."""
 
     def __init__(self, optimizer: Optimizer, scheduler: Scheduler, clip_norm: float | None) -> None:
+        if not hasattr(scheduler, "plan"):
+            raise UsageError(
+                f"{type(scheduler).__name__} is not a steadytrain scheduler. Name one of torch's with scheduler=torch."
+            )
         self.optimizer, self.scheduler, self.clip_norm = optimizer, scheduler, clip_norm
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")

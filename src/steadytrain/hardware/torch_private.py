@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import get_worker_info
 
@@ -105,6 +106,15 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """Returns the hooks that run before and after the module's `forward`, in order."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns all forward and backward hooks of the module, and those of its own parameters."""
+    tables = [getattr(module, kind) for kind in _MODULE_HOOKS]
+    for parameter in module.parameters(recurse=False):
+        if not is_lazy(parameter):
+            tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+    return [hook for table in tables if table for hook in table.values()]
 
 
 def may_be_hooked(module: nn.Module) -> bool:

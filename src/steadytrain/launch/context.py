@@ -41,8 +41,7 @@ class BuildContext:
     """The `context` argument of src/train.py's functions. They may read these attributes:
 
     - `data`, `task` and `model`, each once it is built, and the data's `facts`;
-    - `device`, `processes` and the run's `folder`;
-    - `has_state`, which says that a checkpoint will replace the weights, so a slow initialisation can be skipped.
+    - `device`, `processes` and the run's `folder`.
 
     Each subclass builds a run for one purpose: `Job` to train it, `ScratchRun` to rerun it, `SavedRun` to score it.
     """
@@ -71,7 +70,7 @@ class BuildContext:
             trainer = build(self.config, self)
         try:
             edits.refuse_other_builders(build, self._builders)
-            self._as_built.check(trainer)
+            self._as_built.check_trainer(trainer)
             with devices.using_tf32(trainer.config.tf32), naming_nondeterminism(self.nondeterministic):
                 yield trainer
         finally:
@@ -94,15 +93,21 @@ class BuildContext:
         if not self.has_state and live.content_of(self.config["model"]) is None:
             self.task.check_model(self.model, edits.configured_part(self.config, self.model))
         self._initialise_model(build_task)
-        self._as_built = edits.AsBuilt(
-            self.config, {"data": self.data, "task": self.task, "model": self.model}
-        )
+        self._remember_as_built()
         return self.data, self.task, self.model
 
     def distribute(self, parallel: Parallel) -> None:
         """Has `parallel` move the model and the task to the device, and wrap them for several processes."""
-        with self._as_built.distributing():
-            parallel.distribute(self.model, self.task, self.device)
+        self.refuse_changes()
+        parallel.distribute(self.model, self.task, self.device)
+        self._remember_as_built()
+
+    def refuse_changes(self) -> None:
+        """Raises if `build` has changed the data, the task or the model, which the tools would not see."""
+        self._as_built.check_attributes()
+
+    def _remember_as_built(self) -> None:
+        self._as_built = edits.AsBuilt(self.config, self.data, self.task, self.model)
 
     def prepare_data(self, build_data: Builder) -> None:
         """Builds the data, has it read its sources, and notes its facts."""

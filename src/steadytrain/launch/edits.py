@@ -8,16 +8,19 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 
 from steadytrain.config.components import Config, built_nodes
 from steadytrain.config.defaults import built_by
+from steadytrain.contracts import Data, Task
+from steadytrain.engine import Trainer
 from steadytrain.errors import UsageError
 from steadytrain.files.trees import leaves, texts_in
 from steadytrain.hardware.torch_private import forward_hooks_of
-from steadytrain.state.snapshot import Snapshot
+from steadytrain.state.snapshot import Snapshot, is_within
+from steadytrain.state.train_state import scored_objects
 
 
 @contextmanager
@@ -65,36 +68,38 @@ def configured_part(config: Config, model: nn.Module) -> nn.Module:
 
 
 class AsBuilt:
-    """Remembers the data, the task and the model, in order to refuse what `build` does to them afterwards."""
+    """Remembers the data, the task and the model as they are now, in order to refuse a later change to them."""
 
-    def __init__(self, config: Config, parts: Mapping[str, Any]) -> None:
-        self._config, self._parts = config, parts
-        self._snapshot: Snapshot | None = Snapshot({key: parts[key] for key in ("task", "model")})
-        self._layers = _layers_of(parts["model"])
+    def __init__(self, config: Config, data: Data, task: Task, model: nn.Module) -> None:
+        self._config, self._data, self._task, self._model = config, data, task, model
+        self._scored = scored_objects(model, task, data)
+        self._snapshot, self._layers = Snapshot(self._scored | {"data": data}), _layers_of(model)
 
-    @contextmanager
-    def distributing(self) -> Iterator[None]:
-        """Checks all attributes, and then allows what moving and sharding the model does inside this context."""
-        if self._snapshot and (changes := self._snapshot.changes()):
-            _refuse_change(changes[0].path)
+    def check_attributes(self) -> None:
+        """Refuses a changed attribute, layer or hook."""
+        for change in self._snapshot.changes():
+            # A stream's own thread may be at work deep inside the data, and an optimizer may hang values on a weight.
+            is_ours_to_check = change.holder.thing is self._data or is_within(change.path, self._scored)
+            if is_ours_to_check and ".__dict__" not in change.path:
+                self._refuse(change.path)
         self._check_layers()
-        yield
-        # From here on users' own methods run, such as `Task.to`, and so an attribute's change may be theirs.
-        self._snapshot, self._layers = None, _layers_of(self._parts["model"])
 
-    def check(self, trainer: Any) -> None:
-        """Checks that the trainer has the same three objects, and that the model has the same layers and hooks."""
-        for name, part in self._parts.items():
+    def check_trainer(self, trainer: Trainer) -> None:
+        """Refuses a trainer with other objects, layers or hooks. It saves any change of an attribute by itself."""
+        for name, part in ("data", self._data), ("task", self._task), ("model", self._model):
             if getattr(trainer, name) is not part:
-                _refuse_change(name)
-        if not self._is_model_lent():
-            self._check_layers()
+                raise _refusal(name)
+        self._check_layers()
 
     def _check_layers(self) -> None:
-        now = _layers_of(self._parts["model"])
+        now = _layers_of(self._model)
         for path in self._layers | now:
             if self._layers.get(path) != now.get(path):
-                _refuse_change(path)
+                self._refuse(path)
+
+    def _refuse(self, path: str) -> None:
+        if not (path.startswith("model") and self._is_model_lent()):
+            raise _refusal(path)
 
     def _is_model_lent(self) -> bool:
         """Returns whether a user's policy, update or optimizer is given the model, and so may have hooked it."""
@@ -109,14 +114,11 @@ class AsBuilt:
 
 def _layers_of(model: nn.Module) -> dict[str, list[Any]]:
     """Returns what decides each layer's output besides its weights and attributes: the layer itself, and its hooks."""
-    return {
-        path: [layer, vars(layer).get("forward"), *forward_hooks_of(layer)]
-        for path, layer in model.named_modules(prefix="model")
-    }
+    return {path: [layer, *forward_hooks_of(layer)] for path, layer in model.named_modules(prefix="model")}
 
 
-def _refuse_change(path: str) -> NoReturn:
-    raise UsageError(
+def _refusal(path: str) -> UsageError:
+    return UsageError(
         f"`build` in src/train.py changes {path}, which `evaluate` and the other tools would not see. "
         f"Make that change in `build_{path.partition('.')[0]}`."
     )

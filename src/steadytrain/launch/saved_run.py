@@ -38,6 +38,8 @@ from steadytrain.state.train_state import dataset_key, load_for_scoring, scored_
 
 log = logging.getLogger(__name__)
 
+_ROUNDING = 1e-4  # the relative difference that another machine or number of threads may explain
+
 
 class _NoTask(Task):
     """Stands in for a live task that `load` was not given."""
@@ -113,9 +115,10 @@ class SavedRun(BuildContext):
         script = load_script()
         self.prepare(script.build_data, script.build_task, script.build_model)
         self._parallel = Parallel(self.processes)
-        self.distribute(self._parallel)
+        self._parallel.distribute(self.model, self.task, self.device)
         self.model.eval()
         self._findings: State | None = None  # what the run's probe found, if it holds for this code
+        self._logged_loss: float | None = None  # the val/loss that `evaluate` should arrive at again
 
     def _read_data(self) -> None:
         """Takes what the run has saved of its data, so that most tools work without the original files."""
@@ -132,6 +135,9 @@ class SavedRun(BuildContext):
         # The source may be large or gone, so it is read only for a builder that asks for the data.
         return super()._call(name, lambda config, _: build_part(config, cast(Any, _ReadingOnDemand(self))))
 
+    def _remember_as_built(self) -> None:
+        """Does nothing, since no `build` follows."""
+
     def _initialise_model(self, build_task: Builder) -> None:
         """Does nothing, since the checkpoint gives all weights, and gives lazy modules their shapes."""
 
@@ -146,6 +152,8 @@ class SavedRun(BuildContext):
         task = None if has_live_task else self.task  # A live task may be in use for another run.
         saved = read_state(checkpoint.path, lazily=True)
         self._findings = None if self._has_new_code or has_live_task else saved["shared"].get("probe")
+        is_repeatable = weights == "scored" and self._validates_as_the_run_did()
+        self._logged_loss = checkpoint.metrics.get("val/loss") if is_repeatable else None
         own = {key: part for key, part in self.objects.items() if key == "model" or key not in self._given}
         for part in own.values():
             take_back(part)
@@ -153,6 +161,17 @@ class SavedRun(BuildContext):
             load_for_scoring(self.model, task, own, saved, weights_in(saved, weights))
             apply_attributes(read_manifest(checkpoint.path)["attributes"], model=self.model, task=task)
         return saved
+
+    def _validates_as_the_run_did(self) -> bool:
+        """Returns whether nothing known, such as new code or another device, makes a score differ from the logged one."""
+        settings, starts = self.config["trainer"], self._record.starts
+        return (
+            self.owns_process
+            and not (self._has_new_code or settings.get("validation_batches") or settings.get("debug"))
+            and settings["precision"] == "fp32"
+            and all(start.code is not None and not (start.changes or start.code_changes) for start in starts)
+            and all((start.device, start.processes) == (self.device.type, 1) for start in starts)
+        )
 
     @property
     def has_its_task(self) -> bool:
@@ -219,6 +238,14 @@ class SavedRun(BuildContext):
             evaluation = evaluator.run(split, rewound().one_pass(), keep_arrays=arrays_of_step is not None)
             assert evaluation is not None
             probe.check_unproven(split, rewound, evaluation.metrics)
+        logged, loss = self._logged_loss, evaluation.metrics.get("val/loss")
+        if logged is not None and loss is not None and abs(loss - logged) > _ROUNDING * abs(logged):
+            log.warning(
+                "val/loss is %.6g, but the run logged %.6g for these weights. So the score depends on something that "
+                "is not saved, such as a global or a closure's variable. Make that an attribute of the model.",
+                loss,
+                logged,
+            )
         if arrays_of_step is not None:
             save_arrays(
                 self.folder.path / "arrays" / split / f"{step_name(arrays_of_step)}.npz", evaluation.arrays

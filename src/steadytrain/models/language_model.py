@@ -95,6 +95,10 @@ def run_lstm(
         weight = dropout(layer.get_parameter("weight_hh_l0"), weight_dropout)
         outputs, (hidden, cell) = wide_lstm(layer, weight, inputs, state)
     elif weight_dropout:
+        if "weight_hh_l0" not in dict(layer.named_parameters()):
+            raise UsageError(
+                "Weight dropout cannot go with a pruned or parametrised weight_hh_l0. Set model.weight_dropout=0."
+            )
         dropped = {"weight_hh_l0": dropout(layer.get_parameter("weight_hh_l0"), weight_dropout)}
         outputs, (hidden, cell) = functional_call(layer, dropped, (inputs, state), tie_weights=False)
     else:

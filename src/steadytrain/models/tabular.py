@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from steadytrain.contracts.settings import Count, Fraction
 from steadytrain.errors import UsageError
 from steadytrain.kernels import dropout
+from steadytrain.kernels.linear import is_plain
 
 _MOST_EMBEDDED = 512  # inputs to the first layer from all numbers together, as long as each still has one
 _MOST_FLAGS = 128  # with more inputs of 0 and 1 than these, they are embedded to this width
@@ -104,8 +105,7 @@ class Tabular(nn.Module):
             values = layer(values).relu()
             if self.training:  # one mask for all members, since drawing it takes as long as the layer
                 values = dropout(values, self.dropout, (1, *values.shape[1:]))
-        weights = self.head.weight.view(members, self.output_size, -1)
-        outputs = values @ weights.mT + self.head.bias.view(members, 1, -1)
+        outputs = self._by_own_head(values)
         if self.linear is not None:
             outputs = outputs + (inputs @ self.linear[:-1] + self.linear[-1])
         if by_member:
@@ -115,6 +115,15 @@ class Tabular(nn.Module):
         # Trained on their mean, the members would make up for each other's errors instead of averaging them out.
         chosen = torch.randint(members, (1, len(inputs), 1), device=inputs.device)
         return (outputs * (torch.arange(members, device=inputs.device).view(-1, 1, 1) == chosen)).sum(0)
+
+    def _by_own_head(self, values: Tensor) -> Tensor:
+        """Puts each member's values through its own part of `head`. A hooked or replaced head is called whole."""
+        members = self.scales.num_embeddings
+        if is_plain(self.head, nn.Linear):
+            weights = self.head.weight.view(members, self.output_size, -1)
+            return values @ weights.mT + self.head.bias.view(members, 1, -1)
+        by_every_head = self.head(values).unflatten(-1, (members, self.output_size))
+        return by_every_head.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
 
 
 class _PiecewiseLinear(nn.Module):

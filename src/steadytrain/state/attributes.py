@@ -10,7 +10,7 @@ from torch import Tensor
 
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
-from steadytrain.hardware.torch_private import forward_hooks_of
+from steadytrain.hardware.torch_private import hooks_of
 from steadytrain.state.digests import digest
 from steadytrain.state.encoding import Secret, Unsavable, decode, encode, holds_secret
 from steadytrain.state.holders import Array, Container, Generator, Object, Opaque, size_of
@@ -36,7 +36,7 @@ class Attributes:
         self._is_strict = is_strict  # or else what cannot be saved is left out
         self._loaded: State = {}
         for path, layer in roots["model"].named_modules(prefix="model") if "model" in roots else ():
-            owners = (getattr(hook, "__self__", hook) for hook in forward_hooks_of(layer))
+            owners = (getattr(hook, "__self__", hook) for hook in hooks_of(layer))
             # A hook that is an object may have state, and nothing but its layer may refer to it.
             for at, owner in enumerate(
                 [owner for owner in owners if is_entered(owner) and not self.knows(owner)]

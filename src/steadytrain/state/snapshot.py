@@ -48,7 +48,7 @@ class _Allowance:
     """The budget for looking into one root and copying its arrays. A dataset is mostly data, and so gets less."""
 
     def __init__(self, root: str, copies_all: bool) -> None:
-        is_data = root.startswith("data.")
+        is_data = root.partition(".")[0] == "data"
         self.things = 1_000 if is_data else 200_000
         self.bytes = 2**24 if is_data else math.inf if copies_all else 2**28
         # Arrays of more bytes are compared by a sample. A tensor counts its own writes, so it needs less comparing.

@@ -56,7 +56,7 @@ def sample(
             is_recurrent = isinstance(state, Tensor) or bool(state)
             if is_recurrent and len(tokens) == len(prompt) > window:  # it can read all of a long prompt
                 hidden, state, _ = model.features(torch.tensor([prompt], device=device))
-            logits = model.head(hidden[0, -1])
+            logits = model.head(hidden[0, -1:])[0]
         else:
             logits = logits_of(model(context))[0, -1]
         tokens.append(draw(logits))
