@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
+import steadytrain
 from helpers import (
     DATES,
     LANGUAGE,
@@ -188,19 +190,66 @@ def test_the_tabular_model_runs_a_hook_on_its_head(edit):
     assert hooked == pytest.approx(plain, rel=1e-4) and scaled != pytest.approx(plain, rel=1e-4)
 
 
-SCALES = """
-from steadytrain.tasks import Classification
+OWN_STEP = """
+from steadytrain.tasks import {base}
 
-class Scaling(Classification):
+class Own({base}):
     def step(self, model, batch):
-        return super().step(model, (batch[0] * FACTOR, batch[1]))
+        inputs, targets = batch
+        def then(change):
+            def changed(rows):
+                return change(model(rows))
+            changed.training = model.training
+            return changed
+        return super().step({arguments})
 """
 
 
-@pytest.mark.parametrize("factor", [1, 3])
-def test_predict_refuses_a_task_that_changes_the_inputs(edit, factor):
-    edit(*defining(SCALES.replace("FACTOR", str(factor))))
-    edit('make("task", config["task"], **context.facts)', "Scaling()")
+@pytest.mark.parametrize(
+    ("base", "arguments", "changed"),
+    [
+        ("Classification", "then(lambda scores: scores * 1), (inputs * 1, targets)", None),
+        ("Classification", "model, (inputs * 3, targets)", "inputs"),
+        ("Classification", "model, (inputs.mul_(3), targets)", "inputs"),
+        ("Classification", "then(lambda scores: scores / 0.2), batch", "model's outputs"),
+        ("Regression", "model, (inputs, targets.double())", None),
+        ("Regression", "then(lambda scores: scores.exp()), batch", "model's outputs"),
+        ("Regression", "model, (inputs, targets * 2)", "targets"),
+    ],
+)
+def test_predict_refuses_a_task_that_scores_other_answers(edit, base, arguments, changed):
+    edit(*defining(OWN_STEP.format(base=base, arguments=arguments)))
+    scaling = "target_scaling=context.facts['target_scaling']" if base == "Regression" else ""
+    edit('make("task", config["task"], **context.facts)', f"Own({scaling})")
+    target = ["data.target=size", "task=regression"] if base == "Regression" else []
+    train(*write_table("rows.csv"), *target, "model=mlp", "trainer.max_epochs=1", "run_dir=run")
+    predicted = command("predict", "run", "rows.csv", expect=2 if changed else 0)
+    assert (f"Own.step changes the {changed}" in predicted.err) == bool(changed)
+
+
+CHANGES_INPUTS = "model.register_forward_pre_hook(lambda module, inputs: inputs[0] * 3)"
+
+
+def test_predict_takes_a_hook_on_the_inputs_for_part_of_the_model(edit):
+    edit(*in_build_model(CHANGES_INPUTS))
+    edit(*defining(OWN_STEP.format(base="Classification", arguments="model, batch")))
+    edit('make("task", config["task"], **context.facts)', "Own()")
     train(*write_table("rows.csv"), "model=mlp", "trainer.max_epochs=1", "run_dir=run")
-    predicted = command("predict", "run", "rows.csv", expect=0 if factor == 1 else 2)
-    assert ("Move it into the model's forward" in predicted.err) == (factor != 1)
+    assert len(command("predict", "run", "rows.csv").out.splitlines()) == 61
+
+
+def test_an_export_takes_the_inputs_as_they_are_before_a_hook(edit):
+    edit(*in_build_model("model.register_forward_pre_hook(lambda module, inputs: inputs[0][:, ::2])"))
+    edit(
+        *defining(
+            OWN_STEP.format(
+                base="Classification", arguments="model, (inputs.repeat_interleave(2, 1), targets)"
+            )
+        )
+    )
+    edit('make("task", config["task"], **context.facts)', "Own()")
+    train(*POINTS, "run_dir=run")
+    command("export", "run", "model.pt2")
+    doubled = torch.linspace(-1, 1, 40).view(5, 8)
+    expected = steadytrain.load("run").model(doubled).softmax(1)
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(doubled), expected)

@@ -1,7 +1,7 @@
 """Turns a model's raw outputs into answers: probabilities, or regression targets in their own units."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal
@@ -34,7 +34,7 @@ class Answers(nn.Module):
         self.model, task, facts = run.model, run.task, run.data.facts()
         self._task = task
         if isinstance(run.data, Predictable) and not task.step.__module__.startswith("steadytrain.tasks."):
-            _refuse_changed_inputs(run)
+            _refuse_other_answers(run)
         self.kind: Kind = "targets" if isinstance(task, Regression) else "outputs"
         self.names: Sequence[str] = facts.get("target_names", ())
         self._width: int | None = facts["output_size"] if facts.keys() & _SIZED else None
@@ -61,25 +61,61 @@ class Answers(nn.Module):
         return self._task.in_own_units(outputs) if isinstance(self._task, Regression) else outputs
 
 
-def _refuse_changed_inputs(run: SavedRun) -> None:
-    """Refuses a task that alters a batch before the model sees it, since new rows and images go straight to the model."""
+def _refuse_other_answers(run: SavedRun) -> None:
+    """Refuses a task whose `step` does more than call the model, since new rows and images go straight to the model."""
     try:
         run.check_split("valid")
     except UsageError:  # Predicting needs no labelled data, so there may be none to try.
         return
     with closing(run.data.stream("valid", run.config["seed"], Shard())) as stream:
         batch = to_device(next(stream).data, next(run.model.parameters()).device)
-    if not isinstance(batch, tuple | list):
-        return
-    read, given = batch[0].flatten().clone(), list[Tensor]()
-    hook = run.model.register_forward_pre_hook(lambda _, inputs: given.extend(tensors_in(inputs[:1])))
-    with hook, torch.no_grad(), preserved(run.objects), generators_preserved():
-        run.task.step(run.model, batch)
-    if given and not any(inputs.flatten().equal(read.to(inputs.dtype)) for inputs in given):
-        raise UsageError(
-            f"{type(run.task).__name__} changes the inputs before it calls the model, and new data would not get that "
-            "change. Move it into the model's forward. The saved weights still fit."
+    if isinstance(batch, tuple | list) and (changed := _changed_by_step(run, batch)):
+        advice = (
+            "Change the targets in task.loss, and let the model predict them in their own units."
+            if changed == "targets"
+            else "Move it into the model's forward. The saved weights still fit."
         )
+        raise UsageError(
+            f"{type(run.task).__name__}.step changes the {changed}, and new data would not get that change. {advice}"
+        )
+
+
+def _changed_by_step(run: SavedRun, batch: Sequence[Any]) -> str | None:
+    """Returns what the task's `step` alters on a batch's way through the model, in words for a message."""
+
+    def scored_by(step: Callable[..., Any]) -> Mapping[str, Any]:
+        with torch.no_grad(), preserved(run.objects), generators_preserved():
+            return getattr(step(run.model, copy.deepcopy(batch)), "arrays", {})
+
+    given: list[Tensor] = []
+
+    def record(model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        given.extend(tensor.clone() for tensor in tensors_in(inputs[:1]))
+
+    # First of all hooks, since a user's own may change the inputs, and does so for new data too.
+    with run.model.register_forward_pre_hook(record, prepend=True):
+        scored = scored_by(run.task.step)
+    if given and not any(inputs.flatten().equal(batch[0].flatten().to(inputs.dtype)) for inputs in given):
+        return "inputs"
+    if isinstance(run.task, Regression):
+        base, parts = Regression.step, {"target": "targets", "prediction": "model's outputs"}
+    elif isinstance(run.task, Classification):
+        base, parts = Classification.step, {"logits": "model's outputs"}
+    else:
+        return None
+    try:
+        plain = scored_by(partial(base, run.task))
+    except (
+        Exception
+    ):  # The step may adapt a model that the built-in one cannot call. `Answers` then says why.
+        return None
+    return next((part for name, part in parts.items() if _differ(scored.get(name), plain[name])), None)
+
+
+def _differ(found: Any, expected: Any) -> bool:
+    if not (isinstance(found, Tensor) and isinstance(expected, Tensor) and found.numel() == expected.numel()):
+        return False
+    return not found.flatten().double().allclose(expected.flatten().double(), 1e-4, 1e-6, equal_nan=True)
 
 
 def _learns_softmax(task: Any) -> bool:

@@ -26,8 +26,8 @@ class Destination:
     The constructor checks that, and also protects the files of sweeps, so call it before doing the work.
     """
 
-    def __init__(self, path: Path, runs: Iterable[RunFolder], inputs: Iterable[Path] = ()) -> None:
-        self._given, self._path = path, Path(os.path.realpath(path))
+    def __init__(self, path: Path | str, runs: Iterable[RunFolder], inputs: Iterable[Path] = ()) -> None:
+        self._given, self._path = Path(path), Path(os.path.realpath(path))
         # A link on the way may lead out of a protected folder as well as into one.
         self._spellings = {Path(os.path.abspath(path)), self._path}
         self._is_among_sources = False

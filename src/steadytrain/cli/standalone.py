@@ -96,7 +96,10 @@ def _trials_from_batches(run: SavedRun, answers: Answers) -> tuple[list[str], li
     """Records how the task calls the model. Returns the keywords it uses, a name for each input, and the trials."""
     run.check_split(split := "valid" if "valid" in run.data.splits else "train")
     calls: list[tuple[Any, Any]] = []
-    hook = run.model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True)
+    # First of all hooks, since a user's own may change the inputs, and is exported with the model.
+    hook = run.model.register_forward_pre_hook(
+        lambda _, *given: calls.append(given), with_kwargs=True, prepend=True
+    )
     with hook, closing(run.data.stream(split, run.config["seed"], Shard())) as stream:
         for batch in islice(stream.one_pass(), _BATCHES):
             run.task.reset()
