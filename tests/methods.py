@@ -1,5 +1,7 @@
 """Training methods as a user would write them, and the overrides that run each."""
 
+from contextlib import suppress
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -134,6 +136,13 @@ class Simultaneous(Update):
         step.gradients()
         step.apply("critic")
         step.apply()
+
+
+class Retrying(Simultaneous):
+    def __call__(self, step):
+        with suppress(ZeroDivisionError):
+            step.gradients(lambda model, batch: 1 / 0, of="critic")
+        super().__call__(step)
 
 
 class Twice(Update):

@@ -91,6 +91,14 @@ def test_a_loss_leaves_the_other_optimizers_gradients_alone():
     assert_weights("run", model)
 
 
+def test_an_update_may_catch_an_error_in_one_optimizers_turn():
+    for name in "Simultaneous", "Retrying":
+        train(
+            *GAN, "update=plain", f"update._target_=methods.{name}", "trainer.max_epochs=1", f"run_dir={name}"
+        )
+    assert values("Retrying", "train/loss_step") == values("Simultaneous", "train/loss_step")
+
+
 def test_turns_between_the_logged_steps_are_logged_too():
     train(*GAN, "+update.every.main=3", "run_dir=all")
     train(*GAN, "+update.every.main=3", "trainer.log_every=3", "run_dir=some")

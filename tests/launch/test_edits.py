@@ -76,6 +76,7 @@ def assert_followed(*overrides):
         (before("    return run_job(", "cfg.data.batch_size *= 2"), POINTS, "`main` in src/train.py changes data.batch_size"),
         (before(DISTRIBUTES, "model = nn.Sequential(model)"), POINTS, "Make that change in `build_model`"),
         (before(DISTRIBUTES, "model.temperature = 2"), POINTS, "changes model.temperature"),
+        (before(DISTRIBUTES, "model.temperature = 2"), (*POINTS, "+policy=ema"), "changes model.temperature"),
         (before(DISTRIBUTES, "task.target_key = 'label'"), POINTS, "Make that change in `build_task`"),
         (before(DISTRIBUTES, f"model.{NEGATES}"), POINTS, "Make that change in `build_model`"),
         (before(MAKES_THE_UPDATE, f"model.head.{NEGATES}"), LANGUAGE, "changes model.head"),

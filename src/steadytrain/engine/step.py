@@ -367,9 +367,11 @@ class Step:
         others = self.parameters([name for name in self._all if name not in chosen])
         for parameter in others:
             parameter.requires_grad = False
-        yield
-        for parameter in others:
-            parameter.requires_grad = True
+        try:
+            yield
+        finally:  # An update may catch the error and go on.
+            for parameter in others:
+                parameter.requires_grad = True
 
     def _rewind_task_if_repeated(self, loss: Loss | None) -> None:
         """Makes a second pass of a loss over the same batches start from the same hidden state as the first."""

@@ -213,8 +213,10 @@ class FullySharded(Parallel):
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         self.module.set_requires_gradient_sync(False)
-        yield
-        self.module.set_requires_gradient_sync(True)
+        try:
+            yield
+        finally:
+            self.module.set_requires_gradient_sync(True)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

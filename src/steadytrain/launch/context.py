@@ -100,14 +100,14 @@ class BuildContext:
         """Has `parallel` move the model and the task to the device, and wrap them for several processes."""
         self.refuse_changes()
         parallel.distribute(self.model, self.task, self.device)
-        self._remember_as_built()
+        self._remember_as_built(edits.lends_model(self.config))  # The components are made next.
 
     def refuse_changes(self) -> None:
         """Raises if `build` has changed the data, the task or the model, which the tools would not see."""
         self._as_built.check_attributes()
 
-    def _remember_as_built(self) -> None:
-        self._as_built = edits.AsBuilt(self.config, self.data, self.task, self.model)
+    def _remember_as_built(self, is_model_lent: bool = False) -> None:
+        self._as_built = edits.AsBuilt(self.data, self.task, self.model, is_model_lent)
 
     def prepare_data(self, build_data: Builder) -> None:
         """Builds the data, has it read its sources, and notes its facts."""

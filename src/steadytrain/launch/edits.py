@@ -70,8 +70,8 @@ def configured_part(config: Config, model: nn.Module) -> nn.Module:
 class AsBuilt:
     """Remembers the data, the task and the model as they are now, in order to refuse a later change to them."""
 
-    def __init__(self, config: Config, data: Data, task: Task, model: nn.Module) -> None:
-        self._config, self._data, self._task, self._model = config, data, task, model
+    def __init__(self, data: Data, task: Task, model: nn.Module, is_model_lent: bool) -> None:
+        self._data, self._task, self._model, self._is_model_lent = data, task, model, is_model_lent
         self._scored = scored_objects(model, task, data)
         self._snapshot, self._layers = Snapshot(self._scored | {"data": data}), _layers_of(model)
 
@@ -98,18 +98,19 @@ class AsBuilt:
                 self._refuse(path)
 
     def _refuse(self, path: str) -> None:
-        if not (path.startswith("model") and self._is_model_lent()):
+        if not (path.startswith("model") and self._is_model_lent):
             raise _refusal(path)
 
-    def _is_model_lent(self) -> bool:
-        """Returns whether a user's policy, update or optimizer is given the model, and so may have hooked it."""
-        made = (built_by(key, node) for key, (_, node) in built_nodes(self._config).items())
-        return any(
-            (inspect.isclass(maker) or inspect.isfunction(maker))
-            and not maker.__module__.startswith(("steadytrain.", "torch."))
-            and "model" in inspect.signature(maker).parameters
-            for maker in made
-        )
+
+def lends_model(config: Config) -> bool:
+    """Returns whether a policy, or any component of the user's, is given the model, and so may freeze or hook it."""
+    made = {key: built_by(key, node) for key, (_, node) in built_nodes(config).items()}
+    return any(
+        (inspect.isclass(maker) or inspect.isfunction(maker))
+        and (key.startswith("policy.") or not maker.__module__.startswith(("steadytrain.", "torch.")))
+        and "model" in inspect.signature(maker).parameters
+        for key, maker in made.items()
+    )
 
 
 def _layers_of(model: nn.Module) -> dict[str, list[Any]]:

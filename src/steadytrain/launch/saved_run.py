@@ -135,7 +135,7 @@ class SavedRun(BuildContext):
         # The source may be large or gone, so it is read only for a builder that asks for the data.
         return super()._call(name, lambda config, _: build_part(config, cast(Any, _ReadingOnDemand(self))))
 
-    def _remember_as_built(self) -> None:
+    def _remember_as_built(self, is_model_lent: bool = False) -> None:
         """Does nothing, since no `build` follows."""
 
     def _initialise_model(self, build_task: Builder) -> None:
