@@ -87,6 +87,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("seed", range(12))
 def test_any_combination_equals_a_plain_loop_and_its_own_resume(seed, monkeypatch):
     draw = random.Random(seed)

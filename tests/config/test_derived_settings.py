@@ -151,6 +151,7 @@ def test_the_class_that_the_command_names_settles_it(name, keeps_the_rate):
     assert (optimizer["lr"] == 0.05) == keeps_the_rate
 
 
+@pytest.mark.many_runs
 def test_a_users_recipe_keeps_its_rate_too_in_a_sweep_and_in_fit():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/tuned.yaml").write_text("# @package _global_\noptimizer: {lr: 0.05}\n")

@@ -75,6 +75,7 @@ def plain_loop(form, is_given, masked, batch, accumulate):
     return model, loss.item() / (23 if "sum" in form.split("_") else 1)
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("seed", range(48))
 def test_any_form_mask_batch_and_stop_gives_a_plain_loops_numbers(seed, monkeypatch):
     draw = random.Random(seed)

@@ -90,6 +90,7 @@ def test_the_choices_are_those_that_whole_runs_give(halved):
         assert (float(row["mean"]), float(row["difference"])) == (own, own - winners)
 
 
+@pytest.mark.many_runs
 def test_repeating_it_starts_no_job_and_a_dropped_one_can_be_continued(halved):
     shutil.copytree(halved[0], "sweep")
     rate, trust = choices("sweep")[-2][0], "trust=true"

@@ -54,6 +54,7 @@ def test_a_sweep_ends_with_a_ranking_and_a_command_that_reproduces_the_winner(wh
     assert_same_run(winner, "alone")
 
 
+@pytest.mark.many_runs
 def test_a_difference_is_paired_over_the_seeds(whole):
     folder, summary = whole
     slow, fast = (
