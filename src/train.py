@@ -2,7 +2,7 @@
 
 Hydra composes conf/ into a config, and the functions here build a run from it. They are yours to edit, and every
 tool calls them: `evaluate`, `predict` and the like call the first three, and `verify`, `check` and `fit` call `build`.
-So change the data, the task and the model in their own functions, and only read the config. Other edits are refused.
+So change the data, the task and the model in their own functions, and only read the config, or the run is refused.
 """
 
 from pathlib import Path

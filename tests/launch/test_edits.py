@@ -192,7 +192,8 @@ def test_the_tabular_model_runs_a_hook_on_its_head(edit):
 
 
 OWN_STEP = """
-from steadytrain.tasks import {base}
+import torch.nn.functional as F
+from steadytrain.tasks import Classification, Regression
 
 class Own({base}):
     def step(self, model, batch):
@@ -202,30 +203,56 @@ class Own({base}):
                 return change(model(rows))
             changed.training = model.training
             return changed
-        return super().step({arguments})
+        return {result}
 """
 
 
 @pytest.mark.parametrize(
-    ("base", "arguments", "changed"),
+    ("base", "result", "refusal"),
     [
-        ("Classification", "then(lambda scores: scores * 1), (inputs * 1, targets)", None),
-        ("Classification", "model, (inputs * 3, targets)", "inputs"),
-        ("Classification", "model, (inputs.mul_(3), targets)", "inputs"),
-        ("Classification", "then(lambda scores: scores / 0.2), batch", "model's outputs"),
-        ("Regression", "model, (inputs, targets.double())", None),
-        ("Regression", "then(lambda scores: scores.exp()), batch", "model's outputs"),
-        ("Regression", "model, (inputs, targets * 2)", "targets"),
+        ("Classification", "super().step(then(lambda scores: scores * 1), (inputs * 1, targets))", None),
+        ("Classification", "F.nll_loss(model(inputs).log_softmax(1), targets)", None),
+        ("Classification", "F.cross_entropy(model(inputs) / 2, targets) + F.cross_entropy(model(inputs), targets)", None),
+        ("Classification", "super().step(model, (inputs * 3, targets))", "the inputs"),
+        ("Classification", "super().step(model, (inputs.mul_(3), targets))", "the inputs"),
+        ("Classification", "super().step(then(lambda scores: scores / 0.2), batch)", "or rescales"),
+        ("Classification", "F.cross_entropy(model(inputs) / 0.2, targets)", "or rescales"),
+        ("Regression", "super().step(model, (inputs, targets.double()))", None),
+        ("Regression", "F.l1_loss(self.in_own_units(model(inputs)).flatten(), targets.flatten())", None),
+        ("Regression", "F.l1_loss(model(inputs).flatten(), (targets.flatten() - self.target_scaling[0]) / self.target_scaling[1])", None),
+        ("Regression", "super().step(then(lambda scores: scores.exp()), batch)", "or rescales"),
+        ("Regression", "super().step(model, (inputs, targets * 2))", "or rescales"),
+        ("Regression", "F.l1_loss(model(inputs).flatten(), targets.flatten())", "or rescales"),
     ],
-)
-def test_predict_refuses_a_task_that_scores_other_answers(edit, base, arguments, changed):
-    edit(*defining(OWN_STEP.format(base=base, arguments=arguments)))
+)  # fmt: skip
+def test_predict_refuses_a_task_that_scores_other_answers(edit, base, result, refusal):
+    edit(*defining(OWN_STEP.format(base=base, result=result)))
     scaling = "target_scaling=context.facts['target_scaling']" if base == "Regression" else ""
     edit('make("task", config["task"], **context.facts)', f"Own({scaling})")
     target = ["data.target=size", "task=regression"] if base == "Regression" else []
     train(*write_table("rows.csv"), *target, "model=mlp", "trainer.max_epochs=1", "run_dir=run")
-    predicted = command("predict", "run", "rows.csv", expect=2 if changed else 0)
-    assert (f"Own.step changes the {changed}" in predicted.err) == bool(changed)
+    predicted = command("predict", "run", "rows.csv", expect=2 if refusal else 0)
+    assert (f"Own.step changes {refusal}" in predicted.err) == bool(refusal)
+
+
+@pytest.mark.parametrize(("target", "code"), [("batch[1]", 0), ("batch[1].add(1).log()", 2)])
+def test_predict_refuses_a_plain_task_on_other_targets(edit, target, code):
+    step = f"return nn.functional.mse_loss(model(batch[0]).flatten(), {target}.flatten())"
+    edit(*defining(f"class Own(Task):\n    def step(self, model, batch):\n        {step}\n"))
+    edit('make("task", config["task"], **context.facts)', "Own()")
+    train(*write_table("rows.csv"), "data.target=size", "task=regression", "model=mlp", "run_dir=run")
+    command("predict", "run", "rows.csv", expect=code)
+
+
+def test_a_builder_may_open_another_run_but_not_the_one_that_it_builds(edit):
+    train(*POINTS, "run_dir=teacher")
+    copies = 'import steadytrain; model.load_state_dict(steadytrain.load("teacher").model.state_dict())'
+    edit(*in_build_model(f"if ASKED:\n        {copies}"))
+    edit("ASKED", 'config["seed"] == 5')
+    train(*POINTS, "seed=5", "optimizer.lr=1e-12", "run_dir=student")
+    assert values("student", "val/loss")[0] == pytest.approx(record("teacher")["best"]["value"])
+    edit('config["seed"] == 5', "True")
+    assert "one of them opens it again" in refused("train", *POINTS, "run_dir=endless")
 
 
 CHANGES_INPUTS = "model.register_forward_pre_hook(lambda module, inputs: inputs[0] * 3)"
@@ -233,7 +260,7 @@ CHANGES_INPUTS = "model.register_forward_pre_hook(lambda module, inputs: inputs[
 
 def test_predict_takes_a_hook_on_the_inputs_for_part_of_the_model(edit):
     edit(*in_build_model(CHANGES_INPUTS))
-    edit(*defining(OWN_STEP.format(base="Classification", arguments="model, batch")))
+    edit(*defining(OWN_STEP.format(base="Classification", result="super().step(model, batch)")))
     edit('make("task", config["task"], **context.facts)', "Own()")
     train(*write_table("rows.csv"), "model=mlp", "trainer.max_epochs=1", "run_dir=run")
     assert len(command("predict", "run", "rows.csv").out.splitlines()) == 61
@@ -244,7 +271,7 @@ def test_an_export_takes_the_inputs_as_they_are_before_a_hook(edit):
     edit(
         *defining(
             OWN_STEP.format(
-                base="Classification", arguments="model, (inputs.repeat_interleave(2, 1), targets)"
+                base="Classification", result="super().step(model, (inputs.repeat_interleave(2, 1), targets))"
             )
         )
     )

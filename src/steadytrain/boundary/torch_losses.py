@@ -23,6 +23,7 @@ class Call(NamedTuple):
     """A recorded call of one of torch's losses."""
 
     input: Tensor
+    target: Tensor
     result: Tensor
     reduction: str
     divisor: Tensor | int  # what the mean divides by
@@ -56,7 +57,7 @@ class Watching(TorchFunctionMode):
             result = result / (divisor + (divisor == 0)) if reduction == "mean" else result
         else:
             result = func(**given)
-        self.calls.append(Call(given["input"], result, reduction, divisor, ignored, terms))
+        self.calls.append(Call(given["input"], given["target"], result, reduction, divisor, ignored, terms))
         return result
 
 

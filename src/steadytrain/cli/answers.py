@@ -1,8 +1,8 @@
 """Turns a model's raw outputs into answers: probabilities, or regression targets in their own units."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from steadytrain.boundary.outputs import logits_of
+from steadytrain.boundary.torch_losses import Watching
 from steadytrain.contracts import Shard
 from steadytrain.data.predicting import Predictable
 from steadytrain.errors import UsageError
@@ -33,8 +34,6 @@ class Answers(nn.Module):
         super().__init__()
         self.model, task, facts = run.model, run.task, run.data.facts()
         self._task = task
-        if isinstance(run.data, Predictable) and not task.step.__module__.startswith("steadytrain.tasks."):
-            _refuse_other_answers(run)
         self.kind: Kind = "targets" if isinstance(task, Regression) else "outputs"
         self.names: Sequence[str] = facts.get("target_names", ())
         self._width: int | None = facts["output_size"] if facts.keys() & _SIZED else None
@@ -44,6 +43,8 @@ class Answers(nn.Module):
             of_dataset = getattr(getattr(run.data, "train", None), "classes", ())
             names = facts.get("class_names") or getattr(task, "class_names", None) or of_dataset
             self.kind, self.names = "classes", list(map(str, names)) if isinstance(names, Sequence) else ()
+        if isinstance(run.data, Predictable) and not task.step.__module__.startswith("steadytrain.tasks."):
+            self._refuse_other_answers(run)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         outputs = logits_of(self.model(*inputs, **named))
@@ -58,64 +59,86 @@ class Answers(nn.Module):
             return outputs.softmax(1)
         if self.kind == "labels":
             return outputs.sigmoid()
-        return self._task.in_own_units(outputs) if isinstance(self._task, Regression) else outputs
+        return self._in_own_units(outputs)
 
+    def _in_own_units(self, numbers: Tensor) -> Tensor:
+        return self._task.in_own_units(numbers) if isinstance(self._task, Regression) else numbers
 
-def _refuse_other_answers(run: SavedRun) -> None:
-    """Refuses a task whose `step` does more than call the model, since new rows and images go straight to the model."""
-    try:
-        run.check_split("valid")
-    except UsageError:  # Predicting needs no labelled data, so there may be none to try.
-        return
-    with closing(run.data.stream("valid", run.config["seed"], Shard())) as stream:
-        batch = to_device(next(stream).data, next(run.model.parameters()).device)
-    if isinstance(batch, tuple | list) and (changed := _changed_by_step(run, batch)):
-        advice = (
-            "Change the targets in task.loss, and let the model predict them in their own units."
-            if changed == "targets"
-            else "Move it into the model's forward. The saved weights still fit."
+    def _refuse_other_answers(self, run: SavedRun) -> None:
+        """Refuses a task whose `step` scores other answers than these, since new data goes straight to the model."""
+        try:
+            run.check_split("valid")
+        except UsageError:  # Predicting needs no labelled data, so there may be none to try.
+            return
+        with closing(run.data.stream("valid", run.config["seed"], Shard())) as stream:
+            batch = to_device(next(stream).data, next(run.model.parameters()).device)
+        if not isinstance(batch, tuple | list):
+            return
+        step = f"{type(run.task).__name__}.step"
+        given, scored = _watch_step(run, batch)
+        if given and not any(inputs.flatten().equal(batch[0].flatten().to(inputs.dtype)) for inputs in given):
+            raise UsageError(
+                f"{step} changes the inputs, and new data would not get that change. "
+                "Move it into the model's forward. The saved weights still fit."
+            )
+        with _leaving_no_trace(run):
+            answers = self(batch[0])
+        verdicts = {self._agrees(answers, batch[-1], *pair) for pair in scored}
+        if False in verdicts and True not in verdicts:
+            raise UsageError(
+                f"{step} changes or rescales the model's outputs or the targets, so a prediction would not be what the "
+                "run has scored. Move a change of the outputs into the model's forward. For a loss of your own, "
+                "keep task=classification or task=regression, and give it as task.loss."
+            )
+
+    def _agrees(self, answers: Tensor, targets: Tensor, prediction: Tensor, against: Tensor) -> bool | None:
+        """Returns whether a loss of `prediction` against `against` scores the answers, or None if it is of another thing."""
+        if prediction.numel() != answers.numel() or against.numel() != targets.numel():
+            return None
+        prediction = prediction.reshape(answers.shape)
+        if self.kind in ("classes", "labels"):
+            probabilities = prediction.softmax(1) if self.kind == "classes" else prediction.sigmoid()
+            return (
+                _close(probabilities, answers) or _close(prediction, answers)
+                if _close(against, targets)
+                else None
+            )
+        return any(
+            _close(units(prediction), answers) and _close(units(against.reshape(answers.shape)), targets)
+            for units in (torch.clone, self._in_own_units)
         )
-        raise UsageError(
-            f"{type(run.task).__name__}.step changes the {changed}, and new data would not get that change. {advice}"
-        )
 
 
-def _changed_by_step(run: SavedRun, batch: Sequence[Any]) -> str | None:
-    """Returns what the task's `step` alters on a batch's way through the model, in words for a message."""
-
-    def scored_by(step: Callable[..., Any]) -> Mapping[str, Any]:
-        with torch.no_grad(), preserved(run.objects), generators_preserved():
-            return getattr(step(run.model, copy.deepcopy(batch)), "arrays", {})
-
+def _watch_step(run: SavedRun, batch: Sequence[Any]) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
+    """Runs the task's `step`. Returns the inputs that the model got, and each prediction and target that was scored."""
     given: list[Tensor] = []
 
     def record(model: nn.Module, inputs: tuple[Any, ...]) -> None:
         given.extend(tensor.clone() for tensor in tensors_in(inputs[:1]))
 
     # First of all hooks, since a user's own may change the inputs, and does so for new data too.
-    with run.model.register_forward_pre_hook(record, prepend=True):
-        scored = scored_by(run.task.step)
-    if given and not any(inputs.flatten().equal(batch[0].flatten().to(inputs.dtype)) for inputs in given):
-        return "inputs"
-    if isinstance(run.task, Regression):
-        base, parts = Regression.step, {"target": "targets", "prediction": "model's outputs"}
-    elif isinstance(run.task, Classification):
-        base, parts = Classification.step, {"logits": "model's outputs"}
-    else:
-        return None
-    try:
-        plain = scored_by(partial(base, run.task))
-    except (
-        Exception
-    ):  # The step may adapt a model that the built-in one cannot call. `Answers` then says why.
-        return None
-    return next((part for name, part in parts.items() if _differ(scored.get(name), plain[name])), None)
+    with (
+        run.model.register_forward_pre_hook(record, prepend=True),
+        _leaving_no_trace(run),
+        Watching() as losses,
+    ):
+        arrays = getattr(run.task.step(run.model, copy.deepcopy(batch)), "arrays", {})
+    scored = [(call.input, call.target) for call in losses.calls]
+    scored.append((arrays.get("logits", arrays.get("prediction")), arrays.get("target")))
+    return given, [pair for pair in scored if all(isinstance(part, Tensor) for part in pair)]
 
 
-def _differ(found: Any, expected: Any) -> bool:
-    if not (isinstance(found, Tensor) and isinstance(expected, Tensor) and found.numel() == expected.numel()):
-        return False
-    return not found.flatten().double().allclose(expected.flatten().double(), 1e-4, 1e-6, equal_nan=True)
+@contextmanager
+def _leaving_no_trace(run: SavedRun) -> Iterator[None]:
+    with torch.no_grad(), preserved(run.objects), generators_preserved():
+        yield
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    found, expected = found.flatten().double(), expected.flatten().double()
+    return found.allclose(
+        expected, rtol=0, atol=1e-4 * float(expected.nan_to_num(0).abs().max()), equal_nan=True
+    )
 
 
 def _learns_softmax(task: Any) -> bool:

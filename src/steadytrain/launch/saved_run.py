@@ -1,7 +1,8 @@
 """Rebuilds a run's data, task and model from its folder, for `evaluate`, `predict`, `load` and the other tools."""
 
 import logging
-from contextlib import AbstractContextManager, closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -39,6 +40,7 @@ from steadytrain.state.train_state import dataset_key, load_for_scoring, scored_
 log = logging.getLogger(__name__)
 
 _ROUNDING = 1e-4  # the relative difference that another machine or number of threads may explain
+_being_opened: set[Path] = set()
 
 
 class _NoTask(Task):
@@ -113,7 +115,8 @@ class SavedRun(BuildContext):
         devices.configure_torch(*self._settings)
         self.device = devices.choose_device(device, "--device" if is_command else "device")
         script = load_script()
-        self.prepare(script.build_data, script.build_task, script.build_model)
+        with _opening(folder):
+            self.prepare(script.build_data, script.build_task, script.build_model)
         self._parallel = Parallel(self.processes)
         self._parallel.distribute(self.model, self.task, self.device)
         self.model.eval()
@@ -251,6 +254,22 @@ class SavedRun(BuildContext):
                 self.folder.path / "arrays" / split / f"{step_name(arrays_of_step)}.npz", evaluation.arrays
             )
         return evaluation.metrics
+
+
+@contextmanager
+def _opening(folder: RunFolder) -> Iterator[None]:
+    """Refuses a builder that opens the very run that it is building, as one that always loads a teacher would."""
+    if (path := folder.path.resolve()) in _being_opened:
+        raise UsageError(
+            f"Opening {folder.path} calls the functions of src/train.py, and one of them opens it again.\n"
+            "Open it only for a config that asks for it. Or, without that edit, run "
+            f"`steadytrain export {folder.path} weights.pt`, and read that file with torch.load."
+        )
+    _being_opened.add(path)
+    try:
+        yield
+    finally:
+        _being_opened.remove(path)
 
 
 def _refuse_other_script(folder: RunFolder, is_command: bool) -> None:
