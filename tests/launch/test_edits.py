@@ -55,6 +55,11 @@ def defining(code):
     return "def make(", f"{code}\n\ndef make("
 
 
+def use_own_task(edit, code, arguments=""):
+    edit(*defining(code))
+    edit('make("task", config["task"], **context.facts)', f"Own({arguments})")
+
+
 def assert_followed(*overrides):
     """A resume and a branch end as the straight run does, and `evaluate` gives its best score."""
     train(*overrides, "run_dir=straight")
@@ -226,9 +231,8 @@ class Own({base}):
     ],
 )  # fmt: skip
 def test_predict_refuses_a_task_that_scores_other_answers(edit, base, result, refusal):
-    edit(*defining(OWN_STEP.format(base=base, result=result)))
     scaling = "target_scaling=context.facts['target_scaling']" if base == "Regression" else ""
-    edit('make("task", config["task"], **context.facts)', f"Own({scaling})")
+    use_own_task(edit, OWN_STEP.format(base=base, result=result), scaling)
     target = ["data.target=size", "task=regression"] if base == "Regression" else []
     train(*write_table("rows.csv"), *target, "model=mlp", "trainer.max_epochs=1", "run_dir=run")
     predicted = command("predict", "run", "rows.csv", expect=2 if refusal else 0)
@@ -238,8 +242,7 @@ def test_predict_refuses_a_task_that_scores_other_answers(edit, base, result, re
 @pytest.mark.parametrize(("target", "code"), [("batch[1]", 0), ("batch[1].add(1).log()", 2)])
 def test_predict_refuses_a_plain_task_on_other_targets(edit, target, code):
     step = f"return nn.functional.mse_loss(model(batch[0]).flatten(), {target}.flatten())"
-    edit(*defining(f"class Own(Task):\n    def step(self, model, batch):\n        {step}\n"))
-    edit('make("task", config["task"], **context.facts)', "Own()")
+    use_own_task(edit, f"class Own(Task):\n    def step(self, model, batch):\n        {step}\n")
     train(*write_table("rows.csv"), "data.target=size", "task=regression", "model=mlp", "run_dir=run")
     command("predict", "run", "rows.csv", expect=code)
 
@@ -260,22 +263,15 @@ CHANGES_INPUTS = "model.register_forward_pre_hook(lambda module, inputs: inputs[
 
 def test_predict_takes_a_hook_on_the_inputs_for_part_of_the_model(edit):
     edit(*in_build_model(CHANGES_INPUTS))
-    edit(*defining(OWN_STEP.format(base="Classification", result="super().step(model, batch)")))
-    edit('make("task", config["task"], **context.facts)', "Own()")
+    use_own_task(edit, OWN_STEP.format(base="Classification", result="super().step(model, batch)"))
     train(*write_table("rows.csv"), "model=mlp", "trainer.max_epochs=1", "run_dir=run")
     assert len(command("predict", "run", "rows.csv").out.splitlines()) == 61
 
 
 def test_an_export_takes_the_inputs_as_they_are_before_a_hook(edit):
     edit(*in_build_model("model.register_forward_pre_hook(lambda module, inputs: inputs[0][:, ::2])"))
-    edit(
-        *defining(
-            OWN_STEP.format(
-                base="Classification", result="super().step(model, (inputs.repeat_interleave(2, 1), targets))"
-            )
-        )
-    )
-    edit('make("task", config["task"], **context.facts)', "Own()")
+    doubles = "super().step(model, (inputs.repeat_interleave(2, 1), targets))"
+    use_own_task(edit, OWN_STEP.format(base="Classification", result=doubles))
     train(*POINTS, "run_dir=run")
     command("export", "run", "model.pt2")
     doubled = torch.linspace(-1, 1, 40).view(5, 8)

@@ -83,6 +83,7 @@ class Answers(nn.Module):
             )
         with _leaving_no_trace(run):
             answers = self(batch[0])
+        # One loss of the answers is enough, since a task may add others, such as one at a temperature.
         verdicts = {self._agrees(answers, batch[-1], *pair) for pair in scored}
         if False in verdicts and True not in verdicts:
             raise UsageError(
@@ -97,12 +98,11 @@ class Answers(nn.Module):
             return None
         prediction = prediction.reshape(answers.shape)
         if self.kind in ("classes", "labels"):
+            if not _close(against, targets):
+                return None
             probabilities = prediction.softmax(1) if self.kind == "classes" else prediction.sigmoid()
-            return (
-                _close(probabilities, answers) or _close(prediction, answers)
-                if _close(against, targets)
-                else None
-            )
+            return _close(probabilities, answers) or _close(prediction, answers)
+        # A task may score in the targets' own units, or in standardised ones.
         return any(
             _close(units(prediction), answers) and _close(units(against.reshape(answers.shape)), targets)
             for units in (torch.clone, self._in_own_units)
