@@ -12,7 +12,7 @@ FOUND_FAULT = 4  # the exit code of `verify` and `check`
 # A fork may delete any of these. The rest of the package reaches them only through `import_optional`.
 OPTIONAL_FOLDERS = (
     *("reproduce", "sweeps", "notebook", "checks", "report", "huggingface"),
-    *("data/text", "data/table", "data/images"),
+    *("data/text", "data/chat", "data/table", "data/images"),
 )
 
 

@@ -21,9 +21,9 @@ from benchmarks.measuring import ROOT
 from steadytrain.contracts import Policy
 
 
-def _train(*overrides):
+def _train(*overrides, folder=None):
     with tempfile.TemporaryDirectory() as scratch:
-        sys.argv[1:] = [f"run_dir={scratch}/run", *overrides]
+        sys.argv[1:] = [f"run_dir={folder or scratch}/run", *overrides]
         try:
             runpy.run_path(str(ROOT / "src" / "train.py"), run_name="__main__")
         except SystemExit as leaving:

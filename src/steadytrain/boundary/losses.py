@@ -18,7 +18,7 @@ from steadytrain.tensors import has_float64
 
 # What a bare number is: a mean over the items that a torch loss inside it counts, a mean over the samples, or a sum.
 Form = Literal["counted", "mean", "sum"]
-_OUR_TASKS = {f"steadytrain.tasks.{name}" for name in ("supervised", "language", "translation")}
+_OUR_TASKS = {f"steadytrain.tasks.{name}" for name in ("supervised", "language", "translation", "chat")}
 
 
 class Bare(NamedTuple):

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from steadytrain.checks.bench import Result, found, inapplicable, ok
 from steadytrain.contracts import Batch
 from steadytrain.engine import Trainer
-from steadytrain.tasks import Language, Translation
+from steadytrain.tasks import Chat, Language, Translation
 
 
 class _Guess(NamedTuple):
@@ -46,7 +46,7 @@ def check_initial_loss(trainer: Trainer, batch: Batch) -> Result:
     with trainer.evaluator.isolated(), torch.enable_grad(), _Guesses() as guesses:
         output = trainer.evaluator.forward(batch)
     reported = float(output.loss.detach().sum()) / float(output.count or math.nan)
-    if isinstance(task, Language | Translation):
+    if isinstance(task, Chat | Language | Translation):
         loss, classes = reported, len(task.tokenizer)
     elif guesses.found:
         loss, classes = guesses.found[0]

@@ -31,7 +31,7 @@ COMMANDS = {
         "write a whole model as .onnx or .pt2, weights as .pt or .safetensors, or a folder for transformers",
     ),
     "runs": ("cli.runs", "list the runs under a folder, newest first"),
-    "generate": ("data.text.generate", "sample from a language model, or translate"),
+    "generate": ("data.text.generate", "sample from a language model, translate, or answer prompts"),
     "check": ("checks.command", "look for common bugs: steadytrain check [overrides]"),
     "report": ("report.command", "write one page of charts for any runs and sweeps, and print a summary"),
     "verify": ("reproduce.verify", "rerun a run, and compare every logged value and the weights"),

@@ -17,6 +17,8 @@ def make_paths_absolute(config: Config) -> None:
     """Makes the data's paths and `init_from` absolute in `config`, so that the run resumes from any folder."""
     data: Any = config["data"] if isinstance(config.get("data"), dict) else {}
     places: list[tuple[Any, Any]] = [(data, "path"), (config, "init_from"), *_places(data, "valid_sets")]
+    if str(data.get("_target_")).startswith("steadytrain.") and data.get("chat_template") != "plain":
+        places.append((data, "chat_template"))
     for node, key in places:
         if isinstance(path := node[key] if isinstance(node, list) else node.get(key), str):
             node[key] = os.path.abspath(os.path.expanduser(path))

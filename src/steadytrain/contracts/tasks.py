@@ -56,6 +56,7 @@ class Task(ABC):
     domain: str | None = None  # data, task and model must agree on it, where they state one
     counts_tokens = False  # if the count is of tokens; adds ppl, bpc and speed/tokens_per_second
     wants_arrays: bool | tuple[str, ...] = False  # turns `summarise` on, with all arrays or with these
+    shows_examples_by_step = False  # `examples_to_log` is also called at each of `trainer.validate_every`
     metric_modes: ClassVar[Mapping[str, Mode]] = {}  # by name, as in {"f1": "max"}: which way is better
     # Attributes that checkpoints leave out. Each subclass's list adds to this one, which names a note of the engine's.
     untracked: ClassVar[tuple[str, ...]] = ("loss_forms",)

@@ -1,7 +1,9 @@
-"""Keeps frozen tensors out of every copy of the state: each is written to the run's folder once."""
+"""Keeps frozen tensors out of every copy of the state: each has one file in the run's folder."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import compress, filterfalse
 from pathlib import Path
 
@@ -11,9 +13,10 @@ from steadytrain.contracts import State
 from steadytrain.hardware.processes import Processes
 from steadytrain.hardware.torch_private import write_count
 from steadytrain.runs import RunFolder
+from steadytrain.runs.sharing import Twins
 from steadytrain.runs.storage import map_weights
 from steadytrain.state.copying import identity
-from steadytrain.state.stored import Stored, checksum, is_sound, write_bytes
+from steadytrain.state.stored import Stored, checksum, is_in_file, is_sound, write_bytes
 from steadytrain.tensors import is_dense, is_sharded, whole
 
 log = logging.getLogger(__name__)
@@ -75,21 +78,23 @@ class FrozenTensors:
         changed = set(self._changed_among(known))
         # A new tensor under a known name is a buffer that `forward` replaces.
         new = [tensor for tensor, name in frozen.items() if name not in self._names]
+        twins = cache(partial(Twins, self._folder.frozen))  # looked for only if a file is to be written
         for tensor in new:
-            self._entries[tensor] = _Entry(self._write(tensor, frozen[tensor]), checksum(tensor), None)
+            self._entries[tensor] = _Entry(self._write(tensor, frozen[tensor], twins), checksum(tensor), None)
             self._names.add(frozen[tensor])
         steady = [tensor for tensor in known if tensor not in changed]
         for tensor in self._agreed(steady, [not self._is_in_folder(tensor) for tensor in steady]):
-            self._entries[tensor].stored = self._write(tensor, frozen[tensor])
+            self._entries[tensor].stored = self._write(tensor, frozen[tensor], twins)
         for tensor in (*known, *new):
             self._entries[tensor].version = None if tensor in changed else write_count(tensor)
         return {tensor: self._entries[tensor].stored for tensor in (*steady, *new)}
 
     def mend(self) -> None:
-        """Writes again a file that was damaged in mid-run, while memory still has its values."""
+        """Writes again a file that was damaged in mid-run, while memory still has its values, and shares the files."""
         if paths := {stored.path for stored in self.look().values()}:
             self._processes.on_main(lambda: _remove_damaged(paths))
             self.look()
+            self._processes.on_main(lambda: list(map(Twins(self._folder.frozen).merge, paths)))
 
     def set_apart(self, state: State) -> State:
         """Returns the state with a `Stored` in place of each tensor that has a file."""
@@ -142,13 +147,14 @@ class FrozenTensors:
         path = self._entries[tensor].stored.path
         return path.parent == self._folder.frozen and path.exists()
 
-    def _write(self, tensor: Tensor, name: str) -> Stored:
+    def _write(self, tensor: Tensor, name: str, twins: Callable[[], Twins]) -> Stored:
         values = whole(tensor.detach())
 
         def write() -> str:
             path = self._folder.frozen / checksum(values)
             if not path.exists():
-                write_bytes(values, path)
+                if not twins().link(path, partial(is_in_file, values)):
+                    write_bytes(values, path)
                 self.written.add(path.name)
             return path.name
 

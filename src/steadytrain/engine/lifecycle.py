@@ -67,7 +67,7 @@ def fit(
         checkpoints.wait()
         if outcome.status != "diverged":  # A diverged state is not worth saving.
             checkpoints.check_folder()
-            trainer.frozen.mend()  # Frozen weights are stored once; this rewrites their file if it was damaged.
+            trainer.frozen.mend()
         if outcome.status not in FINISHED:
             result = FitResult(outcome)
         elif test := score_test_split(trainer):

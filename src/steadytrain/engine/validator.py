@@ -201,7 +201,8 @@ class Validator:
         ):
             if (evaluation := self.score_as_loaded(by_step, self.requests.signals.any)) is None:
                 return None
-            samples = self._samples() if self._writes_samples and not by_step else {}
+            shows_examples = self._writes_samples and (parallel.task.shows_examples_by_step or not by_step)
+            samples = self._samples(by_step) if shows_examples else {}
             values: dict[str, Any] = {**samples, **evaluation.metrics, **evaluation.media}
             if policies_look:
                 added: dict[str, Any] = {}
@@ -238,7 +239,7 @@ class Validator:
             total.arrays.update(evaluation.arrays)
         return total
 
-    def _samples(self) -> dict[str, Media]:
+    def _samples(self, by_step: bool) -> dict[str, Media]:
         """Returns the task's example texts. They are on by default, so a failure warns and does not end the run."""
         model, task, text = self._parallel.model, self._parallel.task, ""
         with self.evaluator.leaving_attributes(), self.evaluator.isolated(), modes.evaluating(model):
@@ -249,7 +250,7 @@ class Validator:
                 if not self._has_warned_of_samples:
                     log.warning("No samples are logged: %s", describe_error(error))
                 self._has_warned_of_samples = True
-        return {"val/samples": Text(text)} if text else {}
+        return {"val/samples_step" if by_step else "val/samples": Text(text)} if text else {}
 
     def _batches(self, split: str, limit: int | None) -> Iterator[Batch]:
         return islice(self._rewound(split).one_pass(), limit)

@@ -10,10 +10,12 @@ from torch import nn
 from steadytrain.errors import UsageError, suggest
 from steadytrain.huggingface.lora import with_lora
 from steadytrain.huggingface.source import Source, quietly, transformers
+from steadytrain.kernels.linear import use_faster_linear
 
 log = logging.getLogger(__name__)
 
 _CLASSIFIERS = ("AutoModelForSequenceClassification", "AutoModelForImageClassification")
+_ANSWER_TOKENS = 256
 
 
 def pretrained_model(
@@ -29,6 +31,7 @@ def pretrained_model(
     output_size: int | None = None,
     class_names: Sequence[str] | None = None,
     label_names: Sequence[str] | None = None,
+    stop_tokens: Sequence[int] | None = None,
 ) -> nn.Module:
     """Returns a transformers model in training mode, wrapped by peft if `lora` is given.
 
@@ -48,11 +51,29 @@ def pretrained_model(
         model = _loaded(source, kind, settings, getattr(torch, dtype), with_new_head=is_renamed or is_scaled)
     if source.changed_image_size and not source.is_saved:
         _try_image_size(model, source.changed_image_size)
+    if stop_tokens:
+        _answer_greedily(model, source, stop_tokens)
     source.configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
     model.train()
     if gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return model if lora is None else with_lora(model, lora, source, head in _CLASSIFIERS)
+    if lora is not None:
+        model = with_lora(model, lora, source, head in _CLASSIFIERS)
+    if stop_tokens:
+        use_faster_linear(
+            model
+        )  # Only here, since it would change the rounding of other kinds of stored run.
+    return model
+
+
+def _answer_greedily(model: Any, source: Source, stop_tokens: Sequence[int]) -> None:
+    """Gives a chat model the settings by which the run, `generate` and an export's `pipeline` all answer alike."""
+    model.generation_config = transformers().GenerationConfig(
+        do_sample=False,
+        max_new_tokens=_ANSWER_TOKENS,
+        eos_token_id=list(stop_tokens),
+        pad_token_id=source.tokenizer.pad_token_id,
+    )
 
 
 def _usual_head(source: Source) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -135,6 +135,13 @@ class Source:
         if side == "text":
             return RunningTextTokenizer(self.tokenizer)
         return SentenceTokenizer(self.tokenizer, side, prefix)
+
+    def stop_tokens(self) -> list[int]:
+        """Returns the ids at which the model, as it was published, stops writing."""
+        ends = getattr(self.config, "eos_token_id", None)
+        with suppress(UsageError):  # Many models have no such file.
+            ends = self.load(transformers().GenerationConfig, "generation config").eos_token_id
+        return [] if ends is None else np.atleast_1d(ends).tolist()
 
     def tokenizer_checksum(self) -> str:
         """Returns a checksum of the tokenizer's class, start and end tokens, and rules."""

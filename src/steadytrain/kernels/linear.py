@@ -11,7 +11,7 @@ from steadytrain.hardware.torch_private import may_be_hooked, onednn_linear
 
 # Below this many multiplications the call's own cost outweighs the gain.
 _WORTHWHILE = 2**22
-_ROW_MULTIPLE = 32
+ROW_MULTIPLE = 32
 
 
 def is_plain(layer: nn.Module, *kinds: type) -> bool:
@@ -52,7 +52,8 @@ class _OneDNNLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        # A frozen layer has no use for its inputs, which may then be freed.
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         return product(inputs, weight, bias)
 
     @staticmethod
@@ -62,7 +63,7 @@ class _OneDNNLinear(torch.autograd.Function):
         rows = grad.reshape(-1, grad.shape[-1])
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
         return (
-            product(rows, weight.t()).view(inputs.shape) if for_inputs else None,
+            product(rows, weight.t()).view(*grad.shape[:-1], -1) if for_inputs else None,
             weight_gradient(rows, inputs.reshape(len(rows), -1)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
@@ -87,9 +88,7 @@ def spare_rows(inputs: Tensor, weight: Tensor) -> int:
     in_16_bits = inputs.is_cpu and torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
     rows = inputs.numel() // inputs.shape[-1]
     return (
-        -rows % _ROW_MULTIPLE
-        if rows > _ROW_MULTIPLE and (in_16_bits or prefers_onednn(inputs, weight))
-        else 0
+        -rows % ROW_MULTIPLE if rows > ROW_MULTIPLE and (in_16_bits or prefers_onednn(inputs, weight)) else 0
     )
 
 
@@ -98,3 +97,10 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def use_faster_linear(model: nn.Module) -> None:
+    """Makes each plain `nn.Linear` of a model a `Linear`, in place."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear

@@ -92,7 +92,8 @@ class _Fused(torch.autograd.Function):
                 grad -= smoothing / classes
             grad.index_fill_(0, (~counted).nonzero()[:, 0], 0.0)
             hidden_grads.append(product(grad, matrix.t()))
-            weight_grad = _accumulate(weight_grad, weight_gradient(grad, rows))
+            if ctx.needs_input_grad[1]:
+                weight_grad = _accumulate(weight_grad, weight_gradient(grad, rows))
             bias_grad = None if bias is None else _accumulate(bias_grad, grad.sum(0))
         if training:
             ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, bias_grad)

@@ -14,9 +14,13 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
+def state_folder() -> Path:
+    """Returns the folder under the user's home for what is noted about their runs."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "steadytrain")
+
+
 def _record_of(identity: str) -> Path:
-    home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-    return home / "steadytrain" / "own" / _digest(identity)
+    return state_folder() / "own" / _digest(identity)
 
 
 def _record_of_output(path: Path) -> Path:

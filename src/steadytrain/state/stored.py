@@ -64,6 +64,12 @@ def _read_blocks(path: Path) -> Iterator[Tensor]:
             yield buffer[:size]
 
 
+def is_in_file(tensor: Tensor, path: Path) -> bool:
+    """Returns whether a file holds exactly the tensor's bytes."""
+    pairs = zip(_blocks(tensor), _read_blocks(path), strict=True)
+    return path.stat().st_size == tensor.nbytes and all(own.cpu().equal(read) for own, read in pairs)
+
+
 def is_sound(path: Path) -> bool:
     """Returns whether a file can be read, and its contents have the checksum that is its name."""
     try:

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+import shlex
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,12 @@ _SIGNATURES = {
     b"\xfd7zXZ": "is compressed with xz. Unpack it; only gzip is read directly.",
     b"BZh91AY": "is compressed with bzip2. Unpack it; only gzip is read directly.",
 }
+_CHAT_FORMS = (
+    {"messages"},
+    {"conversations"},
+    {"prompt", "completion"},
+    {"instruction", "output"},
+)  # by their keys
 _BINARY = (
     "holds a NUL byte, so it is a binary file. Give a plain text file; "
     "for UTF-16 without a byte-order mark, set data.encoding=utf-16-le."
@@ -121,10 +128,18 @@ def is_json_lines(path: Path) -> bool:
 
 
 def refuse_json(path: Path, encoding: str, field: str | None) -> None:
-    """Raises for a JSON file that is one array or has no `field` to read: its keys and braces would be trained on."""
+    """Raises for a JSON file of conversations, and for any other whose keys and braces would be trained on."""
     if not (is_json_lines(path) or ".json" in map(str.lower, path.suffixes)):
         return
-    if "".join(islice(read_text(path, encoding, 2**12), 2)).lstrip().startswith("["):
+    opening = "".join(islice(read_text(path, encoding, 2**16), 2))
+    keys = set(re.findall(r'"(\w+)"\s*:', opening.lower()))
+    if (field or "text").lower() not in keys and any(form <= keys for form in _CHAT_FORMS):
+        raise UsageError(
+            f"{path} holds conversations, which data=text cannot read. To fine-tune a chat model on them:\n"
+            f"  steadytrain train data=chat data.path={shlex.quote(str(path))} model=hf "
+            "model.name=HuggingFaceTB/SmolLM2-135M-Instruct 'model.lora={r: 8}'"
+        )
+    if opening.lstrip().startswith("["):
         raise UsageError(
             f"{path} is one JSON array, whose keys and braces would be trained on. Write it as JSON Lines, "
             'with a line such as {"text": "..."} for each record, to a file that ends in .jsonl.'
