@@ -126,6 +126,12 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**28)  # room for a large embedding's gradient
 
 
+def return_freed_memory() -> None:
+    """Hands all freed memory back to the kernel, after work that will not come again. Only glibc has to be asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None:
+        trim(0)
+
+
 def synchronize(device: torch.device) -> None:
     """Waits until the device has finished its queued work."""
     if device.type != "cpu":

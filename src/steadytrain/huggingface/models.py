@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from steadytrain.errors import UsageError, suggest
+from steadytrain.hardware.devices import return_freed_memory
 from steadytrain.huggingface.lora import with_lora
 from steadytrain.huggingface.source import Source, quietly, transformers
 from steadytrain.kernels.linear import use_faster_linear
@@ -151,6 +152,7 @@ def _loaded(source: Source, kind: Any, config: Any, dtype: torch.dtype, with_new
         )
     for parameter in model.parameters():  # as a resume will have them: not mapped from a file, and aligned
         parameter.data = parameter.data.clone()
+    return_freed_memory()  # The loader's threads would keep a model's worth of it.
     unused = sorted({name.partition(".")[0] for name in report["unexpected_keys"]})
     at = f" at {revision}" if (revision := source.facts["revision"]) else ""
     log.info(

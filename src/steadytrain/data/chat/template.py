@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
@@ -31,10 +32,9 @@ _PLAIN = r"""
 """.strip()
 _DEFAULT_SYSTEM = (
     "{%%- if messages[0].role != 'system' %%}"
-    "{%%- set messages = [{'role': 'system', 'content': %s}] + messages %%}{%%- endif %%}"
+    "{%%- set messages = [{'role': 'system', 'content': %s}] + messages %%}{%%- endif %%}{{- '' }}"
 )
 _OTHER_TEMPLATE = "Give one that does, as data.chat_template=FILE, or use data.chat_template=plain."
-# Some templates write today's date. A run must have the same tokens on any day, so training sees this one.
 _TRAINING_DAY = datetime(2025, 1, 1)
 _MARK = "Zq7MarkZq7"  # a text that no template writes itself
 _ASKING: Message = {"role": "user", "content": "Hello"}
@@ -79,7 +79,7 @@ class ChatTemplate:
         self.stops = sorted({*model_stops, tokenizer.eos_token_id} & marks)
         if not self.stops:
             raise UsageError("data=chat needs a model that writes text, and this tokenizer has no end token.")
-        with naming("The chat template"):
+        with naming("data.chat_template"):
             exchange = self._render([_ASKING, {"role": "assistant", "content": _MARK}])
         closing = self.encode(exchange.partition(_MARK)[2])
         ends = list(takewhile(marks.__contains__, dropwhile(lambda token: token not in marks, closing)))
@@ -103,7 +103,7 @@ class ChatTemplate:
     def prompt(self, conversation: Conversation) -> list[int]:
         """Returns the ids that ask the model for the next answer, as transformers' `pipeline` would today."""
         messages, tools = conversation.messages, conversation.tools
-        text = self._render(messages, tools, asks=True, day=datetime.now())
+        text = self._render(messages, tools, asks=True, is_today=True)
         _check_written(messages, tools, text)
         return self.encode(text)
 
@@ -140,10 +140,10 @@ class ChatTemplate:
             prompt = self._render([*earlier, {"role": "assistant", "content": _MARK}], tools).partition(
                 _MARK
             )[0]
-        shared = shared_length(prompt, whole)
-        if shared == len(prompt):
-            return shared
-        return max((end for end in self.encode_with_ends(whole)[1] if end <= shared), default=0)
+        if whole.startswith(prompt):
+            return len(prompt)
+        ids, ends = self.encode_with_ends(whole)
+        return [0, *ends][shared_length(self.encode(prompt), ids)]
 
     def _missing_stop(self, message: Message) -> str:
         """Returns the end for an answer that has none: a stop token that opens the next turn, or else the end token."""
@@ -155,17 +155,26 @@ class ChatTemplate:
         return self.tokenizer.eos_token
 
     def _render(
-        self, messages: list[Message], tools: Any = None, asks: bool = False, day: datetime = _TRAINING_DAY
+        self, messages: list[Message], tools: Any = None, asks: bool = False, is_today: bool = False
     ) -> str:
         errors = []
         for form in _forms_of(messages):
             try:
+                source = self.tokenizer.get_chat_template(tools=tools)
+                source = source if is_today else _on_training_day(source)
                 return self.tokenizer.apply_chat_template(
-                    form, tools=tools, add_generation_prompt=asks, tokenize=False, strftime_now=day.strftime
+                    form, tools=tools, chat_template=source, add_generation_prompt=asks, tokenize=False
                 )
             except Exception as error:  # A template is a program, and may raise anything.
                 errors.append(error)
         raise Misfit(f"The chat template does not take this ({errors[0]}). {_OTHER_TEMPLATE}")
+
+
+@cache
+def _on_training_day(source: str) -> str:
+    """Fixes the date in a template that writes today's, since a run must have the same tokens on any day."""
+    call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(_TRAINING_DAY.strftime(found[2])), source)
 
 
 def _forms_of(messages: list[Message]) -> Iterator[list[Message]]:
