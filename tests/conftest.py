@@ -29,7 +29,14 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def corpora():
-    """A folder with ptb/, tinyshakespeare/, multi30k/, cola/ and penguins/."""
+    """A folder with ptb/, tinyshakespeare/, multi30k/, cola/, penguins/ and instructions/."""
     if not os.environ.get("STEADYTRAIN_DATA"):
         pytest.skip("needs the real corpora: make test-rest DATA=FOLDER")
     return Path(os.environ["STEADYTRAIN_DATA"])
+
+
+@pytest.fixture
+def chats():
+    import chats  # transformers takes seconds to import, which only the tests of chat models should pay
+
+    return chats

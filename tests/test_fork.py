@@ -151,6 +151,7 @@ NEEDS = {
     "report": [("report", "run")],
     "huggingface": [("train", "data=spirals", "model=hf", "model.name=any")],
     "data/text": [("generate", "run"), ("evaluate", "run", "--pointer"), ("train", *COMMON)],
+    "data/chat": [("train", "data=chat", "data.path=chats.jsonl", "model.name=any")],
     "data/table": [("train", "data=table", "data.path=rows.csv", "data.target=kind")],
     "data/images": [("train", "data=image_folder", "data.path=.")],
 }

@@ -43,6 +43,7 @@ MODELS = {
     "tabular": ("data.batch_size=4", "model.members=2"),
     "cnn": ("data=image_folder", "data.path=bars", "data.batch_size=4", "model.stages=2", *COMMON),
     "hf": ("model.lora={r: 2}", *COMMON),
+    "hf, on packed conversations": ("model.lora={r: 2}", "trainer.log_samples=1"),
     "a user's, with cuDNN's dropout": (*OWN_CODE, *STATEFUL, "+model.dropout=0.5"),
 }
 
@@ -68,6 +69,8 @@ def test_exact_resume(model, precision, exactly, row):
         run = (*write_table("rows.csv"), *run)
     elif model == "hf":
         run = (*pytest.importorskip("pretrained").tiny("gpt2"), *run)
+    elif model.startswith("hf"):
+        run = (*pytest.importorskip("chats").tiny("reasoning"), *run)
     train(*run, "run_dir=straight")
     train(*run, "until=6", "run_dir=stopped")
     Process("train", "resume=stopped").wait(0)  # which has nothing of this one's on the device

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, assert_same_run, doc_blocks, doc_commands, file_named_in, record
+from helpers import ROOT, assert_same_run, doc_blocks, doc_commands, file_named_in, record, values
 from toys import draw_bars
 
 HOUSES = """
@@ -146,6 +147,26 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
     "page", ["trust.md", "resuming.md", "data.md", "sweeps.md", "images.md", "tables.md evaluation.md"]
 )
 def test_a_pages_example_says_what_its_comments_quote(page):
+    follow_example(page)
+
+
+@pytest.mark.network
+@pytest.mark.processes
+@pytest.mark.parametrize("page", ["pretrained.md", "chat.md", "recipes.md"])
+def test_a_pages_example_with_a_published_model(page):
+    follow_example(page)
+    if page == "chat.md":
+        Path("ask.py").write_text(doc_blocks(page)[-1][1])
+        assert "Arr, that be Oslo!" in shell(f"{sys.executable} ask.py")
+    if page == "recipes.md":
+        first = shell(
+            f"{sys.executable} -m steadytrain train branch=outputs/dpo@0 trainer.log_every=1 until=1 run_dir=first"
+        )
+        assert values("first", "train/loss_step") == pytest.approx([math.log(2)]), first
+    shutil.rmtree("outputs")  # pytest keeps its last folders, and these are large
+
+
+def follow_example(page):
     for language, block in chain(*map(doc_blocks, page.split())):
         if language == "python" and block.startswith("# "):
             file_named_in(block).write_text(block)

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import costs, quality, races, streaming, sweeping
+from benchmarks import chatting, costs, quality, races, streaming, sweeping
 
 BENCHMARKS = {
     one.__name__: one
@@ -10,6 +10,8 @@ BENCHMARKS = {
         races.loop,
         races.noisy_loop,
         races.cola,
+        chatting.chat,
+        chatting.lora_sweep,
         races.awd_lstm,
         races.lstm,
         races.seq2seq,

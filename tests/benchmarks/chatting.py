@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.measuring import ONE_THREAD, ROUNDS, call, corpus
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL, PARAMETERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008
 OURS = ("data=chat", f"model.name={MODEL}", "model.lora={r: 8}", "trainer.max_epochs=1")
-TRAINED, HELD_OUT, BATCH, RATE = 256, 100, 8, 5e-4
+TRAINED, HELD_OUT, BATCH, RATE = 128, 100, 8, 5e-4
 
 UNCHECKPOINTED = {"activation_checkpointing": False}
 TRL_SETTINGS = {
@@ -18,6 +18,8 @@ TRL_SETTINGS = {
     "no checkpointing": UNCHECKPOINTED,
     "that, length groups": UNCHECKPOINTED | {"train_sampling_strategy": "group_by_length"},
     "that, padding-free": UNCHECKPOINTED | {"padding_free": True},
+    # A row of this length holds about a batch.
+    "that, packing": UNCHECKPOINTED | {"packing": True, "max_length": 480, "per_device_train_batch_size": 1},
 }
 
 
@@ -56,14 +58,14 @@ def by_trl(folder, precision, seed, settings):
     with tempfile.TemporaryDirectory() as scratch:
         config = trl.SFTConfig(
             scratch,
-            per_device_train_batch_size=BATCH,
             num_train_epochs=1,
             learning_rate=RATE,
             bf16=precision == "bf16",
             seed=seed,
             use_cpu=True,
             report_to="none",
-            **settings,
+            eval_packing=False,
+            **{"per_device_train_batch_size": BATCH} | settings,
         )
         adapter, clock = peft.LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM"), Clock()
         trainer = trl.SFTTrainer(MODEL, config, None, train, valid, callbacks=[clock], peft_config=adapter)
@@ -90,7 +92,7 @@ def by_us(folder, precision, seed):
 
 
 def chat():
-    """SmolLM2-135M-Instruct with LoRA on one thread: an epoch of 256 instructions at batch 8, against TRL"""
+    """SmolLM2-135M-Instruct with LoRA on one thread: an epoch of 128 instructions at batch 8, against TRL"""
     with tempfile.TemporaryDirectory() as folder:
         write_splits(folder)
         for precision in ("fp32", "bf16"):
@@ -109,3 +111,23 @@ def chat():
                     f"{memory:>8,.0f} MB   held-out loss {loss:.4f}",
                     flush=True,
                 )
+
+
+def lora_sweep():
+    """What six LoRA jobs of that model take on disk, one after another and two at a time"""
+    for launcher in (), ("launcher=joblib", "hydra.launcher.n_jobs=2"):
+        with tempfile.TemporaryDirectory() as folder:
+            write_splits(folder)
+            jobs = (
+                "optimizer.lr=1e-4,3e-4,1e-3",
+                "seed=0,1",
+                "trainer.max_steps=2",
+                "trainer.validation_batches=1",
+            )
+            words = ("-m", *OURS, *jobs, *launcher, f"data.path={folder}", f"run_dir={folder}/sweep")
+            run(ROOT / "src" / "train.py", *words, XDG_STATE_HOME=f"{folder}/state", **ONE_THREAD)
+            paths = [path for path in Path(folder, "sweep").rglob("*") if "checkpoints" not in path.parts]
+            size = sum({path.lstat().st_ino: path.lstat().st_blocks * 512 for path in paths}.values())
+            print(
+                f"  {size / 1e6:,.0f} MB without checkpoints: {size / (4 * PARAMETERS):.3f} x the base in float32"
+            )

@@ -13,7 +13,7 @@ from steadytrain.huggingface.source import Source, quietly
 def write_pretrained(
     model: Any, source: Source | None, facts: dict[str, Any], folder: Path, merge: bool
 ) -> str:
-    """Writes the model or its LoRA adapter to the folder, and returns which: "model" or "adapter".
+    """Writes the model or its LoRA adapter to the folder, and returns words for what it has written.
 
     It may change the model in place. `source` is None for a model that the user's own code has built.
     """
@@ -37,11 +37,17 @@ def write_pretrained(
             model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub
             (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
             model.config.save_pretrained(folder / "base")  # with the classes, and what model.config changed
+            if (
+                "stop_tokens" in facts
+            ):  # A pipeline would take the published base's precision, sampling and stops.
+                model.unload().save_pretrained(folder)
         else:
             (model.merge_and_unload() if merge else model).save_pretrained(folder)
         if source:
             source.save_preprocessing(folder)
-    return "adapter" if has_adapter and not merge else "model"
+    if has_adapter and not merge:
+        return "adapter and the base" if "stop_tokens" in facts else "adapter"
+    return "model"
 
 
 @torch.no_grad()

@@ -67,6 +67,10 @@ class Source:
         folder = Path(name).expanduser()
         if folder.is_dir() and revision:
             raise UsageError("model.revision is for a model on the Hub, and model.name is a folder.")
+        if (folder / "adapter_config.json").exists():
+            raise UsageError(
+                f"model.name: {folder} holds an adapter. Give a whole model, as `export --merge` writes."
+            )
         self._place, self._revision = str(folder.absolute()) if folder.is_dir() else name, revision
         if not folder.is_dir():
             with self._naming_faults("config"):

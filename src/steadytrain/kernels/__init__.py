@@ -1,4 +1,4 @@
-"""Faster CPU forms of a few operations. Other devices, and compiled code, use torch's own."""
+"""Faster forms of a few operations. All but packing are for the CPU: other devices, and compiled code, use torch's own."""
 
 from steadytrain.kernels.adaptive_softmax import AdaptiveSoftmax
 from steadytrain.kernels.attention import attention

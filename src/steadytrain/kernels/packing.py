@@ -56,7 +56,7 @@ def pack(
         return _Row(np.concatenate([opening, own]), len(opening))
 
     placed: dict[int, _Row] = {}
-    previous, path = [], np.arange(0)
+    previous, path = list[int](), np.arange(0)
     # In sorted order, no earlier row shares more with a row than the one just before it.
     for index in sorted(range(len(rows)), key=rows.__getitem__):
         placed[index] = add(rows[index], path[: shared_length(previous, rows[index])])
@@ -141,8 +141,10 @@ def _attend(
     )
     with torch.autocast("cpu", enabled=False):
         results = [
-            F.scaled_dot_product_attention(*parts, block.mask, is_causal=block.mask is None, **settings)
-            for block, *parts in zip(blocks, queries, keys, values, strict=True)
+            F.scaled_dot_product_attention(
+                query, key, value, block.mask, is_causal=block.mask is None, **settings
+            )
+            for block, query, key, value in zip(blocks, queries, keys, values, strict=True)
         ]
     wanted = [
         result.transpose(1, 2)[:, -block.results :] for block, result in zip(blocks, results, strict=True)

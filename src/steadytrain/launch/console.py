@@ -40,7 +40,8 @@ def log_to_console(is_main: bool = True) -> None:
     root.setLevel(logging.INFO)
     others = (handler for handler in root.handlers if not isinstance(handler, _Console))
     root.handlers = [*others, console_handler(is_main)]
-    logging.getLogger("matplotlib").setLevel(logging.WARNING)
+    for chatty in "matplotlib", "httpx", "httpx2":  # The last two would log each request to the Hub.
+        logging.getLogger(chatty).setLevel(logging.WARNING)
 
 
 class LogFile(logging.Handler):

@@ -28,7 +28,10 @@ class Twins:
         listed, found = state_folder() / "frozen", set(frozen.parent.parent.glob(f"*/{frozen.name}"))
         with suppress(OSError):
             for entry in listed.iterdir():
-                found.add(entry.readlink()) if entry.exists() else entry.unlink(missing_ok=True)
+                if entry.exists():
+                    found.add(entry.readlink())
+                else:
+                    entry.unlink(missing_ok=True)
         with suppress(OSError):
             frozen.mkdir(exist_ok=True)
             listed.mkdir(parents=True, exist_ok=True)
@@ -40,7 +43,7 @@ class Twins:
 
         The lowest inode wins, so that runs which look at the same time all choose the same file.
         """
-        by_inode = {}
+        by_inode: dict[int, Path] = {}
         for twin in (path, *(folder / path.name for folder in self._folders)):
             with suppress(OSError):
                 found = twin.lstat()

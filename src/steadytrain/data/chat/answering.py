@@ -10,7 +10,7 @@ from steadytrain.data.chat.files import holds_records
 from steadytrain.data.chat.forms import Conversation, Misfit, naming, read_conversations
 from steadytrain.errors import UsageError
 from steadytrain.hardware.randomness import derive_seed
-from steadytrain.tasks import Chat
+from steadytrain.tasks.chat import Chat, Reply
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def answers(
     rows = [_ids_of(task, model, *prompt) for prompt in prompts]
     for start in range(0, len(rows), group := batch_size * _BATCHES_SORTED_TOGETHER):
         order = sorted(range(start, min(start + group, len(rows))), key=lambda index: len(rows[index]))
-        replies = {}
+        replies: dict[int, Reply] = {}
         for batch in (order[at : at + batch_size] for at in range(0, len(order), batch_size)):
             seeds = [derive_seed(seed, "answer", index) for index in batch]
             given = task.reply(model, [rows[index] for index in batch], length, seeds=seeds, **sampling)

@@ -37,6 +37,8 @@ _DEFAULT_SYSTEM = (
 _OTHER_TEMPLATE = "Give one that does, as data.chat_template=FILE, or use data.chat_template=plain."
 _TRAINING_DAY = datetime(2025, 1, 1)
 _MARK = "Zq7MarkZq7"  # a text that no template writes itself
+_MARKED_ANSWER: Message = {"role": "assistant", "content": _MARK}
+_LONGEST_HEADER = 100  # the characters that a template may put before an answer's own words
 _ASKING: Message = {"role": "user", "content": "Hello"}
 
 
@@ -80,7 +82,7 @@ class ChatTemplate:
         if not self.stops:
             raise UsageError("data=chat needs a model that writes text, and this tokenizer has no end token.")
         with naming("data.chat_template"):
-            exchange = self._render([_ASKING, {"role": "assistant", "content": _MARK}])
+            exchange = self._render([_ASKING, _MARKED_ANSWER])
         closing = self.encode(exchange.partition(_MARK)[2])
         ends = list(takewhile(marks.__contains__, dropwhile(lambda token: token not in marks, closing)))
         if set(ends).isdisjoint(self.stops):  # as where a base model is given a chat model's template
@@ -137,9 +139,12 @@ class ChatTemplate:
         Either the prompt ends in something of its own, such as <think>, or the answer has changed the turns before it.
         """
         if not whole.startswith(self._render(earlier, tools)):
-            prompt = self._render([*earlier, {"role": "assistant", "content": _MARK}], tools).partition(
-                _MARK
-            )[0]
+            # Take the changed turns as far as they end most like the prompt.
+            before = self._render([*earlier, _MARKED_ANSWER], tools).partition(_MARK)[0]
+            cuts = range(len(before), max(0, len(before) - _LONGEST_HEADER), -1)
+            prompt = before[
+                : max(cuts, key=lambda cut: shared_length(before[:cut][::-1], prompt[::-1]), default=0)
+            ]
         if whole.startswith(prompt):
             return len(prompt)
         ids, ends = self.encode_with_ends(whole)
@@ -149,7 +154,7 @@ class ChatTemplate:
         """Returns the end for an answer that has none: a stop token that opens the next turn, or else the end token."""
         following = {"role": "tool" if message.get("tool_calls") else "user", "content": "Hello"}
         with suppress(Misfit):
-            exchange = self._render([_ASKING, {"role": "assistant", "content": _MARK}, following])
+            exchange = self._render([_ASKING, _MARKED_ANSWER, following])
             if stop := self._stop.search(exchange.partition(_MARK)[2].partition("Hello")[0]):
                 return stop[1]
         return self.tokenizer.eos_token
