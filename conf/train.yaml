@@ -36,7 +36,7 @@ trainer:
   default_epochs: ${oc.select:tuned.epochs,10}  # the data's file may set another
   steps_per_epoch: null  # default: an epoch is a pass over the data
   log_every: 50
-  log_samples: 3         # texts that a language or translation model writes after each epoch
+  log_samples: 3         # texts that a language, translation or chat model writes after each epoch
   accumulate: 1          # batches per step
   clip_norm: null        # the optimizer's file may set one
   device: auto           # auto, cpu, cuda, cuda:N, mps

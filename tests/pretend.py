@@ -194,7 +194,14 @@ def install():
     devices.choose_device = lambda name, key=None: torch.device("cpu" if name == "cpu" else "gpu:0")
     torch.nn.modules.rnn._VF = SimpleNamespace(lstm=_lstm_as_cudnn)
     from_list = torch.tensor  # which writes to its new tensor directly
-    torch.tensor = lambda data, device="cpu", **rest: from_list(data, **rest).to(device or "cpu")
+
+    def tensor(data, device=None, **rest):
+        made = from_list(data, **rest)
+        return (
+            made.to(device) if device else made
+        )  # transformers makes one to see if it is on the meta device
+
+    torch.tensor = tensor
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
     _Factories().__enter__()

@@ -128,7 +128,9 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
     Path("penguins.csv").write_text(
         "mass,species\n" + "".join(f"{at % 2 * 900 + at % 7},{'AG'[at % 2]}\n" for at in range(40))
     )
-    Path("notes.txt").write_text("A run that is killed goes on where it was.\n" * 12)
+    Path("chats.jsonl").write_text(
+        "".join(f'{{"prompt": "{at} + 1?", "completion": "{at + 1}"}}\n' for at in range(9))
+    )
     (block,) = (
         one
         for one in re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S)

@@ -6,7 +6,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import ONE_THREAD, ROUNDS, call, corpus
+from benchmarks.measuring import ONE_THREAD, ROOT, ROUNDS, call, corpus, run
 
 MODEL, PARAMETERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008
 OURS = ("data=chat", f"model.name={MODEL}", "model.lora={r: 8}", "trainer.max_epochs=1")

@@ -89,6 +89,18 @@ def test_each_task_trains_rolls_back_resumes_and_predicts_with_one_wait_a_step(k
     assert answer.replace("\r", "") in on_device(*predicting, "--device", "cuda")
 
 
+@pytest.mark.extras
+@pytest.mark.processes
+def test_packed_conversations_give_the_cpus_losses_and_answers(chats):
+    run = (*chats.tiny("reasoning"), *SHORT, "model.lora={r: 2}", "trainer.log_samples=1")
+    train(*run, "run_dir=cpu")
+    said = on_device("train", *run, *ON_DEVICE, "run_dir=run")
+    assert "packing, head" in said and "No samples" not in said
+    assert values("run", "val/loss") == pytest.approx(values("cpu", "val/loss"), rel=1e-5)
+    asking = ("generate", "run", "--prompt", "1 + 1?", "--length", "5", "--top-k", "3")
+    assert command(*asking, "--device", "cpu").out in on_device(*asking, "--device", "cuda")
+
+
 @pytest.mark.processes
 def test_a_users_batches_and_tensors_are_where_they_belong_and_cudnns_dropout_resumes():
     stop_and_resume_on_device(*OWN_CODE, "+model.dropout=0.5", *STATEFUL, *ROLLING_BACK)

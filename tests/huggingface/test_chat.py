@@ -86,7 +86,7 @@ def test_an_incident_names_the_conversation(chats):
     )
     train(*chats.tiny("closed", records), *overrides, "trainer.max_epochs=2", "run_dir=run")
     named = [path.read_text() for path in Path("run/incidents").glob("*/batch.txt")]
-    assert any("chats.jsonl, line 78: user:Say more assistant: => Quite another" in text for text in named)
+    assert any("chats.jsonl, line 78: Say more => Quite another" in text for text in named)
     assert "line 78" in "".join(train(f"replay={path}").out for path in Path("run/incidents").glob("step_*"))
 
 
@@ -111,7 +111,9 @@ def test_two_processes_give_the_losses_of_one_and_resume_exactly(parallel, chats
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize(("template", "lora"), [("chatml", False), (None, False), ("headers", True)])
+@pytest.mark.parametrize(
+    ("template", "lora"), [("chatml", False), (None, False), ("headers", True), (None, True)]
+)
 def test_generate_gives_the_answer_alone_and_the_export_answers_alike(template, lora, chats):
     import transformers
 
@@ -148,7 +150,8 @@ def test_generate_gives_the_answer_alone_and_the_export_answers_alike(template, 
 
 
 def test_check_finds_nothing(chats):
-    assert "No findings" in command("check", *chats.tiny(initializer_range=0.02), "optimizer.lr=0.01").out
+    said = command("check", *chats.tiny(initializer_range=0.02), "optimizer.lr=0.01").out
+    assert "No findings" in said and "does not apply" not in said
 
 
 @pytest.mark.parametrize(

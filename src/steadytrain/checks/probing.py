@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from steadytrain.boundary.losses import run_loss
 from steadytrain.contracts import Batch, Output
 from steadytrain.engine import Trainer
-from steadytrain.tasks import Translation
+from steadytrain.tasks import Chat, Translation
 from steadytrain.tensors import cloned, tensors_in
 
 # Returns the part of a tensor that must not move, or None for a shape that the check does not know.
@@ -42,6 +42,8 @@ def ready_to_probe(trainer: Trainer) -> Iterator[None]:
     model, task = trainer.model, trainer.task
     if isinstance(task, Translation):
         task.scores = ()  # decoding is slow, and reads no target
+    if isinstance(task, Chat):
+        task.shortcuts = False  # which go around the model's `forward`, and leave no row for each sample
     with trainer.evaluator.isolated():
         for parameter in model.parameters():
             if parameter.is_floating_point() and not parameter.any():

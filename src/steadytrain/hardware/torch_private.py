@@ -48,6 +48,11 @@ def fused_adam_step(
     )
 
 
+tensor_without_values: Any = (
+    Tensor._make_wrapper_subclass
+)  # of a subclass that carries out all operations itself
+
+
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns a linear layer's output by oneDNN, which the caller has found to be available."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steadytrain.hardware.torch_private import tensor_without_values
+
 # Short rows attend together, under a mask, up to so many tokens. Apart, the calls would cost more than the work.
 _BLOCK_TOKENS = 128
 
@@ -107,7 +109,7 @@ class _TreeMask(Tensor):
 
     @classmethod
     def of(cls, blocks: list[_Block], tokens: int, device: torch.device) -> "_TreeMask":
-        mask = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, tokens, tokens).as_subclass(cls)
+        mask = tensor_without_values(cls, (1, 1, tokens, tokens), dtype=torch.bool, device=device)
         mask.blocks = blocks
         mask.queries = torch.from_numpy(np.concatenate([block.queries for block in blocks])).to(device)
         mask.keys = torch.from_numpy(np.concatenate([block.keys for block in blocks])).to(device)
@@ -117,10 +119,11 @@ class _TreeMask(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
             return _attend(*args, **(kwargs or {}))
-        result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, Tensor) and not hasattr(result, "blocks"):
-            raise TypeError("This model computes with its attention mask, and so cannot take packed rows.")
-        return result
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise TypeError("This model computes with its attention mask, and so cannot take packed rows.")
 
 
 def _attend(

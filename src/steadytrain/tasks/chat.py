@@ -65,7 +65,7 @@ class Chat(Task):
     def describe(self, batch: dict[str, Any]) -> list[str]:
         exchanges = zip(batch["places"], self._last_exchanges(batch), strict=True)
         return [
-            f"{place}: {self._end_of(prompt)} => {self._start_of(answer)}"
+            f"{place}: {self._shown_prompt(prompt)} => {self._shown_answer(answer)}"
             for place, (prompt, answer) in exchanges
         ]
 
@@ -73,7 +73,7 @@ class Chat(Task):
         exchanges = list(self._last_exchanges(batch))[:count]
         replies = self.reply(model, [prompt for prompt, _ in exchanges], _EXAMPLE_TOKENS)
         return [
-            f"{place}\nprompt: {self._end_of(prompt)}\ntarget: {self._start_of(answer)}\n"
+            f"{place}\nprompt: {self._shown_prompt(prompt)}\ntarget: {self._shown_answer(answer)}\n"
             f"answer: {reply.text}{'' if reply.is_whole else ' …'}"
             for place, (prompt, answer), reply in zip(batch["places"], exchanges, replies, strict=False)
         ]
@@ -87,12 +87,12 @@ class Chat(Task):
     def _in_a_line(self, ids: list[int]) -> str:
         return " ".join(self.tokenizer.decode(ids, skip_special_tokens=True).split())
 
-    def _start_of(self, ids: list[int]) -> str:
+    def _shown_answer(self, ids: list[int]) -> str:
         text = self._in_a_line(ids)
         return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} …"
 
-    def _end_of(self, ids: list[int]) -> str:
-        text = self._in_a_line(ids)
+    def _shown_prompt(self, ids: list[int]) -> str:
+        text = self._in_a_line(self.template.without_frame(ids))
         return text if len(text) <= _SHOWN_CHARACTERS else f"… {text[-_SHOWN_CHARACTERS:]}"
 
     @torch.no_grad()

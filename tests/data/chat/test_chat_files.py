@@ -107,7 +107,7 @@ def test_data_text_refuses_conversations_with_the_command_to_use(record, name):
 
 @pytest.mark.extras
 def test_a_record_without_an_answer_is_refused(chats):
-    with pytest.raises(UsageError, match="line 2: The record has no answer"):
+    with pytest.raises(UsageError, match=r"line 2: The record has no answer.*fields are response"):
         chats.prepared([FORMS[0], {"instruction": "a", "response": "b"}])
 
 

@@ -137,6 +137,11 @@ def test_a_call_counts_and_its_result_does_not(chats):
     [
         ("chatml", {"messages": CALLING}, "does not write a tool call"),
         ("chatml", {"messages": CALLING[::3], "tools": TOOLS}, "does not write the tools"),
+        (
+            "{{ messages[-1].content }}{{ '<think>' if add_generation_prompt }}",
+            {"prompt": "a", "completion": "b"},
+            "never closes it",
+        ),
         ("brackets", {"messages": [CALLING[0], *CALLING[2:]]}, "does not write a message of the tool"),
         (
             "{{ messages[-1].content.split('</think>')[-1] }}",

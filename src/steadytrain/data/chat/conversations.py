@@ -64,7 +64,8 @@ class Conversations(Splitting, Data):
             raise UsageError("data=chat needs model=hf, which brings the tokenizer and the chat template.")
         if not self.pretrained.is_saved:
             set_template(self.pretrained.tokenizer, self.chat_template, self.system)
-        return ChatTemplate(self.pretrained.tokenizer, self.pretrained.stop_tokens())
+        with naming("A first turn" if self.system is None else "The system turn of data.system"):
+            return ChatTemplate(self.pretrained.tokenizer, self.pretrained.stop_tokens())
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -112,6 +113,11 @@ class Conversations(Splitting, Data):
         def entries(path: Path) -> Iterator[Entry]:
             for place, conversation, others in read_conversations(path):
                 with naming(f"{path}, {place}"):
+                    if not conversation.answers:
+                        rest = f" Its other fields are {', '.join(others)}." * bool(others)
+                        raise Misfit(
+                            f"The record has no answer. That is a `completion`, an `output`, or an assistant's turn after a prompt.{rest}"
+                        )
                     rows = maker.rows_of(conversation, place := f"{path.name}, {place}")
                     group = self._field(others, "group") if split == "train" else None
                     if self.time and split == "train":

@@ -36,7 +36,9 @@ def find_files(path: str | None, files: Mapping[str, Any] | None) -> dict[str, l
     for_scoring = [file for file in left if {"eval", "evaluation"} & set(name_parts(file))]
     found = {"train": [file for file in left if file not in for_scoring], "valid": for_scoring} | found
     if not found["train"]:
-        raise UsageError(f"{folder} has no file to train on, such as train.jsonl or train.parquet.")
+        inner = next((file.parent for file in sorted(folder.glob("[!.]*/*")) if holds_records(file)), None)
+        hint = f" Its subfolders are not read. Did you mean data.path={inner}?" if inner else ""
+        raise UsageError(f"{folder} has no file to train on, such as train.jsonl or train.parquet.{hint}")
     if unused := sorted(set(left).difference(*found.values())):
         log.info(
             "Data: not read, since it is named for no split: %s", ", ".join(file.name for file in unused)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from steadytrain.data.chat.forms import Conversation, Misfit
+from steadytrain.data.chat.forms import Conversation
 from steadytrain.data.chat.template import Answer, ChatTemplate
 
 TOKEN = np.dtype([("id", "<i4"), ("counts", "?"), ("opens_answer", "?")])
@@ -61,10 +61,6 @@ class RowMaker:
         return rows
 
     def _answers(self, conversation: Conversation, place: str) -> list[Answer]:
-        if not conversation.answers:
-            raise Misfit(
-                "The record has no answer: no message of the assistant after a prompt, completion or output."
-            )
         wanted = conversation.answers[-1:] if self.train_on == "last_answer" else conversation.answers
         conversation = Conversation(conversation.messages, conversation.tools, wanted)
         self.tally.answers += len(wanted)

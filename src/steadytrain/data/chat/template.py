@@ -14,7 +14,7 @@ from functools import cache
 from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
-from steadytrain.data.chat.forms import Conversation, Message, Misfit, naming
+from steadytrain.data.chat.forms import Conversation, Message, Misfit
 from steadytrain.data.locating import existing
 from steadytrain.errors import UsageError
 from steadytrain.kernels.packing import shared_length
@@ -34,7 +34,7 @@ _DEFAULT_SYSTEM = (
     "{%%- if messages[0].role != 'system' %%}"
     "{%%- set messages = [{'role': 'system', 'content': %s}] + messages %%}{%%- endif %%}{{- '' }}"
 )
-_OTHER_TEMPLATE = "Give one that does, as data.chat_template=FILE, or use data.chat_template=plain."
+_OTHER_TEMPLATE = "Give another as data.chat_template=FILE, or use data.chat_template=plain"
 _TRAINING_DAY = datetime(2025, 1, 1)
 _MARK = "Zq7MarkZq7"  # a text that no template writes itself
 _MARKED_ANSWER: Message = {"role": "assistant", "content": _MARK}
@@ -81,8 +81,7 @@ class ChatTemplate:
         self.stops = sorted({*model_stops, tokenizer.eos_token_id} & marks)
         if not self.stops:
             raise UsageError("data=chat needs a model that writes text, and this tokenizer has no end token.")
-        with naming("data.chat_template"):
-            exchange = self._render([_ASKING, _MARKED_ANSWER])
+        exchange = self._render([_ASKING, _MARKED_ANSWER])
         closing = self.encode(exchange.partition(_MARK)[2])
         ends = list(takewhile(marks.__contains__, dropwhile(lambda token: token not in marks, closing)))
         if set(ends).isdisjoint(self.stops):  # as where a base model is given a chat model's template
@@ -109,6 +108,13 @@ class ChatTemplate:
         _check_written(messages, tools, text)
         return self.encode(text)
 
+    def without_frame(self, prompt: list[int]) -> list[int]:
+        """Returns a prompt without what the template puts around any, such as its own system prompt."""
+        one, other = (self.encode(self._render([_ASKING | {"content": text}], asks=True)) for text in "A7")
+        start = min(shared_length(prompt, frame) for frame in (one, other))
+        end = min(shared_length(prompt[::-1], frame[::-1]) for frame in (one, other))
+        return prompt[start : len(prompt) - end]
+
     def whole(self, conversation: Conversation) -> str:
         """Returns the text of all of a conversation."""
         return self._render(conversation.messages, conversation.tools)
@@ -120,6 +126,11 @@ class ChatTemplate:
         start = len(prompt) if whole.startswith(prompt) else self._start_in(whole, prompt, earlier, tools)
         stop = self._stop.search(whole, start)
         answer = whole[start : stop.end()] if stop else whole[start:] + self._missing_stop(message)
+        for tag in re.findall(r"<(\w+)>\s*$", prompt) if not whole.startswith(prompt) else ():
+            if f"</{tag}>" not in answer:
+                raise Misfit(
+                    f"The chat template opens <{tag}> before an answer, and never closes it. {_OTHER_TEMPLATE}"
+                )
         # Turns before the previous answer were looked for with that.
         since = max((index for index in conversation.answers if index < at), default=0)
         _check_written(earlier[since:], tools, prompt)

@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import re
-import shlex
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,7 @@ CHUNK_BYTES = 2**20
 _SIGNATURES = {
     b"version https://git-lfs.": "is a Git LFS pointer, not the data. Run 'git lfs pull' in its repository.",
     b"PK\x03\x04": "is a zip archive or an Office document. Unpack it, or save it as plain text.",
+    b"PAR1\x15": "is Parquet, not text. For conversations use data=chat, and for a table data=table.",
     b"%PDF-": "is a PDF. Save it as plain text.",
     b"\xfd7zXZ": "is compressed with xz. Unpack it; only gzip is read directly.",
     b"BZh91AY": "is compressed with bzip2. Unpack it; only gzip is read directly.",
@@ -127,7 +127,7 @@ def is_json_lines(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
 
 
-def refuse_json(path: Path, encoding: str, field: str | None) -> None:
+def refuse_json(path: Path, encoding: str, field: str | None, chat_command: str) -> None:
     """Raises for a JSON file of conversations, and for any other whose keys and braces would be trained on."""
     if not (is_json_lines(path) or ".json" in map(str.lower, path.suffixes)):
         return
@@ -136,8 +136,7 @@ def refuse_json(path: Path, encoding: str, field: str | None) -> None:
     if (field or "text").lower() not in keys and any(form <= keys for form in _CHAT_FORMS):
         raise UsageError(
             f"{path} holds conversations, which data=text cannot read. To fine-tune a chat model on them:\n"
-            f"  steadytrain train data=chat data.path={shlex.quote(str(path))} model=hf "
-            "model.name=HuggingFaceTB/SmolLM2-135M-Instruct 'model.lora={r: 8}'"
+            f"  {chat_command}"
         )
     if opening.lstrip().startswith("["):
         raise UsageError(

@@ -1,6 +1,7 @@
 """Running text for language models: the user's files, Penn Treebank and Tiny Shakespeare."""
 
 import logging
+import shlex
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -150,8 +151,19 @@ class Text(RunningText):
             )
         if not self._reads_braces:
             for path in self._files.values():
-                refuse_json(path, self.encoding, self._field_of(path))
+                refuse_json(path, self.encoding, self._field_of(path), self._chat_command(path))
         return checksums
+
+    def _chat_command(self, file: Path) -> str:
+        model = self.pretrained.facts["name"] if self.pretrained else "HuggingFaceTB/SmolLM2-135M-Instruct"
+        words = [
+            "data=chat",
+            f"data.path={self.path or file}",
+            "model=hf",
+            f"model.name={model}",
+            "model.lora={r: 8}",
+        ]
+        return f"steadytrain train {shlex.join(words)}"
 
     def _field_of(self, path: Path) -> str | None:
         return self.text_field or ("text" if is_json_lines(path) and not self._reads_braces else None)
