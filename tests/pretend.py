@@ -196,10 +196,8 @@ def install():
     from_list = torch.tensor  # which writes to its new tensor directly
 
     def tensor(data, device=None, **rest):
-        made = from_list(data, **rest)
-        return (
-            made.to(device) if device else made
-        )  # transformers makes one to see if it is on the meta device
+        # transformers makes a tensor to see whether it is building on the meta device.
+        return from_list(data, device="cpu", **rest).to(device or torch.get_default_device())
 
     torch.tensor = tensor
     torch._C._set_only_lift_cpu_tensors(True)

@@ -149,6 +149,15 @@ def test_generate_gives_the_answer_alone_and_the_export_answers_alike(template, 
         assert "--merge" in refused("train", *overrides, "model.name=exported")
 
 
+@pytest.mark.many_runs
+@pytest.mark.parametrize(
+    ("swept", "is_apart"), [("optimizer.lr=0.1,0.01", False), ("data.train_on=answers,all", True)]
+)
+def test_a_sweep_says_if_its_jobs_count_other_tokens(swept, is_apart, chats):
+    result = train("-m", *chats.tiny(), "trainer.max_steps=1", swept, "run_dir=sweep")
+    assert ("count other tokens" in result.out + result.err) == is_apart
+
+
 def test_check_finds_nothing(chats):
     said = command("check", *chats.tiny(initializer_range=0.02), "optimizer.lr=0.01").out
     assert "No findings" in said and "does not apply" not in said

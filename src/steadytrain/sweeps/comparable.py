@@ -10,6 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from steadytrain.errors import UsageError
+from steadytrain.files.io import read_json
 from steadytrain.runs.code import KeptCode, does_the_same
 from steadytrain.runs.record import RunRecord
 from steadytrain.state.fingerprint import OF_FILE, Fingerprint, differences, is_number_entry, of_data
@@ -61,14 +62,26 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
 
 def scores_other_rows(row: Row, other: Row) -> bool:
     """Returns whether two settings split as many rows, in a repeat that both have, but held out different ones."""
-    jobs = {job.repeat: job for job, _ in other.results}
-    pair = next(((job, jobs[job.repeat]) for job, _ in row.results if job.repeat in jobs), ())
     with suppress(OSError, ValueError, BadZipFile):
-        first, second = (np.load(job.folder.data / "cut.npz")["sides"] == 1 for job in pair)
+        first, second = (np.load(job.folder.data / "cut.npz")["sides"] == 1 for job in _pair(row, other))
         return bool(
             len(first) == len(second) and (first & second).sum() < 0.9 * min(first.sum(), second.sum())
         )
     return False
+
+
+def counts_other_tokens(row: Row, other: Row) -> bool:
+    """Returns whether two settings of a chat model count another number of held-out tokens."""
+    with suppress(OSError, ValueError, KeyError):
+        first, second = (read_json(job.folder.data / "chat.json")["counted"] for job in _pair(row, other))
+        return bool(first != second)
+    return False
+
+
+def _pair(row: Row, other: Row) -> tuple[SweepJob, ...]:
+    """Returns each setting's job of a repeat that both have, or nothing."""
+    jobs = {job.repeat: job for job, _ in other.results}
+    return next(((job, jobs[job.repeat]) for job, _ in row.results if job.repeat in jobs), ())
 
 
 def _data_of(job: SweepJob) -> tuple[str, Fingerprint]:

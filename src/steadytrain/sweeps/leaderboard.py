@@ -13,7 +13,7 @@ from steadytrain.files.tables import aligned, show, write_rows
 from steadytrain.files.trees import leaves
 from steadytrain.loggers import events
 from steadytrain.runs.folder import INVOCATION_KEYS, REPEAT_KEYS, step_name
-from steadytrain.sweeps.comparable import scores_other_rows, with_outdated_unscored
+from steadytrain.sweeps.comparable import counts_other_tokens, scores_other_rows, with_outdated_unscored
 from steadytrain.sweeps.folder import SweepFolder, SweepJob
 from steadytrain.sweeps.intervals import CONFIDENCE, Difference
 from steadytrain.sweeps.ranking import Row, common_criterion, ranked
@@ -91,6 +91,12 @@ class Leaderboard:
             lines.append(
                 f"Caution: these were scored on other rows than the first, since a row's side follows from its content: {_some(apart)}. "
                 "With data.group, it follows from the group alone."
+            )
+        if apart := [
+            self.setting_of(row.jobs[0]) for row in self.rows[1:] if counts_other_tokens(row, self.rows[0])
+        ]:
+            lines.append(
+                f"Caution: these count other tokens than the first, so their losses do not compare with it: {_some(apart)}."
             )
         return lines
 

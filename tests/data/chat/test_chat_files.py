@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -160,3 +161,13 @@ def test_a_held_out_file_that_repeats_training_prompts_is_refused(chats):
     with pytest.raises(UsageError, match=r"20\.0% of the conversations of valid"):
         chats.prepared(path="folder")
     chats.prepared(path="folder", allow_overlap=True)
+    chats.prepared(
+        path="folder",
+        files={
+            "train": "train.jsonl",
+            "valid": shutil.copy("folder/train.jsonl", Path("same.jsonl").absolute()),
+        },
+    )
+    chats.write(chats.sums(3), "folder/valid.jsonl")
+    with pytest.raises(UsageError, match=r"100\.0% of the conversations of valid"):
+        chats.prepared(path="folder")

@@ -17,7 +17,7 @@ from steadytrain.data.chat.files import find_files
 from steadytrain.data.chat.forms import Conversation, Misfit, naming, read_conversations
 from steadytrain.data.chat.rows import TOO_LONG, RowMaker, Tally, TrainOn
 from steadytrain.data.chat.template import ChatTemplate, set_template
-from steadytrain.data.chat.tokenised import ChatStream, Entry, Tokenised
+from steadytrain.data.chat.tokenised import GROUP, PROMPTS, WHOLE, ChatStream, Entry, Tokenised
 from steadytrain.data.cut import Rows, Source
 from steadytrain.data.locating import existing, file_checksums
 from steadytrain.data.row_keys import keys_of
@@ -30,9 +30,8 @@ log = logging.getLogger(__name__)
 
 _USUAL_LENGTH, _USUAL_FRACTION = 2048, 0.1
 _HARMLESS_OVERLAP = 0.1
-_KEPT_TOKENS = (
-    2**24
-)  # A held-out split up to this size is copied into the run, to be scored without the source.
+# A held-out split up to this size is copied into the run, to be scored without the source.
+_KEPT_TOKENS = 2**24
 _SHOWN_CHARACTERS = 400  # of each stretch of the log's example
 
 
@@ -85,10 +84,8 @@ class Conversations(Splitting, Data):
             split: "+".join(file_checksums({str(path): path for path in paths}).values())
             for split, paths in files.items()
         }
-        template, length = (
-            self.template,
-            self.pretrained.fitting_length(self.max_length, "data.max_length", _USUAL_LENGTH),
-        )
+        template = self.template
+        length = self.pretrained.fitting_length(self.max_length, "data.max_length", _USUAL_LENGTH)
         tokenizer = self.pretrained.tokenizer_checksum(), template.tokenizer.chat_template, template.stops
         names = [path.name for paths in files.values() for path in paths]
         key = [self.domain, self._checksums, names, tokenizer, self.train_on, length, self.group, self.time]
@@ -184,18 +181,17 @@ class Conversations(Splitting, Data):
         """Chooses each split's conversations. Those that are left out take part in the cut, so that they move no other."""
         train = self._sources["train"]
         times = np.load(folder / "times.npy") if self.time else None
-        rows = Rows(train.keys[:, 0], groups=train.keys[:, 1], times=times)
-        is_cut = "valid" not in self._sources and self.valid_fraction != 0
+        rows = Rows(train.keys[:, WHOLE], groups=train.keys[:, GROUP], times=times)
+        has_valid = "valid" in self._sources
+        is_cut = not has_valid and self.valid_fraction != 0
         if is_cut and len(rows.units[0]) == 1 < len(train) and self.group is None:
             raise UsageError(
                 "All conversations open with the same prompt, and those that share one stay together, so none can be "
                 "held out. If that prompt is only a greeting, add data.group=false"
             )
-        cut = self._cut(
-            Source(len(train), lambda: None, lambda: rows), "valid" in self._sources, _USUAL_FRACTION
-        )
-        for split in set(self._sources) - {"train"}:
-            self._check_overlap(split, train.keys[cut.get("train", slice(None))])
+        cut = self._cut(Source(len(train), _no_classes, lambda: rows), has_valid, _USUAL_FRACTION)
+        for split in sorted(self._sources.keys() - {"train"}):
+            self._check_overlap(split, train.keys[cut.get("train", slice(None)), PROMPTS])
         self._sources |= dict.fromkeys(cut, train)
         self._indices = {}
         for split, source in self._sources.items():
@@ -206,10 +202,11 @@ class Conversations(Splitting, Data):
         self.splits = list(self._sources)
 
     def _check_overlap(self, split: str, trained: np.ndarray) -> None:
-        share = np.isin(self._sources[split].keys[:, 2], trained[:, 2]).mean()
+        held_out = self._sources[split].keys[:, PROMPTS]
+        share = np.isin(held_out, trained).mean()
         told = f"{share:.1%} of the conversations of {split} have the very prompts of one in train"
-        # To score nothing but training conversations is a choice, as in a test of overfitting.
-        if _HARMLESS_OVERLAP < share < 1 and self.is_new_run and not self.allow_overlap:
+        is_meant = np.array_equal(held_out, trained)  # as in a test of overfitting
+        if share > _HARMLESS_OVERLAP and not is_meant and self.is_new_run and not self.allow_overlap:
             raise UsageError(
                 f"{told}, so its scores would be too good.\n"
                 "Take them out of one file. To score them all the same, add data.allow_overlap=true"
@@ -234,17 +231,14 @@ class Conversations(Splitting, Data):
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         source, indices = self._sources[split], self._indices[split]
         if split == "train":
-            order, size = (
-                self._training_order(len(source), indices, lambda: None, None, seed),
-                self.batch_size,
-            )
+            size, order = self.batch_size, self._training_order(len(source), indices, _no_classes, None, seed)
         else:
-            order, size = Order(len(source), indices, HELD_OUT_SEED), self.eval_batch_size or self.batch_size
+            size, order = self.eval_batch_size or self.batch_size, Order(len(source), indices, HELD_OUT_SEED)
         return ChatStream(source, order, size, self.template.tokenizer.pad_token_id, shard)
 
     def plain_samples(self, split: str) -> Iterable[tuple[str, Any]]:
         entries = map(self._sources[split].__getitem__, self._indices[split])
-        return ((entry.place, int(entry.keys[2])) for entry in entries)
+        return ((entry.place, int(entry.keys[PROMPTS])) for entry in entries)
 
     def checksums(self) -> dict[str, str]:
         return self._checksums
@@ -258,7 +252,10 @@ class Conversations(Splitting, Data):
                     Tokenised.write(source.only(self._indices[split]), folder, split)
             for path in folder.iterdir():
                 sync(path)
-        write_json(folder / "chat.json", {"checksums": self._checksums, "splits": self.splits})
+        counted = self._sources["valid"].counted(self._indices["valid"]) if "valid" in self.splits else None
+        write_json(
+            folder / "chat.json", {"checksums": self._checksums, "splits": self.splits, "counted": counted}
+        )
 
     def restore(self, folder: Path) -> None:
         saved = read_json(folder / "chat.json")
@@ -269,3 +266,7 @@ class Conversations(Splitting, Data):
 
     def is_restored(self, split: str) -> bool:
         return split in self._sources
+
+
+def _no_classes() -> None:
+    """Tells `Splitting` that conversations have no classes to balance."""

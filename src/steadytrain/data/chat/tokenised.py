@@ -13,13 +13,16 @@ from steadytrain.contracts import Batch, Shard
 from steadytrain.data.chat.rows import TOKEN
 from steadytrain.data.streams import IndexedStream, Order, share
 
+# An entry's keys: of all its messages; of its first prompt, or its group; and of all its prompts.
+WHOLE, GROUP, PROMPTS = range(3)
+
 
 class Entry(NamedTuple):
     """One conversation of a split."""
 
     place: str  # its file and line
     rows: list[np.ndarray]
-    keys: Sequence[int]  # of all its messages; of its first prompt, or its group; and of all its prompts
+    keys: Sequence[int]
 
 
 @dataclass
@@ -73,6 +76,10 @@ class Tokenised:
     def lengths(self) -> np.ndarray:
         """Each conversation's tokens, which are 0 if it was left out."""
         return np.diff(self.row_starts[self.first_rows])
+
+    def counted(self, indices: np.ndarray) -> int:
+        """Returns how many tokens count in these conversations."""
+        return sum(int(row["counts"].sum()) for at in indices for row in self[at].rows)
 
     def only(self, indices: np.ndarray) -> Iterable[Entry]:
         """Yields every entry, but only these with their rows. So each keeps its index."""
