@@ -197,7 +197,7 @@ def install():
 
     def tensor(data, device=None, **rest):
         # transformers makes a tensor to see whether it is building on the meta device.
-        return from_list(data, device="cpu", **rest).to(device or torch.get_default_device())
+        return from_list(data, device="cpu", **rest).to(device or torch.empty(0).device)
 
     torch.tensor = tensor
     torch._C._set_only_lift_cpu_tensors(True)
