@@ -158,6 +158,36 @@ def test_a_sweep_says_if_its_jobs_count_other_tokens(swept, is_apart, chats):
     assert ("count other tokens" in result.out + result.err) == is_apart
 
 
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+@pytest.mark.parametrize(
+    ("setting", "refused_with", "working"), [("use_dora", [], ["--merge"]), ("lora_bias", ["--merge"], [])]
+)
+def test_an_export_that_would_be_another_model_is_refused_and_the_other_is_right(
+    setting, refused_with, working, chats
+):
+    import transformers
+
+    train(
+        *chats.tiny(),
+        f"model.lora={{r: 2, {setting}: true}}",
+        "optimizer.lr=0.05",
+        "trainer.max_steps=4",
+        "run_dir=run",
+    )
+    assert "--merge" in refused("export", "run", "wrong", "--format", "hf", *refused_with)
+    command("export", "run", "right", "--format", "hf", *working)
+    tokens, exported = torch.arange(9)[None], transformers.AutoModelForCausalLM.from_pretrained("right")
+    torch.testing.assert_close(
+        exported(tokens).logits, steadytrain.load("run").model(tokens).logits, rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "mamba"])
+def test_lora_needs_no_targets(kind, chats):
+    train(*chats.tiny(kind=kind), "model.lora={r: 2}", "trainer.max_steps=1", "run_dir=run")
+    assert record("run")["status"] == "completed"
+
+
 def test_check_finds_nothing(chats):
     said = command("check", *chats.tiny(initializer_range=0.02), "optimizer.lr=0.01").out
     assert "No findings" in said and "does not apply" not in said
@@ -170,6 +200,7 @@ def test_check_finds_nothing(chats):
         (["data.chat_template=absent.jinja"], "does not exist"),
         (["data.group=topic"], "line 1: The record has no field 'topic'"),
         (["data.train_on=answer"], "last_answer"),
+        (["model.lora={r: 2}", "model.lora={lora_alpha: 2}"], "write +model.lora="),
         (["task=language"], "does not fit the task"),
     ],
 )

@@ -231,7 +231,9 @@ def explain(error: Exception, arguments: Arguments, conf: Path) -> str:
         ):
             return f"{key}: that policy is not on. Add it with +policy={key.split('.')[1]}."
         groups = [folder.name for folder in conf.iterdir() if folder.is_dir()]
-        return f"Unknown key {key}. {suggest(key, [*_keys(arguments, conf), *groups])} To add a new key, write +{key}=..."
+        if key in (keys := _keys(arguments, conf)):
+            return f"{key} is a map already, and this override would add keys to it. To do that, write +{key}=..."
+        return f"Unknown key {key}. {suggest(key, [*keys, *groups])} To add a new key, write +{key}=..."
     if type(error).__name__ == "OverrideParseException":
         return f"Cannot read the override {getattr(error, 'override', '')}: {message}\nQuote a value with special characters: \"key='a=b,c'\"."
     cause = str(error.__cause__ or "").partition("\n")[0]

@@ -26,6 +26,10 @@ def write_pretrained(
         raise UsageError(
             f"This run's weights differ from those of {source.facts['name']} in more than the adapter. Add --merge."
         )
+    if has_adapter and not merge and "stop_tokens" in facts and model.peft_config["default"].use_dora:
+        raise UsageError(
+            "transformers loads a DoRA adapter without its magnitudes, and so would answer otherwise. Add --merge."
+        )
     if facts["target_scaling"]:
         _give_own_units(model, *map(torch.tensor, facts["target_scaling"]))
     if "label_names" in facts:
@@ -74,6 +78,10 @@ def _give_own_units(model: Any, mean: torch.Tensor, scale: torch.Tensor) -> None
 def _check_mergeable(model: Any) -> None:
     tied = tied_weights(model)
     for name, module in model.get_base_model().named_modules():
+        if any(getattr(module, "lora_bias", {}).values()) and module.get_base_layer().bias is None:
+            raise UsageError(
+                f"{name} has no bias to add its adapter's to. Export the adapter, without --merge."
+            )
         if hasattr(module, "base_layer") and module.get_base_layer().weight in tied:
             raise UsageError(
                 f"{name} has an adapter, and shares its weight with another layer, which --merge would change too. "

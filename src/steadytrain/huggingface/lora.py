@@ -20,6 +20,10 @@ _TASK_TYPES = {
     "AutoModelForSequenceClassification": "SEQ_CLS",
     "AutoModelForTokenClassification": "TOKEN_CLS",
 }
+_READ_DIRECTLY = (
+    "mixer.out_proj",
+    "mamba.out_proj",
+)  # Mamba's kernels take the weight, and would miss an adapter.
 
 
 def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifies: bool) -> nn.Module:
@@ -33,12 +37,17 @@ def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifie
         raise UsageError(f"Unknown key model.lora.{min(unknown)}. {suggest(min(unknown), valid)}")
     heads = _heads(model, source, classifies)
     arguments = {"task_type": _TASK_TYPES.get(source.facts["head"]), "lora_alpha": 2 * settings.get("r", 8)}
-    if model.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+    if usual := peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type):
+        # Left to itself, peft misses these for a mixture of experts.
+        arguments["target_modules"] = None if settings.get("target_parameters") else usual
+    else:
         tied = tied_weights(model)
         layers = (
             name for name, layer in model.named_modules() if _takes_lora(layer) and layer.weight not in tied
         )
-        arguments["target_modules"] = [name for name in layers if not _is_inside(f"{name}.", heads)]
+        arguments["target_modules"] = [
+            name for name in layers if not _is_inside(f"{name}.", heads) and not name.endswith(_READ_DIRECTLY)
+        ]
     arguments |= {**settings, "modules_to_save": [*heads, *(settings.get("modules_to_save") or ())] or None}
     if source.is_saved:
         arguments["init_lora_weights"] = True  # other ways would decompose weights that are not yet there

@@ -30,7 +30,7 @@ FORMS = [
     {"system": "S", "prompt": "Add\n\n1 é", "completion": "2"},
     {"prompt": TURNS[:2], "completion": TURNS[2:]},
     {"system": "S", "instruction": "Add", "input": "1 é", "output": 2},
-    {"system": "S", "instruction": "Add\n\n1 é", "input": None, "output": "2", "history": []},
+    {"system": "S", "instruction": "Add\n\n1 é", "input": float("nan"), "output": "2", "history": []},
 ]
 GOOD = json.dumps(FORMS[0], ensure_ascii=False)
 

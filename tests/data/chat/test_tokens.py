@@ -123,13 +123,17 @@ def test_a_call_counts_and_its_result_does_not(chats):
     records = [
         {"messages": CALLING, "tools": TOOLS},
         {"conversations": IN_SHAREGPT, "tools": json.dumps(TOOLS)},
+        {
+            "messages": [CALLING[0], {"role": "assistant", "function_call": CALL["function"]}, *CALLING[2:]],
+            "functions": [TOOLS[0]["function"]],
+        },
     ]
     expected = (
         f"<s>### Tools:\n{json.dumps(TOOLS[0])}\n\n### User:\nHot?\n\n### Assistant:\n"
         '{<tool_call>{"name": "weather", "arguments": {"city": "Lima"}}</tool_call></s>}\n\n'
         '### Tool:\n{"degrees": 30}\n\n### Assistant:\n{Yes</s>}'
     )
-    assert chats.marked(chats.prepared(records, chat_template="plain")) == [expected] * 2
+    assert chats.marked(chats.prepared(records, chat_template="plain")) == [expected] * 3
 
 
 @pytest.mark.parametrize(
@@ -178,7 +182,7 @@ def test_leaving_much_out_is_refused_with_the_length_that_fits(chats):
     with pytest.raises(UsageError, match="3 of the 5 answers") as refusal:
         chats.prepared(records, "closed", max_length=21)
     length, share = re.search(
-        r"max_length=(\d+) all would fit.*max_left_out=(.+)", str(refusal.value)
+        r"max_length=(\d+) all would fit.\n.*max_left_out=(.+)", str(refusal.value)
     ).groups()
     assert max(
         len(ids)

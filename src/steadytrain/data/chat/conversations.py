@@ -96,9 +96,20 @@ class Conversations(Splitting, Data):
 
         folder = cached(key, build)
         if self.chat_template not in (None, "plain"):
-            self._checksums |= file_checksums({"chat_template": existing(self.chat_template, "")})
+            own = existing(self.chat_template, "", "data.chat_template")
+            self._checksums |= file_checksums({"data.chat_template, for the conversations": own})
+        notes = {split: read_json(folder / f"{split}.json") for split in files}
+        tallies = {split: Tally(**notes[split]["tally"]) for split in files}
         for split, paths in files.items():
-            self._report(split, paths, read_json(folder / f"{split}.json"), length)
+            unread = ", ".join(notes[split]["unread"])
+            log.info(
+                "Data: %s has %s answers, in %s.%s",
+                split,
+                f"{tallies[split].answers:,}",
+                ", ".join(path.name for path in paths),
+                unread and f" Fields that the model does not see: {unread}.",
+            )
+        self._check_left_out(tallies, length)
         self._sources = {split: Tokenised.read(folder, split) for split in files}
         self._divide(folder)
         self._show_example()
@@ -147,33 +158,26 @@ class Conversations(Splitting, Data):
         shared = prompts if self.group is False else prompts[0] if group is None else group
         return keys_of([whole, shared, [conversation.texts_of("system"), prompts]]).tolist()
 
-    def _report(self, split: str, paths: list[Path], notes: dict[str, Any], length: int) -> None:
-        """Logs what a split's files hold, and refuses them if many of their answers are left out."""
-        tally, names = Tally(**notes["tally"]), ", ".join(path.name for path in paths)
-        unread = (
-            f" Fields that the model does not see: {', '.join(notes['unread'])}." if notes["unread"] else ""
+    def _check_left_out(self, tallies: dict[str, Tally], length: int) -> None:
+        """Logs which answers each split leaves out, and refuses if they are many. The advice holds for all splits."""
+        told = [tally.describe(split, length) for split, tally in tallies.items() if tally.left_out]
+        share, longest = (
+            max(getattr(tally, name) for tally in tallies.values()) for name in ("share", "longest")
         )
-        log.info("Data: %s has %s answers, in %s.%s", split, f"{tally.answers:,}", names, unread)
-        if not (share := sum(tally.left_out.values()) / tally.answers):
-            return
-        reasons = "; ".join(
-            f"{count:,} {reason}{f'={length}' * (reason == TOO_LONG)}, the first in {tally.first_places[reason]}"
-            for reason, count in tally.left_out.items()
-        )
-        told = f"{sum(tally.left_out.values()):,} of the {tally.answers:,} answers of {split} ({share:.1%})"
         if share <= self.max_left_out:
-            log.warning("Data: %s are left out: %s.", told, reasons)
+            for line in told:
+                log.warning("Data: %s", line)
             return
-        most, advice = self.pretrained.fitting_length(None, "", tally.longest or 1), []
-        if TOO_LONG in tally.left_out:
-            advice += [
+        if any(TOO_LONG in tally.left_out for tally in tallies.values()):
+            most = self.pretrained.fitting_length(None, "", longest)
+            told.append(
                 f"With data.max_length={most} all would fit."
-                if most == tally.longest
-                else f"The longest needs {tally.longest:,} tokens, and the model reads at most data.max_length={most}."
-            ]
+                if most == longest
+                else f"The longest needs {longest:,} tokens, and the model reads at most data.max_length={most}."
+            )
         if share <= 0.99:
-            advice += [f"To go on without them, add data.max_left_out={np.ceil(100 * share) / 100}"]
-        raise UsageError(f"{told} would be left out: {reasons}.\n{' '.join(advice)}".strip())
+            told.append(f"To go on without them, add data.max_left_out={np.ceil(100 * share) / 100}")
+        raise UsageError("Too much would be lost. " + "\n".join(told))
 
     # Holding out
 

@@ -64,7 +64,8 @@ def read_conversations(path: Path) -> Iterator[tuple[str, Conversation, dict[str
 def _fields(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Misfit(f"{what} must be an object, not {value!r:.40}.")
-    return {key.strip().lower(): item for key, item in value.items() if item is not None}
+    # pandas writes an empty cell as NaN, which alone is unequal to itself.
+    return {key.strip().lower(): item for key, item in value.items() if item is not None and item == item}
 
 
 def _conversation_from(fields: dict[str, Any]) -> Conversation:
@@ -94,6 +95,10 @@ def _conversation_from(fields: dict[str, Any]) -> Conversation:
     indices = range(max(1, len(context)), len(messages))
     answers = tuple(at for at in indices if messages[at]["role"] == "assistant" and weights[at])
     tools = _listed(fields.pop("tools", []) or [], "tools")
+    tools += [
+        {"type": "function", "function": own}
+        for own in _listed(fields.pop("functions", []) or [], "functions")
+    ]
     _check_unicode([messages, tools])
     return Conversation(messages, tools or None, answers)
 

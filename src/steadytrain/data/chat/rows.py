@@ -10,7 +10,7 @@ from steadytrain.data.chat.forms import Conversation
 from steadytrain.data.chat.template import Answer, ChatTemplate
 
 TOKEN = np.dtype([("id", "<i4"), ("counts", "?"), ("opens_answer", "?")])
-TOO_LONG, EMPTY, ENDS_EARLY = "end after data.max_length", "are empty", "hold an end token in their text"
+TOO_LONG, EMPTY, ENDS_EARLY = "end after data.max_length={}", "are empty", "hold an end token in their text"
 
 TrainOn = Literal["answers", "last_answer", "all"]
 
@@ -31,6 +31,19 @@ class Tally:
         """Counts an answer of the record at that place as left out."""
         self.left_out[reason] = self.left_out.get(reason, 0) + 1
         self.first_places.setdefault(reason, place)
+
+    @property
+    def share(self) -> float:
+        """The share of the answers that are left out."""
+        return sum(self.left_out.values()) / self.answers
+
+    def describe(self, split: str, max_length: int) -> str:
+        """Returns a sentence that says how many are left out, why, and where the first of each kind is."""
+        reasons = "; ".join(
+            f"{count:,} {reason.format(max_length)}, the first in {self.first_places[reason]}"
+            for reason, count in self.left_out.items()
+        )
+        return f"{sum(self.left_out.values()):,} of the {self.answers:,} answers of {split} ({self.share:.1%}) are left out: {reasons}."
 
 
 @dataclass
