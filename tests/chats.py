@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from helpers import COMMON
-from steadytrain.contracts import Shard
+from steadytrain.contracts import Mean, Shard, Task
 from steadytrain.data.chat import Conversations
 from steadytrain.huggingface.source import Source
 
@@ -69,6 +69,11 @@ def model_of(kind="llama", **changes):
     return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(kind, **sizes | changes)
     )
+
+
+class AsInTheirDocs(Task):
+    def step(self, model, batch):
+        return Mean(model(batch["input_ids"], batch["attention_mask"], labels=batch["labels"]).loss)
 
 
 def turns(*texts, system=None):

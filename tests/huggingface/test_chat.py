@@ -188,6 +188,34 @@ def test_lora_needs_no_targets(kind, chats):
     assert record("run")["status"] == "completed"
 
 
+def test_an_adapter_that_trains_some_tied_embeddings_is_exported(chats):
+    lora = "model.lora={r: 2, trainable_token_indices: [1, 2]}"
+    train(
+        *chats.tiny(tie_word_embeddings=True), lora, "optimizer.lr=0.05", "trainer.max_steps=2", "run_dir=run"
+    )
+    assert "Wrote the adapter" in command("export", "run", "exported", "--format", "hf").err
+
+
+def test_a_token_without_an_embedding_is_never_padded_with_and_is_refused_in_the_text(chats):
+    overrides = (
+        *chats.tiny(vocab_size=264),
+        "trainer.max_steps=1",
+        "task.shortcuts=false",
+        "trainer.log_samples=2",
+    )
+    (tokenizer := chats.tokenizer(chats.TEMPLATES["chatml"])).add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained("base")
+    assert "No samples" not in train(*overrides).err
+    assert "resize_token_embeddings(265)" in refused("train", *overrides, "data.system='[PAD]'")
+
+
+def test_a_users_task_on_a_mixture_of_experts_answers(chats):
+    overrides = (*chats.tiny(kind="mixtral", output_router_logits=True), "trainer.max_steps=1", "run_dir=run")
+    train(*overrides, "task=custom", "task._target_=chats.AsInTheirDocs")
+    Path("prompts.txt").write_text("a\nlonger one\n")
+    assert len(command("generate", "run", "--input", "prompts.txt", "--length", "3").out.split("}\n")) == 3
+
+
 def test_check_finds_nothing(chats):
     said = command("check", *chats.tiny(initializer_range=0.02), "optimizer.lr=0.01").out
     assert "No findings" in said and "does not apply" not in said

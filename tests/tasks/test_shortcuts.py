@@ -109,6 +109,15 @@ def test_other_models_take_only_what_is_sound(kind, changes, expected, chats):
 
 
 @pytest.mark.extras
+@pytest.mark.parametrize("shorter_by", [0, 1])
+def test_rotary_embeddings_that_change_with_the_length(shorter_by, chats):
+    switch = max(map(len, random_rows(0))) - shorter_by
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = chats.model_of("phi3", original_max_position_embeddings=switch, rope_parameters=rope)
+    assert_as_padded(model.eval(), ["packing", "head"])
+
+
+@pytest.mark.extras
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_trial_finds_a_listed_model_that_mixes_rows(dtype, chats, monkeypatch):
     model = chats.model_of().to(dtype)

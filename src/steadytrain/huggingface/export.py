@@ -1,5 +1,6 @@
 """Exports a run's model as a folder that `from_pretrained` can load."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from steadytrain.errors import UsageError
 from steadytrain.huggingface.lora import base_checksum, tied_weights
-from steadytrain.huggingface.source import Source, quietly
+from steadytrain.huggingface.source import Source, quietly, transformers
 
 
 def write_pretrained(
@@ -26,10 +27,6 @@ def write_pretrained(
         raise UsageError(
             f"This run's weights differ from those of {source.facts['name']} in more than the adapter. Add --merge."
         )
-    if has_adapter and not merge and "stop_tokens" in facts and model.peft_config["default"].use_dora:
-        raise UsageError(
-            "transformers loads a DoRA adapter without its magnitudes, and so would answer otherwise. Add --merge."
-        )
     if facts["target_scaling"]:
         _give_own_units(model, *map(torch.tensor, facts["target_scaling"]))
     if "label_names" in facts:
@@ -44,7 +41,7 @@ def write_pretrained(
             if (
                 "stop_tokens" in facts
             ):  # A pipeline would take the published base's precision, sampling and stops.
-                model.unload().save_pretrained(folder)
+                _add_base(model, folder)
         else:
             (model.merge_and_unload() if merge else model).save_pretrained(folder)
         if source:
@@ -52,6 +49,25 @@ def write_pretrained(
     if has_adapter and not merge:
         return "adapter and the base" if "stop_tokens" in facts else "adapter"
     return "model"
+
+
+@torch.no_grad()
+def _add_base(model: Any, folder: Path) -> None:
+    """Writes the base beside its adapter, and checks that transformers loads the same model from the two.
+
+    It has a loader of its own for adapters, which does not know every kind of peft's, such as DoRA.
+    """
+    tokens = torch.arange(16)[None]
+    expected, dtype = model(tokens).logits.float(), model.dtype
+    try:
+        model.unload().save_pretrained(folder)
+        model.to("meta")  # to make room for the loaded one
+        loaded = transformers().AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        gap = (loaded(tokens).logits - expected).norm() / expected.norm()
+    except (RuntimeError, ValueError):
+        gap = math.inf
+    if not gap <= (1e-3 if dtype.itemsize >= 4 else 0.1):
+        raise UsageError("transformers would not load this kind of adapter as it was trained. Add --merge.")
 
 
 @torch.no_grad()

@@ -92,7 +92,7 @@ def tied_weights(model: nn.Module) -> set[nn.Parameter]:
 
 def base_checksum(model: Any) -> str:
     """Returns a checksum of the weights that an adapter's export leaves out, and takes from the base model."""
-    exported = ["lora_", "modules_to_save", "original_module"]
+    exported = ["lora_", "modules_to_save", "original_module", "trainable_tokens"]
     if model.peft_config["default"].bias != "none":
         exported.append("bias")
     left = [

@@ -53,7 +53,7 @@ def pretrained_model(
     if source.changed_image_size and not source.is_saved:
         _try_image_size(model, source.changed_image_size)
     if stop_tokens:
-        _answer_greedily(model, source, stop_tokens)
+        _answer_greedily(model, stop_tokens)
     source.configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
     model.train()
     if gradient_checkpointing:
@@ -67,13 +67,13 @@ def pretrained_model(
     return model
 
 
-def _answer_greedily(model: Any, source: Source, stop_tokens: Sequence[int]) -> None:
+def _answer_greedily(model: Any, stop_tokens: Sequence[int]) -> None:
     """Gives a chat model the settings by which the run, `generate` and an export's `pipeline` all answer alike."""
     model.generation_config = transformers().GenerationConfig(
         do_sample=False,
         max_new_tokens=_ANSWER_TOKENS,
         eos_token_id=list(stop_tokens),
-        pad_token_id=source.tokenizer.pad_token_id,
+        pad_token_id=stop_tokens[0],  # The tokenizer's own may have been added without an embedding.
     )
 
 

@@ -73,19 +73,21 @@ class Source:
             )
         self._place, self._revision = str(folder.absolute()) if folder.is_dir() else name, revision
         if not folder.is_dir():
-            with self._naming_faults("config"):
+            with self._naming_faults("config", ", which is no folder here, from the Hub"):
                 cached = transformers().utils.cached_file(name, "config.json", revision=revision)
             self._revision = Path(cached).parent.name  # the cache names that folder for its commit
         self.facts = {"name": self._place, "revision": self._revision}
 
     @contextmanager
-    def _naming_faults(self, what: str) -> Iterator[None]:
+    def _naming_faults(self, what: str, where: str = "") -> Iterator[None]:
         try:
             with quietly():
                 yield
         except (OSError, ValueError, ImportError) as error:
             told = " ".join(str(error).split())[:400]
-            raise UsageError(f"model.name: cannot load the {what} of '{self._place}': {told}") from error
+            raise UsageError(
+                f"model.name: cannot load the {what} of '{self._place}'{where}: {told}"
+            ) from error
 
     def load(self, kind: Any, what: str, **arguments: Any) -> Any:
         """Returns `kind.from_pretrained` of this source, with remote code off. `what` names the part in an error."""

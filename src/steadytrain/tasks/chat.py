@@ -4,15 +4,17 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from steadytrain.boundary.outputs import is_from_transformers
 from steadytrain.contracts import Output, Task
+from steadytrain.errors import UsageError
 from steadytrain.tasks.decoding import generate
 from steadytrain.tasks.sampling import next_token_probabilities
-from steadytrain.tasks.shortcuts import sound_shortcuts, token_losses
+from steadytrain.tasks.shortcuts import balances_experts, sound_shortcuts, token_losses
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,12 @@ class Chat(Task):
 
     def check_model(self, model: nn.Module, configured: nn.Module) -> None:
         """Finds the model's shortcuts once, for a new run. A resume takes the same ones, and so rounds alike."""
+        highest, pretrained = self._findings["highest_id"], cast(Any, model)
+        if is_from_transformers(model) and highest >= (size := len(pretrained.get_input_embeddings().weight)):
+            raise UsageError(
+                f"The conversations have the token {self.tokenizer.decode(highest)!r}, whose id is past the model's "
+                f"{size:,} embeddings. Call `resize_token_embeddings({len(self.tokenizer)})` on the model, and save it again."
+            )
         sound = sound_shortcuts(model, self.template.encode(_TRIAL_TEXT * 17)) if self.shortcuts else []
         self._findings["shortcuts"] = sound
         log.info("Shortcuts that give this model's own loss and gradients: %s.", ", ".join(sound) or "none")
@@ -126,9 +134,14 @@ class Chat(Task):
 
         rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-        padded, mask = ids.masked_fill(ids < 0, self.tokenizer.pad_token_id), (ids >= 0).long()
-        drawing = [only_the_drawn] if temperature else []
-        written = generate(model, padded, mask, min(length, room), use_cache=True, logits_processor=drawing)
+        padded, mask = ids.masked_fill(ids < 0, self.template.stops[0]), (ids >= 0).long()
+        options: dict[str, Any] = {
+            "use_cache": True,
+            "logits_processor": [only_the_drawn] * bool(temperature),
+        }
+        if balances_experts(model):
+            options["output_router_logits"] = False  # That loss cannot be computed beside a cache.
+        written = generate(model, padded, mask, min(length, room), **options)
         return [self._reply_in(row) for row in written[:, ids.shape[1] :].tolist()]
 
     def _reply_in(self, written: list[int]) -> Reply:

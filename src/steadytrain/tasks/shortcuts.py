@@ -35,7 +35,7 @@ def token_losses(model: Any, batch: Mapping[str, Any], shortcuts: Collection[str
     predicts = F.pad(labels[:, 1:] >= 0, (0, 1))  # whether the next token has a label
     targets = labels[:, 1:][predicts[:, :-1]]
     if "packing" in shortcuts and ids.shape[1] <= _window(model) and not torch.compiler.is_compiling():
-        inputs, wanted = _packed(ids, predicts)
+        inputs, wanted = _packed(ids, batch["attention_mask"].sum(1), predicts)
         if "head" not in shortcuts:
             return TokenLosses.of(model(**inputs, use_cache=False, logits_to_keep=wanted).logits[0], targets)
     else:
@@ -47,10 +47,11 @@ def token_losses(model: Any, batch: Mapping[str, Any], shortcuts: Collection[str
     return output_loss(hidden.flatten(0, 1).index_select(0, wanted), head.weight, head.bias, targets)
 
 
-def _packed(ids: Tensor, predicts: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+def _packed(ids: Tensor, lengths: Tensor, predicts: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Returns the model's inputs for the packed batch, and the indices there of the tokens that predict a label."""
     columns = [np.flatnonzero(row) for row in predicts.cpu().numpy()]
-    rows = [row[: at.max(initial=0) + 1] for row, at in zip(ids.tolist(), columns, strict=True)]
+    # A row's last token predicts nothing, but stays: some rotary embeddings depend on the highest position.
+    rows = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
     inputs, paths = pack(rows, ids.device, ROW_MULTIPLE if ids.is_cpu else 1)
     wanted = np.concatenate([path[at] for path, at in zip(paths, columns, strict=True)])
     return inputs, torch.from_numpy(wanted).to(ids.device)
@@ -60,7 +61,7 @@ def _plain_losses(model: Any, inputs: dict[str, Tensor], wanted: Tensor, targets
     result = model(**inputs, use_cache=False)
     logits = logits_of(result)[:, -inputs["input_ids"].shape[1] :]  # Prompt tuning adds tokens in front.
     tokens = TokenLosses.of(logits.flatten(0, 1).index_select(0, wanted), targets)
-    if not _balances_experts(model):
+    if not balances_experts(model):
         return tokens
     penalty = model.config.router_aux_loss_coef * result.aux_loss
     return tokens._replace(objective=tokens.objective + penalty * len(targets))
@@ -76,7 +77,7 @@ def _window(model: Any) -> float:
     return getattr(model.config, "sliding_window", None) or math.inf
 
 
-def _balances_experts(model: Any) -> bool:
+def balances_experts(model: Any) -> bool:
     """Returns whether the model's own loss has a term for the balance of its experts."""
     return getattr(getattr(model, "config", None), "output_router_logits", False)
 
@@ -100,7 +101,7 @@ def sound_shortcuts(model: Any, tokens: list[int]) -> list[str]:
 def _is_as_published(model: Any) -> bool:
     """Returns whether a trial can vouch for the model. A user's hook or layer may act only in training, for example."""
     adapters = getattr(model, "peft_config", {}).values()
-    if _balances_experts(model) or any(
+    if balances_experts(model) or any(
         getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters
     ):
         return False

@@ -31,6 +31,7 @@ FORMS = [
     {"prompt": TURNS[:2], "completion": TURNS[2:]},
     {"system": "S", "instruction": "Add", "input": "1 é", "output": 2},
     {"system": "S", "instruction": "Add\n\n1 é", "input": float("nan"), "output": "2", "history": []},
+    {"messages": {key: [turn[key] for turn in TURNS] for key in ("role", "content")}},
 ]
 GOOD = json.dumps(FORMS[0], ensure_ascii=False)
 

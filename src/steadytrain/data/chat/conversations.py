@@ -111,6 +111,9 @@ class Conversations(Splitting, Data):
             )
         self._check_left_out(tallies, length)
         self._sources = {split: Tokenised.read(folder, split) for split in files}
+        self.facts()["findings"]["highest_id"] = max(
+            int(source.tokens["id"].max(initial=0)) for source in self._sources.values()
+        )
         self._divide(folder)
         self._show_example()
 
@@ -238,7 +241,7 @@ class Conversations(Splitting, Data):
             size, order = self.batch_size, self._training_order(len(source), indices, _no_classes, None, seed)
         else:
             size, order = self.eval_batch_size or self.batch_size, Order(len(source), indices, HELD_OUT_SEED)
-        return ChatStream(source, order, size, self.template.tokenizer.pad_token_id, shard)
+        return ChatStream(source, order, size, self.template.stops[0], shard)
 
     def plain_samples(self, split: str) -> Iterable[tuple[str, Any]]:
         entries = map(self._sources[split].__getitem__, self._indices[split])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,11 @@ def _parsed(value: Any) -> Any:
 
 
 def _listed(value: Any, name: str) -> list[Any]:
-    if not isinstance(parsed := _parsed(value), list):
+    parsed = _parsed(value)
+    if isinstance(parsed, dict) and parsed and all(isinstance(column, list) for column in parsed.values()):
+        # The datasets library keeps a sequence of objects as an object of lists.
+        return [dict(zip(parsed, row, strict=True)) for row in zip_longest(*parsed.values())]
+    if not isinstance(parsed, list):
         raise Misfit(f"'{name}' must be a list, not {value!r:.40}.")
     return parsed
 

@@ -56,14 +56,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> None:
     """Loads the run's checkpoint, and prints the continuation, the translations or the answers."""
     run = SavedRun(options.run, options.device, options.threads, options.trust)
-    fitting = next((names for kind, names in _OPTIONS.items() if isinstance(run.task, kind)), None)
+    # Any task may have trained on conversations.
+    task = Chat(run.facts["template"], {}) if run.data.domain == Chat.domain else run.task
+    fitting = next((names for kind, names in _OPTIONS.items() if isinstance(task, kind)), None)
     if fitting is None:
         raise UsageError(
             f"generate needs a language, translation or chat run, not {type(run.task).__name__}."
         )
     if needless := _given(options, (*_OPTIONS[Chat], *_SEARCHING)).keys() - fitting:
         raise UsageError(
-            f"--{min(needless).replace('_', '-')} does not apply to a {type(run.task).__name__.lower()} run."
+            f"--{min(needless).replace('_', '-')} does not apply to a {type(task).__name__.lower()} run."
         )
     run.load(choose_checkpoint(run.folder, options.checkpoint), options.weights)
     with run.rounding():
@@ -71,8 +73,8 @@ def main(options: Namespace) -> None:
             vars(run.task).update(_given(options, _SEARCHING))
             for line in run.task.translate(run.model, list(lines([_read(options)]))):
                 print(line)
-        elif isinstance(run.task, Chat):
-            _answer(run, options)
+        elif isinstance(task, Chat):
+            _answer(task, run.model, options)
         else:
             prompt = "" if options.prompt is None and options.input is None else _read(options)
             prompt = prompt if (options.prompt or "").endswith("\n") else prompt.removesuffix("\n")
@@ -92,7 +94,7 @@ def _read(options: Namespace) -> str:
     return "".join(decode(piped, "Standard input", options.encoding, encoding_key="--encoding"))
 
 
-def _answer(run: SavedRun, options: Namespace) -> None:
+def _answer(task: Chat, model: Any, options: Namespace) -> None:
     """Prints the answer alone for --prompt, and for any other input a line of JSON for each prompt."""
     answering = import_optional("data.chat.answering", "generate on a chat run")
     if options.prompt is not None:
@@ -105,7 +107,7 @@ def _answer(run: SavedRun, options: Namespace) -> None:
             answering.prompt_of(line, f"{options.input}, line {at}") for at, line in numbered if line.strip()
         ]
     settings = {"batch_size": _PROMPTS_AT_ONCE} | _given(options, _OPTIONS[Chat])
-    for at, answer in enumerate(answering.answers(run.task, run.model, prompts, **settings)):
+    for at, answer in enumerate(answering.answers(task, model, prompts, **settings)):
         print(answer if options.input is None else answering.as_json_line(prompts[at], answer), flush=True)
 
 
