@@ -188,10 +188,23 @@ def test_lora_needs_no_targets(kind, chats):
     assert record("run")["status"] == "completed"
 
 
-def test_an_adapter_that_trains_some_tied_embeddings_is_exported(chats):
-    lora = "model.lora={r: 2, trainable_token_indices: [1, 2]}"
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "+model.lora.trainable_token_indices=[1,2]",
+        "+model.lora.modules_to_save=[norm]",
+        "model.dtype=bfloat16",
+    ],
+)
+def test_other_adapters_are_exported_with_their_base(setting, chats):
+    lora = "model.lora={r: 2}"
     train(
-        *chats.tiny(tie_word_embeddings=True), lora, "optimizer.lr=0.05", "trainer.max_steps=2", "run_dir=run"
+        *chats.tiny(tie_word_embeddings=True),
+        lora,
+        setting,
+        "optimizer.lr=0.05",
+        "trainer.max_steps=2",
+        "run_dir=run",
     )
     assert "Wrote the adapter" in command("export", "run", "exported", "--format", "hf").err
 

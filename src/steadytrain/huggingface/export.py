@@ -1,6 +1,6 @@
 """Exports a run's model as a folder that `from_pretrained` can load."""
 
-import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,21 +53,19 @@ def write_pretrained(
 
 @torch.no_grad()
 def _add_base(model: Any, folder: Path) -> None:
-    """Writes the base beside its adapter, and checks that transformers loads the same model from the two.
+    """Writes the base beside its adapter, and checks that transformers loads all of that adapter.
 
     It has a loader of its own for adapters, which does not know every kind of peft's, such as DoRA.
     """
-    tokens = torch.arange(16)[None]
-    expected, dtype = model(tokens).logits.float(), model.dtype
-    try:
+    base, dtype = model.get_base_model(), model.dtype
+    adapter = {name: weight for name, weight in base.state_dict().items() if ".default" in name}
+    with suppress(RuntimeError, ValueError, KeyError):
         model.unload().save_pretrained(folder)
         model.to("meta")  # to make room for the loaded one
-        loaded = transformers().AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        gap = (loaded(tokens).logits - expected).norm() / expected.norm()
-    except (RuntimeError, ValueError):
-        gap = math.inf
-    if not gap <= (1e-3 if dtype.itemsize >= 4 else 0.1):
-        raise UsageError("transformers would not load this kind of adapter as it was trained. Add --merge.")
+        loaded = transformers().AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).state_dict()
+        if all(loaded[name].equal(weight.to(loaded[name].dtype)) for name, weight in adapter.items()):
+            return
+    raise UsageError("transformers would not load this kind of adapter as it was trained. Add --merge.")
 
 
 @torch.no_grad()

@@ -79,14 +79,14 @@ def _conversation_from(fields: dict[str, Any]) -> Conversation:
             _turns(fields.pop("completion", []), "assistant"),
         )
     elif "instruction" in fields:
-        asked = (_text(fields.pop(key, ""), key) for key in ("instruction", "input"))
+        asked = (_text(fields.pop(key, ""), f"'{key}'") for key in ("instruction", "input"))
         context, turns = [], _history(fields.pop("history", []))
         turns += _turns("\n\n".join(filter(str.strip, asked)), "user")
         turns += _turns(fields.pop("output", []), "assistant")
     else:
         raise Misfit(f"A record needs {_FORMS}. This one has {', '.join(fields) or 'nothing'}.")
     messages = list(map(_message, [*context, *turns]))
-    system = _text(fields.pop("system", ""), "system")
+    system = _text(fields.pop("system", ""), "'system'")
     if system.strip() and messages and messages[0]["role"] != "system":
         messages, context = [{"role": "system", "content": system}, *messages], [system, *context]
     weights = [message.pop("weight", 1) for message in messages]
@@ -162,7 +162,11 @@ def _message(turn: Any) -> Message:
         raise Misfit(f"A message of the {role} has no content.")
     if role == "tool" and not (isinstance(content, str) or _is_text_parts(content)):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    return {"role": role, "content": _text("" if content is None else content, "content"), **fields}
+    return {
+        "role": role,
+        "content": _text("" if content is None else content, f"What the {role} says"),
+        **fields,
+    }
 
 
 def _is_text_parts(value: Any) -> bool:
@@ -172,11 +176,11 @@ def _is_text_parts(value: Any) -> bool:
     )
 
 
-def _text(value: Any, name: str) -> str:
+def _text(value: Any, what: str) -> str:
     if _is_text_parts(value):
         return "".join(part["text"] for part in value)
     if type(value) not in (str, int):
-        raise Misfit(f"'{name}' must be text, not {value!r:.60}.")
+        raise Misfit(f"{what} must be text, not {value!r:.60}.")
     return str(value)
 
 
