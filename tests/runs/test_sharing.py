@@ -42,9 +42,8 @@ def test_a_sweep_a_branch_and_a_run_elsewhere_share_one_copy_and_each_stays_whol
     shutil.copytree("far/away/run", "copied")
     shutil.rmtree("sweep"), shutil.rmtree("far")
     assert_whole("copied"), assert_whole("branch")
-    assert {path.stat().st_nlink for path in Path("branch/frozen").iterdir()} == {
-        1
-    }  # Nothing else holds the space.
+    # Nothing else holds the space.
+    assert {path.stat().st_nlink for path in Path("branch/frozen").iterdir()} == {1}
 
 
 def test_a_damaged_file_is_not_taken():

@@ -48,9 +48,8 @@ def fused_adam_step(
     )
 
 
-tensor_without_values: Any = (
-    Tensor._make_wrapper_subclass
-)  # of a subclass that carries out all operations itself
+# Makes a tensor of a subclass that carries out all operations itself.
+tensor_without_values: Any = Tensor._make_wrapper_subclass
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -19,6 +19,7 @@ def write_pretrained(
     It may change the model in place. `source` is None for a model that the user's own code has built.
     """
     has_adapter = hasattr(model, "peft_config") and hasattr(model, "merge_and_unload")
+    is_chat = "stop_tokens" in facts
     if merge and not has_adapter:
         raise UsageError("--merge is for a run with LoRA, and this model has no adapter.")
     if merge:
@@ -38,16 +39,14 @@ def write_pretrained(
             model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the Hub
             (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
             model.config.save_pretrained(folder / "base")  # with the classes, and what model.config changed
-            if (
-                "stop_tokens" in facts
-            ):  # A pipeline would take the published base's precision, sampling and stops.
+            if is_chat:  # A pipeline would take the published base's precision, sampling and stops.
                 _add_base(model, folder)
         else:
             (model.merge_and_unload() if merge else model).save_pretrained(folder)
         if source:
             source.save_preprocessing(folder)
     if has_adapter and not merge:
-        return "adapter and the base" if "stop_tokens" in facts else "adapter"
+        return "adapter and the base" if is_chat else "adapter"
     return "model"
 
 

@@ -20,10 +20,8 @@ _TASK_TYPES = {
     "AutoModelForSequenceClassification": "SEQ_CLS",
     "AutoModelForTokenClassification": "TOKEN_CLS",
 }
-_READ_DIRECTLY = (
-    "mixer.out_proj",
-    "mamba.out_proj",
-)  # Mamba's kernels take the weight, and would miss an adapter.
+# Mamba's kernels take these layers' weights, and would miss an adapter.
+_READ_DIRECTLY = ("mixer.out_proj", "mamba.out_proj")
 
 
 def with_lora(model: Any, settings: Mapping[str, Any], source: Source, classifies: bool) -> nn.Module:

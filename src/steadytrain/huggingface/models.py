@@ -60,10 +60,8 @@ def pretrained_model(
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if lora is not None:
         model = with_lora(model, lora, source, head in _CLASSIFIERS)
-    if stop_tokens:
-        use_faster_linear(
-            model
-        )  # Only here, since it would change the rounding of other kinds of stored run.
+    if stop_tokens:  # Only for chat, since other kinds of stored run would round differently on a resume.
+        use_faster_linear(model)
     return model
 
 

@@ -23,12 +23,8 @@ _SIGNATURES = {
     b"\xfd7zXZ": "is compressed with xz. Unpack it; only gzip is read directly.",
     b"BZh91AY": "is compressed with bzip2. Unpack it; only gzip is read directly.",
 }
-_CHAT_FORMS = (
-    {"messages"},
-    {"conversations"},
-    {"prompt", "completion"},
-    {"instruction", "output"},
-)  # by their keys
+# The keys of each form of record that data=chat reads.
+_CHAT_FORMS = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
 _BINARY = (
     "holds a NUL byte, so it is a binary file. Give a plain text file; "
     "for UTF-16 without a byte-order mark, set data.encoding=utf-16-le."
