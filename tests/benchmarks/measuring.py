@@ -23,6 +23,11 @@ MLP = (
 )
 YARDSTICK = "+policy.yardstick._target_=benchmarks.probes.Yardstick"
 UNSCORED = ("trainer.validate=false", "trainer.test=false", "trainer.max_epochs=2")
+INSTRUCTIONS_URL = (
+    "https://raw.githubusercontent.com/rasbt/LLMs-from-scratch/"
+    "28c65cdfbc3338e2e040016eea4b7fdf556e4d57/ch07/01_main-chapter-code"
+)
+INSTRUCTIONS_SHA256 = "7e09a9af353722ca15c18bc580f093f9c39d3178335a75177319cb1e1d163944"
 
 
 def corpus(name):
@@ -35,6 +40,10 @@ def corpus(name):
         from steadytrain.data.table import CoLA
 
         return Path(CoLA()._locate())
+    if name == "instructions":
+        from steadytrain.data.download import download
+
+        return download(name, INSTRUCTIONS_URL, {"instruction-data.json": INSTRUCTIONS_SHA256})
     source = {"ptb": data.PennTreebank, "tinyshakespeare": data.Shakespeare, "multi30k": data.Multi30k}[name]
     path = source()._locate()
     return path if path.is_dir() else path.parent
