@@ -181,7 +181,9 @@ def test_an_optional_folder_can_be_deleted(deleted):
     assert json.loads(results[2][1])["val/loss"] == record("straight")["best"]["value"]
     for (folder, words), (code, _, error) in zip(missing, results[len(working) :], strict=True):
         (line,) = error.splitlines()
-        assert code == 2 and f"src/steadytrain/{folder}/, which this fork has deleted" in line, words
+        # A chat run also needs its pretrained model, which is looked for first.
+        named = "huggingface" if (deleted, folder) == ("all", "data/chat") else folder
+        assert code == 2 and f"src/steadytrain/{named}/, which this fork has deleted" in line, words
     if deleted == "all":
         shutil.copy(ROOT / "pyproject.toml", "fork")
         run(["lint-imports", "--no-cache"], "fork")

@@ -91,7 +91,11 @@ def test_they_are_stored_once_and_resume_exactly(monkeypatch):
     file.write_bytes(content)
     for words in (("evaluate", "moved"), ("train", "resume=moved", "trainer.max_epochs=3")):
         assert f"frozen weights in {file.absolute()}" in refused(*words)
-    shutil.copy(Path("stopped/frozen", file.name), file)
+    # The other run shares the file, so the mending takes a new run, and reaches both.
+    assert "frozen weights in" in refused("evaluate", "stopped")
+    train(*ADAPTED, "until=1", "run_dir=new")
+    shutil.copy(Path("new/frozen", file.name), file)
+    command("evaluate", "stopped")
     train("resume=moved", "trainer.max_epochs=3")
 
 
