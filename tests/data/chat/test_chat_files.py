@@ -102,9 +102,9 @@ def test_an_array_that_is_cut_off_is_refused():
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 def test_data_text_refuses_conversations_with_the_command_to_use(record, name):
     Path(name).write_text(json.dumps([record] if name == "a.json" else record))
-    assert f"train data=chat data.path={Path(name).absolute()} model=hf" in refused(
-        "train", "data=text", f"data.path={name}"
-    )
+    message = refused("train", "data=text", f"data.path={name}")
+    assert f"train data=chat data.path={Path(name).absolute()} model=hf" in message
+    assert any(f"'{field.lower()}'" in message for field in record)
 
 
 @pytest.mark.extras

@@ -24,7 +24,7 @@ _SIGNATURES = {
     b"BZh91AY": "is compressed with bzip2. Unpack it; only gzip is read directly.",
 }
 # The keys of each form of record that data=chat reads.
-_CHAT_FORMS = ({"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
+_CHAT_FORMS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))
 _BINARY = (
     "holds a NUL byte, so it is a binary file. Give a plain text file; "
     "for UTF-16 without a byte-order mark, set data.encoding=utf-16-le."
@@ -129,10 +129,11 @@ def refuse_json(path: Path, encoding: str, field: str | None, chat_command: str)
         return
     opening = "".join(islice(read_text(path, encoding, 2**16), 2))
     keys = set(re.findall(r'"(\w+)"\s*:', opening.lower()))
-    if (field or "text").lower() not in keys and any(form <= keys for form in _CHAT_FORMS):
+    form = next(filter(keys.issuperset, _CHAT_FORMS), None)
+    if form and (field or "text").lower() not in keys:
         raise UsageError(
-            f"{path} holds conversations, which data=text cannot read. To fine-tune a chat model on them:\n"
-            f"  {chat_command}"
+            f"{path} holds conversations, as records with {' and '.join(map(repr, form))}, which data=text "
+            f"cannot read. To fine-tune a chat model on them:\n  {chat_command}"
         )
     if opening.lstrip().startswith("["):
         raise UsageError(
