@@ -131,6 +131,7 @@ def test_a_resume_restores_modes_and_requires_grad(monkeypatch):
     stop_and_resume(monkeypatch, 4, *run, like="run")
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize(
     "run", [RESTLESS, (*OWN, "model._target_=ordinary.Assorted", *THAWING)], ids=["state", "flags"]
 )

@@ -164,6 +164,7 @@ def test_serial_numbers_are_asked_about_whatever_the_target():
         cut("code x z y", [(f"K{at % 50:03}", *row) for at, row in enumerate(plain(300))])
 
 
+@pytest.mark.many_runs
 def test_with_its_groups_a_coin_flip_scores_as_chance():
     write("patient_id a b c d e f y", patients(count=150))
     assert "data.group=patient_id" in refused("check", *TABLE)

@@ -166,6 +166,7 @@ def test_resuming_seeks(monkeypatch):
     assert read - {0} == set(range(64, 90))  # sample 0 gives the model its input size
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("limit", ["trainer.max_epochs=1", "trainer.max_steps=7"])
 def test_an_extended_run_equals_a_longer_one(limit):
     overrides = (

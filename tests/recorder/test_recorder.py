@@ -116,6 +116,7 @@ def test_a_state_over_the_size_cap_is_never_copied_and_the_replay_starts_earlier
         shutil.rmtree("run/checkpoints/step_000000020", ignore_errors=True)
 
 
+@pytest.mark.many_runs
 def test_a_rollback_keeps_what_it_needs_whatever_the_size_cap():
     run = (*POISONED, "policy.spike.action=rollback", "trainer.max_epochs=1")
     train(*run, "run_dir=roomy")
@@ -197,6 +198,7 @@ def test_a_users_policy_can_raise_the_alarm(hook):
     assert "bit-identical" in train("replay=run/incidents/step_000000008").out
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("optimizer", ["ntasgd", "adamw"])
 def test_a_language_model_with_a_hundredfold_rate_gives_an_incident(optimizer):
     rate = {"ntasgd": 2000, "adamw": 0.3}[optimizer]

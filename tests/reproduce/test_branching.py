@@ -130,6 +130,7 @@ def test_a_branch_makes_the_changes_that_its_parent_made_on_resume(step):
     assert_same_run("parent", "branch")
 
 
+@pytest.mark.many_runs
 @pytest.mark.parametrize("step", [20, 36, 44])
 def test_a_branch_before_in_or_after_a_rollback_equals_its_parent(step):
     train(*ROLLED_BACK, "run_dir=parent")
