@@ -1,17 +1,35 @@
-"""`steadytrain evaluate`, which scores one checkpoint of a run on a split."""
+"""`steadytrain evaluate`, which scores a checkpoint of a run, or of each job of a sweep, on a split."""
 
+import gc
+import logging
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+
+from steadytrain.cli.gathering import gather
 from steadytrain.cli.options import add_checkpoint, add_data_path, add_device, add_run, at_least_one, ranged
-from steadytrain.errors import import_optional
+from steadytrain.errors import UsageError, WriteError, import_optional
 from steadytrain.files.io import to_json
+from steadytrain.launch.console import report_error, wants_full_error
 from steadytrain.launch.saved_run import SavedRun
+from steadytrain.ranking.results import Result
+from steadytrain.runs import RunFolder
 from steadytrain.runs.best import choose_checkpoint
+from steadytrain.runs.catalog import Checkpoint
+from steadytrain.runs.evaluated import Evaluated, add_evaluated, described
+from steadytrain.runs.finding import run_folders
+from steadytrain.runs.folder import step_folders
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Declares the command's options."""
-    add_run(parser)
+    add_run(parser, "a run's folder, a sweep's, or one that holds several")
+    parser.add_argument("overrides", nargs="*", metavar="metrics.NAME=...", help="further metrics to compute")
     add_checkpoint(parser)
     add_device(parser)
     add_data_path(parser)
@@ -40,15 +58,96 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def main(options: Namespace) -> None:
-    """Scores the chosen checkpoint, and prints its step, epoch and metrics as JSON."""
-    run = SavedRun(options.run, options.device, options.threads, options.trust, options.data_path)
+def main(options: Namespace) -> int:
+    """Prints a line of JSON for each run, with its checkpoint's step, epoch and metrics."""
+    added, path = _added_metrics(options.overrides), str(RunFolder(options.run).path)
+    if not RunFolder(path).holds_sweep() and list(run_folders(path)) in ([], [path]):
+        folder = RunFolder.existing(path, options.trust)
+        print(to_json(_evaluate(Result(folder, folder.record()), options.checkpoint, added, options)))
+        return 0
+    codes = [
+        _evaluate_among_others(result, added, options) for result in gather([path], options.trust).results
+    ]
+    if not (tried := [code for code in codes if code is not None]):
+        raise UsageError(f"No run in {path} has a checkpoint to evaluate.")
+    return max(tried) if all(tried) else int(any(tried))
+
+
+def _evaluate_among_others(result: Result, added: dict[str, Any], options: Namespace) -> int | None:
+    """Returns an exit code, so that one run's error ends no other; or None for a run that has nothing to score."""
+    path = result.folder.path
+    if not step_folders(result.folder.checkpoints) and not result.has_finished:
+        log.info("%s is passed over: it has no checkpoint (%s).", path.name, result.status)
+        return None
+    # The score that stands for the run in a table may not be that of the checkpoint that it keeps as its best.
+    own_step = None if result.scored_step is None else str(result.scored_step)
+    try:
+        scores = _evaluate(result, options.checkpoint or own_step, added, options)
+    except Exception as error:
+        log.warning("%s could not be evaluated.", path.name)
+        return report_error(error, wants_full_error())
+    print(to_json({"path": str(path), **scores}), flush=True)
+    gc.collect()  # or the next model would be built beside this one
+    return 0
+
+
+def _added_metrics(overrides: list[str]) -> dict[str, Any]:
+    """Returns the entries of `metrics` that the overrides give, in Hydra's grammar and with or without a plus."""
+    config: Any = OmegaConf.create({"metrics": {}})
+    for word in overrides:
+        try:
+            override = OverridesParser.create().parse_override(word)
+        except HydraException:
+            override = None
+        if not override or override.is_sweep_override() or not override.key_or_group.startswith("metrics."):
+            raise UsageError(
+                f"evaluate takes one folder, and then only new metrics, not {word}. Write one as in:\n"
+                "  '+metrics.recall={function:sklearn.metrics.recall_score,batch:{y_true:target},output:{y_pred:prediction}}'"
+            )
+        OmegaConf.update(config, override.key_or_group, override.value())
+    added: Any = OmegaConf.to_container(config.metrics)
+    for name, entry in added.items():
+        if isinstance(entry, dict) and entry.get("mode") not in (None, "min", "max"):
+            raise UsageError(f"metrics.{name}.mode must be min or max, not {entry['mode']!r}.")
+    return added
+
+
+def _evaluate(result: Result, which: str | None, added: dict[str, Any], options: Namespace) -> dict[str, Any]:
+    configured = result.config.get("metrics") or {}
+    if taken := [
+        name for name, entry in added.items() if entry and configured.get(name) not in (None, entry)
+    ]:
+        raise UsageError(f"The run has logged metrics.{taken[0]} already. Give the new one another name.")
+    metrics = configured | added if added else None
+    run = SavedRun(
+        result.folder.path, options.device, options.threads, options.trust, options.data_path, metrics=metrics
+    )
     run.check_split(options.split)
-    checkpoint = choose_checkpoint(run.folder, options.checkpoint)
+    checkpoint = choose_checkpoint(run.folder, which)
     run.load(checkpoint, options.weights)
     with_pointer = _with_pointer(run, options)  # first, since it may refuse the run
-    metrics = run.evaluate(options.split, checkpoint.step if options.save_arrays else None)
-    print(to_json({"step": checkpoint.step, "epoch": checkpoint.epoch, **metrics, **with_pointer}))
+    scores = run.evaluate(options.split, checkpoint.step if options.save_arrays else None)
+    if options.weights == "scored":
+        _keep_new(result, checkpoint, scores, added)
+    return {"step": checkpoint.step, "epoch": checkpoint.epoch, **scores, **with_pointer}
+
+
+def _keep_new(
+    result: Result, checkpoint: Checkpoint, scores: dict[str, float], added: dict[str, Any]
+) -> None:
+    """Keeps the scores that the run does not have of these weights, for tables to find."""
+    record = result.record
+    tested = record.metrics if record.tested_step == checkpoint.step else {}
+    new = {tag: value for tag, value in scores.items() if tag not in {**checkpoint.metrics, **tested}}
+    if replaced := [tag for tag in scores.keys() - new.keys() if tag.partition("/")[2] in added]:
+        name = replaced[0].partition("/")[2]
+        if added[name] != (result.config.get("metrics") or {}).get(name):
+            raise UsageError(f"The run has logged {replaced[0]} already. Give the new metric another name.")
+    try:
+        if new:
+            add_evaluated(result.folder, checkpoint.step, Evaluated(new, described(added)))
+    except WriteError as error:
+        log.warning("The scores are not kept, so no table will have them. %s", error)
 
 
 def _with_pointer(run: SavedRun, options: Namespace) -> dict[str, float]:

@@ -23,7 +23,7 @@ from steadytrain.runs.code import KeptCode, check_usable, code_in_use, switch_to
 
 # Each command's module, and its line in --help. Only the chosen one is imported, so --help does not wait for torch.
 COMMANDS = {
-    "evaluate": ("cli.evaluate", "print a checkpoint's metrics as JSON"),
+    "evaluate": ("cli.evaluate", "print the metrics of a checkpoint, or of each job of a sweep, as JSON"),
     "watch": ("cli.watch", "evaluate checkpoints as they appear, beside a live run"),
     "predict": ("cli.predict", "write a CSV row for each row of a table, or each image in a folder"),
     "export": (
@@ -34,6 +34,11 @@ COMMANDS = {
     "generate": ("data.text.generate", "sample from a language model, translate, or answer prompts"),
     "check": ("checks.command", "look for common bugs: steadytrain check [overrides]"),
     "report": ("report.command", "write one page of charts for any runs and sweeps, and print a summary"),
+    "table": (
+        "report.table_command",
+        "print a table of settings and scores, as text, Markdown, CSV or LaTeX",
+    ),
+    "plot": ("report.plot", "draw a tag's curves as a figure for a paper"),
     "verify": ("reproduce.verify", "rerun a run, and compare every logged value and the weights"),
     "diff": ("reproduce.diff", "show how two runs differ, and the first step at which their metrics part"),
 }
@@ -83,7 +88,7 @@ def _run(name: str, words: list[str]) -> int | None:
         return command.main(argparse.Namespace(words=words))
     parser = argparse.ArgumentParser(prog=f"steadytrain {name}", description=summary)
     command.add_arguments(parser)
-    options = parser.parse_args(words)
+    options = parser.parse_intermixed_args(words)
     if getattr(options, "with_saved_code", False) and not code_in_use():
         kept = KeptCode.latest(RunFolder.existing(options.run, options.trust))
         check_usable(kept, options.trust, "--trust")

@@ -29,13 +29,21 @@ def add_trust(parser: ArgumentParser) -> None:
     )
 
 
-def add_run(parser: ArgumentParser) -> None:
+def add_run(parser: ArgumentParser, described: str = "the run's folder") -> None:
     """Adds the run's folder, --trust and --saved-code. `cli.main` acts on the last before the command starts."""
-    parser.add_argument("run", type=Path, help="the run's folder")
+    parser.add_argument("run", type=Path, help=described)
     add_trust(parser)
     parser.add_argument(
         "--saved-code", action="store_true", dest="with_saved_code", help="use the code that the run has kept"
     )
+
+
+def add_runs(parser: ArgumentParser) -> None:
+    """Adds any number of folders, for `gathering.gather`, and --trust."""
+    parser.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN_OR_SWEEP", help="or a folder that holds some"
+    )
+    add_trust(parser)
 
 
 def add_checkpoint(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`steadytrain runs`, which lists the runs under a folder. It imports no torch, and reads two small files of each."""
+"""`steadytrain runs`, which lists the runs under a folder. As a rule it reads two small files of each, without torch."""
 
 import json
 import os
@@ -20,8 +20,10 @@ from steadytrain.files.limits import CONFIG_BYTES, check_yaml, parse_yaml
 from steadytrain.files.tables import aligned, printable
 from steadytrain.files.trees import leaves
 from steadytrain.runs import RunFolder, checksums
+from steadytrain.runs.finding import run_folders
 from steadytrain.runs.folder import INVOCATION_KEYS
-from steadytrain.runs.record import Best
+from steadytrain.runs.record import Best, RunRecord
+from steadytrain.runs.settings import EARLIER, changes_of, in_words, spelt
 
 _SHOWN_SETTINGS = 6
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, yaml.YAMLError)
@@ -51,34 +53,12 @@ def main(options: Namespace) -> None:
     """Prints the runs, newest first, with the settings in which they differ."""
     if not options.folder.is_dir():
         raise UsageError(f"{options.folder} is not a folder. Name the one that holds the runs.")
-    runs = sorted(map(_read, _run_folders(str(options.folder), set())), key=lambda run: run.order)[::-1]
+    runs = sorted(map(_read, run_folders(str(options.folder))), key=lambda run: run.order)[::-1]
     _keep_differing_settings(runs)
     if options.json:
         print(to_json([{key: value for key, value in vars(run).items() if key != "order"} for run in runs]))
     else:
         print(_table(runs) if runs else f"There are no runs under {options.folder}.")
-
-
-def _run_folders(path: str, visited: set[tuple[int, int]]) -> Iterator[str]:
-    """Yields the run folders at or under a path. A config.yaml alone makes none, since other programs write one."""
-    try:
-        found = os.stat(path)
-        if (found.st_dev, found.st_ino) in visited:  # by a link, such as `latest`
-            return
-        visited.add((found.st_dev, found.st_ino))
-        entries = {entry.name: entry for entry in os.scandir(path)}
-    except OSError:
-        return
-    if (
-        "run.json" in entries
-        or ".config.yaml" in entries
-        or {"config.yaml", "metrics.jsonl"} <= entries.keys()
-    ):
-        yield path
-        return
-    for entry in sorted(entries.values(), key=lambda entry: (entry.is_symlink(), entry.name)):
-        if entry.name[0] != "." and os.path.isdir(entry.path):
-            yield from _run_folders(entry.path, visited)
 
 
 def _read(path: str) -> _Run:
@@ -101,6 +81,9 @@ def _read(path: str) -> _Run:
         run.settings = _settings(checksums.read_text(folder.standing_config, CONFIG_BYTES))
         if not run.settings:
             raise UsageError("config.yaml is empty.")
+        if changes := changes_of(record, run.settings):
+            run.settings[EARLIER] = in_words(changes)
+            run.best = _best_since(changes[-1].step, folder, record)
         if branch := record.branch:
             run.settings["branch"] = f"{os.path.relpath(branch.parent)}@{int(branch.step)}"
         run.status = "running" if is_live else "killed" if record.status == "running" else str(record.status)
@@ -110,6 +93,14 @@ def _read(path: str) -> _Run:
     except _MALFORMED:
         run.reason = "run.json or config.yaml is damaged."
     return run
+
+
+def _best_since(step: int, folder: RunFolder, record: RunRecord) -> Best | None:
+    if not record.best or record.best["step"] > step:
+        return record.best
+    from steadytrain.ranking.results import Result  # It reads the log, and imports torch.
+
+    return Result(folder, record).best
 
 
 def _settings(text: str) -> dict[str, Any]:
@@ -140,7 +131,7 @@ def _keep_differing_settings(runs: list[_Run]) -> None:
 def _table(runs: list[_Run]) -> str:
     rows = [("run", "status", "step", "best", "settings that differ")]
     for run, settings in zip(runs, _most_telling(runs), strict=True):
-        best = f"{run.best['metric']} {run.best['value']:.5g}" if run.best else ""
+        best = f"{run.best['metric']} {run.best['value']:.5g} at {run.best['step']}" if run.best else ""
         more = [f"and {hidden} more"] if (hidden := len(run.settings) - len(settings)) else []
         last = run.reason if run.status == "damaged" else " ".join(settings + more)
         rows.append((run.path, run.status, "" if run.step is None else str(run.step), best, last or ""))
@@ -149,19 +140,19 @@ def _table(runs: list[_Run]) -> str:
 
 def _most_telling(runs: list[_Run]) -> Iterator[list[str]]:
     """Yields for each run the settings that the fewest others share, in the config's order."""
-    spelt = [{key: _spelt(value) for key, value in run.settings.items()} for run in runs]
-    counts = Counter(pair for settings in spelt for pair in settings.items())
+    texts = [{key: spelt(value) for key, value in run.settings.items()} for run in runs]
+    counts = Counter(pair for settings in texts for pair in settings.items())
     values_of = Counter(key for key, _ in counts)
 
     def rank(pair: tuple[str, str]) -> tuple[bool, int, bool]:
-        is_kind = pair[0] == "branch" or pair[0].endswith("._target_")
+        is_kind = pair[0] in ("branch", EARLIER) or pair[0].endswith("._target_")
         only_comes_with_a_kind = values_of[pair[0]] == 1 and not is_kind
         return only_comes_with_a_kind, counts[pair], not is_kind
 
-    for settings in spelt:
+    for settings in texts:
         chosen = dict(sorted(settings.items(), key=rank)[:_SHOWN_SETTINGS])
-        yield [f"{key}={value}" for key, value in settings.items() if key in chosen]
-
-
-def _spelt(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        yield [
+            f"({value})" if key == EARLIER else f"{key}={value}"
+            for key, value in settings.items()
+            if key in chosen
+        ]

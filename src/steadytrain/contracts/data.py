@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from steadytrain.contracts.common import State
+from steadytrain.contracts.media import Image
 
 
 class Shard(NamedTuple):
@@ -126,6 +127,10 @@ class Data(ABC):
         `check` compares these to find samples that splits share. With None, it compares what the batches hold.
         """
         return None
+
+    def show(self, split: str, samples: Sequence[int]) -> list[dict[str, str | Image]]:
+        """Returns the inputs of these samples by name, for the report to show beside a classifier's mistakes."""
+        return []
 
     def datasets(self) -> dict[str, Any]:
         """Returns the user's map-style datasets, by split. What training changes in their attributes is saved."""

@@ -1,7 +1,7 @@
 """Any `torch.utils.data.Dataset` as a source of batches."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, default_collate
 
-from steadytrain.contracts import BatchStream, Data, Shard
+from steadytrain.contracts import BatchStream, Data, Image, Shard
 from steadytrain.contracts.settings import Count, Natural, import_function, is_number
 from steadytrain.data.cut import Cut, Rows, Source, keys_for_copies
 from steadytrain.data.earlier_run import CUT_SETTINGS
@@ -29,6 +29,7 @@ from steadytrain.data.plain_samples import (
     spread,
 )
 from steadytrain.data.row_keys import content_key, keys_of, mixed, told_apart
+from steadytrain.data.showing import shown
 from steadytrain.data.splitting import Splitting, times_of_texts
 from steadytrain.data.stream_habits import Habits, find_habits
 from steadytrain.data.stream_reader import Keeper
@@ -280,6 +281,11 @@ class Datasets(Splitting, Data):
         if isinstance(dataset, IterableDataset):
             return None
         return plain_samples_of(dataset, range(len(dataset)) if rows is None else rows.tolist(), split)
+
+    def show(self, split: str, samples: Sequence[int]) -> list[dict[str, str | Image]]:
+        if isinstance(dataset := self._comparable(split), IterableDataset):
+            return []
+        return [shown(sample, self.target_key) for _, sample in plain_samples_of(dataset, samples, split)]
 
     def draws_random_numbers(self, split: str) -> bool:
         """Returns whether a split's samples differ between readings. An iterable dataset counts as not random."""

@@ -54,7 +54,7 @@ def fit(
     reopen(trainer)
     trainer.requests.signals.defer()
     trainer.checkpointer.start_saving(before_saving)
-    trainer.recorder.keep_incidents_in(checkpoints.folder)
+    trainer.recorder.keep_incidents_in(checkpoints.folder, trainer.progress.step)
     try:
         start_policies(trainer, clock_start)
         try:

@@ -33,6 +33,18 @@ def aligned(rows: Iterable[Iterable[str]]) -> str:
     return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
+def in_columns(rows: Iterable[Iterable[str]]) -> str:
+    """Returns the rows as right-aligned text, from which `cells_of` gets them back."""
+    cells = [[" ".join(cell.split()) or "-" for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+
+
+def cells_of(text: str) -> list[list[str]]:
+    """Returns the rows of a text that `in_columns` has written."""
+    return [re.split(" {2,}", line.strip()) for line in text.split("\n")]
+
+
 def printable(text: str) -> str:
     """Returns the text with control characters spelt out, so that a stranger's text cannot steer the terminal."""
     return (

@@ -23,6 +23,7 @@ from steadytrain.config.trust import code_settings
 from steadytrain.engine import Trainer
 from steadytrain.engine.lifecycle import FitResult
 from steadytrain.engine.scoring import TestScores
+from steadytrain.files.io import sha256
 from steadytrain.files.redaction import redacted, redacted_values
 from steadytrain.hardware.devices import tf32_in_force
 from steadytrain.launch.context import BuildContext, Builder
@@ -124,6 +125,7 @@ class Bookkeeper:
         # Each start gets a random id, so that two copies of a run that train on separately can be told apart.
         fields["origins"] = [*earlier, os.urandom(8).hex()]
         fields["fingerprint"] = self._fingerprint.after_preflight(job.config)
+        fields["metric_modes"] = dict(trainer.task.metric_modes)
         if not job.owns_process:
             fields["undriven"] = trainer.bindings.undriven
         folder.update(status="running", reason=None, log_sizes=None, **_standing(trainer), **fields)
@@ -184,6 +186,7 @@ class Bookkeeper:
         self.note_moved()
         reason = outcome.reason and redacted(outcome.reason)
         standing = _standing(trainer, result.test)
+        standing["log_checksum"] = sha256(folder.metrics) if folder.metrics.exists() else None
         folder.update(status=outcome.status, reason=reason, log_sizes=folder.log_sizes(), **standing)
 
 

@@ -28,7 +28,14 @@ from steadytrain.engine.lifecycle import FitResult
 from steadytrain.engine.requests import InterruptedAtStart
 from steadytrain.engine.scoring import rescore
 from steadytrain.engine.tags import prefix_of
-from steadytrain.errors import DamagedError, UsageError, WriteError, describe_error, import_optional
+from steadytrain.errors import (
+    DamagedError,
+    UsageError,
+    WriteError,
+    deleted_folder,
+    describe_error,
+    import_optional,
+)
 from steadytrain.files.limits import LimitError
 from steadytrain.files.redaction import redacted
 from steadytrain.hardware.processes import Processes, is_first_to_say
@@ -38,6 +45,8 @@ from steadytrain.launch.console import LogFile, log_file, report_error
 from steadytrain.launch.context import BuildContext, Builder
 from steadytrain.launch.fingerprints import RunFingerprint, listed, refusal_of_run
 from steadytrain.launch.keeping_code import edited_files, name_changes
+from steadytrain.launch.mistakes import keep_mistakes
+from steadytrain.ranking.results import Result
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.code import code_in_use
@@ -115,7 +124,7 @@ class Job(BuildContext):
 
     def objective(self, outcome: Outcome) -> float:
         """Returns the best score. A job without one gets the worst value, so that a search steers away from it."""
-        best = self.folder.record().best
+        best = Result(self.folder, self.folder.record()).best
         return best["value"] if outcome.exit_code == 0 and best else Criterion.of(self.config).worst
 
     # Before the trainer is built
@@ -317,8 +326,17 @@ class Job(BuildContext):
         if self._is_change_due:
             log.info("The parent's config changed at step %d, and the branch follows.", step)
             return
+        if trainer.task.wants_arrays:
+            keep_mistakes(trainer, self.folder)
         summary = f" Best {best['metric']}: {best['value']:.5g} at step {best['step']}." if best else ""
         log.info("The run has %s.%s", _in_words(outcome), summary)
+        if outcome.status == "diverged" and (rate := trainer.progress.lr):
+            advice = (
+                ""
+                if deleted_folder("report")
+                else f" For what to try: steadytrain report {shlex.quote(str(self.folder.path))}"
+            )
+            log.info("Its last update had a learning rate of %.3g.%s", rate, advice)
         if outcome.status in FINISHED:
             _compare_with_baseline(trainer, result.test.metrics)
         if outcome.status in ("interrupted", "paused", "failed"):

@@ -1,7 +1,7 @@
 """Rebuilds a run's data, task and model from its folder, for `evaluate`, `predict`, `load` and the other tools."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -67,6 +67,7 @@ class SavedRun(BuildContext):
     """A run's `data`, `task` and `model`, as src/train.py builds them. `load` puts a checkpoint's weights in.
 
     `objects` is None in a command. In `steadytrain.load` it has the caller's objects, by their keys in the config.
+    `metrics` takes the place of the config's.
     """
 
     task: Any  # A tool checks for the kind of task that it needs.
@@ -79,6 +80,7 @@ class SavedRun(BuildContext):
         trust: bool = False,
         data_path: str | None = None,
         objects: live.Objects | None = None,
+        metrics: Mapping[str, Any] | None = None,
     ) -> None:
         folder, is_command = RunFolder.existing(path, trust), objects is None
         _refuse_other_script(folder, is_command)
@@ -88,6 +90,8 @@ class SavedRun(BuildContext):
         )
         if folder.is_config_edited():
             log.warning("%s has been edited. That counts once a resume has applied it.", folder.config)
+        if metrics is not None:
+            saved["metrics"] = dict(metrics)
         if data_path:
             if "path" not in saved["data"]:
                 raise UsageError(

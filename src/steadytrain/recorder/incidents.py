@@ -1,8 +1,9 @@
 """Writes and reads an incident's folder, which holds the evidence around one loss spike."""
 
+import json
 import logging
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ import torch
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError
 from steadytrain.files.io import replacing, to_json, write_text, writing
+from steadytrain.files.limits import JSON_BYTES, LINE_BYTES, read_limited
 from steadytrain.files.painter import Painter
 from steadytrain.hardware.processes import Processes
+from steadytrain.loggers.json_lines import JsonLines
 from steadytrain.runs import checksums, storage
 from steadytrain.runs.folder import FORMAT_VERSION, RunFolder, check_format, step_folders, step_name
 
@@ -31,10 +34,30 @@ class StepLine(NamedTuple):
 class Incidents:
     """Writes a run's incidents. Every process calls each method; sharded states are written by all of them."""
 
-    def __init__(self, folder: RunFolder, processes: Processes) -> None:
+    def __init__(self, folder: RunFolder, processes: Processes, stands: Callable[[int], bool]) -> None:
+        """`stands` says of an earlier start's incident, by its step, whether it is still part of the run's past."""
         self._folder, self._processes, self.painter = folder, processes, Painter(checksums.write)
         # Read now: by the time of an incident, someone may have moved the file.
         self._config = folder.config.read_text(encoding="utf-8") if folder.config.exists() else ""
+        self._list: JsonLines | None = None
+        if processes.is_main and folder.incident_list.exists():
+            self._list = _list_of(folder)
+            self._list.rewind(lambda line: stands(line["step"]))
+
+    def note(self, step: int, reason: str, action: str) -> None:
+        """Adds an incident to incidents.jsonl, which lists them all, however few have their evidence kept."""
+        if self._processes.is_main:
+            if self._list is None:
+                self._list = _list_of(self._folder)
+                self._list.rewind(bool)
+            self._list.append({"step": step, "reason": reason, "action": action})
+            self._list.sync()
+
+    def close_files(self) -> None:
+        """Closes the list, and draws the plots that are still lacking."""
+        if self._list:
+            self._list.close()
+        self.painter.close()
 
     def path(self, step: int) -> Path:
         """Returns the folder of the incident at this step."""
@@ -99,6 +122,40 @@ class Incidents:
 
 def _write_lines(path: Path, lines: Sequence[StepLine]) -> None:
     write_text(path / "steps.jsonl", "".join(to_json(line._asdict()) + "\n" for line in lines))
+
+
+def _list_of(folder: RunFolder) -> JsonLines:
+    keys = ("step", "reason", "action")
+    return JsonLines(folder.incident_list, LINE_BYTES, lambda line: {key: line[key] for key in keys})
+
+
+def list_incidents(folder: RunFolder) -> list[dict[str, Any]]:
+    """Returns all of a run's incidents in order, each with its `step`, `reason` and `action`.
+
+    One whose evidence is kept has its whole report, and the `path` of its folder.
+    """
+    found = {line["step"]: line for line in _list_of(folder)}
+    found |= {
+        step: read_incident(path) | {"path": path} for step, path in step_folders(folder.incidents).items()
+    }
+    return [found[step] for step in sorted(found)]
+
+
+def read_steps(path: Path) -> list[StepLine]:
+    """Returns the steps around an incident, or none if its steps.jsonl cannot be read."""
+    try:
+        lines = map(json.loads, read_limited(path / "steps.jsonl", JSON_BYTES).splitlines())
+        return [
+            StepLine(
+                int(line["step"]),
+                float(line["loss"]),
+                line["lr"] and float(line["lr"]),
+                float(line["grad_norm"]),
+            )
+            for line in lines
+        ]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
 
 
 def read_incident(path: Path) -> dict[str, Any]:

@@ -51,9 +51,10 @@ class Recorder:
         self._incident: int | None = None  # the one that is still being recorded
         self._room = 0  # for how many steps that incident still has room to save states
 
-    def keep_incidents_in(self, folder: RunFolder) -> None:
-        """From now on, writes the evidence of each incident to the run's folder. A rerun never calls this."""
-        self._incidents = Incidents(folder, self._processes)
+    def keep_incidents_in(self, folder: RunFolder, step: int) -> None:
+        """From this step on, writes each incident to the run's folder. A rerun never calls this."""
+        undone = {last for _, last in self.rollbacks.rollbacks}  # These lie ahead, and do not come again.
+        self._incidents = Incidents(folder, self._processes, lambda at: at <= step or at in undone)
 
     def load_rollbacks(self, ledger: Mapping[str, Any]) -> None:
         """Replaces the list of rollbacks, and so which steps are skipped."""
@@ -63,7 +64,7 @@ class Recorder:
         """Draws the plots that incidents still lack."""
         if self._incidents:
             try:
-                self._incidents.painter.close()
+                self._incidents.close_files()
             except WriteError as error:  # A plot must not hide how the run has ended.
                 log.warning("An incident has no plot. %s", error)
 
@@ -150,8 +151,9 @@ class Recorder:
             return
         action = settings.action if verdict.action == "diverge" else verdict.action
         told = f"Step {step}: {verdict.reason} (action: {action})."
+        self._incidents.note(step, verdict.reason, action)
         if self._incidents.count_besides(step) >= settings.max_incidents:
-            log.warning("%s No incident is kept: max_incidents is reached.", told)
+            log.warning("%s No evidence is kept: max_incidents is reached.", told)
             return
         samples, losses, text, data = self._gather_batches(evidence)
         report = {

@@ -1,133 +1,190 @@
-"""The part of a page that is drawn: its controls, the table of runs, the charts, and the data for page.js."""
+"""The part of a page that is drawn: its controls, its charts, the table of runs, and the data for page.js."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from steadytrain.config.saved import describe
-from steadytrain.recorder.incidents import read_incident
-from steadytrain.report.curves import Curve, clock, fitted
-from steadytrain.report.entries import Entry
+from steadytrain.loggers.curves import Curve
+from steadytrain.ranking.results import Result
+from steadytrain.ranking.rows import Row
+from steadytrain.recorder.incidents import list_incidents
+from steadytrain.report.comparison import VERSION, Comparison
+from steadytrain.report.curves import clock, curves_of, evenly, fitted, for_each_run, skipped_so_far
+from steadytrain.report.formats import Table
+from steadytrain.report.media import add_media
 from steadytrain.report.page import Page
-from steadytrain.runs.folder import REPEAT_KEYS, step_folders
+from steadytrain.runs.settings import EARLIER, can_matter
 
 _CURVES_BYTES = 12 * 10**6  # of all runs together; Plotly takes 5 MB more
+_MARKED_INCIDENTS = 10_000  # of all runs together. The table of runs counts the rest too.
 _SECTIONS = {"Policy values": ("policy/",), "Time and memory": ("time/", "speed/", "memory/")}
+_SKIPPED = "Skipped steps so far"
 
 
-def add_charts(page: Page, entries: Sequence[Entry], curves: Iterable[Mapping[str, Curve]]) -> None:
-    """Adds the controls, the table of runs and the charts, and sets the data that page.js draws.
+def add_charts_of_one(page: Page, result: Result, curves: Mapping[str, Curve]) -> None:
+    """Adds a single run's charts and media. Related tags share a chart, as train/loss and val/loss do."""
+    run = {"name": result.folder.path.name, "setting": 0, **_drawn(result, curves, 1)}
+    page.data = {"runs": [run]}
+    page.controls(has_repeats=False)
+    sections = _curve_charts([run], {result.criterion.metric})
+    page.charts("Curves", sections.pop("Curves"))
+    add_media(page, result)
+    for heading, charts in sections.items():
+        page.charts(heading, charts)
 
-    `curves` has each entry's curves. They are taken one run at a time, so that only thinned ones pile up.
-    """
-    settings = {
-        setting: number for number, setting in enumerate(dict.fromkeys(entry.setting for entry in entries))
-    }
-    runs: list[dict[str, Any]] = [
-        {
-            "name": entry.name,
-            "setting": settings[entry.setting],
-            "settingName": entry.setting_name,
-            "settings": entry.settings,
-            "metric": entry.metric,
-            "score": entry.score if _can_be_plotted(entry) else None,
-            "scoredAt": entry.scored_at,
-            "curves": fitted(_shown_curves(entry, run_curves), _CURVES_BYTES // len(entries)),
-            "clock": clock(run_curves),
-            "marks": [
-                {"step": step, "kind": kind, "text": text} for step, kind, text in _marks(entry, run_curves)
-            ],
-        }
-        for entry, run_curves in zip(entries, curves, strict=True)
+
+def add_charts_of_many(page: Page, comparison: Comparison) -> None:
+    """Adds a chart for each tag, then the scores against each setting, and then the table of runs."""
+    rows = [
+        row
+        for board in comparison.boards
+        for row in (*board.rows, *(row for row in board.every_row if not row.results))
     ]
-    keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
-    page.controls(has_repeats=len(settings) < len(entries))
-    if len(entries) > 1:
-        _add_table(page, entries, keys)
-        _add_scores(page, entries, keys)
-    _add_curves(page, list(dict.fromkeys(tag for run in runs for tag in run["curves"])), entries)
-    page.data = {"runs": runs}
+    placed = [(number, row, job) for number, row in enumerate(rows) for job in row.jobs if job.config]
+    if not (results := [job for _, _, job in placed]):
+        return
+    drawn = for_each_run(_read, results, len(results))
+    runs = [
+        {
+            "name": comparison.name_of(job),
+            "setting": number,
+            "settingName": comparison.label_of(job),
+            "settings": comparison.spelt_out[job.folder.path] | job.settings,
+            "changedAt": job.changed_at,
+            # An outdated run is no repeat of the others, and a repeat that is there twice counts once.
+            "isApart": job.status == "outdated"
+            or any(other.repeat == job.repeat for other in row.jobs[: row.jobs.index(job)] if other.config),
+            "score": _plotted_score(job, row),
+            "scoredAt": row.step,
+            "board": next(at for at, board in enumerate(comparison.boards) if row in board.every_row),
+            **own,
+        }
+        for (number, row, job), own in zip(placed, drawn, strict=True)
+    ]
+    page.data = {
+        "runs": [
+            run | {"settings": {key: run["settings"].get(key) for key in comparison.keys}} for run in runs
+        ]
+    }
+    page.controls(has_repeats=len(rows) < len(runs))
+    sections = _curve_charts(runs, {board.metric for board in comparison.boards})
+    page.charts("Curves", sections.pop("Curves"))
+    page.charts("Scores", dict(_score_charts(comparison, runs)))
+    page.text(f"{len(runs)} runs", "h2")
+    page.table(_table_of_runs(comparison, results, runs), "runs")
+    for heading, charts in sections.items():
+        page.charts(heading, charts)
 
 
-def _can_be_plotted(entry: Entry) -> bool:
-    return (
-        entry.score is not None and math.isfinite(entry.score) and entry.status not in ("failed", "diverged")
-    )
+def _read(result: Result, among: int) -> dict[str, Any]:
+    return _drawn(result, curves_of(result), among)
 
 
-def _shown_curves(entry: Entry, curves: Mapping[str, Curve]) -> dict[str, Curve]:
+def _drawn(result: Result, curves: Mapping[str, Curve], among: int) -> dict[str, Any]:
+    """Returns a run's thinned curves, its clock and its marks, in its share of the page's room."""
     shown = {tag: curve for tag, curve in curves.items() if _is_shown(tag, curves)}
-    scores = entry.record.scores
-    if pauses := sorted((step, score) for step, score in scores.items() if score is not None):
-        shown[f"Best {entry.metric or 'score'} at the sweep's pauses"] = Curve(*np.array(pauses).T)
-    return shown
+    last = max((int(curve.steps[-1]) for curve in curves.values()), default=0)
+    # The step that ends a diverged run is marked as skipped too.
+    if skipped := skipped_so_far(curves, result.record.step if result.status == "diverged" else last):
+        shown[_SKIPPED] = skipped
+    pauses = [(step, score) for step, score in sorted(result.record.scores.items()) if score is not None]
+    if pauses := [(step, score) for step, score in pauses if step > result.changed_at]:
+        shown[f"Best {result.criterion.metric} at the sweep's pauses"] = Curve(*np.array(pauses).T)
+    incidents = list_incidents(result.folder)
+    marked = [incidents[at] for at in evenly(len(incidents), max(1, _MARKED_INCIDENTS // among))]
+    marks = [
+        *_marks(result, curves),
+        *((one["step"], "incident", f"{one['reason']} ({one['action']})") for one in marked),
+    ]
+    return {
+        "curves": fitted(shown, _CURVES_BYTES // among),
+        "clock": clock(curves),
+        "marks": [{"step": step, "kind": kind, "text": text} for step, kind, text in marks],
+        "incidents": len(incidents),
+    }
 
 
 def _is_shown(tag: str, tags: Mapping[str, Curve]) -> bool:
-    """Returns whether a tag is drawn. Those that only repeat another tag are not."""
+    """Returns whether a tag is drawn. Those that only repeat another chart are not."""
     if tag.startswith(("memory/", "policy/")):
         return f"{tag}_step" not in tags
-    return tag in ("time/step", "time/epoch") or not re.fullmatch(r"(time|best)/.*|[^/]*/bpc(_step)?", tag)
+    repeating = r"(time|best)/.*|[^/]*/bpc(_step)?|train/skipped_steps?"
+    return tag in ("time/step", "time/epoch") or not re.fullmatch(repeating, tag)
 
 
-def _marks(entry: Entry, curves: Mapping[str, Curve]) -> Iterator[tuple[int, str, str]]:
-    """Yields the step, kind and text of each event that is marked on a run's curves."""
-    record, branch = entry.record, entry.record.branch
-    for number, resume in enumerate(record.resumes):
+def _marks(result: Result, curves: Mapping[str, Curve]) -> Iterator[tuple[int, str, str]]:
+    """Yields the step, kind and text of each branch and resume, and of the start of averaging."""
+    branch = result.record.branch
+    for number, resume in enumerate(result.record.resumes):
         if branch and number == branch.inherited_resumes:
             yield resume.step, "branch", f"from {branch.parent}. {describe(resume.changes)}"
         elif resume.step:
             yield resume.step, "resume", describe(resume.changes)
-    for incident in map(read_incident, step_folders(entry.folder.incidents).values()):
-        yield incident["step"], "incident", f"{incident['reason']} ({incident['action']})"
     if (averaging := curves.get("optimizer/averaging")) and averaging.values.any():
         yield int(averaging.steps[averaging.values.argmax()]), "averaging", "the optimizer starts to average"
 
 
-def _add_table(page: Page, entries: Sequence[Entry], keys: Sequence[str]) -> None:
-    metrics = {entry.metric for entry in entries if entry.metric}
-    header = [
-        "run",
-        "status",
-        "step",
-        *([f"best {min(metrics)}"] if len(metrics) == 1 else ["best", "metric"]),
+def _plotted_score(job: Result, row: Row) -> float | None:
+    score = next((score for counted, score in row.results if counted is job), math.nan)
+    return score if math.isfinite(score) else None
+
+
+def _table_of_runs(
+    comparison: Comparison, results: Sequence[Result], runs: Sequence[Mapping[str, Any]]
+) -> Table:
+    """Returns a row for each run, whose best score has the step that gave it, beside the step that it has reached."""
+    metrics = {result.criterion.metric for result in results}
+    lines = [
+        {
+            "run": run["name"],
+            "status": "dropped"
+            if result.dropped_at == result.record.step and result.status == "paused"
+            else result.status,
+            "reached step": result.record.step,
+            "metric": result.criterion.metric if len(metrics) > 1 else None,
+            f"best {min(metrics)}" if len(metrics) == 1 else "best": (best := result.best_so_far)
+            and best["value"],
+            "at step": best and best["step"],
+            "incidents": run["incidents"] or None,
+            **{key: run["settings"].get(key) for key in comparison.keys},
+        }
+        for result, run in zip(results, runs, strict=True)
     ]
-    rows = [
-        [entry.name, entry.status, entry.record.step, entry.score, entry.metric][: len(header)]
-        + [entry.settings.get(key) for key in keys]
-        for entry in entries
-    ]
-    page.text(f"{len(entries)} runs", "h2")
-    page.table(rows, [*header, *keys], kind="runs")
+    header = [name for name in lines[0] if any(line[name] is not None for line in lines)]
+    return Table(header, [[line[name] for name in header] for line in lines])
 
 
-def _add_scores(page: Page, entries: Sequence[Entry], keys: Sequence[str]) -> None:
-    charts = {}
-    for metric in dict.fromkeys(entry.metric for entry in entries if _can_be_plotted(entry)):
-        scored = [entry.settings for entry in entries if entry.metric == metric and _can_be_plotted(entry)]
-        for key in keys:
-            if key not in REPEAT_KEYS and len({settings[key] for settings in scored if key in settings}) > 1:
-                charts[f"Best {metric} against {key}"] = {"metric": metric, "key": key}
-    page.charts("Scores", charts)
+def _score_charts(comparison: Comparison, runs: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yields a chart for each key that can matter, and that has several values among a board's scores."""
+    for number, board in enumerate(comparison.boards):
+        scored = [run["settings"] for run in runs if run["board"] == number and run["score"] is not None]
+        for key in (key for key in board.columns if can_matter(key) and key not in (EARLIER, VERSION)):
+            if len({settings[key] for settings in scored if key in settings}) > 1:
+                title = ", ".join(
+                    filter(None, [f"Best {board.metric} against {key}", comparison.title_of(board)])
+                )
+                yield title, {"board": number, "key": key, "label": f"best {board.metric}"}
 
 
-def _add_curves(page: Page, tags: Sequence[str], entries: Sequence[Entry]) -> None:
-    """Adds a chart for each tag. For a single run, related tags share one, as train/loss and val/loss do."""
-    metrics = {entry.metric for entry in entries}
+def _curve_charts(runs: Sequence[Mapping[str, Any]], metrics: set[str]) -> dict[str, dict[str, Any]]:
+    """Returns the charts of curves, by section and title."""
 
     def place(tag: str) -> tuple[bool, ...]:
         return tag not in metrics, not tag.startswith("Best "), "loss" not in tag, not tag.startswith("val")
 
     sections: dict[str, dict[str, Any]] = {name: {} for name in ("Curves", *_SECTIONS)}
-    for tag in sorted(tags, key=place):
+    for tag in sorted(dict.fromkeys(tag for run in runs for tag in run["curves"]), key=place):
         section = next((name for name, starts in _SECTIONS.items() if tag.startswith(starts)), "Curves")
-        title = tag if len(entries) > 1 else _family(tag)
-        sections[section].setdefault(title, {"tags": []})["tags"].append(tag)
-    for name, charts in sections.items():
-        page.charts(name, charts)
+        title = tag if runs[1:] else _family(tag)
+        label = "steps" if tag == _SKIPPED else title.partition(" at the sweep")[0]
+        sections[section].setdefault(title, {"tags": [], "label": label, "isCount": tag == _SKIPPED})[
+            "tags"
+        ].append(tag)
+    return sections
 
 
 def _family(tag: str) -> str:

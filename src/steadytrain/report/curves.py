@@ -1,45 +1,98 @@
-"""A run's logged values, and how they are thinned to fit a page."""
+"""A run's curves as they are drawn, and how they are thinned to fit a page or a figure."""
 
-from array import array
+import os
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
+from typing import Any, TypeVar
 
 import numpy as np
 
-from steadytrain.loggers.metrics import read_metrics
+from steadytrain.loggers.curves import Curve, read_curves
+from steadytrain.ranking.results import Result
+from steadytrain.recorder.incidents import list_incidents, read_steps
 from steadytrain.runs import RunFolder
 
 _POINT_BYTES = 18  # a step and a value, in JSON
 _STRETCH_POINTS = 3  # a stretch of steps is thinned to its lowest, its highest and its mean
 _FEWEST_STRETCHES, _MOST_STRETCHES = 4, 4000
 _CLOCK_POINTS = 100
+_BYTES_PER_PROCESS = 10**8  # Fewer are read before another process has started.
+_MOST_PROCESSES = 16
+
+_Read = TypeVar("_Read")
 
 
-class Curve(NamedTuple):
-    """One tag's values."""
+def for_each_run(read: Callable[..., _Read], results: Sequence[Result], *arguments: Any) -> list[_Read]:
+    """Returns what `read` makes of each run. Long logs are shared out among processes."""
+    for result in results:
+        result.folder.warn_of_losses()
+    size = sum(sum(result.folder.log_sizes().values()) for result in results)
+    processes = min(len(results), size // _BYTES_PER_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
+    if processes < 2:
+        return [read(result, *arguments) for result in results]
+    with ProcessPoolExecutor(processes) as pool:
+        plain = [
+            (result.folder.path, result.record) for result in results
+        ]  # A folder's locks cannot be pickled.
+        return list(pool.map(_read_anew, repeat(read), plain, repeat(arguments)))
 
-    steps: np.ndarray
-    values: np.ndarray
+
+def _read_anew(read: Callable[..., _Read], run: tuple[Any, Any], arguments: tuple[Any, ...]) -> _Read:
+    return read(Result(RunFolder(run[0]), run[1]), *arguments)
 
 
-def read_curves(folder: RunFolder) -> dict[str, Curve]:
-    """Returns the curve of each tag in the run's metrics.jsonl."""
-    folder.warn_of_losses()
-    # Lines with the same keys share one flat array of their values.
-    tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
-    for line in read_metrics(folder.metrics):
-        del line["axis"], line["epoch"]
-        tables[tuple(line)].extend(line.values())
-    parts = defaultdict(list)
-    for keys, cells in tables.items():
-        columns = dict(zip(keys, np.frombuffer(cells).reshape(-1, len(keys)).T, strict=True))
-        steps = columns.pop("step")
-        for tag, values in columns.items():
-            parts[tag].append(np.stack([steps, values]))
-    joined = {tag: np.hstack(pieces) for tag, pieces in parts.items()}
-    return {tag: Curve(*both[:, both[0].argsort(kind="stable")]) for tag, both in joined.items()}
+def curves_of(result: Result) -> dict[str, Curve]:
+    """Returns the curve of each tag, without the rate of 0 that a dropped update logs.
+
+    A run may diverge between two logged steps, so there its incident supplies the steps that led up to it.
+    """
+    curves = read_curves(result.folder)
+    if dropped := curves.get("train/skipped_step"):
+        for tag in [tag for tag in curves if f"{tag}/".startswith("train/lr/")]:
+            curves[tag] = curves[tag].where(
+                (curves[tag].values != 0) | ~np.isin(curves[tag].steps, dropped.steps)
+            )
+    kept = (
+        [incident for incident in list_incidents(result.folder) if "path" in incident]
+        if result.status == "diverged"
+        else []
+    )
+    # The steps before a rollback were undone, and those of another optimizer have other tags.
+    if (
+        kept
+        and (kept[-1]["action"] != "rollback" or kept[-1]["diverged"])
+        and not result.config.get("optimizers")
+    ):
+        lines = [line for line in read_steps(kept[-1]["path"]) if line.step <= result.record.step]
+        for tag, name in ("train/loss_step", "loss"), ("train/lr", "lr"), ("train/grad_norm", "grad_norm"):
+            known = {line.step: getattr(line, name) for line in lines if getattr(line, name) is not None}
+            known |= dict(zip(*curves.get(tag, ((), ())), strict=True))
+            curves[tag] = Curve(*np.array(sorted(known.items()), float).reshape(-1, 2).T)
+    return {tag: curve for tag, curve in curves.items() if len(curve.steps)}
+
+
+def skipped_so_far(curves: Mapping[str, Curve], last: int) -> Curve | None:
+    """Returns the number of steps skipped up to each step. The log marks only those steps, each with a 1."""
+    marked = curves.get("train/skipped_step")
+    if marked is None or not len(steps := np.unique(marked.steps[marked.steps <= last])):
+        return None
+    return Curve(np.array([0, *steps, last]), np.array([0, *range(1, len(steps) + 1), len(steps)], float))
+
+
+def extremes(curve: Curve, stretches: int) -> np.ndarray:
+    """Returns the indices of a curve's ends, and of the lowest and highest point of each stretch of its steps."""
+    if len(curve.steps) <= _STRETCH_POINTS * stretches:
+        return np.arange(len(curve.steps))
+    starts = _starts(curve, stretches)
+    parts = np.split(curve.values, starts[1:])
+    within = starts[:, None] + np.array([(part.argmin(), part.argmax()) for part in parts])
+    return np.unique([0, *within.flat, len(curve.steps) - 1])
+
+
+def _starts(curve: Curve, stretches: int) -> np.ndarray:
+    return np.arange(stretches) * len(curve.steps) // stretches
 
 
 def fitted(curves: Mapping[str, Curve], room: int) -> dict[str, dict[str, Any]]:
@@ -61,19 +114,17 @@ def thinned(curve: Curve, stretches: int) -> dict[str, Any]:
     that is not finite are listed apart.
     """
     is_finite = np.isfinite(curve.values)
-    steps, values = curve.steps[is_finite], curve.values[is_finite]
     extras: dict[str, Any] = {}
     if len(broken := curve.steps[~is_finite]):
-        extras["broken"] = _whole(broken[_evenly(len(broken), max(2, stretches // 10))])
-    if len(steps) > _STRETCH_POINTS * stretches:
-        starts = np.arange(stretches) * len(steps) // stretches
-        parts = np.split(values, starts[1:])
-        middles = starts + np.array([len(part) // 2 for part in parts])
-        extras["means"] = _points(steps[middles], np.array([(part / len(part)).sum() for part in parts]))
-        extremes = starts[:, None] + np.array([(part.argmin(), part.argmax()) for part in parts])
-        kept = np.unique([0, *extremes.flat, len(steps) - 1])
-        steps, values = steps[kept], values[kept]
-    return _points(steps, values) | extras
+        extras["broken"] = _whole(broken[evenly(len(broken), max(2, stretches // 10))])
+    curve = curve.where(is_finite)
+    if len(curve.steps) > _STRETCH_POINTS * stretches:
+        starts = _starts(curve, stretches)
+        sizes = np.diff([*starts, len(curve.steps)])
+        # Dividing first keeps a sum of huge losses finite.
+        means = np.add.reduceat(curve.values / np.repeat(sizes, sizes), starts)
+        extras["means"] = _points(curve.steps[starts + sizes // 2], means)
+    return _points(*curve.where(extremes(curve, stretches))) | extras
 
 
 def clock(curves: Mapping[str, Curve]) -> dict[str, Any] | None:
@@ -91,11 +142,11 @@ def clock(curves: Mapping[str, Curve]) -> dict[str, Any] | None:
             np.append(steps, logged.steps[later]),
             np.append(seconds, seconds[-1] + spent.cumsum()),
         )
-    kept = _evenly(len(steps), _CLOCK_POINTS)
+    kept = evenly(len(steps), _CLOCK_POINTS)
     return _points(steps[kept], seconds[kept]) if len(steps) > 1 and np.isfinite(seconds[-1]) else None
 
 
-def _evenly(count: int, most: int) -> np.ndarray:
+def evenly(count: int, most: int) -> np.ndarray:
     """Returns at most `most` evenly spread indices below `count`, with the first and the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 

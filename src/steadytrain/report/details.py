@@ -1,39 +1,38 @@
-"""What only a single run's page has: its facts, logged images and text, times, resumes, incidents and config."""
+"""What only a single run's page has: its facts, where its time went, its resumes, its incidents and its config."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+import base64
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from steadytrain.config.saved import describe
 from steadytrain.files.limits import CONFIG_BYTES
 from steadytrain.files.tables import show
-from steadytrain.loggers.media import read_records
-from steadytrain.recorder.incidents import read_incident
-from steadytrain.report.curves import Curve
-from steadytrain.report.entries import status_of
-from steadytrain.report.page import Page
-from steadytrain.runs import RunFolder, checksums
-from steadytrain.runs.folder import step_folders
-from steadytrain.runs.record import RunRecord
+from steadytrain.loggers.curves import Curve
+from steadytrain.ranking.results import Result
+from steadytrain.report.advice import count_of, suspects_of
+from steadytrain.report.formats import Figure, Table
+from steadytrain.report.page import Page, Picture
+from steadytrain.runs import checksums
 
-_MEDIA_BYTES, _MEDIA_PER_TAG = 8 * 10**6, 20
+_LISTED_INCIDENTS = 1000
+
+_Incidents = Sequence[Mapping[str, Any]]
 
 
-def facts_of(folder: RunFolder, curves: Mapping[str, Curve]) -> list[tuple[str, str]]:
-    """Returns the rows of the table that opens a run's page: its status, scores and origin."""
-    record = folder.record()
-    status, best = status_of(folder, record), record.best
+def facts_of(result: Result, curves: Mapping[str, Curve], incidents: _Incidents) -> list[tuple[str, str]]:
+    """Returns the rows of the table under a run's answer: its status, scores and origin."""
+    record, status, best, kept = result.record, result.status, result.best_so_far, result.record.best
     reason = "it can be resumed" if status == "killed" else record.reason
     facts = {
         "Status": status + (f" ({reason})" if reason else ""),
         "Reached": f"step {record.step}, epoch {record.epoch}",
-        "Best": best and f"{best['metric']} {float(best['value']):.5g} at step {best['step']}",
-        **_scores_by_weights(folder, record, curves),
-        "Incidents": str(len(step_folders(folder.incidents))),
+        "Best": best and f"{best['metric']} {best['value']:.5g} at step {best['step']}",
+        "Before the change": kept != result.best
+        and kept
+        and f"{kept['metric']} {kept['value']:.5g} at step {kept['step']}, whose weights the test and the tools take",
+        **_scores_by_weights(result, curves),
+        "Incidents": count_of(result, incidents).rpartition(" ")[0],
         "Branch of": (branch := record.branch) and f"{branch.parent} at step {branch.step}",
         "Command": record.provenance and record.provenance.command,
         "Commit": record.provenance and record.provenance.git_commit,
@@ -41,44 +40,50 @@ def facts_of(folder: RunFolder, curves: Mapping[str, Curve]) -> list[tuple[str, 
     return [(name, value) for name, value in facts.items() if value]
 
 
-def _scores_by_weights(folder: RunFolder, record: RunRecord, curves: Mapping[str, Curve]) -> dict[str, str]:
+def _scores_by_weights(result: Result, curves: Mapping[str, Curve]) -> dict[str, str]:
     """Returns a line of scores each for the best, the tested and the last validated weights, where they differ."""
+    record, best = result.record, result.best_so_far["step"] if result.best_so_far else None
     validated = {tag: curve for tag, curve in curves.items() if tag.startswith(("val/", "val_"))}
-    best = record.best["step"] if record.best else None
     last = max((int(curve.steps[-1]) for curve in validated.values()), default=record.step)
-    tested = record.tested_step
     test = {tag: value for tag, value in record.metrics.items() if tag.startswith("test/")}
     lines, named = {}, {"best": best, "last" if last == record.step else "last validated": last}
-    for step in dict.fromkeys((best, tested, last)):
+    for step in dict.fromkeys((best, record.tested_step, last)):
         scores = {
             tag: curve.values[curve.steps == step][-1]
             for tag, curve in validated.items()
             if step in curve.steps
         }
+        if step == best:
+            scores = {
+                tag: value
+                for tag, value in result.scores.items()
+                if tag.startswith(("val/", "val_", "test/"))
+            }
+            scores = {
+                tag: value
+                for tag, value in scores.items()
+                if not (tag in test and result.was_tested_elsewhere)
+            }
+            scores = dict(sorted(scores.items(), key=lambda item: item[0].startswith("test/")))
+        scores |= test if step == record.tested_step else {}
         roles = " and ".join(name for name, at in named.items() if at == step) or "tested"
         lines[f"{roles.capitalize()} weights, of step {step}"] = ", ".join(
-            f"{tag} {float(value):.5g}" for tag, value in (scores | (test if step == tested else {})).items()
+            f"{tag} {value:.5g}" for tag, value in scores.items()
         )
     return lines
 
 
-def add_details(page: Page, folder: RunFolder, curves: Mapping[str, Curve]) -> None:
-    """Adds the sections that follow the charts: time, images and text, resumes, incidents and config."""
+def add_details(page: Page, result: Result, curves: Mapping[str, Curve], incidents: _Incidents) -> None:
+    """Adds the sections that end a run's page: time, resumes, incidents and config."""
     _add_time(page, curves)
-    _add_media(page, folder)
-    if resumes := folder.record().resumes:
+    if resumes := result.record.resumes:
         page.text("Resumes", "h2")
-        page.table(
-            [(resume.step, resume.time, describe(resume.changes, 100) or "none") for resume in resumes],
-            ("Step", "Time", "Changes"),
-        )
-    page.text("Incidents", "h2")
-    for path in (incidents := step_folders(folder.incidents)).values():
-        _add_incident(page, path, read_incident(path))
-    if not incidents:
-        page.text("None.")
+        rows = [(resume.step, resume.time, describe(resume.changes, 100) or "none") for resume in resumes]
+        page.table(Table(("step", "time", "changes"), rows), "resumes")
+    if incidents:
+        _add_incidents(page, result, incidents)
     page.text("Config", "h2")
-    page.details("config.yaml", checksums.read_text(folder.standing_config, CONFIG_BYTES))
+    page.details("config.yaml", checksums.read_text(result.folder.standing_config, CONFIG_BYTES))
 
 
 def _add_time(page: Page, curves: Mapping[str, Curve]) -> None:
@@ -92,46 +97,39 @@ def _add_time(page: Page, curves: Mapping[str, Curve]) -> None:
         "Validation": total["validation"],
         "Waiting for checkpoints": total["checkpoint"],
     }
-    rows = [(name, f"{seconds:,.2f}", f"{seconds / total['epoch']:.1%}") for name, seconds in spent.items()]
-    page.table(rows, ("Where the time went", "Seconds", "Share"))
+    rows = [
+        (name, Figure(f"{seconds:.2f}"), Figure(f"{100 * seconds / total['epoch']:.1f}"))
+        for name, seconds in spent.items()
+    ]
+    page.text("Where the time went", "h2")
+    page.table(Table(("part", "seconds", "per cent"), rows), "time")
 
 
-def _add_media(page: Page, folder: RunFolder) -> None:
-    """Adds logged images and text, evenly spread over the run. If they do not all fit, the earliest are left out."""
-
-    def logged() -> Any:
-        for record in read_records(folder.media):
-            yield from (
-                (tag, record["step"], value)
-                for tag, value in record["values"].items()
-                if "edges" not in value
-            )
-
-    counts, seen, chosen = Counter(tag for tag, _, _ in logged()), Counter[str](), defaultdict(list)
-    wanted = {tag: set(np.linspace(1, count, _MEDIA_PER_TAG).round()) for tag, count in counts.items()}
-    for tag, step, value in logged():
-        seen[tag] += 1
-        if seen[tag] in wanted[tag]:
-            chosen[tag].append((step, value))
-    if chosen:
-        page.text("Images and text", "h2")
-    for tag, frames in chosen.items():
-        while frames[1:] and len(str(frames)) > _MEDIA_BYTES / len(chosen):
-            del frames[0]
-        page.frames(tag + (f" ({len(frames)} of {counts[tag]})" if len(frames) < counts[tag] else ""), frames)
-
-
-def _add_incident(page: Page, path: Path, report: dict[str, Any]) -> None:
-    page.text(f"Step {report['step']}: {report['reason']}", "h3")
-    highest = ", ".join(f"{entry['sample']} ({show(entry['loss'])})" for entry in report["highest_losses"])
-    page.table(
-        [
-            ("Action", report["action"]),
-            ("Samples with the highest loss", highest),
-            ("Diagnose with", f"replay={path}"),
-        ]
+def _add_incidents(page: Page, result: Result, incidents: _Incidents) -> None:
+    page.text("Incidents", "h2")
+    kept = [incident for incident in incidents if "path" in incident]
+    notes = [f"The run had {count_of(result, incidents)}."]
+    notes += (
+        [f"The evidence of {len(kept)} is kept, as policy.spike.max_incidents says."]
+        if incidents[len(kept) :]
+        else []
     )
-    with suppress(OSError):
-        page.details("The batch", checksums.read_text(path / "batch.txt"))
-        checksums.check(path / "loss.png", plot := (path / "loss.png").read_bytes())
-        page.image(plot, "The loss around the incident")
+    notes += (
+        [f"The first {_LISTED_INCIDENTS:,} are listed here, and all in incidents.jsonl."]
+        if incidents[_LISTED_INCIDENTS:]
+        else []
+    )
+    rows = [
+        (incident["step"], incident["reason"], incident["action"])
+        for incident in incidents[:_LISTED_INCIDENTS]
+    ]
+    page.table(Table(("step", "reason", "action"), rows, [" ".join(notes)]), "incidents")
+    for incident in kept:
+        path = incident["path"]
+        page.text(f"Step {incident['step']}: {incident['reason']}", "h3")
+        suspects = ", ".join(f"{sample} (loss {show(loss)})" for sample, loss in suspects_of(incident))
+        page.facts([("Samples that stand out", suspects or "none"), ("Diagnose with", f"replay={path}")])
+        with suppress(OSError):
+            page.details("The batch", checksums.read_text(path / "batch.txt"))
+            checksums.check(path / "loss.png", plot := (path / "loss.png").read_bytes())
+            page.picture(Picture(base64.b64encode(plot).decode(), "The loss around the incident"))

@@ -2,23 +2,34 @@
 "use strict";
 
 const { runs } = JSON.parse(document.getElementById("data").textContent);
-const controls = document.getElementById("controls").elements;
-const COLOURS = ["#1f77b4", "#e8710a", "#2ca02c", "#9467bd", "#17a2b8", "#8c564b", "#d957a8", "#a3a520", "#34495e", "#b22222"];
+const controls = document.getElementById("controls")?.elements;
+const darkness = matchMedia("(prefers-color-scheme: dark)");
+// Okabe and Ito's colours, which stay apart for colour-blind readers. With the dashes, they make 28 styles.
+const THEMES = {
+  light: { paper: "#ffffff", ink: "#1d2330", grid: "#e6e9ef", grey: "#a3aab6", alarm: "#d00000",
+    colours: ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"] },
+  dark: { paper: "#15181e", ink: "#e3e6ec", grid: "#2c323d", grey: "#727b8a", alarm: "#ff6060",
+    colours: ["#2f95d6", "#f0742a", "#10b888", "#d98cb7", "#f0e442", "#a5dcfa", "#ffffff"] },
+};
+const DASHES = ["solid", "9px,4px", "2px,3px", "10px,3px,2px,3px"];
+const STYLES = THEMES.light.colours.length * DASHES.length;
 const MARKS = {
-  resume: { symbol: "triangle-down", color: "#8a93a3", height: 0.99 },
-  branch: { symbol: "diamond", color: "#000000", height: 0.99 },
-  averaging: { symbol: "square", color: "#1b7f3b", height: 0.99 },
-  incident: { symbol: "circle", color: "#e00000", height: 0.95 },
-  "not finite": { symbol: "x", color: "#e00000", height: 0.91 },
+  resume: { symbol: "triangle-down", colour: "grey", height: 0.99 },
+  branch: { symbol: "diamond", colour: "ink", height: 0.99 },
+  averaging: { symbol: "square", colour: "grey", height: 0.99 },
+  incident: { symbol: "circle", colour: "alarm", height: 0.95 },
+  "not finite": { symbol: "x", colour: "alarm", height: 0.91 },
 };
 const STEP_SYMBOLS = ["circle-open", "square-open", "triangle-up-open", "diamond-open", "cross-open", "star-open"];
-const PLACES = { step: "", time: ", after %{x:,.4~g} s", "learning rate": ", rate %{x:.3~g}" };
-const FEW = 10; // up to so many lines have a legend, and their raw values behind the smoothed ones
+const FEW = 10; // up to so many lines have their logged values behind the smoothed ones
 
 // Plotly reads tags such as <a> in a label.
 const asText = (text) => String(text).replace(/[&<>]/g, (one) => `&#${one.charCodeAt(0)};`);
 const shortened = (text, most) => asText(text.length > most ? `${text.slice(0, most - 1)}…` : text);
-const colourOf = (index) => COLOURS[index % COLOURS.length];
+const presentTheme = () => THEMES[darkness.matches ? "dark" : "light"];
+const styleOf = (index, { colours }) =>
+  ({ color: colours[index % colours.length], dash: DASHES[Math.floor(index / colours.length) % DASHES.length] });
+const digits = (value, count = 6) => String(Number(value.toPrecision(count))).replace(/^-?\d{10,}$/, (all) => Number(all).toExponential());
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const asNumber = (text) => (text.trim() === "" ? NaN : Number(text));
 const shownRuns = () => runs.filter((run) => !run.off);
@@ -47,43 +58,53 @@ function valueAt(curve, at) {
   return y[before] + ((y[after] - y[before]) * (at - x[before])) / (x[after] - x[before]);
 }
 
-// A mean over `reach` steps to each side, with weights that fall to zero. A moving average with a long tail would lag,
-// and would spread one loss of 1e20 over the whole curve.
+// The curve's points for which `keeps` accepts the step.
+function part(curve, keeps) {
+  const chosen = ({ x, y }) => ({ x: x.filter(keeps), y: y.filter((_, at) => keeps(x[at])) });
+  return { ...chosen(curve), means: curve.means && chosen(curve.means) };
+}
+
+// At each of the curve's steps, a mean over `reach` steps to each side, with weights that fall to zero. A moving average
+// with a long tail would lag, and would spread one loss of 1e20 over the whole curve.
 function smoothed(curve, reach) {
-  if (!reach) return curve;
-  const points = curve.means ?? curve, { x, y } = points;
-  const around = (middle) => {
+  const points = curve.means?.x.length ? curve.means : curve, { x, y } = points;
+  return curve.x.map((middle) => {
     let [sum, weights] = [0, 0];
     for (let at = indexAt(points, middle - reach); x[at] < middle + reach; at++) {
-      const weight = reach - Math.abs(x[at] - middle);
+      const weight = Math.max(0, reach - Math.abs(x[at] - middle));
       sum += weight * y[at];
       weights += weight;
     }
-    return sum / weights;
-  };
-  return { x, y: x.map(around) };
+    return weights ? sum / weights : valueAt(points, middle);
+  });
 }
 
 // At the steps of the longest, over the repeats that have come so far. A spike between two steps counts for the next.
+// Of a thinned curve only the extremes were logged, so its stretches' means go into the mean.
 function overRepeats(curves) {
-  const longest = curves.reduce((one, other) => (other.x.at(-1) > one.x.at(-1) ? other : one));
-  const columns = longest.x.map((at) =>
-    curves.filter(({ x }) => x[0] <= at && at <= x.at(-1)).map((curve) => valueAt(curve, at)));
+  const sources = curves.map((curve) => (curve.means?.x.length ? curve.means : curve));
+  const longest = sources.reduce((one, other) => (other.x.at(-1) > one.x.at(-1) ? other : one));
+  const there = longest.x.map((at) => sources.filter((_, index) => curves[index].x[0] <= at && at <= curves[index].x.at(-1)));
+  const columns = there.map((some, index) => some.map((curve) => valueAt(curve, longest.x[index])));
   const [low, high] = [Math.min, Math.max].map((pick) => columns.map((values) => pick(...values)));
   for (const { x, y } of curves) {
     y.forEach((value, index) => {
       const at = indexAt(longest, x[index]);
-      [low[at], high[at]] = [Math.min(low[at], value), Math.max(high[at], value)];
+      if (curves[0].means || longest.x[at] === x[index]) [low[at], high[at]] = [Math.min(low[at], value), Math.max(high[at], value)];
     });
   }
-  return { x: longest.x, y: columns.map(mean), low, high, counts: columns.map((values) => values.length) };
+  const names = there.map((some, index) => {
+    const isLogged = some.every((curve) => curve.x[indexAt(curve, longest.x[index])] === longest.x[index]);
+    const how = curves.some((curve) => curve.means) ? ", over the steps nearby" : isLogged ? "" : ", interpolated";
+    return `mean of ${some.length}${how}`;
+  });
+  return { x: longest.x, y: columns.map(mean), low, high, names };
 }
 
-// A step whose update was dropped logs a rate of 0.
-function ratesOf(run) {
-  const { x, y } = run.curves["train/lr"] ?? { x: [], y: [] };
-  return { x: x.filter((_, at) => y[at] > 0), y: y.filter((rate) => rate > 0) };
-}
+const ratesOf = (run) => {
+  const rates = run.curves["train/lr"] ?? { x: [], y: [] }, positive = new Set(rates.x.filter((_, at) => rates.y[at] > 0));
+  return part(rates, (step) => positive.has(step));
+};
 
 // From a step to its place on the chosen x axis; null if a run has not logged what that needs.
 function placer(repeats) {
@@ -96,61 +117,77 @@ function placer(repeats) {
 
 // A chart of curves
 
-function linesOf(tags) {
-  const reach = (controls.smoothing.value ** 2 / 10) * Math.max(0, ...shownRuns().map((run) => run.curves[tags[0]]?.x.at(-1) ?? 0));
+// A line has the logged values, or their mean over repeats, as `y`, and what is drawn as `drawn`.
+function linesOf({ tags, isCount }) {
+  const last = Math.max(0, ...shownRuns().map((run) => run.curves[tags[0]]?.x.at(-1) ?? 0));
+  const reach = isCount ? 0 : (controls.smoothing.value ** 2 / 10) * last;
   return tags.flatMap((tag, index) => {
     const logged = shownRuns().filter((run) => run.curves[tag]);
-    return grouped(logged, (run) => (controls.bands.checked ? run.setting : run)).flatMap((repeats) => {
-      const [first] = repeats, place = placer(repeats);
-      const raw = repeats.map((run) => run.curves[tag]).filter(({ x }) => x.length);
-      const drawn = raw.map((curve) => smoothed(curve, reach));
-      const line = { tag, repeats, place, raw: reach && raw.length === 1 ? raw[0] : null, x: [], y: [] };
-      Object.assign(line, drawn.length > 1 ? overRepeats(drawn) : drawn[0]);
-      line.colour = runs.length > 1 ? first.setting : index;
-      line.name = runs.length === 1 ? tag : repeats.length === 1 ? first.name : first.settingName;
-      return place ? [line] : [];
+    return grouped(logged, (run) => (controls.bands.checked && !run.isApart && !isCount ? run.setting : run)).flatMap((repeats) => {
+      const [first] = repeats, place = placer(repeats), changedAt = first.changedAt || -1;
+      const name = runs.length === 1 ? tag : repeats.length === 1 ? first.name : first.settingName;
+      const lineOf = (keeps, isEarlier) => {
+        const curves = repeats.map((run) => part(run.curves[tag], keeps)).filter(({ x }) => x.length);
+        const points = curves.length > 1 ? overRepeats(curves) : curves[0] ?? { x: [], y: [] };
+        const style = runs.length > 1 ? first.setting : index, drawn = reach ? smoothed(points, reach) : points.y;
+        return { ...points, drawn, isSmoothed: reach > 0, tag, repeats, place, style, name, isEarlier };
+      };
+      const earlier = changedAt > 0 ? [lineOf((step) => step <= changedAt, true)] : [];
+      return place ? [...earlier, lineOf((step) => step > changedAt, false)] : [];
     });
   });
 }
 
-// Plotly is slow with hundreds of traces, so the lines of one colour are one trace, with gaps between them.
+// Plotly is slow with hundreds of traces, so the lines of one style are one trace, with gaps between them.
 function joined(lines, pointsOf) {
   const trace = { x: [], y: [], text: [], type: "scatter", mode: "lines", showlegend: false };
   for (const line of lines) {
-    const { x, y, counts } = pointsOf(line), name = shortened(line.name, 120);
+    const { x, y, told } = pointsOf(line);
     x.forEach((step, at) => {
       trace.x.push(line.place(step));
       trace.y.push(y[at]);
-      trace.text.push(counts ? `${name}<br>step ${step}, mean of ${counts[at]}` : `${name}<br>step ${step}`);
+      trace.text.push(told?.(at));
     });
     for (const column of [trace.x, trace.y, trace.text]) column.push(null);
   }
   return trace;
 }
 
-function lineTraces(lines) {
-  const hasLegend = runs.length === 1; // several runs have one for all charts
+// The value in bold is always a logged one, or the mean of logged ones.
+function withHoverText(line) {
+  const name = shortened(line.name, 120) + (line.isEarlier ? "<br>before the change of settings" : "");
+  const told = (at) => {
+    const step = line.x[at], place = { step: "", time: `, after ${digits(line.place(step), 4)} s`,
+      "learning rate": `, rate ${digits(line.place(step), 3)}` }[controls.axis.value];
+    const smooth = line.isSmoothed ? `<br>smoothed: ${digits(line.drawn[at])}` : "";
+    return `${name}<br>step ${step}${place}<br>${line.names?.[at] ?? "logged"}: <b>${digits(line.y[at])}</b>${smooth}`;
+  };
+  return { x: line.x, y: line.drawn, told };
+}
+
+function lineTraces(lines, theme, isCount) {
   const outline = ({ x, low, high }) => ({ x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()] });
-  const [behind, front] = [[], []];
-  for (const alike of grouped(lines, (line) => (hasLegend ? line.colour : colourOf(line.colour)))) {
-    const color = colourOf(alike[0].colour), faint = { hoverinfo: "skip", line: { color, width: 1 }, opacity: 0.2 };
-    const [banded, smooth] = [alike.filter((line) => line.low), alike.filter((line) => line.raw)];
-    if (banded.length) behind.push({ ...joined(banded, outline), ...faint, fill: "toself", fillcolor: color });
-    if (smooth.length && lines.length <= FEW) behind.push({ ...joined(smooth, (line) => line.raw), ...faint });
+  const [earlier, behind, front] = [[], [], []];
+  for (const alike of grouped(lines, (line) => (line.isEarlier ? "earlier" : line.style % STYLES))) {
+    const [{ isEarlier, style, name }] = alike, line = isEarlier ? { color: theme.grey } : styleOf(style, theme);
+    const faint = { hoverinfo: "skip", line: { color: line.color, width: 1 }, opacity: 0.2 };
+    const [banded, smooth] = [alike.filter((one) => one.low), alike.filter((one) => one.isSmoothed && !one.low)];
+    if (banded.length) behind.push({ ...joined(banded, outline), ...faint, fill: "toself", fillcolor: line.color });
+    if (smooth.length && lines.length <= FEW) behind.push({ ...joined(smooth, (one) => one), ...faint });
     const isSparse = alike.every(({ x }) => x.length < 40);
-    front.push({
-      ...joined(alike, (line) => line),
-      name: shortened(alike[0].name, 60),
-      legendrank: alike[0].colour + 1,
-      showlegend: hasLegend,
-      mode: isSparse ? "lines+markers" : "lines",
-      line: { color, width: isSparse ? 1.5 : 1 },
+    (isEarlier ? earlier : front).push({
+      ...joined(alike, withHoverText),
+      name: shortened(name, 60),
+      legendrank: style + 1,
+      showlegend: runs.length === 1, // Several runs have one legend for all charts.
+      mode: isSparse && !isCount ? "lines+markers" : "lines",
+      line: { ...line, width: isSparse || isCount ? 1.6 : 1.1, shape: isCount ? "hv" : "linear" },
       marker: { size: 4 },
-      hovertemplate: `%{text}${PLACES[controls.axis.value]}<br><b>%{y:.6~g}</b><extra></extra>`,
+      hovertemplate: "%{text}<extra></extra>",
     });
   }
-  // On top: the first run, or of one run's tags that with the fewest points.
-  return [...behind, ...(hasLegend ? front.sort((one, other) => other.x.length - one.x.length) : front.reverse())];
+  // On top: the best setting, or of one run's tags that with the fewest points.
+  return [...earlier, ...behind, ...(runs.length === 1 ? front.sort((one, other) => other.x.length - one.x.length) : front.reverse())];
 }
 
 // Those of one kind and place are one mark.
@@ -170,7 +207,7 @@ function marksOf(lines) {
 }
 
 // They stand along the chart's upper edge.
-function markTraces(marks) {
+function markTraces(marks, theme) {
   return grouped(marks, (mark) => mark.kind).map((alike) => ({
     type: "scatter",
     mode: "markers",
@@ -179,29 +216,31 @@ function markTraces(marks) {
     x: alike.map((mark) => mark.x),
     y: alike.map(() => MARKS[alike[0].kind].height),
     text: alike.map((mark) => mark.told),
-    marker: { symbol: MARKS[alike[0].kind].symbol, color: MARKS[alike[0].kind].color, size: 9 },
+    marker: { symbol: MARKS[alike[0].kind].symbol, color: theme[MARKS[alike[0].kind].colour], size: 8 },
     hovertemplate: "%{text}<extra></extra>",
     cliponaxis: false,
   }));
 }
 
-function curveChart({ tags }) {
-  const lines = linesOf(tags), marks = marksOf(lines), axis = controls.axis.value;
+function curveChart(wanted, theme) {
+  const lines = linesOf(wanted), marks = marksOf(lines), axis = controls.axis.value;
   const xaxis = {
     title: { text: axis === "time" ? "seconds of training and validation" : axis },
     type: axis === "learning rate" ? "log" : "linear",
     uirevision: axis,
   };
-  const rules = (marks.length <= 3 * FEW ? marks : []).map(({ kind, x }) => ({
-    type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: MARKS[kind].color, width: 1, dash: "dot" },
+  const rules = (marks.length <= FEW ? marks : []).map(({ kind, x }) => ({
+    type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: theme[MARKS[kind].colour], width: 1, dash: "dot" },
   }));
-  return { traces: [...lineTraces(lines), ...markTraces(marks)], xaxis, rules, values: lines.flatMap((line) => line.y) };
+  const traces = [...lineTraces(lines, theme, wanted.isCount), ...markTraces(marks, theme)];
+  const values = lines.flatMap((line) => [...line.drawn, ...(line.low ?? []), ...(line.high ?? [])]);
+  return { traces, xaxis, rules, values, shown: lines.flatMap((line) => (line.x.length ? line.repeats : [])) };
 }
 
 // A chart of scores. Those of different steps do not compare, so each step has its own symbol.
 
-function scoreChart({ metric, key }) {
-  const scored = runs.filter((run) => run.metric === metric && run.score !== null && key in run.settings);
+function scoreChart({ board, key }, theme) {
+  const scored = runs.filter((run) => run.board === board && run.score !== null && run.settings[key] !== null);
   const numbers = scored.map((run) => asNumber(run.settings[key])), isNumeric = numbers.every(Number.isFinite);
   const steps = [...new Set(scored.map((run) => run.scoredAt))].sort((one, other) => (other ?? Infinity) - (one ?? Infinity));
   const traces = steps.map((step, index) => {
@@ -216,12 +255,12 @@ function scoreChart({ metric, key }) {
       showlegend: steps.some((one) => one !== null),
       x: points.map(([run]) => (isNumeric ? Number : asText)(run.settings[key])),
       y,
-      error_y: { array: reach(Math.max), arrayminus: reach(Math.min), thickness: 1, width: 0, color: "#8a93a3" },
+      error_y: { array: reach(Math.max), arrayminus: reach(Math.min), thickness: 1, width: 0, color: theme.grey },
       text: points.map(([run, ...more]) =>
         more.length ? `${shortened(run.settingName, 120)}<br>mean of ${more.length + 1}` : shortened(run.name, 120)),
       marker: {
         size: 9,
-        color: points.map(([run]) => colourOf(run.setting)),
+        color: points.map(([run]) => styleOf(run.setting, theme).color),
         symbol: step === null ? "circle" : STEP_SYMBOLS[index % STEP_SYMBOLS.length],
       },
       hovertemplate: "%{text}<br><b>%{y:.6~g}</b><extra></extra>",
@@ -229,7 +268,7 @@ function scoreChart({ metric, key }) {
   });
   const xaxis = { title: { text: asText(key) }, type: isNumeric ? (spansWidely(numbers, 10) ? "log" : "linear") : "category" };
   if (isNumeric && new Set(numbers).size <= FEW) xaxis.tickvals = [...new Set(numbers)];
-  return { traces, xaxis, values: traces.flatMap((trace) => trace.y) };
+  return { traces, xaxis, values: traces.flatMap((trace) => trace.y), shown: scored.filter((run) => !run.off) };
 }
 
 // Drawing. Only the charts in sight are drawn, one at a time, so that the page answers in between.
@@ -245,40 +284,76 @@ function withoutOutliers(at) {
   return reach > 0 ? { range: [low - (high - low) / 20, high + (high - low) / 20] } : { autorange: true };
 }
 
-function yAxis(values) {
+// Left to itself, Plotly shows a constant from one below to one above, which makes a rate of 0.001 look like zero.
+function aroundConstant(value, isLog) {
+  const ends = value ? [value - Math.abs(value) / 10, value + Math.abs(value) / 10] : [-0.05, 1];
+  return { range: isLog ? [value / 3, value * 3].map(Math.log10) : ends, autorange: false };
+}
+
+function yAxis(values, isCount) {
   const sorted = Float64Array.from(values).sort(), at = (share) => sorted[Math.round(share * (sorted.length - 1))];
   const choice = controls.scale.value, isLog = choice === "log" || (choice === "auto" && at(0) > 0 && at(1) > 20 * at(0.5));
-  return { type: isLog ? "log" : "linear", ...(choice === "without outliers" && withoutOutliers(at)) };
+  if (isCount) return { type: "linear", rangemode: "tozero", ...(at(1) <= 6 && { dtick: 1 }) };
+  const isConstant = sorted.length > 0 && at(0) === at(1) && !(isLog && at(0) <= 0);
+  const range = isConstant ? aroundConstant(at(0), isLog) : choice === "without outliers" && withoutOutliers(at);
+  return { type: isLog ? "log" : "linear", ...range };
 }
 
-function styled(axis, values) {
+function styled(axis, values, theme) {
   // With more ticks over a decade or two, Plotly labels every digit, and the labels overlap.
   const nticks = axis.type === "log" ? (spansWidely(values, 1000) ? 6 : 3) : 0;
-  return { gridcolor: "#eceef2", zeroline: false, tickformat: ",.6~g", minorloglabels: "complete", automargin: true, nticks, ...axis };
+  const lines = { gridcolor: theme.grid, zeroline: false, showline: true, linecolor: theme.grey };
+  return { ...lines, tickformat: ",.6~g", minorloglabels: "complete", automargin: true, nticks, ...axis };
 }
 
-function draw(chart) {
+function figureOf(chart, theme) {
   const wanted = JSON.parse(chart.dataset.chart);
-  const { traces, xaxis, rules, values } = (wanted.tags ? curveChart : scoreChart)(wanted);
-  const yaxis = yAxis(values), places = traces.flatMap(({ x }) => x).filter((place) => place !== null);
+  const { traces, xaxis, rules, values, shown } = (wanted.tags ? curveChart : scoreChart)(wanted, theme);
+  const yaxis = yAxis(values, wanted.isCount), places = traces.flatMap(({ x }) => x).filter((place) => place !== null);
+  const hasFewSteps = xaxis.uirevision === "step" && places.every((step) => Math.abs(step - places[0]) <= 6);
+  const title = { text: asText(wanted.label), standoff: 8 };
   const layout = {
-    xaxis: styled({ ...xaxis, ...(xaxis.type === "linear" && { tickformat: ",.12~g" }) }, places),
-    yaxis: styled({ ...yaxis, uirevision: `${controls.scale.value} ${yaxis.type} ${xaxis.uirevision}` }, values),
+    xaxis: styled({ ...xaxis, ...(xaxis.type === "linear" && { tickformat: ",.12~g" }), ...(hasFewSteps && { dtick: 1 }) }, places, theme),
+    yaxis: styled({ ...yaxis, title, uirevision: `${controls.scale.value} ${yaxis.type} ${xaxis.uirevision}` }, values, theme),
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
     shapes: rules ?? [],
-    margin: { l: 55, r: 15, t: 25, b: 40 },
-    font: { family: "system-ui, sans-serif", size: 12, color: "#1d2330" },
+    margin: { l: 55, r: 15, t: 12, b: 40 },
+    paper_bgcolor: theme.paper,
+    plot_bgcolor: theme.paper,
+    font: { family: "system-ui, sans-serif", size: 12, color: theme.ink },
     showlegend: true,
     legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", font: { size: 11 } },
     hovermode: "closest",
-    hoverlabel: { align: "left", bgcolor: "white", font: { color: "#1d2330" } },
-    annotations: traces.some(({ x }) => x.length) ? [] : [{ text: "Nothing to show", showarrow: false, xref: "paper", yref: "paper" }],
+    hoverlabel: { align: "left", bgcolor: theme.paper, font: { color: theme.ink } },
+    annotations: traces.some(({ x }) => x.some((place) => place !== null)) ? [] : [{ text: "Nothing to show", showarrow: false, xref: "paper", yref: "paper" }],
     uirevision: true,
   };
-  const buttons = [["toImage", "zoom2d", "pan2d", "autoScale2d"]];
-  const config = { responsive: true, displaylogo: false, showTips: false, modeBarButtons: buttons };
-  const filename = chart.previousElementSibling.textContent.replace(/[^\w.]+/g, "_");
-  return Plotly.react(chart, traces, layout, { ...config, toImageButtonOptions: { filename } });
+  return { data: traces, layout, shown };
+}
+
+function draw(chart) {
+  const { data, layout } = figureOf(chart, presentTheme());
+  return Plotly.react(chart, data, layout, { responsive: true, displayModeBar: false, showTips: false });
+}
+
+// A saved picture must stand alone, so it gets the title and the legend that the page has around the chart.
+function save(chart, format) {
+  const title = chart.parentNode.querySelector("figcaption").textContent, { data, layout, shown } = figureOf(chart, THEMES.light);
+  const isOfCurves = "tags" in JSON.parse(chart.dataset.chart);
+  const settings = runs.length > 1 ? grouped(shown, (run) => run.setting).map(([run]) => run) : [];
+  const keys = settings.map(({ setting, settingName }) => {
+    const line = styleOf(setting, THEMES.light), name = shortened(settingName, 100);
+    return { type: "scatter", mode: isOfCurves ? "lines" : "markers", x: [null], y: [null], name, line, marker: { color: line.color, size: 9 } };
+  });
+  for (const axis of chart.layout ? ["xaxis", "yaxis"] : []) {
+    if (chart.layout[axis].autorange === false) Object.assign(layout[axis], { range: chart.layout[axis].range, autorange: false });
+  }
+  const smoothing = isOfCurves && controls.smoothing.value > 0 ? " (smoothed)" : "";
+  const names = [...data, ...keys].filter((trace) => trace.showlegend !== false).map((trace) => trace.name);
+  const size = { width: 760 + 7 * Math.max(0, ...names.map((name) => name.length)), height: Math.max(460, 130 + 20 * names.length) };
+  Object.assign(layout, { title: { text: asText(title + smoothing), x: 0.02 }, legend: {}, margin: { l: 70, r: 20, t: 55, b: 55 } });
+  const filename = title.replace(/[^\w.]+/g, "_");
+  return Plotly.downloadImage({ data: [...keys, ...data], layout }, { format, filename, ...size, scale: format === "png" ? 2 : 1 });
 }
 
 const charts = [...document.querySelectorAll(".chart")], inSight = new Set();
@@ -308,36 +383,61 @@ const watcher = new IntersectionObserver((changes) => {
   drawWhatIsDue();
 });
 charts.forEach((chart) => watcher.observe(chart));
-document.getElementById("controls").addEventListener("input", redraw);
+document.getElementById("controls")?.addEventListener("input", redraw);
+darkness.addEventListener("change", () => (showSwitches(), redraw()));
+for (const button of document.querySelectorAll(".save button")) {
+  button.addEventListener("click", () => save(button.closest("figure").querySelector(".chart"), button.value));
+}
 redraw();
 
-// Tables and sliders
+// Runs are switched on and off in the legend, by setting, and in their table, one by one.
 
-function addSwitches(table) {
-  const add = (cell, name) => {
-    const box = Object.assign(document.createElement("input"), { type: "checkbox", checked: true, ariaLabel: name });
-    box.addEventListener("click", (event) => event.stopPropagation()); // or the header would sort
-    cell.prepend(box);
-    return box;
-  };
-  const all = add(table.tHead.rows[0].cells[0], "all runs");
-  const boxes = runs.map((run, index) => add(table.tBodies[0].rows[index].cells[0], run.name));
-  boxes.forEach((box, index) => (box.style.accentColor = colourOf(runs[index].setting)));
-  table.addEventListener("change", ({ target }) => {
-    if (target === all) boxes.forEach((box) => (box.checked = all.checked));
-    runs.forEach((run, index) => (run.off = !boxes[index].checked));
-    all.checked = shownRuns().length === runs.length;
-    redraw();
+const settings = grouped(runs, (run) => run.setting), legend = document.getElementById("legend");
+const boxes = new Map(); // each with the runs that it switches
+
+function switchRuns(some, isOn) {
+  for (const run of some) run.off = !isOn;
+  showSwitches();
+  redraw();
+}
+
+function showSwitches() {
+  for (const [box, some] of boxes) box.checked = some.every((run) => !run.off);
+  [...(legend?.children ?? [])].forEach((button, index) => {
+    const { color, dash } = styleOf(settings[index][0].setting, presentTheme());
+    button.setAttribute("aria-pressed", settings[index].some((run) => !run.off));
+    Object.assign(button.querySelector("line").style, { stroke: color, strokeWidth: 2.5, strokeDasharray: dash === "solid" ? "none" : dash });
   });
 }
 
+function addBoxes(table) {
+  const add = (row, name, some) => {
+    const box = Object.assign(document.createElement("input"), { type: "checkbox", ariaLabel: name });
+    box.addEventListener("click", (event) => event.stopPropagation()); // or the header would sort
+    box.addEventListener("change", () => switchRuns(some, box.checked));
+    row.cells[0].prepend(box);
+    boxes.set(box, some);
+  };
+  add(table.tHead.rows[0], "all runs", runs);
+  runs.forEach((run, index) => add(table.tBodies[0].rows[index], run.name, [run]));
+}
+
 function addLegend() {
-  const settings = grouped(runs, (run) => run.setting), legend = document.getElementById("legend");
-  for (const [{ setting, settingName }] of runs.length > 1 && settings.length <= FEW ? settings : []) {
-    const entry = legend.appendChild(Object.assign(document.createElement("span"), { textContent: settingName }));
-    entry.style.borderColor = colourOf(setting);
+  for (const repeats of runs.length > 1 ? settings : []) {
+    const button = legend.appendChild(Object.assign(document.createElement("button"), { type: "button" }));
+    button.title = "Click to hide or show it; double-click to see it alone.";
+    button.innerHTML = '<svg><line x1="0" x2="30" y1="4" y2="4"/></svg>';
+    button.append(repeats[0].settingName);
+    button.addEventListener("click", () => switchRuns(repeats, repeats.every((run) => run.off)));
+    button.addEventListener("dblclick", () => {
+      const wasAlone = shownRuns().every((run) => repeats.includes(run));
+      switchRuns(runs, wasAlone);
+      switchRuns(repeats, true);
+    });
   }
 }
+
+// Tables and sliders
 
 // Numbers come before text, and empty cells last.
 function sortBy(header) {
@@ -345,7 +445,7 @@ function sortBy(header) {
   for (const other of header.parentNode.cells) other.ariaSort = null;
   header.ariaSort = way > 0 ? "ascending" : "descending";
   const rows = [...body.rows].map((row) => {
-    const text = row.cells[header.cellIndex].textContent, number = asNumber(text.replace(/,(?=\d{3})|%$/g, ""));
+    const cell = row.cells[header.cellIndex], text = cell.textContent, number = asNumber(cell.dataset.value ?? text);
     return { row, text, number, kind: text ? +Number.isNaN(number) : 2 };
   });
   rows.sort((one, other) =>
@@ -354,8 +454,9 @@ function sortBy(header) {
 }
 
 addLegend();
-document.querySelectorAll(".runs table").forEach(addSwitches);
-for (const header of document.querySelectorAll("th")) {
+document.querySelectorAll(".runs table").forEach(addBoxes);
+showSwitches();
+for (const header of document.querySelectorAll(".table:not(.matrix) th")) {
   header.tabIndex = 0;
   header.addEventListener("click", () => sortBy(header));
   header.addEventListener("keydown", ({ key, target }) => key === "Enter" && target === header && sortBy(header));

@@ -59,8 +59,15 @@ def _without_additions(node: Any, prefix: str, changes: Mapping[str, Any]) -> An
 # run.json
 
 
+_SHIPPED_MODES = {
+    **dict.fromkeys(("macro_f1", "mcc", "auroc", "exact_match", "bleu", "chrf"), "max"),
+    **dict.fromkeys(("mae", "rmse"), "min"),
+}
+
+
 def upgraded_record(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the record with `tested_step`. The test took the best checkpoint if that was kept, or else the last."""
+    """Returns the record with `metric_modes` and `tested_step`. The test took the best checkpoint, or else the last."""
+    record = {"metric_modes": _SHIPPED_MODES, **record}
     if "tested_step" in record or not any(tag.startswith("test/") for tag in record.get("metrics", ())):
         return dict(record)
     best, kept = (
@@ -68,6 +75,11 @@ def upgraded_record(record: Mapping[str, Any]) -> dict[str, Any]:
         [entry["step"] for entry in record.get("checkpoints", ())],
     )
     return {**record, "tested_step": best if best in kept else record.get("step")}
+
+
+def paused_with_inherited_scores(origins: Collection[str]) -> bool:
+    """Returns whether a sweep's job may have put a score from before a change of its settings among its `scores`."""
+    return not origins
 
 
 def hides_its_best(knows_best: bool, changed_keys: Collection[str]) -> bool:

@@ -94,6 +94,7 @@ class RunRecord:
     best: Best | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # the latest validation's, and the test's
     tested_step: int | None = None  # whose weights the test scored
+    metric_modes: dict[str, Any] = field(default_factory=dict)  # the task's: which way each metric is better
     # The best score so far at each step where a sweep paused the run.
     scores: dict[int, float | None] = field(default_factory=dict)
 
@@ -109,6 +110,7 @@ class RunRecord:
     checkpoints: list[dict[str, Any]] = field(default_factory=list)  # each one's step, epoch and metrics
     origins: list[str] = field(default_factory=list)  # each start's random id, which its checkpoints carry
     log_sizes: dict[str, int] | None = None  # in bytes, when the run last ended
+    log_checksum: str | None = None  # the SHA-256 of metrics.jsonl then
 
     id: str | None = None  # in the run's trackers
     id_used_in: str | None = None  # the folder that last used that id

@@ -4,22 +4,21 @@ import hashlib
 import logging
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from steadytrain.contracts.settings import USUAL_HELD_OUT_SHARE
 from steadytrain.errors import UsageError
 from steadytrain.files.io import writing
 from steadytrain.files.locks import Lock
-from steadytrain.files.trees import leaves
-from steadytrain.runs.best import Criterion
+from steadytrain.ranking.results import Result
+from steadytrain.runs import migrate
 from steadytrain.runs.checksums import read_json, write_json
 from steadytrain.runs.folder import (
     FORMAT_VERSION,
-    REPEAT_KEYS,
     SWEEP_NAMES,
     RunFolder,
     check_format,
@@ -27,19 +26,12 @@ from steadytrain.runs.folder import (
     step_folders,
 )
 from steadytrain.runs.ownership import Ownership
-from steadytrain.runs.record import FINISHED, RunRecord
+from steadytrain.runs.record import RunRecord, Start
+from steadytrain.runs.settings import EARLIER, Change, can_matter, in_words, spelt
 
 log = logging.getLogger(__name__)
 
 _READABLE_LENGTH = 100
-
-
-class Repeat(NamedTuple):
-    """A job's values for `REPEAT_KEYS`."""
-
-    split_seed: str
-    fold: str
-    seed: str
 
 
 def settings_of(overrides: Sequence[str]) -> dict[str, str]:
@@ -57,40 +49,16 @@ def has_reached(folder: RunFolder, record: RunRecord, step: int) -> bool:
     return (record.status == "paused" and step in record.scores) or has_passed(folder, step)
 
 
-@dataclass(frozen=True)
-class SweepJob:
-    """One job of a sweep: its run folder, and the command that made it."""
+@dataclass(frozen=True, kw_only=True)
+class SweepJob(Result):
+    """One job of a sweep. Its `settings` are its overrides, with the changes that a `resume=` has made since."""
 
-    folder: RunFolder
     overrides: list[str]
     program: str
     invocation: str
     pid: int
     refused: bool  # it could not start under the latest command that named it
-    record: RunRecord  # its run.json, or why it could not start
-    dropped_at: int | None = None  # the step after which halving took it no further
-
-    @cached_property
-    def settings(self) -> dict[str, str]:
-        """The job's overrides, as values by key."""
-        return settings_of(self.overrides)
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        """The job's saved config. Only a job that has begun has one."""
-        return self.folder.settings()
-
-    @cached_property
-    def repeat(self) -> Repeat:
-        """Which repeat the job is. The config tells, since `seed=0` equals no override. A null split_seed is 0."""
-        values = dict(leaves(self.config))
-        return Repeat(*(str(values.get(key) or 0) for key in REPEAT_KEYS))
-
-    @property
-    def held_out_share(self) -> float:
-        """The share of the data that validates one repeat."""
-        data = self.config["data"]
-        return 1 / data["folds"] if data.get("folds") else data.get("valid_fraction") or USUAL_HELD_OUT_SHARE
+    dropped_after: int | None = None  # as halving has noted it
 
     @property
     def status(self) -> str:
@@ -98,39 +66,60 @@ class SweepJob:
         return self.record.status or "interrupted"
 
     @property
-    def has_finished(self) -> bool:
-        """Whether the job has completed, or has been stopped early."""
-        return self.status in FINISHED
+    def later_resumes(self) -> list[Start]:
+        """The resumes by which the user has changed the job, which therefore its overrides do not tell."""
+        own = self.record.resumes[self.record.branch.inherited_resumes if self.record.branch else 0 :]
+        return [resume for resume in own if resume.changes and "resume=" in str(resume.command)]
 
     @property
-    def has_broken_off(self) -> bool:
-        """Whether the job has failed or diverged."""
-        return self.status in ("failed", "diverged")
+    def later_changes(self) -> list[Change]:
+        """Those of `changes` that one of `later_resumes` made."""
+        return [change for change in self.changes if change.resume in self.later_resumes]
+
+    def as_resumed(self) -> "SweepJob":
+        """Returns the job with the settings that it has now."""
+        changed = {
+            key: spelt(change["to"])
+            for resume in self.later_resumes
+            for key, change in resume.changes.items()
+            if can_matter(key)
+        }
+        earlier = {EARLIER: in_words(self.later_changes)} if self.later_changes else {}
+        return replace(self, settings=self.settings | changed | earlier)
+
+    def _is_outlived(self, step: int) -> bool:
+        return any(change.step >= step for change in self.later_changes)
 
     @property
-    def criterion(self) -> Criterion:
-        """The metric and mode by which the job chooses its best checkpoint."""
-        return Criterion.of(self.config)
+    def dropped_at(self) -> int | None:
+        """The step after which halving took the job no further, unless it has gone on with other settings."""
+        return (
+            None
+            if self.dropped_after is None or self._is_outlived(self.dropped_after)
+            else self.dropped_after
+        )
 
-    @property
-    def scored_steps(self) -> list[int]:
-        """The steps at which the job paused and had a score."""
-        return [step for step, score in self.record.scores.items() if score is not None]
+    @cached_property
+    def pauses(self) -> dict[int, float]:
+        """By step, the job's score wherever the sweep has paused it."""
+        scores = {step: score for step, score in self.record.scores.items() if not self._is_outlived(step)}
+        if self.changes and migrate.paused_with_inherited_scores(self.record.origins):
+            scores = {step: best["value"] for step in scores if (best := self.best_up_to(step))}
+        return {step: score for step, score in scores.items() if score is not None}
 
-    def score(self, step: int | None = None) -> float | None:
-        """Returns the best score up to a pause, or with None to the end. A job that ended sooner keeps its score."""
-        if step is not None and step in self.scored_steps:
-            return self.record.scores[step]
-        best = self.record.best
-        return best["value"] if best and self.had_finished_by(step) else None
+    def command(self, default_threads: int) -> str | None:
+        """Returns the job's command. It names the thread count if that is not `default_threads`."""
+        if any(can_matter(key) for resume in self.later_resumes for key in resume.changes):
+            return None
+        threads = self.record.starts[0].threads
+        is_implied = threads == default_threads or "trainer.threads" in settings_of(self.overrides)
+        words = [*self.overrides, *([] if is_implied else [f"trainer.threads={threads}"])]
+        return f"{self.program} {' '.join(map(_for_a_shell, words))}"
 
-    def had_finished_by(self, step: int | None) -> bool:
-        """Returns whether the job finished at or before this step, or with None at any step."""
-        return self.has_finished and (step is None or self.record.step <= step)
 
-    def is_lost(self, step: int | None) -> bool:
-        """Returns whether the job failed or diverged before it had a score at this step."""
-        return self.has_broken_off and self.score(step) is None
+def _for_a_shell(word: str) -> str:
+    """Quotes an override for a shell, in double quotes where that keeps Hydra's own single quotes readable."""
+    return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
 
 
 class SweepFolder:
@@ -233,11 +222,12 @@ class SweepFolder:
             record = replace(record, status="failed", reason=entry["failure"])
         return SweepJob(
             folder,
-            entry["overrides"],
-            entry["program"],
-            entry["invocation"],
-            entry["pid"],
-            bool(entry["error"]),
             record,
-            entry.get("dropped_at"),
-        )
+            settings_of(entry["overrides"]),
+            overrides=entry["overrides"],
+            program=entry["program"],
+            invocation=entry["invocation"],
+            pid=entry["pid"],
+            refused=bool(entry["error"]),
+            dropped_after=entry.get("dropped_at"),
+        ).as_resumed()

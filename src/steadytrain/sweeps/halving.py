@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 
 from steadytrain.errors import UsageError
+from steadytrain.ranking.rows import Row, common_criterion, ranked
 from steadytrain.sweeps.folder import SweepFolder, SweepJob, has_passed
-from steadytrain.sweeps.ranking import Row, common_criterion, ranked
 
 log = logging.getLogger(__name__)
 

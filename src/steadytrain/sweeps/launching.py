@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,15 @@ from steadytrain.launch.context import Builder
 from steadytrain.launch.fingerprints import refusal_of_sweep
 from steadytrain.launch.job import Job
 from steadytrain.launch.keeping_code import edited_files
+from steadytrain.ranking.comparable import with_outdated_unscored
+from steadytrain.ranking.leaderboard import Leaderboard
+from steadytrain.ranking.results import Result
 from steadytrain.runs.folder import refuse_url
 from steadytrain.runs.record import Best, RunRecord
 from steadytrain.state.packing import copied
 from steadytrain.sweeps.folder import SweepFolder, has_reached
 from steadytrain.sweeps.grid import identity_of
-from steadytrain.sweeps.leaderboard import Leaderboard
+from steadytrain.sweeps.publishing import publish
 from steadytrain.sweeps.sweepers import checked_plan, install_sweeper
 
 log = logging.getLogger(__name__)
@@ -72,7 +76,7 @@ def start_sweep(config: DictConfig) -> None:
 
 def _refuse_other_code(sweep: SweepFolder) -> None:
     """Refuses to add to a sweep whose code has been edited. Jobs that kept the same code are checked only once."""
-    begun = (job.folder for job in sweep.jobs() if job.scored_steps or job.score() is not None)
+    begun = (job.folder for job in sweep.jobs() if job.pauses or job.score() is not None)
     by_code = {frozenset(map(sha256, folder.code.glob("*.json"))): folder for folder in begun}
     if edited := sorted({name for folder in by_code.values() for name in edited_files(folder)}):
         sweep.lock.release()
@@ -207,9 +211,9 @@ def finish_sweep(invocation: Invocation, code: int) -> int:
     statuses = {"failed" if job.refused else job.status for job in own}
     try:
         if every_job:
-            board = Leaderboard(every_job)
+            board = Leaderboard(with_outdated_unscored(every_job))
             print(board.summary(DEFAULT_THREADS))
-            board.publish(sweep)
+            publish(board, sweep)
     except WriteError as error:
         code = code or report_error(error, invocation.full_error)
     sweep.lock.release()
@@ -229,17 +233,19 @@ def best_at_pause(trainer: Trainer) -> Best | None:
     The state has been saved, and nothing here is saved or logged, so the run goes on as if it had never paused.
     """
     progress, criterion = trainer.progress, trainer.checkpoints.criterion
+    folder = trainer.checkpoints.folder
+    best = Result(folder, replace(folder.record(), step=progress.step, best=trainer.checkpointer.best)).best
     if not progress.step or criterion.metric in progress.metrics_now:
-        return trainer.checkpointer.best
+        return best
     trainer.checkpoints.wait()
     trainer.metrics_log.close()
     before = copied(progress.state_dict())
     try:
         if is_step_tag(criterion.metric):
             evaluation = trainer.validator.score(by_step=True)
-            return criterion.best_with(progress.best, evaluation.metrics if evaluation else {}, progress.step)
+            return criterion.best_with(best, evaluation.metrics if evaluation else {}, progress.step)
         if progress.phase == "train":
             trainer.validator.cut_epoch_short()
-        return trainer.checkpointer.best
+        return criterion.best_with(best, progress.metrics_now, progress.step)
     finally:
         progress.load_state_dict(before)

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from steadytrain.files.tables import in_columns
+
 _WIDEST_MATRIX = 24
 _LONGEST_NAME = 24
+_MISTAKES = 12
 
 
 def macro_f1(targets: np.ndarray, predictions: np.ndarray) -> float:
@@ -43,10 +47,7 @@ def confusion_matrix(targets: np.ndarray, predictions: np.ndarray, names: Sequen
     """Returns the confusion matrix as text; or with many classes, a list of the commonest mistakes."""
     size = max(targets.max(initial=0) + 1, predictions.max(initial=0) + 1, len(names or ()))
     cells, counts = np.unique(targets * size + predictions, return_counts=True)
-
-    def name(index: int) -> str:
-        given = names[index] if names and index < len(names) else index
-        return " ".join(str(given).split())[:_LONGEST_NAME]
+    name = partial(_name, names=names)
 
     if size > _WIDEST_MATRIX:
         wrong = [at for at in np.argsort(-counts, kind="stable") if cells[at] // size != cells[at] % size]
@@ -59,5 +60,27 @@ def confusion_matrix(targets: np.ndarray, predictions: np.ndarray, names: Sequen
         matrix = np.bincount(cells, counts, size * size).astype(int).reshape(size, size)
         rows = [["target \\ predicted", *map(name, range(size))]]
         rows += [[name(target), *map(str, row)] for target, row in enumerate(matrix)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return in_columns(rows)
+
+
+def worst_mistakes(
+    samples: np.ndarray,
+    labels: np.ndarray,
+    surprises: np.ndarray,
+    names: Sequence[str] | None,
+    has_logits: bool,
+) -> str:
+    """Returns as text the wrongly classified samples whose target the model finds least likely.
+
+    `labels` has each sample's target and prediction, and `surprises` minus their log-probabilities.
+    """
+    wrong = np.flatnonzero(labels[:, 0] != labels[:, 1])
+    rows = [["sample", "target", "predicted", "its probability"]]
+    for at in wrong[np.argsort(-surprises[wrong, 0], kind="stable")[:_MISTAKES]]:
+        target, predicted = (_name(label, names) for label in labels[at])
+        rows.append([str(samples[at]), target, predicted, f"{math.exp(-surprises[at, 1]):.3f}"])
+    return in_columns(row if has_logits else row[:-1] for row in rows)
+
+
+def _name(index: int, names: Sequence[str] | None) -> str:
+    return " ".join(str(names[index] if names and index < len(names) else index).split())[:_LONGEST_NAME]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -110,7 +111,7 @@ class Classification(_Supervised):
     class_names: Sequence[str] | None = None  # where the data knows them
     label_names: Sequence[str] | None = None  # instead of classes, where a sample may have several labels
 
-    wants_arrays = ("_labels", "_margin", "_by_label")
+    wants_arrays = ("_labels", "_surprises", "_margin", "_by_label")
     metric_modes: ClassVar[Mapping[str, Mode]] = {"macro_f1": "max", "mcc": "max", "auroc": "max"}
     untracked = ("_counted_classes",)
     _counted_classes = torch.empty(0)
@@ -211,6 +212,10 @@ class Classification(_Supervised):
             "mcc": scores.matthews_correlation(targets, predictions),
             "confusion_matrix": Text(scores.confusion_matrix(targets, predictions, self.class_names)),
         }
+        if "_surprises" in arrays and len(samples) == len(counted):  # Otherwise a sample has several rows.
+            named = np.array(samples)[counted], arrays["_labels"][counted], arrays["_surprises"][counted]
+            has_logits = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss | None)
+            summary["mistakes"] = Text(scores.worst_mistakes(*named, self.class_names, has_logits))
         return summary | (
             {"auroc": scores.auroc(targets == 1, arrays["_margin"][counted])} if "_margin" in arrays else {}
         )
@@ -218,7 +223,8 @@ class Classification(_Supervised):
 
 def _for_summary(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """Returns the few numbers per sample that `summarise` needs, since a whole split's logits might not fit."""
-    arrays = {"_labels": torch.stack([labels, logits.argmax(1)], 1)}
+    both = torch.stack([labels, logits.argmax(1)], 1)
+    arrays = {"_labels": both, "_surprises": -logits.float().log_softmax(1).gather(1, both.clamp(min=0))}
     return arrays | ({"_margin": logits[:, 1].float() - logits[:, 0].float()} if logits.shape[1] == 2 else {})
 
 

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from steadytrain import contracts
 from steadytrain.contracts import Baseline, BatchStream, Data, Shard
 from steadytrain.contracts.settings import USUAL_HELD_OUT_SHARE, Count, Natural, Rule
 from steadytrain.data.baselines import baseline_of
@@ -33,6 +34,7 @@ from steadytrain.data.locating import existing
 from steadytrain.data.map_stream import Fetcher, MapStream
 from steadytrain.data.predicting import Intake, Unlabelled
 from steadytrain.data.row_keys import keys_of
+from steadytrain.data.showing import THUMBNAIL
 from steadytrain.data.splitting import Splitting, times_of_texts
 from steadytrain.data.streams import HELD_OUT_SEED, Order
 from steadytrain.errors import UsageError, suggest
@@ -204,6 +206,14 @@ class ImageFolder(Splitting, Data):
         paths, rows = self._paths["train" if split in self._rows else split], self._rows.get(split)
         chosen = paths if rows is None else [paths[row] for row in rows]
         return ((str(path.relative_to(self._root)), path.read_bytes()) for path in chosen)
+
+    def show(self, split: str, samples: Sequence[int]) -> list[dict[str, str | contracts.Image]]:
+        shown: list[dict[str, str | contracts.Image]] = []
+        for path in (self._paths["train" if split in self._rows else split][sample] for sample in samples):
+            image = read_image(path, THUMBNAIL, self._white)
+            image.thumbnail((THUMBNAIL, THUMBNAIL))
+            shown.append({"image": contracts.Image(image), "file": str(path.relative_to(self._root))})
+        return shown
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         source, rows = "train" if split in self._rows else split, self._rows.get(split)

@@ -1,9 +1,10 @@
 """`data=table`: the settings, the splits, and what a run keeps of them."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ import pyarrow.parquet
 import torch
 from torch import Tensor
 
-from steadytrain.contracts import Baseline, BatchStream, Data, Shard
+from steadytrain.contracts import Baseline, BatchStream, Data, Image, Shard
 from steadytrain.contracts.settings import USUAL_HELD_OUT_SHARE, Count
 from steadytrain.data import cut
 from steadytrain.data.baselines import baseline_of
@@ -126,6 +127,7 @@ class Table(Splitting, Data):
         self._copies = {
             split: _copy(tables.get(split, train), self._splits[split].chosen) for split in self.splits[1:]
         }
+        self._places = {split: replace(tables.get(split, train), columns={}).place for split in self._copies}
 
     def _with_targets(self, tables: dict[str, Cells], features: list[Column], saved: Schema | None) -> Schema:
         targets = self._named(tables["train"], "target")
@@ -376,6 +378,21 @@ class Table(Splitting, Data):
         for rows in np.array_split(chosen, max(1, len(chosen) // 1024)):
             contents = map(inputs.tokens_of, rows) if isinstance(inputs, Texts) else inputs[rows].numpy()
             yield from zip(rows.tolist(), zip(contents, targets[rows], strict=True), strict=True)
+
+    def show(self, split: str, samples: Sequence[int]) -> list[dict[str, str | Image]]:
+        shown: list[dict[str, str | Image]] = [
+            {"where": os.path.basename(self._places[split](at))} for at in samples
+        ]
+        if (copy := self._copies[split]) is not None:
+            inputs = set(map(key_of, self._input_names))
+            rows = copy.take([copy[_ROW].index(sample).as_py() for sample in samples]).to_pylist()
+            for fields, row in zip(shown, rows, strict=True):
+                fields |= {
+                    name: "" if cell is None else str(cell)
+                    for name, cell in row.items()
+                    if key_of(name) in inputs
+                }
+        return shown
 
     def stream(self, split: str, seed: int, shard: Shard) -> BatchStream:
         rows = self._splits[split]

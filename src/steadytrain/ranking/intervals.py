@@ -1,4 +1,4 @@
-"""How sure a sweep is of the difference between a setting and the winner. docs/sweeps.md cites the methods."""
+"""How sure the difference between two settings is. docs/sweeps.md cites the methods."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean, variance
 from typing import Any, NamedTuple
 
-from steadytrain.sweeps.folder import Repeat
+from steadytrain.ranking.results import Repeat
 
 CONFIDENCE = 0.95
 

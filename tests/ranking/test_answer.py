@@ -7,13 +7,13 @@ from statistics import mean
 import numpy as np
 import pytest
 import scipy.stats
+from steadytrain.sweeps.intervals import paired_difference
+from steadytrain.sweeps.leaderboard import Leaderboard
 
 from helpers import COMMON, POINTS, record, train
 from steadytrain.runs import RunFolder
 from steadytrain.runs.record import RunRecord, Start
 from steadytrain.sweeps.folder import Repeat, SweepJob
-from steadytrain.sweeps.intervals import paired_difference
-from steadytrain.sweeps.leaderboard import Leaderboard
 from swept import jobs, leaderboard
 
 

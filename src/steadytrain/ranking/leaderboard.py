@@ -1,22 +1,18 @@
-"""Reports a sweep's result: the table of its settings, leaderboard.csv, the winner, and how sure that is."""
+"""Ranks the settings of a sweep, or of any runs, and says which has won and how sure that is."""
 
-import io
-import re
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from pathlib import Path
 from typing import Any
 
-from steadytrain.files.io import replacing, write_text
-from steadytrain.files.tables import aligned, show, write_rows
+from steadytrain.files.tables import aligned, show
 from steadytrain.files.trees import leaves
-from steadytrain.loggers import events
-from steadytrain.runs.folder import INVOCATION_KEYS, REPEAT_KEYS, step_name
-from steadytrain.sweeps.comparable import counts_other_tokens, scores_other_rows, with_outdated_unscored
-from steadytrain.sweeps.folder import SweepFolder, SweepJob
-from steadytrain.sweeps.intervals import CONFIDENCE, Difference
-from steadytrain.sweeps.ranking import Row, common_criterion, ranked
+from steadytrain.ranking.comparable import counts_other_tokens, scores_other_rows
+from steadytrain.ranking.intervals import CONFIDENCE, Difference
+from steadytrain.ranking.results import Result
+from steadytrain.ranking.rows import Row, common_criterion, ranked
+from steadytrain.runs.folder import REPEAT_KEYS, step_name
+from steadytrain.runs.settings import EARLIER, can_matter
 
 _FIGURES = ("metric", "mean", "std", "count", "lost", "checkpoint")
 _AGAINST_THE_WINNER = ("difference", "ci_low", "ci_high", "pairs")
@@ -25,10 +21,10 @@ _NAMED = 10  # the most names that a message lists
 
 
 class Leaderboard:
-    """A sweep's settings, best first, each averaged over its repeats."""
+    """Settings, best first, each averaged over its repeats."""
 
-    def __init__(self, jobs: Sequence[SweepJob]) -> None:
-        self.jobs = jobs = with_outdated_unscored(jobs)
+    def __init__(self, jobs: Sequence[Result]) -> None:
+        self.jobs = jobs
         keys = dict.fromkeys(key for job in jobs for key in job.settings)
         self.swept = [key for key in keys if len({job.settings.get(key) for job in jobs}) > 1]
         self.columns = [key for key in self.swept if key not in REPEAT_KEYS]
@@ -37,8 +33,9 @@ class Leaderboard:
         groups = defaultdict(list)
         for job in jobs:
             groups[tuple(job.settings.get(key) for key in self.columns)].append(job)
-        self._settings = len(groups)
-        self.rows = ranked(Row(repeats, _standing_step(repeats), criterion) for repeats in groups.values())
+        # Every setting has a row here. `rows` are those with a result, best first.
+        self.every_row = [Row(repeats, _standing_step(repeats), criterion) for repeats in groups.values()]
+        self.rows = ranked(self.every_row)
         self.differences = [row.minus(self.rows[0], len(self.rows)) for row in self.rows[1:]]
         scored = {
             job.folder.path
@@ -48,20 +45,21 @@ class Leaderboard:
         }
         self.unranked = [job for job in jobs if job.folder.path not in scored]
 
-    def label(self, job: SweepJob) -> str:
+    def label(self, job: Result) -> str:
         """Returns a job's name: its swept overrides, or its folder's name if it has none."""
-        return _spelt(job, self.swept) or job.folder.path.name
+        return label_of(job, self.swept) or job.folder.path.name
 
-    def setting_of(self, job: SweepJob) -> str:
+    def setting_of(self, job: Result) -> str:
         """Returns the name of a job's setting: its swept overrides, without those that only choose a repeat."""
-        return _spelt(job, self.columns) or ("the defaults" if self.columns else "the only setting")
+        return label_of(job, self.columns) or ("the defaults" if self.columns else "the only setting")
 
     def table(self) -> list[list[Any]]:
         """Returns the cells of leaderboard.csv: a header, and a row for each ranked setting."""
         table: list[list[Any]] = [["rank", *self.columns, *_FIGURES, *_AGAINST_THE_WINNER, *_STEPS]]
         for rank, row in enumerate(self.rows, 1):
             settings = [row.jobs[0].settings.get(key, "") for key in self.columns]
-            figures = [self.metric, row.mean, row.deviation, len(row.results), row.lost, _checkpoint(row)]
+            checkpoint = path.relative_to(path.parents[2]).as_posix() if (path := _checkpoint(row)) else ""
+            figures = [self.metric, row.mean, row.deviation, len(row.results), row.lost, checkpoint]
             difference = self.differences[rank - 2] if rank > 1 else [None] * len(_AGAINST_THE_WINNER)
             steps = [row.step, None] if _drop_step(row.jobs) is not None else [None, row.step]
             table.append([rank, *settings, *figures, *difference, *steps])
@@ -79,9 +77,9 @@ class Leaderboard:
     def cautions(self) -> list[str]:
         """Returns the notes and warnings that a reader needs to interpret the table."""
         lines = []
-        if any(row.step is not None for row in self.rows[1:]):
+        if any(job.changed_at for job in self.jobs):
             lines.append(
-                "A row with a step has its scores, and its difference from the first row, at that step."
+                "A run that has changed a setting on its way counts only with its scores after the change."
             )
         if keys := self._unswept_differences():
             lines.append(f"Caution: beside the swept keys, the ranked jobs' configs differ in {_some(keys)}.")
@@ -89,14 +87,14 @@ class Leaderboard:
             self.setting_of(row.jobs[0]) for row in self.rows[1:] if scores_other_rows(row, self.rows[0])
         ]:
             lines.append(
-                f"Caution: these were scored on other rows than the first, since a row's side follows from its content: {_some(apart)}. "
+                f"Caution: these were scored on other rows than the winner, since a row's side follows from its content: {_some(apart)}. "
                 "With data.group, it follows from the group alone."
             )
         if apart := [
             self.setting_of(row.jobs[0]) for row in self.rows[1:] if counts_other_tokens(row, self.rows[0])
         ]:
             lines.append(
-                f"Caution: these count other tokens than the first, so their losses do not compare with it: {_some(apart)}."
+                f"Caution: these count other tokens than the winner, so their losses do not compare with it: {_some(apart)}."
             )
         return lines
 
@@ -116,7 +114,7 @@ class Leaderboard:
             for key in first.keys() & config.keys()  # an older run lacks some
             if first[key] != config[key]
         }
-        return sorted(differing - {*self.swept, *INVOCATION_KEYS})
+        return sorted(filter(can_matter, differing - {*self.swept}))
 
     def problems(self) -> list[str]:
         """Returns a line for each job that is not ranked, with its status and the reason."""
@@ -136,22 +134,21 @@ class Leaderboard:
         if not self.rows:
             return ["No job has a result."]
         row = self.rows[0]
-        job, checkpoint = _example(row), _checkpoint(row)
+        job = _example(row)
         title = "Winner" if row.step is None else f"Ahead at step {row.step}"
         lines = [f"{title}: {self.setting_of(job)}, with {self.metric} {row.mean:.6g}{_mean_of(row)}"]
         if tested := _test_scores(row):
             lines.append(f"Its test, which had no say: {tested}{_mean_of(row)}")
         if row.step is None:
-            lines.append(f"Checkpoint: {job.folder.path.parent / checkpoint if checkpoint else 'not kept'}")
-        threads = job.record.starts[0].threads
-        is_implied = threads == default_threads or "trainer.threads" in job.settings
-        words = [*job.overrides, *([] if is_implied else [f"trainer.threads={threads}"])]
-        return [*lines, f"Reproduce: {job.program} {' '.join(map(_for_a_shell, words))}"]
+            lines.append(f"Checkpoint: {_checkpoint(row) or 'not kept'}")
+        if command := job.command(default_threads):
+            lines.append(f"Reproduce: {command}")
+        return lines
 
     def verdict(self) -> list[str]:
         """Returns one line on which settings can be told apart from the winner, or none if there is no result."""
         if len(self.rows) < 2:
-            other = "No other setting has a result" if self._settings > 1 else "There is no other setting"
+            other = "No other setting has a result" if self.every_row[1:] else "There is no other setting"
             return [f"{other} to compare it with."] if self.rows else []
         first = "the winner" if self.rows[0].step is None else "the one ahead"
         if all(difference.pairs < 2 for difference in self.differences):
@@ -177,54 +174,48 @@ class Leaderboard:
     def summary(self, default_threads: int) -> str:
         """Returns the text to print: the table, the cautions, the unranked jobs, the winner and the verdict."""
         lines = [aligned([show(cell) for cell in row] for row in self.short_table())]
+        if any(row.step is not None for row in self.rows[1:]):
+            lines.append(
+                "\nA row with a step has its scores, and its difference from the first row, at that step."
+            )
         parts = lines, self.cautions(), self.problems(), self.winner(default_threads), self.verdict()
         return "\n\n".join("\n".join(part) for part in parts if part)
 
-    def publish(self, sweep: SweepFolder) -> None:
-        """Writes leaderboard.csv, and what TensorBoard's HParams page reads."""
-        text = io.StringIO()
-        write_rows(text, self.table())
-        write_text(sweep.path / "leaderboard.csv", text.getvalue())
-        write_hparams(sweep, self.jobs, self.swept, self.metric)
 
-
-def _drop_step(repeats: Sequence[SweepJob]) -> int | None:
+def _drop_step(repeats: Sequence[Result]) -> int | None:
     """Returns the step at which a setting was dropped, or None if it was not, or was since continued to its end."""
     step = max((job.dropped_at for job in repeats if job.dropped_at is not None), default=None)
     was_continued = any(job.has_finished and not job.had_finished_by(step) for job in repeats)
     return None if was_continued and all(job.has_finished or job.has_broken_off for job in repeats) else step
 
 
-def _standing_step(repeats: Sequence[SweepJob]) -> int | None:
+def _standing_step(repeats: Sequence[Result]) -> int | None:
     """Returns the step at which a setting is ranked: where it was dropped, None for its end, or its latest pause."""
     if (dropped := _drop_step(repeats)) is not None:
         return dropped
     if any(job.has_finished for job in repeats):
         return None
-    return max((step for job in repeats if not job.has_broken_off for step in job.scored_steps), default=None)
+    return max((step for job in repeats if not job.has_broken_off for step in job.pauses), default=None)
 
 
-def _example(row: Row) -> SweepJob:
+def _example(row: Row) -> Result:
     """Returns the job that stands for a row: the best seed of the first split. The best fold is only the easiest."""
     return min(row.results, key=lambda result: (result[0].repeat[:-1], row.criterion.cost(result[1])))[0]
 
 
-def _checkpoint(row: Row) -> str:
-    """Returns the row's best checkpoint, relative to the sweep's folder, or "" if it is unfinished or kept none."""
-    if row.step is not None:
-        return ""
+def _checkpoint(row: Row) -> Path | None:
+    """Returns the checkpoint that gave the row's example its score, unless the row is unfinished or it is gone."""
     job = _example(row)
-    assert job.record.best  # or the job would have no score
-    path = job.folder.checkpoints / step_name(job.record.best["step"])
-    return str(path.relative_to(job.folder.path.parent)) if path.exists() else ""
+    if row.step is not None or not job.best:
+        return None
+    path = job.folder.checkpoints / step_name(job.best["step"])
+    return path if path.exists() else None
 
 
 def _test_scores(row: Row) -> str:
-    repeats = [job.record.metrics for job, _ in row.results]
-    tags = (
-        tag for tag in repeats[0] if tag.startswith("test/") and all(tag in metrics for metrics in repeats)
-    )
-    return ", ".join(f"{tag} {fmean(float(metrics[tag]) for metrics in repeats):.6g}" for tag in tags)
+    tags = [tag for tag in row.results[0][0].scores if tag.startswith("test/")]
+    whole = {tag: values for tag in tags if len(values := row.values(tag)) == len(row.results)}
+    return ", ".join(f"{tag} {sum(values.values()) / len(values):.6g}" for tag, values in whole.items())
 
 
 def _mean_of(row: Row) -> str:
@@ -237,37 +228,7 @@ def _some(names: Sequence[str]) -> str:
     return "; ".join([*names[:_NAMED], *([f"and {len(names) - _NAMED} more"] if names[_NAMED:] else [])])
 
 
-def _spelt(job: SweepJob, keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={job.settings[key]}" for key in keys if key in job.settings)
-
-
-def _for_a_shell(word: str) -> str:
-    """Quotes an override for a shell, in double quotes where that keeps Hydra's own single quotes readable."""
-    return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
-
-
-def _is_number(text: str) -> bool:
-    return re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
-
-
-def write_hparams(sweep: SweepFolder, jobs: Sequence[SweepJob], swept: Sequence[str], metric: str) -> None:
-    """Writes the event files from which TensorBoard's HParams page shows each job's swept values."""
-    from tensorboard.plugins.hparams import summary_v2 as hparams
-
-    keys = swept or list(jobs[0].settings) or ["job"]
-    numeric = {key for key in keys if all(_is_number(job.settings.get(key, "")) for job in jobs)}
-    values = [
-        {key: (float if key in numeric else str)(job.settings.get(key, "")) for key in keys} for job in jobs
-    ]
-    # The page hides the runs whose values lie outside a column's domain.
-    domains = {key: sorted({settings[key] for settings in values}) for key in keys}
-    columns = [hparams.HParam(key, hparams.Discrete(domain)) for key, domain in domains.items()]
-    metrics = [hparams.Metric("best/value", display_name=f"best {metric}"), hparams.Metric("train/loss")]
-    summaries = {sweep.path: hparams.hparams_config_pb(columns, metrics)}
-    for job, settings in zip(jobs, values, strict=True):
-        if job.folder.tensorboard.is_dir():
-            summaries[job.folder.tensorboard] = hparams.hparams_pb(settings, trial_id=job.folder.path.name)
-    for folder, summary in summaries.items():
-        with replacing(folder / "events.out.tfevents.0.hparams") as temporary:
-            # Step -1 keeps this record from being purged, since a run's own event file purges from step 0 on.
-            temporary.write_bytes(events.header(0.0) + events.record(wall_time=0.0, step=-1, summary=summary))
+def label_of(job: Result, keys: Sequence[str]) -> str:
+    """Returns a job's values for these keys, as they would be typed."""
+    values = {key: job.settings[key] for key in keys if key in job.settings}
+    return " ".join(f"({value})" if key == EARLIER else f"{key}={value}" for key, value in values.items())

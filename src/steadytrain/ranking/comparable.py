@@ -5,36 +5,46 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
 from steadytrain.errors import UsageError
 from steadytrain.files.io import read_json
+from steadytrain.ranking.results import Result
+from steadytrain.ranking.rows import Row
 from steadytrain.runs.code import KeptCode, does_the_same
 from steadytrain.runs.record import RunRecord
 from steadytrain.state.fingerprint import OF_FILE, Fingerprint, differences, is_number_entry, of_data
-from steadytrain.sweeps.folder import SweepJob
-from steadytrain.sweeps.ranking import Row
 
 # These settings choose no data.
 _BATCHING = ("batch_size", "eval_batch_size", "num_workers", "shuffle", "shuffle_buffer", "drop_last")
 
 
-def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
+def with_outdated_unscored(jobs: Sequence[Result]) -> list[Result]:
     """Returns the jobs, with the status "outdated" and no score for those that do not compare with later ones.
 
     Code or data may be edited in mid-sweep, or between a sweep and the resume of one of its jobs.
     """
-    scored = [
-        job for job in jobs if (job.scored_steps or job.score() is not None) and job.folder.config.exists()
+    records = {
+        path: RunRecord(status="outdated", reason=f"it was trained before a change in {', '.join(changes)}")
+        for path, changes in outdated(jobs).items()
+    }
+    return [
+        replace(job, record=records[job.folder.path]) if job.folder.path in records else job for job in jobs
     ]
+
+
+def outdated(jobs: Sequence[Result]) -> dict[Path, list[str]]:
+    """Returns, for each job that had other code or data than a later one, the names of what has changed."""
+    scored = [job for job in jobs if (job.pauses or job.score() is not None) and job.folder.config.exists()]
     code: dict[str, KeptCode] = {}  # by file name, the code of the latest job that has imported the file
     # The latest job's data, by its settings and its seed. Under None is the part that all seeds share.
     data: dict[tuple[str, int | None], Fingerprint] = {}
     files: Fingerprint = {}  # of each file that a setting names, the latest job's entry
     unseeded = _same_for_two_seeds(scored)
-    outdated = {}
+    found_outdated = {}
     for job in sorted(scored, key=_latest_start, reverse=True):
         settings, found = _data_of(job)
         shared = {
@@ -52,12 +62,9 @@ def with_outdated_unscored(jobs: Sequence[SweepJob]) -> list[SweepJob]:
             *differences(data.setdefault((settings, None), shared), shared),
             *differences(files, named),
         ]
-        if changes := list(dict.fromkeys(changes)):
-            reason = f"it was trained before a change in {', '.join(changes)}"
-            outdated[job.folder.path] = RunRecord(status="outdated", reason=reason)
-    return [
-        replace(job, record=outdated[job.folder.path]) if job.folder.path in outdated else job for job in jobs
-    ]
+        if changes:
+            found_outdated[job.folder.path] = list(dict.fromkeys(changes))
+    return found_outdated
 
 
 def scores_other_rows(row: Row, other: Row) -> bool:
@@ -78,20 +85,20 @@ def counts_other_tokens(row: Row, other: Row) -> bool:
     return False
 
 
-def _pair(row: Row, other: Row) -> tuple[SweepJob, ...]:
+def _pair(row: Row, other: Row) -> tuple[Result, ...]:
     """Returns each setting's job of a repeat that both have, or nothing."""
     jobs = {job.repeat: job for job, _ in other.results}
     return next(((job, jobs[job.repeat]) for job, _ in row.results if job.repeat in jobs), ())
 
 
-def _data_of(job: SweepJob) -> tuple[str, Fingerprint]:
+def _data_of(job: Result) -> tuple[str, Fingerprint]:
     """Returns the settings that choose a job's data, apart from the seed, and the fingerprint of that data."""
     source = {key: value for key, value in job.config["data"].items() if key not in _BATCHING}
     found = of_data(job.record.fingerprint or {}) | (job.record.data_checksums or {})
     return repr((source, job.config["model"].get("name"))), found
 
 
-def _same_for_two_seeds(jobs: Sequence[SweepJob]) -> set[tuple[str, str]]:
+def _same_for_two_seeds(jobs: Sequence[Result]) -> set[tuple[str, str]]:
     """Returns the settings and name of each part of the data that two seeds share, and so no seed draws or splits."""
     seeds: dict[tuple[str, str, str], set[int]] = defaultdict(set)
     for job in jobs:
@@ -102,13 +109,13 @@ def _same_for_two_seeds(jobs: Sequence[SweepJob]) -> set[tuple[str, str]]:
     return {(settings, name) for (settings, name, _), its_seeds in seeds.items() if len(its_seeds) > 1}
 
 
-def _latest_start(job: SweepJob) -> tuple[float, float]:
+def _latest_start(job: Result) -> tuple[float, float]:
     """Returns when a job last started. The record has whole seconds, so the config file's time breaks ties."""
     started = datetime.fromisoformat(job.record.starts[-1].time)
     return started.timestamp(), job.folder.config.stat().st_mtime
 
 
-def _changed_code(job: SweepJob, latest: dict[str, KeptCode]) -> list[str]:
+def _changed_code(job: Result, latest: dict[str, KeptCode]) -> list[str]:
     """Returns the files whose code differs from `latest`, and adds there those that no later job has imported."""
     with suppress(UsageError):  # an older run has kept none
         kept = KeptCode.latest(job.folder)

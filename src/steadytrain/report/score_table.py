@@ -1,0 +1,292 @@
+"""The table of a comparison: a row for each setting, with the mean and deviation of each tag over its repeats."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import stdev
+from typing import Any
+
+from steadytrain.errors import UsageError, suggest
+from steadytrain.ranking.intervals import CONFIDENCE, Difference
+from steadytrain.ranking.leaderboard import Leaderboard
+from steadytrain.ranking.results import Result
+from steadytrain.ranking.rows import Row
+from steadytrain.report.comparison import Comparison, differing
+from steadytrain.report.formats import Figure, Table, with_deviation, with_interval
+from steadytrain.runs.settings import EARLIER, spelt
+
+_HELD_OUT = re.compile(r"(val|val_[^/]+|test)/")
+_NAMED = 5  # the most settings that a note lists
+
+
+@dataclass
+class _Cell:
+    """One tag of one setting."""
+
+    mean: float
+    deviation: float | None
+    is_best: bool = False
+    difference: Difference = field(default_factory=Difference)
+
+
+@dataclass
+class _Line:
+    """One setting. It has a cell for each tag that all of its counted repeats have."""
+
+    row: Row
+    board: Leaderboard
+    cells: dict[str, _Cell]
+    is_baseline: bool = False
+
+
+class ScoreTable:
+    """The numbers of the table. `for_people` rounds them, and `for_programs` gives all their digits."""
+
+    def __init__(self, comparison: Comparison, tags: Sequence[str], best_first: bool = False) -> None:
+        self._comparison, self._tags, self._compared = comparison, list(dict.fromkeys(tags)), list[str]()
+        self._lines, self._reference = list[_Line](), ""
+        for board in comparison.boards:
+            ranked = [*board.rows, *(row for row in board.every_row if not row.results)]
+            rows = ranked if best_first else sorted(ranked, key=self._place)
+            lines = [_Line(row, board, dict(self._cells(row))) for row in rows]
+            self._mark_best(lines)
+            self._lines += lines
+
+    def _settings(self, row: Row) -> dict[str, str]:
+        return self._comparison.spelt_out[row.jobs[0].folder.path] | row.jobs[0].settings
+
+    def _place(self, row: Row) -> list[tuple[Any, ...]]:
+        """Orders the rows by their settings, with numbers by their size."""
+        texts = (self._settings(row).get(key, "") for key in self._comparison.keys)
+        return [(0, number) if (number := _number(text)) is not None else (1, text) for text in texts]
+
+    def _cells(self, row: Row) -> Iterator[tuple[str, _Cell]]:
+        for tag in self._tags:
+            # A mean over some of the repeats would not compare with the row's other cells.
+            if len(values := list(row.values(tag).values())) == len(row.repeats) > 0:
+                has_deviation = len(values) > 1 and all(map(math.isfinite, values))
+                yield tag, _Cell(sum(values) / len(values), stdev(values) if has_deviation else None)
+
+    def _mark_best(self, lines: Sequence[_Line]) -> None:
+        """Only the rows that rank first compete: those that have come furthest, and have lost no repeat."""
+        scored = [line for line in lines if line.row.repeats]
+        standing = min((line.row.standing for line in scored), default=None)
+        for tag in self._tags if scored[1:] else ():
+            cells = [
+                line.cells[tag] for line in scored if line.row.standing == standing and tag in line.cells
+            ]
+            modes = {job.mode_of(tag) for line in scored for job in line.row.repeats if tag in job.scores}
+            means = [cell.mean for cell in cells if math.isfinite(cell.mean)]
+            if means and modes in ({"min"}, {"max"}):
+                best = (min if modes == {"min"} else max)(means)
+                for cell in cells:
+                    cell.is_best = cell.mean == best
+
+    # Differences
+
+    def compare_with(self, baseline: Sequence[str]) -> None:
+        """Adds each tag's difference from the setting that these KEY=VALUE words name, within each board."""
+        self._compared, self._reference = self._tags, "the baseline"
+        matches = [line for line in self._lines if all(self._has(line.row, word) for word in baseline)]
+        if not matches:
+            options = [self._comparison.label_of(line.row.jobs[0]) for line in self._lines]
+            raise UsageError(
+                f"--baseline: no setting has {' '.join(baseline)}. {suggest(' '.join(baseline), options)}"
+            )
+        # A run that had other values at first is seldom meant, and can be named by `earlier`.
+        matches = [line for line in matches if EARLIER not in line.row.jobs[0].settings] or matches
+        for base in matches:
+            self._refuse_ambiguous(baseline, [line for line in matches if line.board is base.board])
+            if not base.row.repeats:
+                raise UsageError(f"--baseline: no run of {' '.join(baseline)} has a result.")
+            base.is_baseline = True
+            for line in (line for line in self._lines if line.board is base.board and line is not base):
+                for tag, cell in line.cells.items():
+                    # The baseline was named beforehand, so no allowance is made for a lucky winner.
+                    cell.difference = line.row.minus(base.row, 2, tag)
+
+    def compare_with_winners(self) -> None:
+        """Adds the leaderboards' own differences, which are in the ranking metric and from the winner."""
+        self._reference = "the winner"
+        for line in self._lines:
+            for row, difference in zip(line.board.rows[1:], line.board.differences, strict=True):
+                if row is line.row and (tag := line.board.metric) in line.cells:
+                    line.cells[tag].difference, self._compared = difference, [*self._compared, tag]
+
+    def _has(self, row: Row, word: str) -> bool:
+        key, has_value, wanted = word.lstrip("+").partition("=")
+        if not has_value:
+            raise UsageError(f"--baseline takes KEY=VALUE, as in --baseline optimizer.lr=0.1, not {word}.")
+        job = row.jobs[0]
+        found = [self._settings(row).get(key), *([spelt(job.values[key])] if key in job.values else [])]
+        if kind := job.values.get(f"{key}._target_"):
+            wanted_kind = wanted.replace("_", "").casefold() == kind.rpartition(".")[2].casefold()
+            if wanted_kind and not (self._comparison.is_one_sweep and key in job.settings):
+                return True
+        texts = [text for text in found if text is not None] or ["null"]
+        return any(_is_same(text, wanted) for text in texts)
+
+    def _refuse_ambiguous(self, baseline: Sequence[str], matches: Sequence[_Line]) -> None:
+        if matches[1:]:
+            settings = [line.row.jobs[0].settings for line in matches]
+            words = [*baseline, *(f"{key}={settings[0].get(key, 'null')}" for key in differing(settings))]
+            raise UsageError(
+                f"--baseline: {len(matches)} settings have {' '.join(baseline)}. Name one, as in:\n  "
+                + " ".join(f"--baseline {shlex.quote(word)}" for word in words)
+            )
+
+    # Output
+
+    def _counts(self) -> dict[str, list[Any]]:
+        """Returns the columns that say what each row's numbers are of. Only `count` is always there."""
+        rows = [line.row for line in self._lines]
+        columns: dict[str, list[Any]] = {
+            "count": [len(row.repeats) for row in rows],
+            "lost": [row.lost for row in rows],
+            "up_to_step": [row.step for row in rows],
+        }
+        return {name: cells for name, cells in columns.items() if name == "count" or any(cells)}
+
+    def for_programs(self) -> list[list[Any]]:
+        """Returns a header and the rows, with a column for every key that differs, and for each number."""
+        counts, keys = self._counts(), differing(self._comparison.spelt_out.values())
+        keys = self._comparison.keys if self._comparison.is_one_sweep else keys
+        header = [*keys, *counts]
+        for tag in self._tags:
+            ends = [
+                "",
+                "/std",
+                *(["/difference", "/ci_low", "/ci_high", "/pairs"] if tag in self._compared else []),
+            ]
+            header += [tag + end for end in ends]
+        rows = []
+        for at, line in enumerate(self._lines):
+            own = self._comparison.spelt_out[line.row.jobs[0].folder.path]
+            row: list[Any] = [*(own.get(key) for key in keys), *(cells[at] for cells in counts.values())]
+            for tag in self._tags:
+                cell = line.cells.get(tag)
+                row += [cell.mean, cell.deviation] if cell else [None] * 2
+                if tag in self._compared:
+                    row += cell.difference if cell and cell.difference.pairs else [None] * 4
+            rows.append(row)
+        return [header, *rows]
+
+    def for_people(self) -> Table:
+        """Returns the table with a cell for each mean and deviation, and for each difference and interval."""
+        counts, keys = self._counts(), self._comparison.keys
+        header = [*keys, *(name.replace("_", " ") for name in counts)]
+        for tag in self._tags:
+            header += [tag, *([f"Δ {tag}"] if tag in self._compared else [])]
+        rows = []
+        for at, line in enumerate(self._lines):
+            row: list[Any] = [self._settings(line.row).get(key) for key in keys]
+            row += [cells[at] for cells in counts.values()]
+            for tag in self._tags:
+                cell = line.cells.get(tag)
+                row.append(
+                    cell and Figure(with_deviation(cell.mean, cell.deviation), cell.is_best, cell.mean)
+                )
+                if tag in self._compared:
+                    difference = cell and Figure(with_interval(cell.difference), value=cell.difference.mean)
+                    row.append("baseline" if line.is_baseline else difference)
+            rows.append(row)
+        breaks = [at for at in range(1, len(rows)) if self._lines[at].board is not self._lines[at - 1].board]
+        return Table(header, rows, [self._legend(), *self.cautions()], breaks)
+
+    def _legend(self) -> str:
+        metrics = " or ".join(dict.fromkeys(board.metric for board in self._comparison.boards))
+        told = (
+            "Mean ± standard deviation over the repeats, "
+            if any(line.row.repeats[1:] for line in self._lines)
+            else "Scores "
+        )
+        told += f"at each run's step of the best {metrics}."
+        if self._compared:
+            told += f" Δ is the difference from {self._reference} in the same repeats, with its {CONFIDENCE:.0%} interval."
+        return told
+
+    def cautions(self) -> list[str]:
+        """Returns what a reader must know of the numbers: which runs they leave out, and which do not compare."""
+        comparison, lines = self._comparison, self._lines
+        notes = [*comparison.notes, *(note for board in comparison.boards for note in board.cautions())]
+
+        def add(text: str, names: Sequence[str]) -> None:
+            more = f"; and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+            notes.extend([f"{text}: {'; '.join(names[:_NAMED])}{more}."] if names else [])
+
+        def named(chosen: Iterator[_Line]) -> list[str]:
+            return [comparison.label_of(line.row.jobs[0]) for line in chosen]
+
+        if any(line.row.step is not None for line in lines):
+            notes.append("A row with a step is unfinished, and has its best scores up to that step.")
+        counted = {(id(line), job.repeat) for line in lines for job in line.row.repeats}
+        left_out = [
+            job
+            for line in lines
+            for job in line.row.jobs
+            if not job.config or (id(line), job.repeat) not in counted
+        ]
+        add("Not counted", [f"{comparison.name_of(job)} ({job.status})" for job in left_out])
+        for tag in self._tags:
+            lacking = (
+                line for line in lines if line.row.repeats and line.row.step is None and tag not in line.cells
+            )
+            add(f"A run has no {tag} for the weights of its score, in", named(lacking))
+        untested = (line for line in lines if any(job.was_tested_elsewhere for job in line.row.repeats))
+        if any(tag.startswith("test/") for tag in self._tags):
+            add("The test took the last weights, since the best were not kept, in", named(untested))
+        unpaired = (
+            line
+            for line in lines
+            if not line.is_baseline
+            and self._reference == "the baseline"
+            and any(cell.difference.pairs < len(line.row.repeats) for cell in line.cells.values())
+        )
+        add(
+            "The baseline lacks some of the seeds or folds, so the difference is over fewer repeats, in",
+            named(unpaired),
+        )
+        return list(dict.fromkeys(notes))
+
+
+def held_out_tags(comparison: Comparison) -> list[str]:
+    """Returns the ranking metrics, and then all other tags of validation and of the test that any run has."""
+    ranking = [board.metric for board in comparison.boards if board.rows]
+    tags = (tag for result in comparison.results for tag in result.scores if _HELD_OUT.match(tag))
+    return list(dict.fromkeys([*ranking, *sorted(tags, key=lambda tag: tag.startswith("test/"))]))
+
+
+def usual_tags(comparison: Comparison) -> list[str]:
+    """Returns the tags that a table shows unasked: the ranking metric and the user's own, in validation and test."""
+    names = [board.metric.partition("/")[2].replace("_step", "") for board in comparison.boards]
+    names += [name for result in comparison.results for name in result.own_metrics]
+    known = held_out_tags(comparison)
+    tags = [tag for name in names for tag in (f"val/{name}", f"test/{name}") if tag in known]
+    by_step = {board.metric.replace("_step", "") for board in comparison.boards if "_step" in board.metric}
+    ranking = [board.metric for board in comparison.boards if board.rows]
+    return list(dict.fromkeys([*ranking, *(tag for tag in tags if tag not in by_step)])) or ["train/loss"]
+
+
+def check_tags(tags: Sequence[str], results: Sequence[Result]) -> None:
+    """Refuses a tag that no run has at the step of its score."""
+    known = {tag for result in results for tag in result.scores} | {
+        run.criterion.metric for run in results if run.pauses
+    }
+    for tag in (tag for tag in tags if tag not in known):
+        way = " To add it, run `steadytrain evaluate` on the same folder." if _HELD_OUT.match(tag) else ""
+        raise UsageError(f"--metric: no run has {tag} at the step of its score. {suggest(tag, known)}{way}")
+
+
+def _number(text: str) -> float | None:
+    try:
+        return number if math.isfinite(number := float(text)) else None
+    except ValueError:
+        return None
+
+
+def _is_same(text: str, wanted: str) -> bool:
+    """Returns whether two spellings mean one value, as 1e-3 and 0.001 do."""
+    plain, other = (re.sub(r"""[\s'"]""", "", value).casefold() for value in (text, wanted))
+    return plain == other or (_number(plain) is not None and _number(plain) == _number(other))
