@@ -205,7 +205,7 @@ def test_outputs_that_nobody_asked_for_are_not_kept(monkeypatch):
     monkeypatch.setattr(evaluation, "flatten", lambda tree: flattened.extend(tree) or flatten(tree))
     metric = "+metrics.recall={function:toys.recall,batch:{truth:target},output:{guess:prediction},kwargs:{label:0}}"
     steadytrain.fit(*ADAPTED, metric, "trainer.accumulate=3", "run_dir=run", task=Watched())
-    assert set(flattened) == {"_labels", "prediction", "truth"}
+    assert set(flattened) == {"_labels", "_surprises", "prediction", "truth"}
 
 
 def test_a_run_in_format_2_resumes_and_evaluates():

@@ -7,21 +7,23 @@ from statistics import mean
 import numpy as np
 import pytest
 import scipy.stats
-from steadytrain.sweeps.intervals import paired_difference
-from steadytrain.sweeps.leaderboard import Leaderboard
 
 from helpers import COMMON, POINTS, record, train
+from steadytrain.ranking.intervals import paired_difference
+from steadytrain.ranking.leaderboard import Leaderboard
+from steadytrain.ranking.results import Repeat, Result
 from steadytrain.runs import RunFolder
 from steadytrain.runs.record import RunRecord, Start
-from steadytrain.sweeps.folder import Repeat, SweepJob
 from swept import jobs, leaderboard
 
 
 def finished(setting, seed, score, fold=None, folds=None):
     start = Start(time="", versions={}, device="cpu", threads=1, processes=1)
-    ended = RunRecord(status="completed", step=1, best={"value": score, "step": 1}, provenance=start)
-    overrides = [f"x={setting}", f"seed={seed}", f"data.fold={fold}"]
-    job = SweepJob(RunFolder(f"{setting}_{seed}_{fold}"), overrides, "train", "", 0, False, ended)
+    ended = RunRecord(
+        status="completed", step=1, best={"metric": "val/loss", "value": score, "step": 1}, provenance=start
+    )
+    settings = {"x": str(setting), "seed": str(seed), "data.fold": str(fold)}
+    job = Result(RunFolder(f"{setting}_{seed}_{fold}"), ended, settings)
     vars(job)["config"] = {
         "x": setting,
         "seed": seed,

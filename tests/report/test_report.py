@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from helpers import POINTS, ROOT, command, drop_checksums, lines, record, refused, train, values
-from steadytrain.report.curves import Curve, clock, fitted, thinned
+from steadytrain.loggers.curves import Curve
+from steadytrain.report.curves import clock, fitted, thinned
 
 
 def runs_on(page):

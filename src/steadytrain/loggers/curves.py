@@ -62,7 +62,7 @@ def _in_bulk(path: Path) -> _Tables | None:
     import msgspec
 
     tables: _Tables = defaultdict(list)
-    keys = dict.fromkeys(("step", "epoch"), ("step", "epoch"))
+    keys: dict[str, tuple[str, ...]] = dict.fromkeys(("step", "epoch"), ("step", "epoch"))
     decoder = _decoder(keys)
     try:
         for block in _blocks(path):
@@ -73,6 +73,7 @@ def _in_bulk(path: Path) -> _Tables | None:
                     axis = line.pop("axis")
                     keys[axis] = tuple(dict.fromkeys((*keys[axis], *line)))
                 lines = (decoder := _decoder(keys)).decode_lines(block)
+            kind: Any
             for kind, alike in groupby(lines, type):
                 values = chain.from_iterable(map(msgspec.structs.astuple, alike))
                 tables[kind.__struct_encode_fields__].append(np.fromiter(values, float))

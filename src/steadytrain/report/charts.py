@@ -52,8 +52,8 @@ def add_charts_of_many(page: Page, comparison: Comparison) -> None:
         {
             "name": comparison.name_of(job),
             "setting": number,
-            "settingName": comparison.label_of(job),
-            "settings": comparison.spelt_out[job.folder.path] | job.settings,
+            "settingName": _legend_name(comparison, row),
+            "settings": comparison.cells_of(job),
             "changedAt": job.changed_at,
             # An outdated run is no repeat of the others, and a repeat that is there twice counts once.
             "isApart": job.status == "outdated"
@@ -65,11 +65,7 @@ def add_charts_of_many(page: Page, comparison: Comparison) -> None:
         }
         for (number, row, job), own in zip(placed, drawn, strict=True)
     ]
-    page.data = {
-        "runs": [
-            run | {"settings": {key: run["settings"].get(key) for key in comparison.keys}} for run in runs
-        ]
-    }
+    page.data = {"runs": runs}
     page.controls(has_repeats=len(rows) < len(runs))
     sections = _curve_charts(runs, {board.metric for board in comparison.boards})
     page.charts("Curves", sections.pop("Curves"))
@@ -78,6 +74,16 @@ def add_charts_of_many(page: Page, comparison: Comparison) -> None:
     page.table(_table_of_runs(comparison, results, runs), "runs")
     for heading, charts in sections.items():
         page.charts(heading, charts)
+
+
+def _legend_name(comparison: Comparison, row: Row) -> str:
+    """Returns a setting's name, after that of its run if the user has chosen one for it."""
+    label, name = comparison.label_of(row.jobs[0]), comparison.name_of(row.jobs[0])
+    return (
+        label
+        if row.jobs[1:] or name != row.jobs[0].folder.path.name or comparison.is_one_sweep
+        else f"{name}: {label}"
+    )
 
 
 def _read(result: Result, among: int) -> dict[str, Any]:
@@ -150,7 +156,7 @@ def _table_of_runs(
             and best["value"],
             "at step": best and best["step"],
             "incidents": run["incidents"] or None,
-            **{key: run["settings"].get(key) for key in comparison.keys},
+            **run["settings"],
         }
         for result, run in zip(results, runs, strict=True)
     ]
@@ -163,7 +169,7 @@ def _score_charts(comparison: Comparison, runs: Sequence[Mapping[str, Any]]) -> 
     for number, board in enumerate(comparison.boards):
         scored = [run["settings"] for run in runs if run["board"] == number and run["score"] is not None]
         for key in (key for key in board.columns if can_matter(key) and key not in (EARLIER, VERSION)):
-            if len({settings[key] for settings in scored if key in settings}) > 1:
+            if len({settings.get(key) for settings in scored} - {None}) > 1:
                 title = ", ".join(
                     filter(None, [f"Best {board.metric} against {key}", comparison.title_of(board)])
                 )
@@ -174,7 +180,8 @@ def _curve_charts(runs: Sequence[Mapping[str, Any]], metrics: set[str]) -> dict[
     """Returns the charts of curves, by section and title."""
 
     def place(tag: str) -> tuple[bool, ...]:
-        return tag not in metrics, not tag.startswith("Best "), "loss" not in tag, not tag.startswith("val")
+        is_val, is_by_step = tag.startswith("val"), "_step" in tag
+        return tag not in metrics, not tag.startswith("Best "), "loss" not in tag, not is_val, is_by_step
 
     sections: dict[str, dict[str, Any]] = {name: {} for name in ("Curves", *_SECTIONS)}
     for tag in sorted(dict.fromkeys(tag for run in runs for tag in run["curves"]), key=place):

@@ -48,7 +48,9 @@ class Comparison:
             self.notes.append(
                 "Settings are compared only with those that have the same data and the same metric."
             )
-        self._short_keys = self.keys if self.is_one_sweep else _fewest(self.keys, self.results)
+        self._short_keys = (
+            self.keys if self.is_one_sweep else _fewest(self.keys, [run.settings for run in self.results])
+        )
 
     def _tell_apart_by_config(self) -> None:
         self.notes += [
@@ -69,7 +71,9 @@ class Comparison:
             )
         # Every key that differs, by run. `settings` has only those that a reader needs.
         self.spelt_out = {result.folder.path: own for result, own in zip(results, settings, strict=True)}
-        telling = _telling(settings)
+        telling = _telling(
+            settings, [[self.spelt_out[run.folder.path] for run in group] for group in _comparable(results)]
+        )
         self.results = [replace(result, settings=own) for result, own in zip(results, telling, strict=True)]
 
     def _versions(self, results: list[Result]) -> dict[Path, int]:
@@ -105,6 +109,11 @@ class Comparison:
 
     def _note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]
+
+    def cells_of(self, result: Result) -> dict[str, str | None]:
+        """Returns what a table shows of a run under each of `keys`."""
+        own = self.spelt_out[result.folder.path] if self.is_one_sweep else result.settings
+        return {key: own.get(key) for key in self.keys}
 
     def name_of(self, result: Result) -> str:
         """Returns a run's name: that of its folder, or for a job its swept overrides."""
@@ -158,9 +167,12 @@ def _names(gathered: Gathered) -> dict[Path, str]:
 
 
 def _with_defaults(job: Result, jobs: Sequence[Result]) -> dict[str, str]:
-    """Returns a job's overrides, and its config's value for each key that only other jobs override."""
+    """Returns a job's overrides without Hydra's quotes, and its config's value where only other jobs have one."""
     keys = dict.fromkeys(key for other in jobs for key in other.settings)
-    return {key: spelt(job.values[key]) for key in keys if key in job.values} | job.settings
+    configured = {key: spelt(job.values[key]) for key in keys if key in job.values}
+    return configured | {
+        key: text for key, text in job.settings.items() if not (text[:1] in "'\"" and key in configured)
+    }
 
 
 def _settings_of(result: Result) -> dict[str, str]:
@@ -169,24 +181,27 @@ def _settings_of(result: Result) -> dict[str, str]:
     return settings | ({EARLIER: in_words(result.changes)} if result.changes else {})
 
 
-def _telling(settings: Sequence[dict[str, str]]) -> list[dict[str, str]]:
-    """Keeps the keys that differ, but not those that only come with a class. A class gets its short name."""
+def _telling(
+    settings: Sequence[dict[str, str]], boards: Sequence[Sequence[dict[str, str]]]
+) -> list[dict[str, str]]:
+    """Keeps the keys that differ within a board, and as few others as tell all settings apart.
+
+    So a key that only comes with a class, as `betas` does with Adam, is left out. A class gets its short name.
+    """
     keys = differing(settings)
-    classes = [key for key in keys if key.endswith(_CLASS)]
-    kept = [
-        *classes,
-        *(
-            key
-            for key in keys
-            if key not in classes and len({own[key] for own in settings if key in own}) > 1
-        ),
-    ]
-    for key in keys:
-        kept += (
-            [key]
-            if _rows(settings, [*kept, key]) > _rows(settings, kept) or key in {EARLIER, VERSION} - {*kept}
-            else []
-        )
+    within = {
+        key
+        for board in boards
+        for key in differing(board)
+        if key.endswith(_CLASS)
+        or key in (EARLIER, VERSION)
+        or len({own[key] for own in board if key in own}) > 1
+    }
+    firsts = [board[0] for board in boards if board]
+    kept = _fewest([key for key in ("data._target_", "data.path", *_WHAT_IS_SCORED) if key in keys], firsts)
+    kept += sorted((key for key in keys if key in within - {*kept}), key=lambda key: not key.endswith(_CLASS))
+    kept += [key for key in _fewest([*kept, *keys], settings) if key not in kept]
+    classes = [key for key in kept if key.endswith(_CLASS)]
     telling = [{key: own[key] for key in (*kept, *REPEAT_KEYS) if key in own} for own in settings]
     for key in classes:
         paths = {own.get(key, "null") for own in telling}
@@ -202,11 +217,12 @@ def _rows(settings: Iterable[Mapping[str, str]], keys: Sequence[str]) -> int:
     return len({tuple(own.get(key, "null") for key in keys) for own in settings})
 
 
-def _fewest(keys: Sequence[str], results: Sequence[Result]) -> list[str]:
+def _fewest(keys: Sequence[str], settings: Sequence[Mapping[str, str]]) -> list[str]:
     """Returns those of the keys that tell more settings apart than the ones before them. `EARLIER` always stays."""
-    settings, kept = [result.settings for result in results], list[str]()
-    for key in keys:
-        kept += [key] if key == EARLIER or _rows(settings, [*kept, key]) > _rows(settings, kept) else []
+    kept: list[str] = []
+    for key in dict.fromkeys(keys):
+        if key == EARLIER or _rows(settings, [*kept, key]) > _rows(settings, kept):
+            kept.append(key)
     return kept
 
 

@@ -66,7 +66,7 @@ def with_interval(difference: Difference) -> str:
         return f"{difference.mean:+.{_DIGITS - 1}g}"
     numbers = difference.mean, difference.low, difference.high
     if difference.low == difference.high:
-        return "{:+.3g} [{:+.3g}, {:+.3g}]".format(*numbers)
+        return "{:+.3g} [{:+.3g}, {:+.3g}]".format(*numbers) if difference.mean else "0 [0, 0]"
     texts, power = _to_place_of((difference.high - difference.low) / 2, *numbers, sign="+")
     return "{1}{0} [{2}{0}, {3}{0}]".format(power, *texts)
 

@@ -11,14 +11,15 @@ const THEMES = {
   dark: { paper: "#15181e", ink: "#e3e6ec", grid: "#2c323d", grey: "#727b8a", alarm: "#ff6060",
     colours: ["#2f95d6", "#f0742a", "#10b888", "#d98cb7", "#f0e442", "#a5dcfa", "#ffffff"] },
 };
+let pageTheme = THEMES[darkness.matches ? "dark" : "light"];
 const DASHES = ["solid", "9px,4px", "2px,3px", "10px,3px,2px,3px"];
 const STYLES = THEMES.light.colours.length * DASHES.length;
 const MARKS = {
-  resume: { symbol: "triangle-down", colour: "grey", height: 0.99 },
-  branch: { symbol: "diamond", colour: "ink", height: 0.99 },
-  averaging: { symbol: "square", colour: "grey", height: 0.99 },
-  incident: { symbol: "circle", colour: "alarm", height: 0.95 },
-  "not finite": { symbol: "x", colour: "alarm", height: 0.91 },
+  resume: { symbol: "triangle-down", colour: "grey", height: 0.9 },
+  branch: { symbol: "diamond", colour: "ink", height: 0.9 },
+  averaging: { symbol: "square", colour: "grey", height: 0.9 },
+  incident: { symbol: "circle", colour: "alarm", height: 0.55 },
+  "not finite": { symbol: "x", colour: "alarm", height: 0.15 },
 };
 const STEP_SYMBOLS = ["circle-open", "square-open", "triangle-up-open", "diamond-open", "cross-open", "star-open"];
 const FEW = 10; // up to so many lines have their logged values behind the smoothed ones
@@ -26,7 +27,6 @@ const FEW = 10; // up to so many lines have their logged values behind the smoot
 // Plotly reads tags such as <a> in a label.
 const asText = (text) => String(text).replace(/[&<>]/g, (one) => `&#${one.charCodeAt(0)};`);
 const shortened = (text, most) => asText(text.length > most ? `${text.slice(0, most - 1)}…` : text);
-const presentTheme = () => THEMES[darkness.matches ? "dark" : "light"];
 const styleOf = (index, { colours }) =>
   ({ color: colours[index % colours.length], dash: DASHES[Math.floor(index / colours.length) % DASHES.length] });
 const digits = (value, count = 6) => String(Number(value.toPrecision(count))).replace(/^-?\d{10,}$/, (all) => Number(all).toExponential());
@@ -132,7 +132,9 @@ function linesOf({ tags, isCount }) {
         const style = runs.length > 1 ? first.setting : index, drawn = reach ? smoothed(points, reach) : points.y;
         return { ...points, drawn, isSmoothed: reach > 0, tag, repeats, place, style, name, isEarlier };
       };
-      const earlier = changedAt > 0 ? [lineOf((step) => step <= changedAt, true)] : [];
+      // The grey line of the steps before a change reaches to the first one after it, so that the two join.
+      const joint = first.curves[tag].x.find((step) => step > changedAt) ?? changedAt;
+      const earlier = changedAt > 0 ? [lineOf((step) => step <= joint, true)] : [];
       return place ? [...earlier, lineOf((step) => step > changedAt, false)] : [];
     });
   });
@@ -155,11 +157,11 @@ function joined(lines, pointsOf) {
 
 // The value in bold is always a logged one, or the mean of logged ones.
 function withHoverText(line) {
-  const name = shortened(line.name, 120) + (line.isEarlier ? "<br>before the change of settings" : "");
   const told = (at) => {
     const step = line.x[at], place = { step: "", time: `, after ${digits(line.place(step), 4)} s`,
       "learning rate": `, rate ${digits(line.place(step), 3)}` }[controls.axis.value];
     const smooth = line.isSmoothed ? `<br>smoothed: ${digits(line.drawn[at])}` : "";
+    const name = shortened(line.name, 120) + (step <= line.repeats[0].changedAt ? "<br>before the change of settings" : "");
     return `${name}<br>step ${step}${place}<br>${line.names?.[at] ?? "logged"}: <b>${digits(line.y[at])}</b>${smooth}`;
   };
   return { x: line.x, y: line.drawn, told };
@@ -206,7 +208,7 @@ function marksOf(lines) {
   });
 }
 
-// They stand along the chart's upper edge.
+// They stand in a strip above the chart, where they cannot be taken for values.
 function markTraces(marks, theme) {
   return grouped(marks, (mark) => mark.kind).map((alike) => ({
     type: "scatter",
@@ -314,8 +316,8 @@ function figureOf(chart, theme) {
   const title = { text: asText(wanted.label), standoff: 8 };
   const layout = {
     xaxis: styled({ ...xaxis, ...(xaxis.type === "linear" && { tickformat: ",.12~g" }), ...(hasFewSteps && { dtick: 1 }) }, places, theme),
-    yaxis: styled({ ...yaxis, title, uirevision: `${controls.scale.value} ${yaxis.type} ${xaxis.uirevision}` }, values, theme),
-    yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
+    yaxis: styled({ ...yaxis, title, domain: [0, traces.some((trace) => trace.yaxis) ? 0.9 : 1], uirevision: `${controls.scale.value} ${yaxis.type} ${xaxis.uirevision}` }, values, theme),
+    yaxis2: { domain: [0.91, 1], range: [0, 1], fixedrange: true, visible: false },
     shapes: rules ?? [],
     margin: { l: 55, r: 15, t: 12, b: 40 },
     paper_bgcolor: theme.paper,
@@ -332,7 +334,7 @@ function figureOf(chart, theme) {
 }
 
 function draw(chart) {
-  const { data, layout } = figureOf(chart, presentTheme());
+  const { data, layout } = figureOf(chart, pageTheme);
   return Plotly.react(chart, data, layout, { responsive: true, displayModeBar: false, showTips: false });
 }
 
@@ -384,7 +386,11 @@ const watcher = new IntersectionObserver((changes) => {
 });
 charts.forEach((chart) => watcher.observe(chart));
 document.getElementById("controls")?.addEventListener("input", redraw);
-darkness.addEventListener("change", () => (showSwitches(), redraw()));
+darkness.addEventListener("change", ({ matches }) => {
+  pageTheme = THEMES[matches ? "dark" : "light"];
+  showSwitches();
+  redraw();
+});
 for (const button of document.querySelectorAll(".save button")) {
   button.addEventListener("click", () => save(button.closest("figure").querySelector(".chart"), button.value));
 }
@@ -404,7 +410,7 @@ function switchRuns(some, isOn) {
 function showSwitches() {
   for (const [box, some] of boxes) box.checked = some.every((run) => !run.off);
   [...(legend?.children ?? [])].forEach((button, index) => {
-    const { color, dash } = styleOf(settings[index][0].setting, presentTheme());
+    const { color, dash } = styleOf(settings[index][0].setting, pageTheme);
     button.setAttribute("aria-pressed", settings[index].some((run) => !run.off));
     Object.assign(button.querySelector("line").style, { stroke: color, strokeWidth: 2.5, strokeDasharray: dash === "solid" ? "none" : dash });
   });

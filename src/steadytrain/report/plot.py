@@ -1,5 +1,6 @@
 """`steadytrain plot`, which draws one tag's curves as a figure for a column of a paper."""
 
+import logging
 import math
 import textwrap
 from argparse import ArgumentParser, Namespace
@@ -84,6 +85,7 @@ def main(options: Namespace) -> None:
 
     import matplotlib  # slow to import
 
+    logging.getLogger("fontTools").setLevel(logging.WARNING)  # It would list every glyph that it embeds.
     with matplotlib.rc_context(_STYLE), destination.open() as file:  # type: ignore[arg-type]
         _figure(settings, options).savefig(file, format=kind[1:], metadata=_FORMATS[kind])
     print(*map(printable, [*_caption(settings, options), *notes]), f"Wrote {options.output}", sep="\n")
@@ -118,7 +120,11 @@ def _settings(comparison: Comparison, tag: str, smooth: int) -> tuple[list[_Sett
         for run in comparison.results
         if run.folder.path not in curves
     ]
-    return settings, [*comparison.notes, *([f"Not drawn: {'; '.join(absent)}."] if absent else [])]
+    more = f"; and {len(absent) - 5} more" if absent[5:] else ""
+    return settings, [
+        *comparison.notes,
+        *([f"Not drawn, for lack of {tag}: {'; '.join(absent[:5])}{more}."] if absent else []),
+    ]
 
 
 def _averaged(curve: Curve, size: int, changed_at: int) -> Curve:

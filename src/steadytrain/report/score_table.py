@@ -54,12 +54,9 @@ class ScoreTable:
             self._mark_best(lines)
             self._lines += lines
 
-    def _settings(self, row: Row) -> dict[str, str]:
-        return self._comparison.spelt_out[row.jobs[0].folder.path] | row.jobs[0].settings
-
     def _place(self, row: Row) -> list[tuple[Any, ...]]:
         """Orders the rows by their settings, with numbers by their size."""
-        texts = (self._settings(row).get(key, "") for key in self._comparison.keys)
+        texts = (text or "" for text in self._comparison.cells_of(row.jobs[0]).values())
         return [(0, number) if (number := _number(text)) is not None else (1, text) for text in texts]
 
     def _cells(self, row: Row) -> Iterator[tuple[str, _Cell]]:
@@ -120,7 +117,11 @@ class ScoreTable:
         if not has_value:
             raise UsageError(f"--baseline takes KEY=VALUE, as in --baseline optimizer.lr=0.1, not {word}.")
         job = row.jobs[0]
-        found = [self._settings(row).get(key), *([spelt(job.values[key])] if key in job.values else [])]
+        found = [
+            self._comparison.cells_of(job).get(key),
+            job.settings.get(key),
+            *([spelt(job.values[key])] if key in job.values else []),
+        ]
         if kind := job.values.get(f"{key}._target_"):
             wanted_kind = wanted.replace("_", "").casefold() == kind.rpartition(".")[2].casefold()
             if wanted_kind and not (self._comparison.is_one_sweep and key in job.settings):
@@ -181,7 +182,7 @@ class ScoreTable:
             header += [tag, *([f"Δ {tag}"] if tag in self._compared else [])]
         rows = []
         for at, line in enumerate(self._lines):
-            row: list[Any] = [self._settings(line.row).get(key) for key in keys]
+            row: list[Any] = list(self._comparison.cells_of(line.row.jobs[0]).values())
             row += [cells[at] for cells in counts.values()]
             for tag in self._tags:
                 cell = line.cells.get(tag)
@@ -204,7 +205,15 @@ class ScoreTable:
         )
         told += f"at each run's step of the best {metrics}."
         if self._compared:
-            told += f" Δ is the difference from {self._reference} in the same repeats, with its {CONFIDENCE:.0%} interval."
+            has_intervals = any(
+                cell.difference.pairs > 1 for line in self._lines for cell in line.cells.values()
+            )
+            told += f" Δ is the difference from {self._reference} in the same repeats"
+            told += (
+                f", with its {CONFIDENCE:.0%} interval."
+                if has_intervals
+                else "; one repeat gives no interval."
+            )
         return told
 
     def cautions(self) -> list[str]:
@@ -220,7 +229,10 @@ class ScoreTable:
             return [comparison.label_of(line.row.jobs[0]) for line in chosen]
 
         if any(line.row.step is not None for line in lines):
-            notes.append("A row with a step is unfinished, and has its best scores up to that step.")
+            level = f" Its Δ is from the scores of {self._reference} up to the same step." * bool(
+                self._compared
+            )
+            notes.append(f"A row with a step is unfinished, and has its best scores up to that step.{level}")
         counted = {(id(line), job.repeat) for line in lines for job in line.row.repeats}
         left_out = [
             job
@@ -233,7 +245,7 @@ class ScoreTable:
             lacking = (
                 line for line in lines if line.row.repeats and line.row.step is None and tag not in line.cells
             )
-            add(f"A run has no {tag} for the weights of its score, in", named(lacking))
+            add(f"{tag} is blank where a run lacks it for the weights that gave its score", named(lacking))
         untested = (line for line in lines if any(job.was_tested_elsewhere for job in line.row.repeats))
         if any(tag.startswith("test/") for tag in self._tags):
             add("The test took the last weights, since the best were not kept, in", named(untested))

@@ -12,8 +12,9 @@ from itertools import chain
 from pathlib import Path
 
 from steadytrain.errors import UsageError
+from steadytrain.ranking.results import Result
 from steadytrain.ranking.rows import Row, common_criterion, ranked
-from steadytrain.sweeps.folder import SweepFolder, SweepJob, has_passed
+from steadytrain.sweeps.folder import SweepFolder, has_passed
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,6 @@ def _folders(row: Row) -> Setting:
     return [job.folder.path for job in row.jobs]
 
 
-def _is_ahead(job: SweepJob, step: int | None) -> bool:
+def _is_ahead(job: Result, step: int | None) -> bool:
     """Returns whether a job has gone past the step without a pause, as it may have under another plan."""
     return step is not None and step not in job.record.scores and has_passed(job.folder, step)

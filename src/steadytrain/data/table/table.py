@@ -124,10 +124,12 @@ class Table(Splitting, Data):
             split: self._splits["train"]._replace(chosen=labelled[rows]) for split, rows in sides.items()
         }
         self.splits = [split for split in ("train", "valid", "test") if split in self._splits]
-        self._copies = {
+        self._copies: dict[str, Any] = {
             split: _copy(tables.get(split, train), self._splits[split].chosen) for split in self.splits[1:]
         }
-        self._places = {split: replace(tables.get(split, train), columns={}).place for split in self._copies}
+        self._places: dict[str, Any] = {
+            split: replace(tables.get(split, train), columns={}).place for split in self._copies
+        }
 
     def _with_targets(self, tables: dict[str, Cells], features: list[Column], saved: Schema | None) -> Schema:
         targets = self._named(tables["train"], "target")
