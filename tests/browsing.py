@@ -58,7 +58,7 @@ class OpenPage:
 
     def zoom(self, title):
         """To the middle half."""
-        area, mouse = self.show(title).locator(".nsewdrag").bounding_box(), self.browser.mouse
+        area, mouse = self.show(title).locator(".nsewdrag").first.bounding_box(), self.browser.mouse
         mouse.move(area["x"] + area["width"] / 4, area["y"] + area["height"] / 4)
         mouse.down()
         mouse.move(area["x"] + area["width"] * 3 / 4, area["y"] + area["height"] * 3 / 4, steps=2)
@@ -77,18 +77,34 @@ class OpenPage:
         self.browser.clock.set_system_time(later)
         self.settle()
 
-    def column(self, table, number):
-        return self.browser.locator(f".{table} td:nth-child({number + 1})").all_text_contents()
+    def table(self, name):
+        """The rows of the table that is in view, each as a dict by heading."""
+        cells = "(rows) => rows.map((row) => [...row.cells].map((cell) => cell.textContent))"
+        header, *rows = self.browser.locator(f".table.{name}:visible tr").evaluate_all(cells)
+        return [dict(zip(header, row, strict=True)) for row in rows]
+
+    def answer(self):
+        return self.browser.locator(".answer").inner_text()
+
+    def saved(self, button):
+        with self.browser.expect_download() as download:
+            button.click()
+        return download.value.path().read_bytes()
+
+    def saved_chart(self, title, kind):
+        return self.saved(self.show(title).locator("..").get_by_role("button", name=kind))
 
 
 @contextmanager
-def open_page(path):
+def open_page(path, width=1280, height=900, theme="light"):
     """It fails if the page asks for anything, or has an error."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         chromium, faults = playwright.chromium.launch(executable_path=CHROMIUM), []
-        browser = chromium.new_page(offline=True, viewport={"width": 1280, "height": 900})
+        browser = chromium.new_page(
+            offline=True, viewport={"width": width, "height": height}, color_scheme=theme
+        )
         address = Path(path).absolute().as_uri()
         browser.on("pageerror", lambda error: faults.append(error.stack))
         browser.on("console", lambda message: message.type == "error" and faults.append(message.text))

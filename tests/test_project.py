@@ -146,7 +146,18 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
 
 @pytest.mark.processes
 @pytest.mark.parametrize(
-    "page", ["trust.md", "resuming.md", "data.md", "sweeps.md", "images.md", "tables.md evaluation.md"]
+    "page",
+    [
+        "trust.md",
+        "resuming.md",
+        "data.md",
+        "sweeps.md",
+        "paper.md",
+        "report.md",
+        "logging.md",
+        "images.md",
+        "tables.md evaluation.md",
+    ],
 )
 def test_a_pages_example_says_what_its_comments_quote(page):
     follow_example(page)

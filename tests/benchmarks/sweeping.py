@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import ROOT, ROUNDS, compare, corpus, medians, run, trained
+from steadytrain.files.io import sha256
+from steadytrain.runs import checksums
 
 TRAIN = ROOT / "src" / "train.py"
 
@@ -62,10 +64,11 @@ def write_long_runs(source, folder, runs, steps):
     lines = [json.loads(line) for line in (source / "metrics.jsonl").read_text().splitlines()]
     by_step, by_epoch = lines[0], lines[-1]
     config = (source / "config.yaml").read_text()
+    ended = checksums.read_json(source / "run.json") | {"step": steps}
     for number in range(runs):
         copy, noise = folder / f"run{number}", random.Random(number)
         copy.mkdir()
-        shutil.copy(source / "run.json", copy)
+        shutil.copytree(source / "checkpoints", copy / "checkpoints")
         (copy / "config.yaml").write_text(
             config.replace("seed: 0", f"seed: {number % 2}\nwidth: {number // 2}", 1)
         )
@@ -75,10 +78,16 @@ def write_long_runs(source, folder, runs, steps):
                 for line in (by_step, by_epoch) if step % 1000 == 0 else (by_step,):
                     made_up = {tag: level * (1 + noise.random() / 20) for tag in line if "/" in tag}
                     file.write(json.dumps({**line, "step": step, **made_up}) + "\n")
+        log = copy / "metrics.jsonl"
+        checksums.add_to_list(log, map(checksums.checksum_of, log.read_bytes().splitlines()))
+        checksums.write_json(
+            copy / "run.json",
+            ended | {"log_sizes": {log.name: log.stat().st_size}, "log_checksum": sha256(log)},
+        )
 
 
 def report():
-    """The page of 200 runs of 100,000 steps, with every step logged"""
+    """The page of 200 runs of 100,000 steps, with every step logged, beside parsing their lines on one core"""
     from browsing import open_page
 
     with (
@@ -88,7 +97,12 @@ def report():
         write_long_runs(source, Path(scratch), 200, 100_000)
         runs, output = sorted(Path(scratch).iterdir()), Path(scratch, "page.html")
         seconds, _ = run("-m", "steadytrain", "report", *runs, "--output", output)
-        print(f"  written in {seconds:.0f} s; {output.stat().st_size / 1e6:.1f} MB")
+        started = time.perf_counter()
+        for line in (runs[0] / "metrics.jsonl").open():
+            json.loads(line)
+        parsing = len(runs) * (time.perf_counter() - started)
+        compare({"json.loads alone": parsing, "the report": seconds}, "json.loads alone", "s")
+        print(f"  the page has {output.stat().st_size / 1e6:.1f} MB")
         with open_page(output) as page:
             page.show("train/loss_step")
             actions = {

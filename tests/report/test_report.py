@@ -1,14 +1,18 @@
 """What a page holds. test_browser.py uses it."""
 
+import base64
+import io
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from helpers import POINTS, ROOT, command, drop_checksums, lines, record, refused, train, values
+from helpers import COMMON, POINTS, ROOT, command, drop_checksums, lines, record, refused, train, values
 from steadytrain.loggers.curves import Curve
 from steadytrain.report.curves import clock, fitted, thinned
 
@@ -88,15 +92,28 @@ def test_runs_sweeps_and_a_released_folder_share_a_page():
         "report", "a/run", "b/run", "again", "branch", "old", "sweep", "./again/", "--output", "x/page.html"
     )
     runs = runs_on("x/page.html")
-    assert [run["name"] for run in runs] == [
-        *(str(Path(name).absolute()) for name in ("a/run", "b/run")),
-        *("again", "branch", "old", "sweep optimizer.lr=0.2", "sweep optimizer.lr=0.1"),
+    by_name = {run["name"]: run for run in runs}
+    assert by_name.keys() == {
+        "a/run",
+        "b/run",
+        "again",
+        "branch",
+        "old",
+        "sweep optimizer.lr=0.2",
+        "sweep optimizer.lr=0.1",
+    }
+    assert [name for name, run in by_name.items() if run["setting"] == by_name["again"]["setting"]][:3] == [
+        "a/run",
+        "b/run",
+        "again",
     ]
-    assert [run["setting"] for run in runs] == [0, 0, 1, 2, 3, 4, 5]
-    assert [(mark["step"], mark["kind"]) for mark in runs[3]["marks"]] == [(4, "branch")]
-    assert (5, "incident") in [(mark["step"], mark["kind"]) for mark in runs[4]["marks"]]
-    assert runs[3]["settings"].items() >= {"branch": "run@4", "optimizer.lr": "0.3"}.items()
-    assert "failed: optimizer.lr=-1" in said.out and not Path("sweep/leaderboard.csv").exists()
+    assert by_name["again"]["isApart"] != by_name["b/run"]["isApart"]
+    assert [name for name, run in by_name.items() if run["board"]] == ["old"]
+    assert [(mark["step"], mark["kind"]) for mark in by_name["branch"]["marks"]] == [(4, "branch")]
+    assert (5, "incident") in [(mark["step"], mark["kind"]) for mark in by_name["old"]["marks"]]
+    assert by_name["branch"]["settings"]["optimizer.lr"] == "0.3"
+    assert "at least 1 incident" in command("report", "old").out
+    assert "optimizer.lr=-1" in said.out and not Path("sweep/leaderboard.csv").exists()
 
 
 def test_a_mistake_loses_no_file():
@@ -105,5 +122,50 @@ def test_a_mistake_loses_no_file():
     for output in "old", "notes.txt":
         assert "is not a page" in refused("report", "old", "--output", output)
     assert "missing is not a run folder" in refused("report", "old", "missing")
-    assert "Name the runs that it holds" in refused("report", ".")
+    assert "holds no run or sweep" in refused("report", "old/data")
     assert not list(Path().rglob("*.html"))
+
+
+def test_a_bad_sample_is_blamed_for_a_divergence_and_the_rate_is_not():
+    train(
+        *POINTS,
+        "+data.train.poison=40",
+        "+data.train.poison_by=nan",
+        "data.shuffle=false",
+        "run_dir=run",
+        expect=3,
+    )
+    said = command("report", "run").out
+    assert "sample 40 stood out" in said and "rate" not in said
+    (advice,) = (line for line in said.splitlines() if "action=skip" in line)
+    command(*shlex.split(advice)[1:])
+    assert record("run")["status"] == "completed"
+
+
+def test_the_worst_images_are_kept_with_their_files():
+    random = np.random.default_rng(0)
+    for at in range(40):
+        (path := Path(f"photos/{'ab'[at % 2]}/{at}.png")).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 255, (12, 16, 3), np.uint8)).save(path)
+    train(
+        "data=image_folder",
+        "data.path=photos",
+        "data.size=8",
+        "model.width=4",
+        "trainer.max_steps=1",
+        *COMMON,
+        "run_dir=run",
+    )
+    command("report", "run")
+    row = r'<td>(\w)</td><td>\w</td><td>[\d.]+</td><td><img alt="image" src="data:image/png;base64,([^"]*)"></td><td>(.*?)</td>'
+    shown = re.findall(row, Path("run/report.html").read_text())
+    assert (
+        len(shown)
+        == round(
+            (1 - values("run", "val/accuracy")[0]) * len(json.loads(Path("run/data/valid.json").read_text()))
+        )
+        > 0
+    )
+    for target, encoded, name in shown:
+        picture = Image.open(io.BytesIO(base64.b64decode(encoded)))
+        assert name[0] == target and np.array_equal(picture, Image.open(f"photos/{name}"))

@@ -15,7 +15,8 @@ from steadytrain.loggers.metrics import read_metrics
 from steadytrain.runs import RunFolder, checksums
 
 _BLOCK_BYTES = 2**17  # small enough to stay in the processor's cache
-_ABSENT = -4.2e-321  # stands for a tag that a line lacks, since NaN is a value like any other
+# Stands for a tag that a line lacks. NaN is a value like any other, and torch may flush a denormal number to zero.
+_ABSENT = -1.2345678987654321e-300
 
 _Tables = dict[tuple[str, ...], list[Any]]  # by the keys of some lines: their values, line after line
 

@@ -33,9 +33,12 @@ class Leaderboard:
         groups = defaultdict(list)
         for job in jobs:
             groups[tuple(job.settings.get(key) for key in self.columns)].append(job)
-        # Every setting has a row here. `rows` are those with a result, best first.
-        self.every_row = [Row(repeats, _standing_step(repeats), criterion) for repeats in groups.values()]
-        self.rows = ranked(self.every_row)
+        every_row = [Row(repeats, _standing_step(repeats), criterion) for repeats in groups.values()]
+        self.rows = ranked(every_row)
+        self.best_first = [
+            *self.rows,
+            *(row for row in every_row if not row.results),
+        ]  # with those that have no result
         self.differences = [row.minus(self.rows[0], len(self.rows)) for row in self.rows[1:]]
         scored = {
             job.folder.path
@@ -51,7 +54,7 @@ class Leaderboard:
 
     def setting_of(self, job: Result) -> str:
         """Returns the name of a job's setting: its swept overrides, without those that only choose a repeat."""
-        return label_of(job, self.columns) or ("the defaults" if self.columns else "the only setting")
+        return label_of(job, self.columns) or unnamed(self.columns)
 
     def table(self) -> list[list[Any]]:
         """Returns the cells of leaderboard.csv: a header, and a row for each ranked setting."""
@@ -148,7 +151,7 @@ class Leaderboard:
     def verdict(self) -> list[str]:
         """Returns one line on which settings can be told apart from the winner, or none if there is no result."""
         if len(self.rows) < 2:
-            other = "No other setting has a result" if self.every_row[1:] else "There is no other setting"
+            other = "No other setting has a result" if self.best_first[1:] else "There is no other setting"
             return [f"{other} to compare it with."] if self.rows else []
         first = "the winner" if self.rows[0].step is None else "the one ahead"
         if all(difference.pairs < 2 for difference in self.differences):
@@ -226,6 +229,11 @@ def _mean_of(row: Row) -> str:
 
 def _some(names: Sequence[str]) -> str:
     return "; ".join([*names[:_NAMED], *([f"and {len(names) - _NAMED} more"] if names[_NAMED:] else [])])
+
+
+def unnamed(keys: Sequence[str]) -> str:
+    """Returns a name for the setting that has none of the keys in which the settings differ."""
+    return "the only setting" if not keys else "without a change" if keys == [EARLIER] else "the defaults"
 
 
 def label_of(job: Result, keys: Sequence[str]) -> str:

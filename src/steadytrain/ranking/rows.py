@@ -35,6 +35,12 @@ class Row:
         unscored = {job.repeat: job for job in self.jobs if job.has_finished and not job.record.best}
         return [job for job, _ in self.results] or list(unscored.values())
 
+    @cached_property
+    def drawn(self) -> list[Result]:
+        """The jobs whose curves go into the row's mean: one for each repeat, whether or not it has a score."""
+        begun = [job for job in self.jobs if job.config and job.status != "outdated"]
+        return list({job.repeat: job for job in (*begun, *self.repeats)}.values())
+
     @property
     def standing(self) -> tuple[float, bool]:
         """What ranks before the score, lowest first: how far the row has come, and whether it has lost a job."""

@@ -39,13 +39,14 @@ def add_charts_of_one(page: Page, result: Result, curves: Mapping[str, Curve]) -
 
 def add_charts_of_many(page: Page, comparison: Comparison) -> None:
     """Adds a chart for each tag, then the scores against each setting, and then the table of runs."""
-    rows = [
-        row
-        for board in comparison.boards
-        for row in (*board.rows, *(row for row in board.every_row if not row.results))
+    rows = [(at, row) for at, board in enumerate(comparison.boards) for row in board.best_first]
+    placed = [
+        (board, number, row, job)
+        for number, (board, row) in enumerate(rows)
+        for job in sorted(row.jobs, key=lambda job: [text.zfill(20) for text in job.repeat])
+        if job.config
     ]
-    placed = [(number, row, job) for number, row in enumerate(rows) for job in row.jobs if job.config]
-    if not (results := [job for _, _, job in placed]):
+    if not (results := [job for *_, job in placed]):
         return
     drawn = for_each_run(_read, results, len(results))
     runs = [
@@ -56,14 +57,13 @@ def add_charts_of_many(page: Page, comparison: Comparison) -> None:
             "settings": comparison.cells_of(job),
             "changedAt": job.changed_at,
             # An outdated run is no repeat of the others, and a repeat that is there twice counts once.
-            "isApart": job.status == "outdated"
-            or any(other.repeat == job.repeat for other in row.jobs[: row.jobs.index(job)] if other.config),
+            "isApart": all(job is not other for other in row.drawn),
             "score": _plotted_score(job, row),
             "scoredAt": row.step,
-            "board": next(at for at, board in enumerate(comparison.boards) if row in board.every_row),
+            "board": board,
             **own,
         }
-        for (number, row, job), own in zip(placed, drawn, strict=True)
+        for (board, number, row, job), own in zip(placed, drawn, strict=True)
     ]
     page.data = {"runs": runs}
     page.controls(has_repeats=len(rows) < len(runs))

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from steadytrain.cli.gathering import Gathered
 from steadytrain.ranking.comparable import outdated, with_outdated_unscored
-from steadytrain.ranking.leaderboard import Leaderboard, label_of
+from steadytrain.ranking.leaderboard import Leaderboard, label_of, unnamed
 from steadytrain.ranking.results import Result
 from steadytrain.runs.folder import REPEAT_KEYS
 from steadytrain.runs.settings import EARLIER, can_matter, in_words, spelt
@@ -121,10 +121,10 @@ class Comparison:
 
     def label_of(self, result: Result) -> str:
         """Returns a short name for a run's setting, for a legend. No other setting has the same."""
-        unnamed = (
-            "the defaults" if self.keys else self.name_of(result) if len(self.results) == 1 else "all runs"
+        is_alone = len(self.results) == 1
+        return label_of(result, self._short_keys) or (
+            self.name_of(result) if is_alone else unnamed(self.keys)
         )
-        return label_of(result, self._short_keys) or unnamed
 
     def title_of(self, board: Leaderboard) -> str:
         """Returns what sets a board apart from the others, or "" if it is the only one."""

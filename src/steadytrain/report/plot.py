@@ -109,10 +109,10 @@ def _settings(comparison: Comparison, tag: str, smooth: int) -> tuple[list[_Sett
         )
     settings = []
     for board in comparison.boards:
-        for row in [*board.rows, *(row for row in board.every_row if not row.results)]:
-            drawn = {job.repeat: job for job in row.jobs if job.folder.path in curves}
+        for row in board.best_first:
+            drawn = [job for job in row.drawn if job.folder.path in curves]
             if repeats := [
-                (job, _averaged(curves[job.folder.path], smooth, job.changed_at)) for job in drawn.values()
+                (job, _averaged(curves[job.folder.path], smooth, job.changed_at)) for job in drawn
             ]:
                 settings.append(_Setting(comparison.label_of(row.jobs[0]), repeats))
     absent = [

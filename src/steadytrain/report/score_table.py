@@ -48,8 +48,7 @@ class ScoreTable:
         self._comparison, self._tags, self._compared = comparison, list(dict.fromkeys(tags)), list[str]()
         self._lines, self._reference = list[_Line](), ""
         for board in comparison.boards:
-            ranked = [*board.rows, *(row for row in board.every_row if not row.results)]
-            rows = ranked if best_first else sorted(ranked, key=self._place)
+            rows = board.best_first if best_first else sorted(board.best_first, key=self._place)
             lines = [_Line(row, board, dict(self._cells(row))) for row in rows]
             self._mark_best(lines)
             self._lines += lines
