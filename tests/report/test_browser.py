@@ -258,7 +258,7 @@ def test_a_table_run_shows_its_best_matrix_and_its_worst_rows_in_a_narrow_dark_w
     words = write_table("rows.csv", 150)
     rows = [row.split(",") for row in Path("rows.csv").read_text().splitlines()]
     for at, row in enumerate(rows[1:]):
-        row[2] = f"the rather long kind {'abc'[at // 7 % 3] if at % 7 == 0 else row[2]}"
+        row[2] = f"the rather long kind {'abc'[(at + 1) % 3] if at % 7 == 0 else row[2]}"
     Path("rows.csv").write_text("".join(f"{','.join(row)}\n" for row in rows))
     ruin = (
         "optimizer=sgd",

@@ -12,7 +12,7 @@ import pytest
 from steadytrain.ranking.intervals import Difference
 from steadytrain.report.formats import Figure, Table, as_latex, as_markdown, with_deviation, with_interval
 
-SIGNS = r"""[a_b] 50% R&D \x $1 #{} ~^ <b>|--* `it's` "q" é"""
+SIGNS = r"""[a_b] 50% R&D \x $1 #{} ~^ <b>|--* `it's` "q" é λ≤Ω→µ…"""
 
 
 @pytest.mark.parametrize(
@@ -79,4 +79,4 @@ def test_latex_compiles_and_shows_the_signs_themselves():
     assert done.returncode == 0, done.stdout.decode(errors="replace")
     text = subprocess.check_output(["pdftotext", "-layout", "paper.pdf", "-"], text=True)
     assert text.count("50% R&D \\x") == text.count("<b>|--*") == 2 and "lines" not in text
-    assert re.search(r"2\.000 ± 0\.030\) × 10\s*−6", text) and "−∞" in text
+    assert all(part in text for part in ("(2.000 ± 0.030) × 10", "−6", "−1.0 [−2.0, +0.5]", "λ≤Ω", "−∞"))

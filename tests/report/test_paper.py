@@ -179,12 +179,12 @@ def test_mistakes_are_refused_with_the_way_out(sweep):
 def test_only_repeats_are_averaged_and_only_like_is_compared(monkeypatch):
     monkeypatch.syspath_prepend(".")
     monkeypatch.setattr("sys.dont_write_bytecode", True)
-    own = (*POINTS, "data.train._target_=edited_points.Mine")
+    own = (*POINTS, "data.train._target_=edited_points.Mine", "data.train.seed=${seed}")
     for name, comment in ("before", ""), ("after", "\nLATER = 1"):
         Path("edited_points.py").write_text(f"import toys\nclass Mine(toys.Points): ...{comment}")
         monkeypatch.delitem(sys.modules, "edited_points", raising=False)
         train(*own, f"seed={len(name)}", f"run_dir=runs/{name}")
-    train(*own, "seed=1", "trainer.log_every=3", "run_dir=runs/quieter")
+    train(*own, "seed=7", "trainer.log_every=3", "run_dir=runs/quieter")
     shutil.copytree("runs/after", "runs/copy")
     train(*own, "optimizer.lr=1e30", "trainer.clip_norm=null", "run_dir=runs/wild", expect=3)
     shutil.copytree(ROOT / "tests/fixtures/format_2/run", "runs/old")

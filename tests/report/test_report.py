@@ -85,7 +85,7 @@ def test_runs_sweeps_and_a_released_folder_share_a_page():
     train("-m", *POINTS, "optimizer.lr=0.1,0.2,-1", "run_dir=sweep", expect=1)
     for name, seed in ("a/run", 0), ("b/run", 1), ("again", 1):
         train(*POINTS, f"seed={seed}", f"run_dir={name}")
-    train("branch=a/run@4", "optimizer.lr=0.3", "run_dir=branch")
+    train("branch=a/run@4", "optimizer.lr=0.4", "run_dir=branch")
     shutil.copytree(ROOT / "tests/fixtures/format_1/run", "old")
     Path("sweep/leaderboard.csv").unlink()
     said = command(
@@ -111,7 +111,7 @@ def test_runs_sweeps_and_a_released_folder_share_a_page():
     assert [name for name, run in by_name.items() if run["board"]] == ["old"]
     assert [(mark["step"], mark["kind"]) for mark in by_name["branch"]["marks"]] == [(4, "branch")]
     assert (5, "incident") in [(mark["step"], mark["kind"]) for mark in by_name["old"]["marks"]]
-    assert by_name["branch"]["settings"]["optimizer.lr"] == "0.3"
+    assert by_name["branch"]["settings"]["optimizer.lr"] == "0.4"
     assert "at least 1 incident" in command("report", "old").out
     assert "optimizer.lr=-1" in said.out and not Path("sweep/leaderboard.csv").exists()
 
@@ -126,20 +126,31 @@ def test_a_mistake_loses_no_file():
     assert not list(Path().rglob("*.html"))
 
 
-def test_a_bad_sample_is_blamed_for_a_divergence_and_the_rate_is_not():
+@pytest.mark.parametrize("poison", ["nan", "1e15"])
+def test_a_bad_sample_is_blamed_for_a_divergence_and_the_rate_is_not(poison):
+    """A huge one ruins the weights, and the run diverges only in a later step."""
+    watching = ("policy.spike.warmup=1", "trainer.clip_norm=null", "data.shuffle=false")
     train(
         *POINTS,
+        *watching,
         "+data.train.poison=40",
-        "+data.train.poison_by=nan",
-        "data.shuffle=false",
+        f"+data.train.poison_by={poison}",
         "run_dir=run",
         expect=3,
     )
     said = command("report", "run").out
     assert "sample 40 stood out" in said and "rate" not in said
     (advice,) = (line for line in said.splitlines() if "action=skip" in line)
-    command(*shlex.split(advice)[1:])
-    assert record("run")["status"] == "completed"
+    command(*shlex.split(advice)[1:], "run_dir=skipping")
+    assert record("skipping")["status"] == "completed"
+
+
+def test_validations_that_are_not_numbers_are_the_first_thing_said():
+    train(*POINTS, "+data.valid.poison=3", "+data.valid.poison_by=nan", "run_dir=run")
+    assert (
+        command("report", "run").out.splitlines()[1]
+        == "At every validation, val/loss was not a finite number."
+    )
 
 
 def test_the_worst_images_are_kept_with_their_files():

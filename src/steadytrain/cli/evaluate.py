@@ -113,7 +113,7 @@ def _added_metrics(overrides: list[str]) -> dict[str, Any]:
 
 
 def _evaluate(result: Result, which: str | None, added: dict[str, Any], options: Namespace) -> dict[str, Any]:
-    configured = result.config.get("metrics") or {}
+    configured = result.config.get("metrics") or {} if added else {}
     if taken := [
         name for name, entry in added.items() if entry and configured.get(name) not in (None, entry)
     ]:

@@ -83,7 +83,7 @@ def _read(path: str) -> _Run:
             raise UsageError("config.yaml is empty.")
         if changes := changes_of(record, run.settings):
             run.settings[EARLIER] = in_words(changes)
-            run.best = _best_since(changes[-1].step, folder, record)
+        run.best = _own_best(folder, record, run.settings, changes[-1].step if changes else 0)
         if branch := record.branch:
             run.settings["branch"] = f"{os.path.relpath(branch.parent)}@{int(branch.step)}"
         run.status = "running" if is_live else "killed" if record.status == "running" else str(record.status)
@@ -95,12 +95,16 @@ def _read(path: str) -> _Run:
     return run
 
 
-def _best_since(step: int, folder: RunFolder, record: RunRecord) -> Best | None:
-    if not record.best or record.best["step"] > step:
-        return record.best
-    from steadytrain.ranking.results import Result  # It reads the log, and imports torch.
+def _own_best(folder: RunFolder, record: RunRecord, settings: dict[str, Any], changed_at: int) -> Best | None:
+    """Returns what `Result.best_so_far` does. Only a best from before a change needs that, and with it torch."""
+    best, paused = record.best, record.scores.get(record.step) if record.status == "paused" else None
+    if changed_at and not (best and best["step"] > changed_at and paused is None):
+        from steadytrain.ranking.results import Result
 
-    return Result(folder, record).best
+        return Result(folder, record).best_so_far
+    if paused is None or (best and best["value"] == paused):
+        return best
+    return {"metric": settings["checkpoint.metric"], "value": paused, "step": record.step}
 
 
 def _settings(text: str) -> dict[str, Any]:

@@ -285,7 +285,7 @@ class Datasets(Splitting, Data):
     def show(self, split: str, samples: Sequence[int]) -> list[dict[str, str | Image]]:
         if isinstance(dataset := self._comparable(split), IterableDataset):
             return []
-        return [shown(sample, self.target_key) for _, sample in plain_samples_of(dataset, samples, split)]
+        return [shown(dataset[sample], self.target_key) for sample in samples]
 
     def draws_random_numbers(self, split: str) -> bool:
         """Returns whether a split's samples differ between readings. An iterable dataset counts as not random."""

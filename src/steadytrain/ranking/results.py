@@ -144,7 +144,17 @@ class Result:
     def pauses(self) -> dict[int, float]:
         """By step, the best score up to each step at which the unfinished run can be compared with others."""
         is_on_its_way = self.record.status not in (None, "outdated", *FINISHED) and not self.has_broken_off
-        return {self.record.step: self.best["value"]} if is_on_its_way and self.best else {}
+        step, best = self.record.step, self.best and self.best["value"]
+        score = self._at_sweeps_pauses.get(step, best) if step > self.changed_at else None
+        return {step: score} if is_on_its_way and score is not None else {}
+
+    @property
+    def _at_sweeps_pauses(self) -> dict[int, float]:
+        """By step, the score that a sweep took wherever it paused the run."""
+        scores = self.record.scores
+        if self.changes and migrate.paused_with_inherited_scores(self.record.origins):
+            return {step: best["value"] for step in scores if (best := self.best_up_to(step))}
+        return {step: score for step, score in scores.items() if score is not None}
 
     def score(self, step: int | None = None) -> float | None:
         """Returns the best score up to a pause, or with None to the end. A run that ended sooner keeps its score."""

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,17 @@ from steadytrain.hardware.devices import DEFAULT_THREADS
 from steadytrain.loggers.curves import Curve
 from steadytrain.ranking.leaderboard import Leaderboard
 from steadytrain.ranking.results import Result
-from steadytrain.recorder.incidents import read_steps
 from steadytrain.report.comparison import Comparison
+from steadytrain.report.curves import skipped_so_far
+from steadytrain.report.diagnosis import (
+    Incident,
+    count_of,
+    fatal_incident,
+    rate_in_words,
+    rise_of,
+    suspects_of,
+)
 from steadytrain.runs.settings import can_matter, in_words
-
-_STANDS_OUT = 10  # times the loss of the batch's fifth highest
-_LONGEST_SAMPLE = 10_000  # A sample's loss is a sum over its tokens, and the step's is a mean.
 
 
 @dataclass
@@ -30,6 +34,10 @@ class Answer:
     steps: list[tuple[str, str]] = field(default_factory=list)
     is_bad: bool = False
 
+    def advise(self, text: str, command: str = "") -> None:
+        """Adds something to do next."""
+        self.steps.append((text, command))
+
     def __str__(self) -> str:
         steps = [text + (f"\n  {command}" if command else "") for text, command in self.steps]
         return "\n".join([self.headline, *self.findings, *steps])
@@ -38,180 +46,161 @@ class Answer:
 # One run
 
 
-def about_run(result: Result, curves: Mapping[str, Curve], incidents: Sequence[Mapping[str, Any]]) -> Answer:
+def about_run(result: Result, curves: Mapping[str, Curve], incidents: Sequence[Incident]) -> Answer:
     """Returns the answer for a single run."""
     record, best, status = result.record, result.best_so_far, result.status
-    resume = _train(f"resume={result.folder.path}")
     if status == "diverged":
         return _about_divergence(result, curves, incidents)
     if status == "failed":
-        reason = str(record.reason).splitlines()[0]
-        step = ("Mend the cause, which train.log tells in full, and go on:", resume)
-        return Answer(f"The run failed: {reason}", steps=[step], is_bad=True)
-    state = {"running": "is at", "completed": "completed at", "stopped": "stopped at"}.get(
-        status, f"was {status} at"
+        answer = Answer(f"The run failed: {str(record.reason).splitlines()[0]}", is_bad=True)
+        answer.advise(
+            "Mend the cause, which train.log tells in full, and go on:",
+            _train(result, f"resume={result.folder.path}"),
+        )
+        return answer
+    state = {"running": "is", "completed": "completed", "stopped": "stopped"}.get(status, f"was {status}")
+    answer = Answer(
+        f"The run {state} at step {record.step:,}." if record.exists else "The run has not started."
     )
-    answer = Answer(f"The run {state} step {record.step:,}." if record.exists else "The run has not started.")
     if best:
         answer.headline += f" Its best {best['metric']} is {best['value']:.5g}, at step {best['step']:,}."
+    scores = curves.get(result.criterion.metric)
+    if scores and not math.isfinite(scores.values[-1]):
+        answer.is_bad, when = (
+            True,
+            "At its last validation" if np.isfinite(scores.values).any() else "At every validation",
+        )
+        answer.findings.append(f"{when}, {result.criterion.metric} was not a finite number.")
+        answer.advise("Look for a missing or infinite value among the validation samples.")
     if result.changes:
         answer.findings.append(f"It had {in_words(result.changes)}. Only its scores after that count here.")
         if (before := record.best) and before != result.best:
             answer.findings.append(f"It has not beaten its {before['value']:.5g} from before the change.")
+    _add_incidents(answer, result, curves, incidents)
+    if status in ("paused", "interrupted", "killed"):
+        answer.advise("Go on from its last checkpoint:", _train(result, f"resume={result.folder.path}"))
+    if result.has_finished and best and not answer.is_bad:
+        _judge_learning(answer, result, curves)
+    if result.has_finished and not answer.is_bad:
+        answer.findings.append("One run cannot tell how much of a score is its seed's luck.")
+        answer.advise("To measure the luck, train it with several seeds, as with -m seed=0,1,2.")
+    return answer
+
+
+def _add_incidents(
+    answer: Answer, result: Result, curves: Mapping[str, Curve], incidents: Sequence[Incident]
+) -> None:
     if incidents:
         answer.findings.append(
             f"It had {count_of(result, incidents)}, the first at step {incidents[0]['step']:,}."
         )
-        if suspects := dict(suspect for incident in incidents for suspect in suspects_of(incident)):
-            answer.findings[-1] += f" In their batches, {_samples(list(suspects.items()))} stood out."
-            answer.steps.append(
-                ("Look at those samples under Incidents, and mend or remove any that are wrong.", "")
-            )
-    if status in ("paused", "interrupted", "killed"):
-        answer.steps.append(("Go on from its last checkpoint:", resume))
-    if result.has_finished and best:
-        _judge_learning(answer, result, curves)
-        answer.findings.append("One run cannot tell how much of a score is its seed's luck.")
-        answer.steps += [] if answer.is_bad else [("To measure the luck, train it with -m seed=0,1,2.", "")]
-    return answer
+    if skipped := skipped_so_far(curves, result.record.step):
+        answer.findings.append(
+            f"{int(skipped.values[-1]):,} of its {result.record.step:,} steps were skipped."
+        )
+    if suspects := {sample: loss for incident in incidents for sample, loss in suspects_of(incident).items()}:
+        answer.findings.append(f"In the batches that were kept, {_samples(suspects)} stood out.")
+        answer.advise("Look at those under Incidents, and mend or remove them and any others like them.")
 
 
 def _judge_learning(answer: Answer, result: Result, curves: Mapping[str, Curve]) -> None:
-    assert result.best
-    losses, last, best_step = curves.get("train/loss"), result.record.step, result.best["step"]
-    has_stalled = (
-        losses is not None and len(losses.values) > 2 and not losses.values[1:].min() < losses.values[0]
-    )
+    last, best_step = result.record.step, result.scored_step or 0
+    losses = curves.get("train/loss", Curve(np.empty(0), np.empty(0)))
+    losses = losses.where(losses.steps > result.changed_at)
+    # A GAN's losses need not fall, and neither need those of a run that had converged before a change.
+    must_fall = len(losses.values) > 2 and not (result.config.get("optimizers") or result.changes)
     is_guessing = result.scores.get("val/mcc", 1) <= 0
-    if is_guessing or (has_stalled and not result.config.get("optimizers")):  # A GAN's losses need not fall.
+    if is_guessing or (must_fall and not losses.values[1:].min() < losses.values[0]):
         answer.is_bad = True
         told = (
             "its predictions are no better than guessing" if is_guessing else "its training loss never fell"
         )
-        answer.findings.insert(0, f"It has not learnt: {told}.{_rate_in_words(curves, last)}")
-        answer.steps += _other_rates(result, "Try other learning rates:", (2, 1, -1, -2, -3, -4))
-        answer.steps.append(
-            ("If none helps, look for a bug with `steadytrain check` and the same overrides.", "")
-        )
+        opening = "Since the change," if result.changes else "It has not learnt:"
+        answer.findings += [f"{opening} {told}.", rate_in_words(result, curves)]
+        _advise_rates(answer, result, "Try other learning rates", (2, 1, -1, -2, -3, -4))
+        if not result.changes:
+            answer.advise("If none helps, look for a bug with `steadytrain check` and the same overrides.")
     elif best_step == last:
         answer.findings.append("Its last score was its best, so a longer run may do better.")
-        answer.steps.append((f"Train it again for longer, with {_twice_as_long(result)}.", ""))
-    elif losses and best_step <= last / 2 and losses.values[-1] < np.interp(best_step, *losses):
-        answer.findings.append("In its second half the training loss fell, but the score did not improve.")
-        answer.steps.append(
-            ("Against such overfitting, try more dropout, weight decay or data, or +policy=early_stop.", "")
+        answer.advise(f"Train it again for longer, with {_twice_as_long(result)}.")
+    elif (
+        2 * best_step <= result.changed_at + last
+        and len(losses.steps)
+        and losses.values[-1] < np.interp(best_step, *losses)
+    ):
+        answer.findings.append(
+            "After its best step the training loss went on falling, but the score did not improve."
+        )
+        answer.advise(
+            "Against such overfitting, try more dropout, weight decay or data, or +policy=early_stop."
         )
 
 
-def _about_divergence(
-    result: Result, curves: Mapping[str, Curve], incidents: Sequence[Mapping[str, Any]]
-) -> Answer:
-    record, last = result.record, incidents[-1] if incidents else {}
-    answer = Answer(f"The run diverged: {record.reason}.", is_bad=True)
-    replay = (
-        [("Replay it, to see in which module it began:", _train(f"replay={last['path']}"))]
-        if "path" in last
-        else []
+def _about_divergence(result: Result, curves: Mapping[str, Curve], incidents: Sequence[Incident]) -> Answer:
+    record, rise = result.record, rise_of(curves.get("train/loss_step"))
+    answer, incident = (
+        Answer(f"The run diverged: {record.reason}.", is_bad=True),
+        fatal_incident(incidents, rise),
     )
-    suspects = suspects_of(last) if last.get("diverged") else []
-    if suspects or not record.step:
-        if suspects:
-            answer.findings.append(
-                f"The steps before were ordinary, and in this one {_samples(suspects)} stood out."
-            )
-        else:
-            answer.findings.append(
-                "No update had been made, so the cause is in the data, the loss or the first weights."
-            )
-        answer.steps += [
-            ("Look at the batch under Incidents, and mend or remove what is wrong in it.", ""),
-            *replay,
-        ]
-        answer.steps.append(
-            (
-                "Or have such batches skipped:",
-                _train(f"resume={result.folder.path}", "policy.spike.action=skip"),
-            )
+    skipped = skipped_so_far(curves, record.step)
+    if rise:
+        ends = (f"{loss:.3g} at step {int(step):,}" for step, loss in zip(*rise, strict=True))
+        answer.findings.append(f"The loss rose from {' to '.join(ends)}.")
+    if suspects := suspects_of(incident):
+        step = incident["step"]
+        answer.findings.append(
+            f"The loss was ordinary until step {step:,}, in which {_samples(suspects)} stood out."
         )
-        return answer
-    losses = curves.get("train/loss_step")
-    if losses is not None and len((finite := losses.where(np.isfinite(losses.values))).steps) > 1:
-        (low_step, low), (step, loss) = (
-            (int(finite.steps[at]), finite.values[at]) for at in (finite.values[:-1].argmin(), -1)
+        answer.advise("Look at that batch under Incidents, and mend or remove what is wrong in it.")
+        if incident["action"] == "record":
+            skipping = _train(result, f"branch={result.folder.path}@{step - 1}", "policy.spike.action=skip")
+            answer.advise("Or have such batches skipped:", skipping)
+    elif record.step == (skipped.values[-1] if skipped else 0):
+        answer.findings.append(
+            "No update had been made, so the cause is in the data, the loss or the first weights."
         )
-        if loss > 2 * abs(low):
-            answer.findings.append(
-                f"The loss rose from {low:.3g} at step {low_step:,} to {loss:.3g} at step {step:,}."
-            )
-    rate = _rate_in_words(curves, record.step) or f" It had optimizer.lr={result.values.get('optimizer.lr')}."
-    answer.findings.append(f"{rate.strip()} Too high a rate is the usual cause.")
-    if last.get("diverged"):
-        answer.findings.append("No sample of the batch is to blame by itself.")
-    answer.steps += _other_rates(result, "Try lower rates:", range(-1, -40, -1))
-    if result.values.get("trainer.clip_norm") is None:
-        answer.steps.append(("Or clip the gradients, with trainer.clip_norm=1.", ""))
-    if result.values.get("trainer.precision") == "fp16":
-        answer.steps.append(("Or use trainer.precision=bf16, which has a far wider range.", ""))
-    answer.steps += replay
+        answer.advise(
+            "Look for missing or infinite values in the data. Under Incidents is the first batch that failed."
+        )
+    else:
+        cause = (
+            "Too high a rate is the usual cause."
+            if rise
+            else "The loss was not seen to rise, so the cause may also be in the data or the loss."
+        )
+        answer.findings.append(f"{rate_in_words(result, curves)} {cause}")
+        answer.findings += ["No sample of the batch stands out as the cause."] if "path" in incident else []
+        _advise_rates(answer, result, "Try lower rates", range(-1, -40, -1))
+        if result.values.get("trainer.precision") == "fp16":
+            answer.advise("Or use trainer.precision=bf16, which has a far wider range.")
+    if rise and result.values.get("trainer.clip_norm") is None:
+        answer.advise("Or clip the gradients, with trainer.clip_norm=1.")
+    if "path" in (shown := incident or (incidents[-1] if incidents else {})) and not _was_by_fit(result):
+        answer.advise(
+            "Replay it, to see in which module it began:", _train(result, f"replay={shown['path']}")
+        )
     return answer
 
 
-def suspects_of(incident: Mapping[str, Any]) -> list[tuple[int, float]]:
-    """Returns the samples that caused an incident, with their losses; or none, if the model was at fault.
-
-    Every batch has a highest loss. It means something only if it is far above the others, in a model that was sound.
-    """
-    losses = [(int(entry["sample"]), float(entry["loss"])) for entry in incident.get("highest_losses", ())]
-    if len(losses) < 2:
-        return []
-    before = [abs(line.loss) for line in read_steps(incident["path"]) if line.step < incident["step"]]
-    ordinary = abs(losses[-1][1])
-    was_sound = not before or (
-        before[-1] <= 2 * before[0] and ordinary <= _LONGEST_SAMPLE * max(before[0], 1)
-    )
-    if not (was_sound and math.isfinite(ordinary)):
-        return []
-    return [
-        (sample, loss) for sample, loss in losses if not loss <= _STANDS_OUT * max([ordinary, *before[-1:]])
-    ]
+def _samples(suspects: Mapping[int, float]) -> str:
+    return f"sample{'s' * (len(suspects) > 1)} {', '.join(map(str, suspects))}"
 
 
-def count_of(result: Result, incidents: Sequence[Mapping[str, Any]]) -> str:
-    """Returns "3 incidents". A run without incidents.jsonl has recorded no more than it kept the evidence of."""
-    limit = result.values.get("policy.spike.max_incidents", math.inf)
-    is_capped = not result.folder.incident_list.exists() and len(incidents) >= limit > 0
-    return f"{'at least ' * is_capped}{len(incidents):,} incident{'s' * (len(incidents) != 1)}"
-
-
-def _samples(suspects: Sequence[tuple[int, float]]) -> str:
-    return f"sample{'s' * bool(suspects[1:])} " + ", ".join(str(sample) for sample, _ in suspects)
-
-
-def _rate_in_words(curves: Mapping[str, Curve], last: int) -> str:
-    rates = curves.get("train/lr")
-    if rates is None or not (rates := rates.where(rates.values > 0)).steps.size:
-        return ""
-    top, told = (
-        rates.values.argmax(),
-        f" The learning rate was {rates.values[-1]:.3g} at step {int(rates.steps[-1]):,}",
-    )
-    if f"{rates.values[top]:.3g}" == f"{rates.values[-1]:.3g}":
-        return f"{told}."
-    return f"{told}, and {rates.values[top]:.3g} at its highest."
-
-
-def _other_rates(result: Result, text: str, powers: Sequence[int]) -> list[tuple[str, str]]:
-    """Returns a sweep over up to four of the rate's multiples by these powers of ten, within the range of real use."""
+def _advise_rates(answer: Answer, result: Result, text: str, powers: Sequence[int]) -> None:
+    """Advises a sweep over up to four multiples of the rate by these powers of ten, within the range of real use."""
     rate = result.values.get("optimizer.lr")
     multiples = [rate * 10.0**power for power in powers] if isinstance(rate, int | float) else []
-    if not (tried := [multiple for multiple in multiples if 1e-7 < multiple < 1.001][:4]):
-        return [(text.replace(":", "."), "")]
-    rates = "optimizer.lr=" + ",".join(f"{multiple:.3g}" for multiple in tried)
-    if str(result.record.starts[0].command).startswith(
-        "steadytrain.fit"
-    ):  # The command line lacks its objects.
-        return [(f"{text} {rates}.", "")]
-    return [(text, _train("-m", f"branch={result.folder.path}@0", rates))]
+    rates = ",".join([f"{multiple:.3g}" for multiple in multiples if 1e-7 < multiple < 1.001][:4])
+    if rates and not _was_by_fit(result):
+        start = f"branch={result.folder.path}@{result.changed_at}"
+        answer.advise(f"{text}:", _train(result, "-m", start, f"optimizer.lr={rates}"))
+    else:
+        answer.advise(f"{text}, such as {rates}." if rates else f"{text}.")
+
+
+def _was_by_fit(result: Result) -> bool:
+    """Returns whether the run has objects of a notebook's, which the command line cannot build."""
+    return any(key.endswith("._live_") for key in result.values)
 
 
 def _twice_as_long(result: Result) -> str:
@@ -220,7 +209,9 @@ def _twice_as_long(result: Result) -> str:
     return f"trainer.max_epochs={2 * (result.record.epoch + 1)}"
 
 
-def _train(*words: str) -> str:
+def _train(result: Result, *words: str) -> str:
+    if _was_by_fit(result):
+        return f"steadytrain.fit({', '.join(map(repr, words))}, THE SAME OBJECTS)"
     return f"steadytrain train {shlex.join(words)}"
 
 
@@ -236,11 +227,9 @@ def about_board(board: Leaderboard, comparison: Comparison, folders: Sequence[Pa
             names = "; ".join(map(comparison.name_of, lost[:3])) + ("; and more" if lost[3:] else "")
             answer.findings.append(f"{len(lost)} of {len(board.jobs)} runs {status}: {names}.")
             if lost[0].record.exists:
-                answer.steps.append(
-                    (
-                        f"See why a run {status}:",
-                        f"steadytrain report {shlex.quote(str(lost[0].folder.path))}",
-                    )
+                answer.advise(
+                    f"See why a run {status}:",
+                    f"steadytrain report {shlex.quote(str(lost[0].folder.path))}",
                 )
     if waiting := [
         job
@@ -250,26 +239,24 @@ def about_board(board: Leaderboard, comparison: Comparison, folders: Sequence[Pa
         way = (
             "repeat the sweep's command, without any `until`" if comparison.is_one_sweep else "use resume=RUN"
         )
-        answer.steps.append(
-            (f"{len(waiting)} of {len(board.jobs)} runs are unfinished. To go on, {way}.", "")
-        )
+        answer.advise(f"{len(waiting)} of {len(board.jobs)} runs are unfinished. To go on, {way}.")
     if not board.rows:
+        if any(row.repeats for row in board.best_first):
+            answer.headline = (
+                f"No run has a {board.metric}, so none is ranked. The table has their last scores."
+            )
         return answer
     answer.steps += [(text, "") for text in _edges(board)]
     winners = board.rows[0].repeats
     if board.rows[0].step is None and all(job.scored_step == job.record.step for job in winners):
-        answer.steps.append(
-            (f"The winner's last score was its best, so try {_twice_as_long(winners[0])}.", "")
-        )
+        answer.advise(f"The winner's last score was its best, so try {_twice_as_long(winners[0])}.")
     if not all(difference.is_clear for difference in board.differences):
         seeds = ",".join(map(str, range(max(3, 2 * len({job.repeat.seed for job in winners})))))
         way = "Repeat the command with" if comparison.is_one_sweep else "Train each setting with"
-        answer.steps.append((f"{way} seed={seeds}, to tell more settings apart.", ""))
-    answer.steps.append(
-        (
-            "For the paper:",
-            f"steadytrain table {shlex.join(map(str, folders[:3]))}{' ...' * bool(folders[3:])} --format latex",
-        )
+        answer.advise(f"{way} seed={seeds}, to tell more settings apart.")
+    answer.advise(
+        "For the paper:",
+        f"steadytrain table {shlex.join(map(str, folders[:3]))}{' ...' * bool(folders[3:])} --format latex",
     )
     return answer
 

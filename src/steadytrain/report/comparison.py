@@ -1,6 +1,7 @@
 """Groups any runs and sweeps into settings with their repeats, and ranks the settings that can be compared."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +36,7 @@ class Comparison:
             *gathered.runs,
             *(job for jobs in gathered.sweeps.values() for job in with_outdated_unscored(jobs)),
         ]
-        self._names = _names(gathered)
+        self._names, self._of_repeats = _names(gathered), _keys_of_repeats(gathered)
         if self.is_one_sweep:
             self.spelt_out = {
                 result.folder.path: _with_defaults(result, self.results) for result in self.results
@@ -43,7 +44,7 @@ class Comparison:
         else:
             self._tell_apart_by_config()
         self.keys = differing(result.settings for result in self.results)  # without those of repeats
-        self.boards = [Leaderboard(results) for results in _comparable(self.results)]
+        self.boards = [Leaderboard(results) for results in _comparable(self.results, self._of_repeats)]
         if self.boards[1:]:
             self.notes.append(
                 "Settings are compared only with those that have the same data and the same metric."
@@ -57,7 +58,7 @@ class Comparison:
             f"{self.name_of(job)} is left out: it has not begun." for job in self.results if not job.config
         ]
         results = [result for result in self.results if result.config]
-        settings = [_settings_of(result) for result in results]
+        settings = [_settings_of(result, self._of_repeats) for result in results]
         keys = differing(settings)
         for alike in grouped(
             range(len(results)), lambda at: tuple(settings[at].get(key, "null") for key in keys)
@@ -72,8 +73,18 @@ class Comparison:
         # Every key that differs, by run. `settings` has only those that a reader needs.
         self.spelt_out = {result.folder.path: own for result, own in zip(results, settings, strict=True)}
         telling = _telling(
-            settings, [[self.spelt_out[run.folder.path] for run in group] for group in _comparable(results)]
+            settings,
+            [
+                [self.spelt_out[run.folder.path] for run in group]
+                for group in _comparable(results, self._of_repeats)
+            ],
         )
+        # `fit` describes an object by a digest, which tells a reader less than the name of a run that had it.
+        first_with: dict[str, str] = {}
+        for result, own in zip(results, telling, strict=True):
+            for key, text in own.items():
+                if f"{key.rpartition('.')[0]}._live_" in result.values and re.fullmatch("[0-9a-f]{16}", text):
+                    own[key] = f"as in {first_with.setdefault(text, self.name_of(result))}"
         self.results = [replace(result, settings=own) for result, own in zip(results, telling, strict=True)]
 
     def _versions(self, results: list[Result]) -> dict[Path, int]:
@@ -91,20 +102,19 @@ class Comparison:
         return numbers if versions[1:] else {}
 
     def _without_doubles(self, results: list[Result]) -> list[list[Result]]:
-        """Splits runs so that no part has one repeat with two scores. Those that agree stay together, and count once."""
+        """Splits runs so that no part has one repeat with two results. Those that may agree stay together."""
         parts: dict[int, list[Result]] = defaultdict(list)
         for doubles in grouped(results, lambda run: run.repeat):
-            outcomes = grouped(doubles, lambda run: repr((run.status, run.record.step, run.best)))
-            for number, same in enumerate(outcomes):
+            ended = grouped(
+                (run for run in doubles if run.record.has_ended),
+                lambda run: repr((run.record.step, run.best)),
+            )
+            parts[0] += [run for run in doubles if not run.record.has_ended]
+            for number, same in enumerate(ended):
                 parts[number] += same
-                if same[1:]:
-                    self._note(
-                        f"{' and '.join(map(self.name_of, same))} are the same repeat, and count once."
-                    )
-            if outcomes[1:]:
-                self._note(
-                    f"{' and '.join(map(self.name_of, doubles))} are one repeat with other results, so each has a `{VERSION}`."
-                )
+            if doubles[1:]:
+                fate = f"with other results, so each has a `{VERSION}`" if ended[1:] else "and count once"
+                self._note(f"{' and '.join(map(self.name_of, doubles))} are the same repeat, {fate}.")
         return list(parts.values())
 
     def _note(self, text: str) -> None:
@@ -175,8 +185,27 @@ def _with_defaults(job: Result, jobs: Sequence[Result]) -> dict[str, str]:
     }
 
 
-def _settings_of(result: Result) -> dict[str, str]:
-    settings = {key: spelt(value) for key, value in result.values.items() if can_matter(key)}
+def _keys_of_repeats(gathered: Gathered) -> set[str]:
+    """Returns the keys that only follow the seed or the fold, as `data.train.seed=${seed}` does."""
+    keys, begun = set[str](), [result for result in gathered.results if result.config]
+    for jobs in gathered.sweeps.values():
+        for row in Leaderboard(jobs).best_first:
+            keys.update(
+                differing({key: spelt(value) for key, value in job.values.items()} for job in row.drawn)
+            )
+    for source in ("seed", "data.fold"):
+        if len({spelt(result.values.get(source)) for result in begun}) > 1:
+            equal = (
+                {key for key, value in run.values.items() if value == run.values.get(source)} for run in begun
+            )
+            keys.update(key for key in set.intersection(*equal) if source.rpartition(".")[2] in key)
+    return keys
+
+
+def _settings_of(result: Result, of_repeats: set[str]) -> dict[str, str]:
+    settings = {
+        key: spelt(value) for key, value in result.values.items() if can_matter(key) and key not in of_repeats
+    }
     settings |= dict(zip(REPEAT_KEYS, result.repeat, strict=True))
     return settings | ({EARLIER: in_words(result.changes)} if result.changes else {})
 
@@ -198,7 +227,14 @@ def _telling(
         or len({own[key] for own in board if key in own}) > 1
     }
     firsts = [board[0] for board in boards if board]
-    kept = _fewest([key for key in ("data._target_", "data.path", *_WHAT_IS_SCORED) if key in keys], firsts)
+    kept = _fewest(
+        [
+            key
+            for key in ("data._target_", "data.train._target_", "data.path", *_WHAT_IS_SCORED)
+            if key in keys
+        ],
+        firsts,
+    )
     kept += sorted((key for key in keys if key in within - {*kept}), key=lambda key: not key.endswith(_CLASS))
     kept += [key for key in _fewest([*kept, *keys], settings) if key not in kept]
     classes = [key for key in kept if key.endswith(_CLASS)]
@@ -226,7 +262,7 @@ def _fewest(keys: Sequence[str], settings: Sequence[Mapping[str, str]]) -> list[
     return kept
 
 
-def _comparable(results: Sequence[Result]) -> list[list[Result]]:
+def _comparable(results: Sequence[Result], of_repeats: set[str]) -> list[list[Result]]:
     """Groups the runs by what their scores measure. One that has not read its data joins the first group."""
 
     def measure(result: Result) -> str:
@@ -234,7 +270,8 @@ def _comparable(results: Sequence[Result]) -> list[list[Result]]:
         held_out = {name: value for name, value in checksums.items() if name.startswith("valid")}
         # A pretrained model brings its tokenizer, and losses of different tokens do not compare.
         keys = [*_WHAT_IS_SCORED, *(["model.name"] if "data.level" in values else [])]
-        return repr([result.criterion, held_out or checksums, *(values.get(key) for key in keys)])
+        keys += sorted(key for key in values if key.startswith("data.valid.") and key not in of_repeats)
+        return repr([result.criterion, held_out or checksums, *(spelt(values.get(key)) for key in keys)])
 
     _, *others = grouped((run for run in results if run.config and run.record.provenance), measure) or [[]]
     elsewhere = {run.folder.path for group in others for run in group}

@@ -10,7 +10,7 @@ from steadytrain.files.limits import CONFIG_BYTES
 from steadytrain.files.tables import show
 from steadytrain.loggers.curves import Curve
 from steadytrain.ranking.results import Result
-from steadytrain.report.advice import count_of, suspects_of
+from steadytrain.report.diagnosis import count_of, suspects_of
 from steadytrain.report.formats import Figure, Table
 from steadytrain.report.page import Page, Picture
 from steadytrain.runs import checksums
@@ -23,6 +23,7 @@ _Incidents = Sequence[Mapping[str, Any]]
 def facts_of(result: Result, curves: Mapping[str, Curve], incidents: _Incidents) -> list[tuple[str, str]]:
     """Returns the rows of the table under a run's answer: its status, scores and origin."""
     record, status, best, kept = result.record, result.status, result.best_so_far, result.record.best
+    first = next(iter(record.starts[record.branch.inherited_resumes + 1 if record.branch else 0 :]), None)
     reason = "it can be resumed" if status == "killed" else record.reason
     facts = {
         "Status": status + (f" ({reason})" if reason else ""),
@@ -34,8 +35,8 @@ def facts_of(result: Result, curves: Mapping[str, Curve], incidents: _Incidents)
         **_scores_by_weights(result, curves),
         "Incidents": count_of(result, incidents).rpartition(" ")[0],
         "Branch of": (branch := record.branch) and f"{branch.parent} at step {branch.step}",
-        "Command": record.provenance and record.provenance.command,
-        "Commit": record.provenance and record.provenance.git_commit,
+        "Command": first and first.command,
+        "Commit": first and first.git_commit,
     }
     return [(name, value) for name, value in facts.items() if value]
 
@@ -127,7 +128,9 @@ def _add_incidents(page: Page, result: Result, incidents: _Incidents) -> None:
     for incident in kept:
         path = incident["path"]
         page.text(f"Step {incident['step']}: {incident['reason']}", "h3")
-        suspects = ", ".join(f"{sample} (loss {show(loss)})" for sample, loss in suspects_of(incident))
+        suspects = ", ".join(
+            f"{sample} (loss {show(loss)})" for sample, loss in suspects_of(incident).items()
+        )
         page.facts([("Samples that stand out", suspects or "none"), ("Diagnose with", f"replay={path}")])
         with suppress(OSError):
             page.details("The batch", checksums.read_text(path / "batch.txt"))

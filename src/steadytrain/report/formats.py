@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,14 @@ from steadytrain.files.tables import aligned, printable, show, write_rows
 from steadytrain.ranking.intervals import Difference
 
 _DIGITS = 4  # of a number whose deviation is not known
+# pdfLaTeX has these only as mathematics.
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi omega"
+_SYMBOLS = {
+    unicodedata.lookup(
+        f"greek {'small' if name.islower() else 'capital'} letter {name.lower().replace('mbd', 'md')}"
+    ): name
+    for name in f"{_GREEK} Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega".split()
+} | {"≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∞": "infty"}
 _IN_LATEX = {
     **{sign: "\\" + sign for sign in "#$%&_{}"},
     # After the \\ that ends a row, a bracket or a star would be read as its argument.
@@ -23,7 +32,7 @@ _IN_LATEX = {
     '"': r'\texttt{"}',
     "'": r"\textquotesingle{}",
     "`": r"\textasciigrave{}",
-    "Δ": r"$\Delta$",
+    **{sign: f"$\\{name}$" for sign, name in _SYMBOLS.items()},
 }
 
 

@@ -77,6 +77,8 @@ def main(options: Namespace) -> None:
         raise UsageError(f"--output must end in .pdf, .svg or .png, and {options.output} does not.")
     if options.limits and not -math.inf < options.limits[0] < options.limits[1] < math.inf:
         raise UsageError("--limits takes two numbers, the lower first.")
+    if options.limits and options.scale == "log" and options.limits[0] <= 0:
+        raise UsageError("--scale log needs --limits above zero.")
     comparison = Comparison(gather(options.runs, options.trust))
     destination = Destination(
         options.output, [result.folder for result in comparison.results if result.config]
@@ -163,8 +165,8 @@ def _figure(settings: Sequence[_Setting], options: Namespace) -> Any:
     values = np.concatenate([curve.values for setting in settings for _, curve in setting.repeats])
     values = values[np.isfinite(values)]
     is_positive = len(values) and values.min() > 0
-    if options.scale == "log" and not (is_positive and (options.limits or [1])[0] > 0):
-        raise UsageError(f"--scale log needs values and limits above zero, and {options.tag} has others.")
+    if options.scale == "log" and not is_positive:
+        raise UsageError(f"--scale log needs values above zero, and {options.tag} has others.")
     spans_widely = is_positive and values.max() > 20 * np.median(values) and not options.limits
     axes.set_yscale(
         "log" if options.scale == "log" or (options.scale == "auto" and spans_widely) else "linear"

@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import stdev
@@ -15,6 +16,7 @@ from steadytrain.ranking.results import Result
 from steadytrain.ranking.rows import Row
 from steadytrain.report.comparison import Comparison, differing
 from steadytrain.report.formats import Figure, Table, with_deviation, with_interval
+from steadytrain.runs.folder import REPEAT_KEYS
 from steadytrain.runs.settings import EARLIER, spelt
 
 _HELD_OUT = re.compile(r"(val|val_[^/]+|test)/")
@@ -115,6 +117,10 @@ class ScoreTable:
         key, has_value, wanted = word.lstrip("+").partition("=")
         if not has_value:
             raise UsageError(f"--baseline takes KEY=VALUE, as in --baseline optimizer.lr=0.1, not {word}.")
+        if key in REPEAT_KEYS:
+            raise UsageError(
+                f"--baseline names a setting, and {key} only chooses one of a setting's repeats."
+            )
         job = row.jobs[0]
         found = [
             self._comparison.cells_of(job).get(key),
@@ -196,70 +202,67 @@ class ScoreTable:
         return Table(header, rows, [self._legend(), *self.cautions()], breaks)
 
     def _legend(self) -> str:
-        metrics = " or ".join(dict.fromkeys(board.metric for board in self._comparison.boards))
-        told = (
-            "Mean ± standard deviation over the repeats, "
-            if any(line.row.repeats[1:] for line in self._lines)
-            else "Scores "
+        counted = [job for line in self._lines for job in line.row.repeats]
+        metrics = " or ".join(dict.fromkeys(job.criterion.metric for job in counted if job.best_so_far))
+        steps = [f"step of the best {metrics}"] if metrics else []
+        steps += (
+            ["last step" + " if it has no best" * bool(metrics)]
+            if not all(job.best_so_far for job in counted)
+            else []
         )
-        told += f"at each run's step of the best {metrics}."
+        has_repeats = any(line.row.repeats[1:] for line in self._lines)
+        told = "Mean ± standard deviation over the repeats," if has_repeats else "Scores"
+        told += f" at each run's {', or its '.join(steps)}." if steps else " are missing."
         if self._compared:
-            has_intervals = any(
-                cell.difference.pairs > 1 for line in self._lines for cell in line.cells.values()
+            pairs = max(cell.difference.pairs for line in self._lines for cell in line.cells.values())
+            interval = (
+                f", with its {CONFIDENCE:.0%} interval" if pairs > 1 else "; one repeat gives no interval"
             )
-            told += f" Δ is the difference from {self._reference} in the same repeats"
-            told += (
-                f", with its {CONFIDENCE:.0%} interval."
-                if has_intervals
-                else "; one repeat gives no interval."
-            )
+            told += f" Δ is the difference from {self._reference} in the same repeats{interval}."
         return told
 
     def cautions(self) -> list[str]:
         """Returns what a reader must know of the numbers: which runs they leave out, and which do not compare."""
-        comparison, lines = self._comparison, self._lines
-        notes = [*comparison.notes, *(note for board in comparison.boards for note in board.cautions())]
-
-        def add(text: str, names: Sequence[str]) -> None:
-            more = f"; and {len(names) - _NAMED} more" if names[_NAMED:] else ""
-            notes.extend([f"{text}: {'; '.join(names[:_NAMED])}{more}."] if names else [])
-
-        def named(chosen: Iterator[_Line]) -> list[str]:
-            return [comparison.label_of(line.row.jobs[0]) for line in chosen]
-
-        if any(line.row.step is not None for line in lines):
-            level = f" Its Δ is from the scores of {self._reference} up to the same step." * bool(
-                self._compared
-            )
-            notes.append(f"A row with a step is unfinished, and has its best scores up to that step.{level}")
-        counted = {(id(line), job.repeat) for line in lines for job in line.row.repeats}
-        left_out = [
-            job
-            for line in lines
-            for job in line.row.jobs
-            if not job.config or (id(line), job.repeat) not in counted
+        notes = [
+            *self._comparison.notes,
+            *(note for board in self._comparison.boards for note in board.cautions()),
         ]
-        add("Not counted", [f"{comparison.name_of(job)} ({job.status})" for job in left_out])
-        for tag in self._tags:
-            lacking = (
-                line for line in lines if line.row.repeats and line.row.step is None and tag not in line.cells
+        if any(line.row.step is not None for line in self._lines):
+            notes.append("A row with a step is unfinished, and has its best scores up to that step.")
+            notes += (
+                ["Δ compares two rows at the last step that both have reached."] if self._compared else []
             )
-            add(f"{tag} is blank where a run lacks it for the weights that gave its score", named(lacking))
-        untested = (line for line in lines if any(job.was_tested_elsewhere for job in line.row.repeats))
-        if any(tag.startswith("test/") for tag in self._tags):
-            add("The test took the last weights, since the best were not kept, in", named(untested))
-        unpaired = (
-            line
-            for line in lines
-            if not line.is_baseline
-            and self._reference == "the baseline"
-            and any(cell.difference.pairs < len(line.row.repeats) for cell in line.cells.values())
-        )
-        add(
-            "The baseline lacks some of the seeds or folds, so the difference is over fewer repeats, in",
-            named(unpaired),
-        )
+        names_by_note = defaultdict(list)
+        for line in self._lines:
+            for note, name in self._cautions_about(line):
+                names_by_note[note].append(name)
+        for note, names in names_by_note.items():
+            more = f"; and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+            notes.append(f"{note}: {'; '.join(names[:_NAMED])}{more}.")
         return list(dict.fromkeys(notes))
+
+    def _cautions_about(self, line: _Line) -> Iterator[tuple[str, str]]:
+        """Yields each caution that applies to a row, with the name of the setting or the run that it is about."""
+        row, label = line.row, self._comparison.label_of(line.row.jobs[0])
+        counted, board = (
+            {job.repeat for job in row.repeats},
+            [other for other in self._lines if other.board is line.board],
+        )
+        for job in (job for job in row.jobs if not job.config or job.repeat not in counted):
+            yield "Not counted", f"{self._comparison.name_of(job)} ({job.status})"
+        blank = [
+            tag
+            for tag in self._tags
+            if tag not in line.cells and any(other.row.values(tag) for other in board)
+        ]
+        if blank and counted and row.step is None:
+            yield f"Blank, since a run has no {' or '.join(blank)} for the weights that gave its score", label
+        if any(job.was_tested_elsewhere for job in row.repeats) and any(
+            tag.startswith("test/") for tag in line.cells
+        ):
+            yield "Tested on the last weights, since the best were not kept", label
+        if any(counted - {job.repeat for job in other.row.repeats} for other in board if other.is_baseline):
+            yield "Δ is over fewer repeats, since the baseline lacks some of these seeds or folds", label
 
 
 def held_out_tags(comparison: Comparison) -> list[str]:

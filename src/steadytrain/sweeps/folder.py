@@ -15,7 +15,6 @@ from steadytrain.errors import UsageError
 from steadytrain.files.io import writing
 from steadytrain.files.locks import Lock
 from steadytrain.ranking.results import Result
-from steadytrain.runs import migrate
 from steadytrain.runs.checksums import read_json, write_json
 from steadytrain.runs.folder import (
     FORMAT_VERSION,
@@ -102,10 +101,7 @@ class SweepJob(Result):
     @cached_property
     def pauses(self) -> dict[int, float]:
         """By step, the job's score wherever the sweep has paused it."""
-        scores = {step: score for step, score in self.record.scores.items() if not self._is_outlived(step)}
-        if self.changes and migrate.paused_with_inherited_scores(self.record.origins):
-            scores = {step: best["value"] for step in scores if (best := self.best_up_to(step))}
-        return {step: score for step, score in scores.items() if score is not None}
+        return {step: score for step, score in self._at_sweeps_pauses.items() if not self._is_outlived(step)}
 
     def command(self, default_threads: int) -> str | None:
         """Returns the job's command. It names the thread count if that is not `default_threads`."""
