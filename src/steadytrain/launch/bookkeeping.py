@@ -128,7 +128,9 @@ class Bookkeeper:
         fields["metric_modes"] = dict(trainer.task.metric_modes)
         if not job.owns_process:
             fields["undriven"] = trainer.bindings.undriven
-        folder.update(status="running", reason=None, log_sizes=None, **_standing(trainer), **fields)
+        folder.update(
+            status="running", reason=None, log_sizes=None, log_checksum=None, **_standing(trainer), **fields
+        )
         self._record_at_start = folder.record()
         if record.provenance:  # Only now that the changes are on record may the config show them.
             self.write_config()

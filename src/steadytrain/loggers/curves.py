@@ -1,5 +1,6 @@
 """Reads a whole metrics.jsonl into one pair of arrays for each tag, quickly enough for millions of lines."""
 
+import hashlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steadytrain.files.io import sha256
 from steadytrain.files.limits import LINE_BYTES
 from steadytrain.loggers.metrics import read_metrics
 from steadytrain.runs import RunFolder, checksums
@@ -34,20 +34,18 @@ class Curve(NamedTuple):
 
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
     """Returns the curve of each tag in the run's metrics.jsonl, and raises if a line is damaged."""
-    path, tables = folder.metrics, None
-    # Checking each line takes longer than parsing it, so the checksum of a whole log stands in for those.
-    if path.exists() and (
-        not checksums.list_of(path).exists() or sha256(path) == folder.record().log_checksum
-    ):
-        tables = _in_bulk(path)
-    parts = defaultdict(list)
-    for keys, blocks in (tables or _line_by_line(path)).items():
+    path, parts = folder.metrics, defaultdict(list)
+    for keys, blocks in (_in_bulk(folder) or _line_by_line(path)).items():
         columns = dict(zip(keys, np.concatenate(blocks).reshape(-1, len(keys)).T, strict=True))
-        for tag in keys:
-            if tag not in ("step", "epoch") and (is_there := columns[tag] != _ABSENT).any():
-                parts[tag].append(Curve(columns["step"], columns[tag]).where(is_there))
-    curves = {tag: Curve(*map(np.concatenate, zip(*pieces, strict=True))) for tag, pieces in parts.items()}
-    return {tag: curve.where(curve.steps.argsort(kind="stable")) for tag, curve in curves.items()}
+        for tag in (key for key in keys if key not in ("step", "epoch")):
+            curve, is_there = Curve(columns["step"], columns[tag]), columns[tag] != _ABSENT
+            parts[tag].append(curve if is_there.all() else curve.where(is_there))
+    return {tag: _joined(pieces) for tag, pieces in parts.items()}
+
+
+def _joined(pieces: list[Curve]) -> Curve:
+    curve = Curve(*map(np.concatenate, zip(*pieces, strict=True))) if pieces[1:] else pieces[0]
+    return curve.where(curve.steps.argsort(kind="stable")) if pieces[1:] else curve
 
 
 def _line_by_line(path: Path) -> _Tables:
@@ -58,15 +56,25 @@ def _line_by_line(path: Path) -> _Tables:
     return tables
 
 
-def _in_bulk(path: Path) -> _Tables | None:
-    """Parses the lines into structs, which takes half the time of dicts. Returns None if a line is unusual."""
+def _in_bulk(folder: RunFolder) -> _Tables | None:
+    """Parses the lines into structs, which takes half the time of dicts. Returns None unless all is as usual.
+
+    Checking each line would take as long again. So the checksum of the whole log, which a run notes as it ends, stands
+    in for those of the lines.
+    """
     import msgspec
+
+    path, digest = folder.metrics, hashlib.sha256()
+    expected = folder.record().log_checksum if checksums.list_of(path).exists() else ""
+    if expected is None or not path.exists():
+        return None
 
     tables: _Tables = defaultdict(list)
     keys: dict[str, tuple[str, ...]] = dict.fromkeys(("step", "epoch"), ("step", "epoch"))
     decoder = _decoder(keys)
     try:
         for block in _blocks(path):
+            digest.update(block if expected else b"")
             try:
                 lines = decoder.decode_lines(block)
             except msgspec.ValidationError:  # There is a new tag.
@@ -80,7 +88,7 @@ def _in_bulk(path: Path) -> _Tables | None:
                 tables[kind.__struct_encode_fields__].append(np.fromiter(values, float))
     except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
-    return tables
+    return tables if expected in ("", digest.hexdigest()) else None
 
 
 def _decoder(keys: Any) -> Any:

@@ -28,7 +28,7 @@ class Repeat(NamedTuple):
     seed: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Result:
     """A run and its scores. None of them is from before the run last changed how it trains."""
 

@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -85,7 +84,8 @@ class Comparison:
             for key, text in own.items():
                 if f"{key.rpartition('.')[0]}._live_" in result.values and re.fullmatch("[0-9a-f]{16}", text):
                     own[key] = f"as in {first_with.setdefault(text, self.name_of(result))}"
-        self.results = [replace(result, settings=own) for result, own in zip(results, telling, strict=True)]
+            result.settings = own
+        self.results = results
 
     def _versions(self, results: list[Result]) -> dict[Path, int]:
         """Numbers the versions among runs of one config, from the oldest. Returns {} if all are repeats of one."""
@@ -193,12 +193,13 @@ def _keys_of_repeats(gathered: Gathered) -> set[str]:
             keys.update(
                 differing({key: spelt(value) for key, value in job.values.items()} for job in row.drawn)
             )
-    for source in ("seed", "data.fold"):
-        if len({spelt(result.values.get(source)) for result in begun}) > 1:
-            equal = (
-                {key for key, value in run.values.items() if value == run.values.get(source)} for run in begun
-            )
-            keys.update(key for key in set.intersection(*equal) if source.rpartition(".")[2] in key)
+    for key in dict.fromkeys(key for run in begun for key in run.values if key.endswith(("seed", "fold"))):
+        source = "seed" if key.endswith("seed") else "data.fold"
+        pairs = {
+            (spelt(run.values[key]), spelt(run.values.get(source))) for run in begun if key in run.values
+        }
+        if len(pairs) > 1 and all(own == followed for own, followed in pairs):
+            keys.add(key)
     return keys
 
 

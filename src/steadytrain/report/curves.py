@@ -85,14 +85,14 @@ def extremes(curve: Curve, stretches: int) -> np.ndarray:
     """Returns the indices of a curve's ends, and of the lowest and highest point of each stretch of its steps."""
     if len(curve.steps) <= _STRETCH_POINTS * stretches:
         return np.arange(len(curve.steps))
-    starts = _starts(curve, stretches)
-    parts = np.split(curve.values, starts[1:])
-    within = starts[:, None] + np.array([(part.argmin(), part.argmax()) for part in parts])
-    return np.unique([0, *within.flat, len(curve.steps) - 1])
+    starts, last = _starts(curve, stretches), len(curve.steps) - 1
+    parts = np.pad(curve.values, (0, -len(curve.values) % starts[1]), mode="edge").reshape(len(starts), -1)
+    return np.unique(np.concatenate([[0, last], starts + parts.argmin(1), starts + parts.argmax(1)]))
 
 
 def _starts(curve: Curve, stretches: int) -> np.ndarray:
-    return np.arange(stretches) * len(curve.steps) // stretches
+    """Returns the first index of each of at most so many stretches. All but the last have one length."""
+    return np.arange(0, len(curve.steps), -(-len(curve.steps) // stretches))
 
 
 def fitted(curves: Mapping[str, Curve], room: int) -> dict[str, dict[str, Any]]:
@@ -117,12 +117,13 @@ def thinned(curve: Curve, stretches: int) -> dict[str, Any]:
     extras: dict[str, Any] = {}
     if len(broken := curve.steps[~is_finite]):
         extras["broken"] = _whole(broken[evenly(len(broken), max(2, stretches // 10))])
-    curve = curve.where(is_finite)
+        curve = curve.where(is_finite)
     if len(curve.steps) > _STRETCH_POINTS * stretches:
         starts = _starts(curve, stretches)
         sizes = np.diff([*starts, len(curve.steps)])
-        # Dividing first keeps a sum of huge losses finite.
-        means = np.add.reduceat(curve.values / np.repeat(sizes, sizes), starts)
+        means = np.add.reduceat(curve.values / sizes[0], starts) * (
+            sizes[0] / sizes
+        )  # A plain sum might overflow.
         extras["means"] = _points(curve.steps[starts + sizes // 2], means)
     return _points(*curve.where(extremes(curve, stretches))) | extras
 

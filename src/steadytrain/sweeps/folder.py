@@ -48,7 +48,7 @@ def has_reached(folder: RunFolder, record: RunRecord, step: int) -> bool:
     return (record.status == "paused" and step in record.scores) or has_passed(folder, step)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class SweepJob(Result):
     """One job of a sweep. Its `settings` are its overrides, with the changes that a `resume=` has made since."""
 
