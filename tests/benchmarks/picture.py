@@ -73,7 +73,7 @@ def top_of(folder, name, height, theme="light"):
 def sweep():
     grid = ("data=spirals", "trainer.max_epochs=4", "optimizer.lr=0.001,0.01,0.1", "seed=0,1,2")
     steadytrain("train", "-m", *grid, "run_dir=outputs/rates")
-    top_of("outputs/rates", "report_sweep.png", 1130)
+    top_of("outputs/rates", "report_sweep.png", 1175)
     columns = ("--metric", "val/loss", "--metric", "test/accuracy", "--format", "latex")
     Path("rates.tex").write_text(
         subprocess.check_output(
@@ -99,7 +99,7 @@ def diverged():
         "trainer.clip_norm=null",
         "run_dir=outputs/wild",
     )
-    top_of("outputs/wild", "report_diverged.png", 1010, "dark")
+    top_of("outputs/wild", "report_diverged.png", 995, "dark")
 
 
 def mistakes():
@@ -118,6 +118,7 @@ def mistakes():
     )
     steadytrain("report", "outputs/digits")
     with open_page("outputs/digits/report.html", 720, 3500) as page:
+        page.browser.add_style_tag(content=".mistakes tbody tr:nth-child(n + 5) { display: none }")
         top = page.browser.get_by_text("Worst mistakes").bounding_box()["y"] - 10
         matrix = page.browser.locator(".matrix:visible").bounding_box()
         clip = {"x": 0, "y": top, "width": 720, "height": matrix["y"] + matrix["height"] + 10 - top}

@@ -14,7 +14,7 @@ import scipy.stats
 from matplotlib.figure import Figure
 
 import steadytrain
-from helpers import POINTS, ROOT, command, fingerprint, lines, record, refused, train, values
+from helpers import OWN, POINTS, ROOT, command, fingerprint, lines, record, refused, train, values
 from steadytrain.report import curves
 from swept import jobs
 
@@ -200,3 +200,18 @@ def test_only_repeats_are_averaged_and_only_like_is_compared(monkeypatch):
     assert (
         said.count(" *") == 1 and "edited_points.py" in said and "after and copy are the same repeat" in said
     )
+
+
+def test_the_scores_of_an_edited_model_stay_out_of_the_table(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    source = "from torch import nn\nclass Net(nn.Linear):\n    def forward(self, x): return super().forward(x) * {}\n"
+    Path("edited_net.py").write_text(source.format(1))
+    train(
+        *OWN, "model._target_=edited_net.Net", "+model.in_features=4", "+model.out_features=3", "run_dir=run"
+    )
+    for factor, is_kept in (2, False), ("(3 - 2)", True):
+        Path("edited_net.py").write_text(source.format(factor))
+        del sys.modules["edited_net"]
+        command("evaluate", "run", RECALL)
+        assert ("val/recall" in table("run")[0]) == is_kept

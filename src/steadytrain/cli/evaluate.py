@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -24,6 +25,8 @@ from steadytrain.runs.finding import run_folders
 from steadytrain.runs.folder import step_folders
 
 log = logging.getLogger(__name__)
+
+_ROUNDING = 1e-3  # the relative difference that another machine or precision may explain
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -70,7 +73,7 @@ def main(options: Namespace) -> int:
     ]
     if not (tried := [code for code in codes if code is not None]):
         raise UsageError(f"No run in {path} has a checkpoint to evaluate.")
-    return max(tried) if all(tried) else int(any(tried))
+    return max(tried) if all(tried) else int(any(tried))  # 2 only if all were refused, as in a sweep
 
 
 def _evaluate_among_others(result: Result, added: dict[str, Any], options: Namespace) -> int | None:
@@ -113,12 +116,7 @@ def _added_metrics(overrides: list[str]) -> dict[str, Any]:
 
 
 def _evaluate(result: Result, which: str | None, added: dict[str, Any], options: Namespace) -> dict[str, Any]:
-    configured = result.config.get("metrics") or {} if added else {}
-    if taken := [
-        name for name, entry in added.items() if entry and configured.get(name) not in (None, entry)
-    ]:
-        raise UsageError(f"The run has logged metrics.{taken[0]} already. Give the new one another name.")
-    metrics = configured | added if added else None
+    metrics = _with_added(result.config.get("metrics") or {}, added) if added else None
     run = SavedRun(
         result.folder.path, options.device, options.threads, options.trust, options.data_path, metrics=metrics
     )
@@ -127,27 +125,53 @@ def _evaluate(result: Result, which: str | None, added: dict[str, Any], options:
     run.load(checkpoint, options.weights)
     with_pointer = _with_pointer(run, options)  # first, since it may refuse the run
     scores = run.evaluate(options.split, checkpoint.step if options.save_arrays else None)
-    if options.weights == "scored":
-        _keep_new(result, checkpoint, scores, added)
+    if options.weights == "scored" and (new := _new_among(scores, result, checkpoint, added)):
+        _keep(run, checkpoint, Evaluated(new, described(added)))
     return {"step": checkpoint.step, "epoch": checkpoint.epoch, **scores, **with_pointer}
 
 
-def _keep_new(
-    result: Result, checkpoint: Checkpoint, scores: dict[str, float], added: dict[str, Any]
-) -> None:
-    """Keeps the scores that the run does not have of these weights, for tables to find."""
-    record = result.record
-    tested = record.metrics if record.tested_step == checkpoint.step else {}
-    new = {tag: value for tag, value in scores.items() if tag not in {**checkpoint.metrics, **tested}}
-    if replaced := [tag for tag in scores.keys() - new.keys() if tag.partition("/")[2] in added]:
-        name = replaced[0].partition("/")[2]
-        if added[name] != (result.config.get("metrics") or {}).get(name):
-            raise UsageError(f"The run has logged {replaced[0]} already. Give the new metric another name.")
+def _with_added(configured: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    for name in (
+        name for name, entry in added.items() if entry and configured.get(name) not in (None, entry)
+    ):
+        raise UsageError(f"The run has logged metrics.{name} already. Give the new one another name.")
+    return configured | added
+
+
+def _new_among(
+    scores: dict[str, float], result: Result, checkpoint: Checkpoint, added: dict[str, Any]
+) -> dict[str, float]:
+    """Returns the scores that the run does not have of these weights, and refuses a new metric with an old name."""
+    known = {
+        *checkpoint.metrics,
+        *(result.record.metrics if result.record.tested_step == checkpoint.step else ()),
+    }
+    for tag in scores.keys() & known:
+        if (name := tag.partition("/")[2]) in added and name not in (result.config.get("metrics") or {}):
+            raise UsageError(f"The run has logged {tag} already. Give the new metric another name.")
+    return {tag: value for tag, value in scores.items() if tag not in known}
+
+
+def _keep(run: SavedRun, checkpoint: Checkpoint, new: Evaluated) -> None:
+    """Keeps scores for tables to find, unless an edit has made the model another than the one that the run scored."""
+    logged, trainer = checkpoint.metrics.get("val/loss"), run.config["trainer"]
+    if (
+        run.has_new_code
+        and logged is not None
+        and not (trainer.get("validation_batches") or trainer.get("debug"))
+    ):
+        run.check_split("valid")
+        if not math.isclose(loss := run.evaluate("valid")["val/loss"], logged, rel_tol=_ROUNDING):
+            log.warning(
+                "The scores are not kept for tables: the edited code gives a val/loss of %.6g, not %.6g.",
+                loss,
+                logged,
+            )
+            return
     try:
-        if new:
-            add_evaluated(result.folder, checkpoint.step, Evaluated(new, described(added)))
+        add_evaluated(run.folder, checkpoint.step, new)
     except WriteError as error:
-        log.warning("The scores are not kept, so no table will have them. %s", error)
+        log.warning("The scores are not kept for tables. %s", error)
 
 
 def _with_pointer(run: SavedRun, options: Namespace) -> dict[str, float]:

@@ -23,7 +23,7 @@ def keep_mistakes(trainer: Trainer, folder: RunFolder) -> None:
     """Writes mistakes.json, with the samples that the best validation has named. A failure is only a warning."""
     try:
         if samples := _named_samples(folder):
-            with generators_preserved(), trainer.attributes.preserved():
+            with generators_preserved(), trainer.attributes.preserved(("data",)):
                 shown = zip(samples, trainer.data.show("valid", samples), strict=False)
                 kept = {str(sample): _plain(fields) for sample, fields in shown}
             checksums.write_json(folder.mistakes, {"samples": kept})

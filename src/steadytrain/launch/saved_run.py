@@ -84,7 +84,7 @@ class SavedRun(BuildContext):
     ) -> None:
         folder, is_command = RunFolder.existing(path, trust), objects is None
         _refuse_other_script(folder, is_command)
-        self._has_new_code = name_changes(folder, "For the code that it kept, add --saved-code." * is_command)
+        self.has_new_code = name_changes(folder, "For the code that it kept, add --saved-code." * is_command)
         saved = read_trusted(
             folder.standing_config, folder.path, trust, "--trust" if is_command else "trust=True"
         )
@@ -158,7 +158,7 @@ class SavedRun(BuildContext):
         has_live_task = "task" in {*self.descriptions, *self._given}
         task = None if has_live_task else self.task  # A live task may be in use for another run.
         saved = read_state(checkpoint.path, lazily=True)
-        self._findings = None if self._has_new_code or has_live_task else saved["shared"].get("probe")
+        self._findings = None if self.has_new_code or has_live_task else saved["shared"].get("probe")
         is_repeatable = weights == "scored" and self._validates_as_the_run_did()
         self._logged_loss = checkpoint.metrics.get("val/loss") if is_repeatable else None
         own = {key: part for key, part in self.objects.items() if key == "model" or key not in self._given}
@@ -174,7 +174,7 @@ class SavedRun(BuildContext):
         settings, starts = self.config["trainer"], self._record.starts
         return (
             self.owns_process
-            and not (self._has_new_code or settings.get("validation_batches") or settings.get("debug"))
+            and not (self.has_new_code or settings.get("validation_batches") or settings.get("debug"))
             and settings["precision"] == "fp32"
             and all(start.code is not None and not (start.changes or start.code_changes) for start in starts)
             and all((start.device, start.processes) == (self.device.type, 1) for start in starts)

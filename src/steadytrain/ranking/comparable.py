@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
@@ -27,16 +26,16 @@ def with_outdated_unscored(jobs: Sequence[Result]) -> list[Result]:
 
     Code or data may be edited in mid-sweep, or between a sweep and the resume of one of its jobs.
     """
-    records = {
-        path: RunRecord(status="outdated", reason=f"it was trained before a change in {', '.join(changes)}")
-        for path, changes in outdated(jobs).items()
+    reasons = {
+        job: f"it was trained before a change in {', '.join(names)}" for job, names in outdated(jobs).items()
     }
     return [
-        replace(job, record=records[job.folder.path]) if job.folder.path in records else job for job in jobs
+        replace(job, record=RunRecord(status="outdated", reason=reasons[job])) if job in reasons else job
+        for job in jobs
     ]
 
 
-def outdated(jobs: Sequence[Result]) -> dict[Path, list[str]]:
+def outdated(jobs: Sequence[Result]) -> dict[Result, list[str]]:
     """Returns, for each job that had other code or data than a later one, the names of what has changed."""
     scored = [job for job in jobs if (job.pauses or job.score() is not None) and job.folder.config.exists()]
     code: dict[str, KeptCode] = {}  # by file name, the code of the latest job that has imported the file
@@ -63,7 +62,7 @@ def outdated(jobs: Sequence[Result]) -> dict[Path, list[str]]:
             *differences(files, named),
         ]
         if changes:
-            found_outdated[job.folder.path] = list(dict.fromkeys(changes))
+            found_outdated[job] = list(dict.fromkeys(changes))
     return found_outdated
 
 

@@ -145,11 +145,11 @@ class Result:
         """By step, the best score up to each step at which the unfinished run can be compared with others."""
         is_on_its_way = self.record.status not in (None, "outdated", *FINISHED) and not self.has_broken_off
         step, best = self.record.step, self.best and self.best["value"]
-        score = self._at_sweeps_pauses.get(step, best) if step > self.changed_at else None
+        score = self.at_sweeps_pauses.get(step, best) if step > self.changed_at else None
         return {step: score} if is_on_its_way and score is not None else {}
 
     @property
-    def _at_sweeps_pauses(self) -> dict[int, float]:
+    def at_sweeps_pauses(self) -> dict[int, float]:
         """By step, the score that a sweep took wherever it paused the run."""
         scores = self.record.scores
         if self.changes and migrate.paused_with_inherited_scores(self.record.origins):

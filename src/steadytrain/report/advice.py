@@ -106,7 +106,6 @@ def _add_incidents(
 def _judge_learning(answer: Answer, result: Result, curves: Mapping[str, Curve]) -> None:
     last, best_step = result.record.step, result.scored_step or 0
     losses = curves.get("train/loss", Curve(np.empty(0), np.empty(0)))
-    losses = losses.where(losses.steps > result.changed_at)
     # A GAN's losses need not fall, and neither need those of a run that had converged before a change.
     must_fall = len(losses.values) > 2 and not (result.config.get("optimizers") or result.changes)
     is_guessing = result.scores.get("val/mcc", 1) <= 0
@@ -123,11 +122,9 @@ def _judge_learning(answer: Answer, result: Result, curves: Mapping[str, Curve])
     elif best_step == last:
         answer.findings.append("Its last score was its best, so a longer run may do better.")
         answer.advise(f"Train it again for longer, with {_twice_as_long(result)}.")
-    elif (
-        2 * best_step <= result.changed_at + last
-        and len(losses.steps)
-        and losses.values[-1] < np.interp(best_step, *losses)
-    ):
+    elif result.best != result.record.best:
+        answer.advise("Keep the earlier settings, or branch again with a smaller change.")
+    elif must_fall and 2 * best_step <= last and losses.values[-1] < 0.8 * np.interp(best_step, *losses):
         answer.findings.append(
             "After its best step the training loss went on falling, but the score did not improve."
         )

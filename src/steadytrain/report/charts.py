@@ -12,8 +12,9 @@ from steadytrain.loggers.curves import Curve
 from steadytrain.ranking.results import Result
 from steadytrain.ranking.rows import Row
 from steadytrain.recorder.incidents import list_incidents
-from steadytrain.report.comparison import VERSION, Comparison
+from steadytrain.report.comparison import Comparison
 from steadytrain.report.curves import clock, curves_of, evenly, fitted, for_each_run, skipped_so_far
+from steadytrain.report.differences import VERSION
 from steadytrain.report.formats import Table
 from steadytrain.report.media import add_media
 from steadytrain.report.page import Page
@@ -57,7 +58,7 @@ def add_charts_of_many(page: Page, comparison: Comparison) -> None:
             "settings": comparison.cells_of(job),
             "changedAt": job.changed_at,
             # An outdated run is no repeat of the others, and a repeat that is there twice counts once.
-            "isApart": all(job is not other for other in row.drawn),
+            "isApart": job not in row.drawn,
             "score": _plotted_score(job, row),
             "scoredAt": row.step,
             "board": board,
@@ -79,11 +80,8 @@ def add_charts_of_many(page: Page, comparison: Comparison) -> None:
 def _legend_name(comparison: Comparison, row: Row) -> str:
     """Returns a setting's name, after that of its run if the user has chosen one for it."""
     label, name = comparison.label_of(row.jobs[0]), comparison.name_of(row.jobs[0])
-    return (
-        label
-        if row.jobs[1:] or name != row.jobs[0].folder.path.name or comparison.is_one_sweep
-        else f"{name}: {label}"
-    )
+    is_users_name = name == row.jobs[0].folder.path.name and not (row.jobs[1:] or comparison.is_one_sweep)
+    return f"{name}: {label}" if is_users_name else label
 
 
 def _read(result: Result, among: int) -> dict[str, Any]:
@@ -97,8 +95,7 @@ def _drawn(result: Result, curves: Mapping[str, Curve], among: int) -> dict[str,
     # The step that ends a diverged run is marked as skipped too.
     if skipped := skipped_so_far(curves, result.record.step if result.status == "diverged" else last):
         shown[_SKIPPED] = skipped
-    pauses = [(step, score) for step, score in sorted(result.record.scores.items()) if score is not None]
-    if pauses := [(step, score) for step, score in pauses if step > result.changed_at]:
+    if pauses := sorted(pause for pause in result.at_sweeps_pauses.items() if pause[0] > result.changed_at):
         shown[f"Best {result.criterion.metric} at the sweep's pauses"] = Curve(*np.array(pauses).T)
     incidents = list_incidents(result.folder)
     marked = [incidents[at] for at in evenly(len(incidents), max(1, _MARKED_INCIDENTS // among))]
@@ -143,23 +140,25 @@ def _table_of_runs(
     comparison: Comparison, results: Sequence[Result], runs: Sequence[Mapping[str, Any]]
 ) -> Table:
     """Returns a row for each run, whose best score has the step that gave it, beside the step that it has reached."""
-    metrics = {result.criterion.metric for result in results}
-    lines = [
-        {
-            "run": run["name"],
-            "status": "dropped"
-            if result.dropped_at == result.record.step and result.status == "paused"
-            else result.status,
-            "reached step": result.record.step,
-            "metric": result.criterion.metric if len(metrics) > 1 else None,
-            f"best {min(metrics)}" if len(metrics) == 1 else "best": (best := result.best_so_far)
-            and best["value"],
-            "at step": best and best["step"],
-            "incidents": run["incidents"] or None,
-            **run["settings"],
-        }
-        for result, run in zip(results, runs, strict=True)
-    ]
+    metric, *others = {result.criterion.metric for result in results}
+    lines = []
+    for result, run in zip(results, runs, strict=True):
+        is_dropped, best = (
+            result.status == "paused" and result.dropped_at == result.record.step,
+            result.best_so_far,
+        )
+        lines.append(
+            {
+                "run": run["name"],
+                "status": "dropped" if is_dropped else result.status,
+                "reached step": result.record.step,
+                "metric": result.criterion.metric if others else None,
+                "best" if others else f"best {metric}": best and best["value"],
+                "at step": best and best["step"],
+                "incidents": run["incidents"] or None,
+                **run["settings"],
+            }
+        )
     header = [name for name in lines[0] if any(line[name] is not None for line in lines)]
     return Table(header, [[line[name] for name in header] for line in lines])
 

@@ -227,7 +227,7 @@ function markTraces(marks, theme) {
 function curveChart(wanted, theme) {
   const lines = linesOf(wanted), marks = marksOf(lines), axis = controls.axis.value;
   const xaxis = {
-    title: { text: axis === "time" ? "seconds of training and validation" : axis },
+    title: { text: axis === "time" ? "seconds of training and validation" : axis, standoff: 8 },
     type: axis === "learning rate" ? "log" : "linear",
     uirevision: axis,
   };
@@ -268,7 +268,7 @@ function scoreChart({ board, key }, theme) {
       hovertemplate: "%{text}<br><b>%{y:.6~g}</b><extra></extra>",
     };
   });
-  const xaxis = { title: { text: asText(key) }, type: isNumeric ? (spansWidely(numbers, 10) ? "log" : "linear") : "category" };
+  const xaxis = { title: { text: asText(key), standoff: 8 }, type: isNumeric ? (spansWidely(numbers, 10) ? "log" : "linear") : "category" };
   if (isNumeric && new Set(numbers).size <= FEW) xaxis.tickvals = [...new Set(numbers)];
   return { traces, xaxis, values: traces.flatMap((trace) => trace.y), shown: scored.filter((run) => !run.off) };
 }

@@ -14,7 +14,8 @@ from steadytrain.ranking.intervals import CONFIDENCE, Difference
 from steadytrain.ranking.leaderboard import Leaderboard
 from steadytrain.ranking.results import Result
 from steadytrain.ranking.rows import Row
-from steadytrain.report.comparison import Comparison, differing
+from steadytrain.report.comparison import Comparison
+from steadytrain.report.differences import differing
 from steadytrain.report.formats import Figure, Table, with_deviation, with_interval
 from steadytrain.runs.folder import REPEAT_KEYS
 from steadytrain.runs.settings import EARLIER, spelt
@@ -169,7 +170,7 @@ class ScoreTable:
             header += [tag + end for end in ends]
         rows = []
         for at, line in enumerate(self._lines):
-            own = self._comparison.spelt_out[line.row.jobs[0].folder.path]
+            own = self._comparison.spelt_out[line.row.jobs[0]]
             row: list[Any] = [*(own.get(key) for key in keys), *(cells[at] for cells in counts.values())]
             for tag in self._tags:
                 cell = line.cells.get(tag)

@@ -101,7 +101,7 @@ class SweepJob(Result):
     @cached_property
     def pauses(self) -> dict[int, float]:
         """By step, the job's score wherever the sweep has paused it."""
-        return {step: score for step, score in self._at_sweeps_pauses.items() if not self._is_outlived(step)}
+        return {step: score for step, score in self.at_sweeps_pauses.items() if not self._is_outlived(step)}
 
     def command(self, default_threads: int) -> str | None:
         """Returns the job's command. It names the thread count if that is not `default_threads`."""

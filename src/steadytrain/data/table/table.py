@@ -51,6 +51,7 @@ Names = str | int | list[str | int] | None
 _KEPT_BYTES = 64 * 2**20  # of a held-out split, in the run's folder
 _COLUMNS_SHOWN = 100  # in the log
 _USUAL_BATCH, _EXAMPLES = 256, 200  # rows that are scored at once, and on which an export is checked
+_LINES_SOUGHT = 20_000  # A row's line is found by reading up to it, which takes too long for later ones.
 _ROW = "row in source"  # the column that the kept rows gain
 
 
@@ -383,7 +384,8 @@ class Table(Splitting, Data):
 
     def show(self, split: str, samples: Sequence[int]) -> list[dict[str, str | Image]]:
         shown: list[dict[str, str | Image]] = [
-            {"where": os.path.basename(self._places[split](at))} for at in samples
+            {"where": os.path.basename(self._places[split](at)) if at < _LINES_SOUGHT else f"row {at + 1:,}"}
+            for at in samples
         ]
         if (copy := self._copies[split]) is not None:
             inputs = set(map(key_of, self._input_names))
