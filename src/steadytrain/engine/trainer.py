@@ -155,8 +155,9 @@ class Trainer:
 
         self.max_epochs = data.usual_epochs() if config.max_epochs == "auto" else config.max_epochs
         self.total_steps = config.count_steps(self.stream, self.max_epochs)
-        for scheduled in self.optimizers.values():
-            scheduled.scheduler.plan(self.total_steps)
+        with self.attributes.setting_up():  # A checkpoint must not bring back the plan for another length.
+            for scheduled in self.optimizers.values():
+                scheduled.scheduler.plan(self.total_steps)
         self.fetch_failed_cleanly = False  # reading a batch has raised, and the state is still a whole step's
         if self.processes.count > 1:  # Each process needs dropout masks of its own.
             seed_everything(derive_seed(seed, "rank", self.processes.rank))

@@ -1,6 +1,7 @@
 """Saves and restores whatever training changes in the attributes of users' objects."""
 
 import io
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
@@ -153,7 +154,7 @@ class Attributes:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Wraps `run_started`, which comes again at every resume. What policies set inside counts as built."""
+        """Wraps what comes again at every resume, such as `run_started`. What is set inside counts as built."""
         before = Snapshot(self.roots)
         yield
         made = [change for change in before.changes() if change.name and self._is_set_up(change)]
@@ -165,11 +166,12 @@ class Attributes:
         self._loaded = {}
 
     def _is_set_up(self, change: Change) -> bool:
-        """Returns whether a change made in `run_started` counts as built, and so is not saved.
+        """Returns whether a change made in `setting_up` counts as built, and so is not saved.
 
-        The tools build no policy, so what a policy does to the model or the task is saved wherever it can be.
+        The tools build no policy or scheduler, so what those do to the model or the task is saved wherever it can be.
         """
-        return change.path.startswith("policy.") or not _can_be_saved(change, self._built)
+        is_own = re.match(r"(policy|scheduler|optimizers\.[^.]+\.scheduler)\.", change.path)
+        return bool(is_own) or not _can_be_saved(change, self._built)
 
     def snapshot(self, within: Collection[str]) -> Snapshot:
         """Returns a new snapshot of the roots at or below these paths."""
