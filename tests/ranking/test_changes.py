@@ -2,12 +2,13 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import pytest
 
 import steadytrain
-from helpers import POINTS, command, lines, record, train
+from helpers import POINTS, command, lines, record, train, values
 from swept import jobs, leaderboard
 
 BASE = (
@@ -67,6 +68,14 @@ def test_a_worse_rate_does_not_inherit_the_earlier_best(way):
 def test_a_longer_run_keeps_its_past_unless_that_bends_the_schedule(scheduler, counts):
     train(*BASE, f"scheduler={scheduler}", "trainer.max_epochs=1", "run_dir=run")
     train("resume=run", "trainer.max_epochs=2", "trainer.log_every=2", "+policy=early_stop")
+    stretched = [
+        0.2 * (1 + math.cos(math.pi * (step - 1) / 12)) / 2 if counts else 0.2 for step in (8, 10, 12)
+    ]
+    assert values("run", "train/lr")[6:] == pytest.approx(stretched)
+    train("resume=run", "optimizer.lr=9")  # The run has ended, so this takes no step.
+    assert "val/loss" not in steadytrain.results("run")[0]
+    train("resume=run", "optimizer.lr=0.2")
+    assert steadytrain.results("run")[0]["val/loss"] == record("run")["best"]["value"]
     assert steadytrain.results("run")[0]["earlier"] == (
         "trainer.max_epochs=1 until step 6" if counts else None
     )
@@ -104,3 +113,17 @@ def test_a_job_that_was_resumed_with_another_rate_is_ranked_under_that():
         ("30", "", ""),
     }
     assert b"last val/loss" in Path("sweep/events.out.tfevents.0.hparams").read_bytes()
+
+
+def test_a_watchers_best_has_a_curve_and_can_be_tested_afterwards():
+    ruin = ("+policy=schedule", "policy.schedule.epoch2value_multiplier={3:200}")
+    train(*BASE, *ruin, "trainer.validate=false", "checkpoint.keep_last=9", "run_dir=run")
+    watched = [json.loads(line) for line in command("watch", "run", "--all").out.splitlines()]
+    assert "last weights" in command("table", "run").out
+    tested = json.loads(command("evaluate", "run", "--split", "test").out)
+    assert tested["step"] == min(watched, key=lambda line: line["val/loss"])["step"] < 24
+    assert (
+        float(table("run")[0]["test/loss"]) == tested["test/loss"]
+        and "last weights" not in command("table", "run").out
+    )
+    command("plot", "run", "--tag", "val/loss", "--output", "watched.svg")

@@ -114,6 +114,9 @@ def test_a_later_metric_reaches_the_table_as_if_it_had_been_logged(sweep):
     assert "only new metrics" in refused("evaluate", "logged", "optimizer.lr=1")
     assert fingerprint("logged") == before
 
+    command("evaluate", jobs("sweep", "optimizer.lr=0.3")[0], RECALL.replace("label:0", "label:2"))
+    assert [bool(row["val/recall"]) for row in table("sweep")] == [True, False, True]
+
     shutil.rmtree(jobs("sweep")[0] / "checkpoints")
     assert (
         len(command("evaluate", "sweep", RECALL.replace("label:0", "label:1"), expect=1).out.splitlines())
@@ -197,9 +200,7 @@ def test_only_repeats_are_averaged_and_only_like_is_compared(monkeypatch):
         ("", "1", "0"): best["old"],
     }
     said = command("table", "runs").out
-    assert (
-        said.count(" *") == 1 and "edited_points.py" in said and "after and copy are the same repeat" in said
-    )
+    assert said.count(" *") == 1 and "edited_points.py" in said and "count once: after; copy" in said
 
 
 def test_the_scores_of_an_edited_model_stay_out_of_the_table(monkeypatch):

@@ -78,13 +78,18 @@ def main(options: Namespace) -> int:
 
 def _evaluate_among_others(result: Result, added: dict[str, Any], options: Namespace) -> int | None:
     """Returns an exit code, so that one run's error ends no other; or None for a run that has nothing to score."""
-    path = result.folder.path
-    if not step_folders(result.folder.checkpoints) and not result.has_finished:
+    path, kept = result.folder.path, step_folders(result.folder.checkpoints)
+    if not kept and not result.has_finished:
         log.info("%s is passed over: it has no checkpoint (%s).", path.name, result.status)
         return None
     # The score that stands for the run in a table may not be that of the checkpoint that it keeps as its best.
     own_step = None if result.scored_step is None else str(result.scored_step)
     try:
+        if result.changes and own_step and not options.checkpoint and int(own_step) not in kept:
+            raise UsageError(
+                f"Its best since it changed its settings is of step {own_step}, which it has not kept. "
+                "A branch keeps all its checkpoints with checkpoint.keep_last=1000."
+            )
         scores = _evaluate(result, options.checkpoint or own_step, added, options)
     except Exception as error:
         log.warning("%s could not be evaluated.", path.name)

@@ -48,6 +48,11 @@ class Leaderboard:
         }
         self.unranked = [job for job in jobs if job.folder.path not in scored]
 
+    @property
+    def has_branches(self) -> bool:
+        """Whether any of the jobs is a branch, which cannot have another seed than its parent."""
+        return any(job.record.branch for job in self.jobs)
+
     def label(self, job: Result) -> str:
         """Returns a job's name: its swept overrides, or its folder's name if it has none."""
         return label_of(job, self.swept) or job.folder.path.name
@@ -123,7 +128,8 @@ class Leaderboard:
         """Returns a line for each job that is not ranked, with its status and the reason."""
         lines = []
         for job in self.unranked:
-            reason = f"it has no best {self.metric}" if job.has_finished else job.record.reason
+            since = " since it changed its settings" if job.changes else ""
+            reason = f"it has no best {self.metric}{since}" if job.has_finished else job.record.reason
             lines.append(
                 f"{job.status}: {self.label(job)}" + (f": {reason.splitlines()[0]}" if reason else "")
             )
@@ -141,7 +147,8 @@ class Leaderboard:
         title = "Winner" if row.step is None else f"Ahead at step {row.step}"
         lines = [f"{title}: {self.setting_of(job)}, with {self.metric} {row.mean:.6g}{_mean_of(row)}"]
         if tested := _test_scores(row):
-            lines.append(f"Its test, which had no say: {tested}{_mean_of(row)}")
+            weights = " of the last weights" if any(job.was_tested_elsewhere for job in row.repeats) else ""
+            lines.append(f"Its test{weights}, which had no say: {tested}{_mean_of(row)}")
         if row.step is None:
             lines.append(f"Checkpoint: {_checkpoint(row) or 'not kept'}")
         if command := job.command(default_threads):
@@ -155,9 +162,12 @@ class Leaderboard:
             return [f"{other} to compare it with."] if self.rows else []
         first = "the winner" if self.rows[0].step is None else "the one ahead"
         if all(difference.pairs < 2 for difference in self.differences):
-            return [
-                f"One repeat cannot tell whether {first} is really better. Sweep seed=0,1,2 or data.fold as well."
-            ]
+            more = (
+                "Branch parents of other seeds too."
+                if self.has_branches
+                else "Sweep seed=0,1,2 or data.fold as well."
+            )
+            return [f"One repeat cannot tell whether {first} is really better. {more}"]
         close = [
             self._name(row, difference)
             for row, difference in zip(self.rows[1:], self.differences, strict=True)

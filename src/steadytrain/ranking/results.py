@@ -14,7 +14,7 @@ from steadytrain.loggers.curves import read_curves
 from steadytrain.runs import RunFolder, migrate
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import read_rescored, read_score
-from steadytrain.runs.evaluated import Evaluated, read_evaluated
+from steadytrain.runs.evaluated import Evaluated, described, read_evaluated
 from steadytrain.runs.folder import REPEAT_KEYS
 from steadytrain.runs.record import FINISHED, Best, RunRecord
 from steadytrain.runs.settings import Change, changes_of
@@ -74,9 +74,8 @@ class Result:
 
     @property
     def own_metrics(self) -> dict[str, Any]:
-        """The entries of the config's `metrics`, and those that `evaluate` has added since."""
-        entries = (self.config.get("metrics") or {}) | self._evaluated.metrics
-        return {name: entry for name, entry in entries.items() if entry}
+        """The `mode` and `definition` of each of the config's `metrics`, and of those that `evaluate` has added."""
+        return described(self.config.get("metrics") or {}) | self._evaluated.metrics
 
     def command(self, default_threads: int) -> str | None:
         """Returns a command that trains the run anew, if one is known."""
@@ -186,12 +185,13 @@ class Result:
         # run.json repeats the validations of the kept checkpoints, which spares reading the log.
         logged = kept if best and best["metric"] in kept else self._validations.get(step, {})
         ranked = {best["metric"]: best["value"]} if best else {}
-        return self._evaluated.scores | self._tested | logged | ranked
+        return self._tested | self._evaluated.scores | logged | ranked
 
     @property
     def was_tested_elsewhere(self) -> bool:
         """Whether the test's scores are of other weights than the rest, as they are with `checkpoint.keep_best=0`."""
-        return bool(self._tested) and self.record.tested_step != self.scored_step
+        is_standing = bool(self._tested) and "test/loss" not in self._evaluated.scores
+        return is_standing and self.record.tested_step != self.scored_step
 
     @property
     def _tested(self) -> dict[str, float]:
@@ -210,12 +210,19 @@ class Result:
         return {entry["step"]: _as_floats(entry["metrics"]) for entry in self.record.checkpoints}
 
     @cached_property
+    def watched(self) -> dict[int, dict[str, float]]:
+        """By step, the scores that `steadytrain watch` has given the run's checkpoints."""
+        found: dict[int, dict[str, float]] = defaultdict(dict)
+        for score in filter(None, map(read_score, sorted(self.folder.watch.glob("*/step_*.json")))):
+            found[score["step"]] |= _as_floats(score["metrics"])
+        return {step: found[step] for step in sorted(found) if step <= self.record.step}
+
+    @cached_property
     def _validations(self) -> dict[int, dict[str, float]]:
         """By step, the values of each epoch's end and each validation, without those that new code has withdrawn."""
         found: dict[int, dict[str, float]] = defaultdict(dict)
-        for path in sorted(self.folder.watch.glob("*/step_*.json")):
-            if score := read_score(path):
-                found[score["step"]] |= _as_floats(score["metrics"])
+        for step, scores in self.watched.items():
+            found[step] |= scores
         curves = read_curves(self.folder)
         marking = [curves[tag].steps for tag in ("train/loss", "val/loss_step") if tag in curves]
         for tag, curve in curves.items():

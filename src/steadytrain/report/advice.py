@@ -58,10 +58,12 @@ def about_run(result: Result, curves: Mapping[str, Curve], incidents: Sequence[I
             _train(result, f"resume={result.folder.path}"),
         )
         return answer
-    state = {"running": "is", "completed": "completed", "stopped": "stopped"}.get(status, f"was {status}")
-    answer = Answer(
-        f"The run {state} at step {record.step:,}." if record.exists else "The run has not started."
+    # Of a run that has not ended in order, the log is ahead of the record.
+    reached = max(
+        [record.step, *(int(curve.steps[-1]) for curve in curves.values() if record.status == "running")]
     )
+    state = {"running": "is", "completed": "completed", "stopped": "stopped"}.get(status, f"was {status}")
+    answer = Answer(f"The run {state} at step {reached:,}." if record.exists else "The run has not started.")
     if best:
         answer.headline += f" Its best {best['metric']} is {best['value']:.5g}, at step {best['step']:,}."
     scores = curves.get(result.criterion.metric)
@@ -83,7 +85,9 @@ def about_run(result: Result, curves: Mapping[str, Curve], incidents: Sequence[I
         _judge_learning(answer, result, curves)
     if result.has_finished and not answer.is_bad:
         answer.findings.append("One run cannot tell how much of a score is its seed's luck.")
-        answer.advise("To measure the luck, train it with several seeds, as with -m seed=0,1,2.")
+        answer.advise(
+            f"To measure the luck, train {'its parent' if record.branch else 'it'} with -m seed=0,1,2."
+        )
     return answer
 
 
@@ -99,8 +103,10 @@ def _add_incidents(
             f"{int(skipped.values[-1]):,} of its {result.record.step:,} steps were skipped."
         )
     if suspects := {sample: loss for incident in incidents for sample, loss in suspects_of(incident).items()}:
-        answer.findings.append(f"In the batches that were kept, {_samples(suspects)} stood out.")
-        answer.advise("Look at those under Incidents, and mend or remove them and any others like them.")
+        answer.findings.append(f"In the incidents whose evidence is kept, {_samples(suspects)} stood out.")
+        answer.advise(
+            "Look at the samples under Incidents, and mend or remove them and any others like them."
+        )
 
 
 def _judge_learning(answer: Answer, result: Result, curves: Mapping[str, Curve]) -> None:
@@ -109,10 +115,14 @@ def _judge_learning(answer: Answer, result: Result, curves: Mapping[str, Curve])
     # A GAN's losses need not fall, and neither need those of a run that had converged before a change.
     must_fall = len(losses.values) > 2 and not (result.config.get("optimizers") or result.changes)
     is_guessing = result.scores.get("val/mcc", 1) <= 0
-    if is_guessing or (must_fall and not losses.values[1:].min() < losses.values[0]):
+    if is_guessing or (
+        must_fall and losses.values[1:].min() >= losses.values[0] - abs(losses.values[0]) / 100
+    ):
         answer.is_bad = True
         told = (
-            "its predictions are no better than guessing" if is_guessing else "its training loss never fell"
+            "its predictions are no better than guessing"
+            if is_guessing
+            else "its training loss has hardly fallen"
         )
         opening = "Since the change," if result.changes else "It has not learnt:"
         answer.findings += [f"{opening} {told}.", rate_in_words(result, curves)]
@@ -124,7 +134,11 @@ def _judge_learning(answer: Answer, result: Result, curves: Mapping[str, Curve])
         answer.advise(f"Train it again for longer, with {_twice_as_long(result)}.")
     elif result.best != result.record.best:
         answer.advise("Keep the earlier settings, or branch again with a smaller change.")
-    elif must_fall and 2 * best_step <= last and losses.values[-1] < 0.8 * np.interp(best_step, *losses):
+    elif (
+        must_fall
+        and (losses.steps > best_step).sum() > 2
+        and losses.values[-1] < 0.8 * np.interp(best_step, *losses)
+    ):
         answer.findings.append(
             "After its best step the training loss went on falling, but the score did not improve."
         )
@@ -250,6 +264,7 @@ def about_board(board: Leaderboard, comparison: Comparison, folders: Sequence[Pa
     if not all(difference.is_clear for difference in board.differences):
         seeds = ",".join(map(str, range(max(3, 2 * len({job.repeat.seed for job in winners})))))
         way = "Repeat the command with" if comparison.is_one_sweep else "Train each setting with"
+        way = "Branch in the same way from parents with" if board.has_branches else way
         answer.advise(f"{way} seed={seeds}, to tell more settings apart.")
     answer.advise(
         "For the paper:",

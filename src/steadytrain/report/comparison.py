@@ -96,8 +96,10 @@ class Comparison:
             for number, same in enumerate(outcomes):
                 parts[number] += same
             if doubles[1:]:
-                fate = f"with other results, so each has a `{VERSION}`" if outcomes[1:] else "and count once"
-                self._note(f"{' and '.join(map(self.name_of, doubles))} are the same repeat, {fate}.")
+                fate = f"but other results, so each has a `{VERSION}`" if outcomes[1:] else "and count once"
+                self._note(
+                    f"These runs have the same settings and seed, {fate}: {'; '.join(map(self.name_of, doubles))}."
+                )
         return list(parts.values())
 
     def _note(self, text: str) -> None:

@@ -49,6 +49,11 @@ def curves_of(result: Result) -> dict[str, Curve]:
     A run may diverge between two logged steps, so there its incident supplies the steps that led up to it.
     """
     curves = read_curves(result.folder)
+    for tag in dict.fromkeys(
+        tag for scores in result.watched.values() for tag in scores if tag not in curves
+    ):
+        points = [(step, scores[tag]) for step, scores in result.watched.items() if tag in scores]
+        curves[tag] = Curve(*np.array(points).T)
     if dropped := curves.get("train/skipped_step"):
         for tag in [tag for tag in curves if f"{tag}/".startswith("train/lr/")]:
             curves[tag] = curves[tag].where(

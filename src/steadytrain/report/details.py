@@ -48,7 +48,7 @@ def _scores_by_weights(result: Result, curves: Mapping[str, Curve]) -> dict[str,
     last = max((int(curve.steps[-1]) for curve in validated.values()), default=record.step)
     test = {tag: value for tag, value in record.metrics.items() if tag.startswith("test/")}
     lines, named = {}, {"best": best, "last" if last == record.step else "last validated": last}
-    for step in dict.fromkeys((best, record.tested_step, last)):
+    for step in dict.fromkeys(step for step in (best, record.tested_step, last) if step is not None):
         scores = {
             tag: curve.values[curve.steps == step][-1]
             for tag, curve in validated.items()

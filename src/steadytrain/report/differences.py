@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 
+from steadytrain.launch.script import script_path
 from steadytrain.ranking.results import Result
 from steadytrain.runs.folder import REPEAT_KEYS
 from steadytrain.runs.settings import EARLIER, can_matter, in_words, spelt
@@ -68,6 +70,11 @@ def fewest(keys: Iterable[str], settings: Sequence[Mapping[str, str]]) -> list[s
     return kept
 
 
+def _place(key: str) -> tuple[bool, bool]:
+    """Puts classes first, and among them the model, whose file may have chosen the others."""
+    return not key.endswith(_CLASS), key != f"model{_CLASS}"
+
+
 def telling_keys(groups: Sequence[Sequence[Settings]]) -> list[str]:
     """Returns the keys that differ within a group of comparable runs, and as few others as tell all settings apart.
 
@@ -87,8 +94,17 @@ def telling_keys(groups: Sequence[Sequence[Settings]]) -> list[str]:
         key for key in ("data._target_", "data.train._target_", "data.path", *WHAT_IS_SCORED) if key in keys
     )
     kept = fewest(naming_data, [group[0] for group in groups if group])
-    kept += sorted((key for key in keys if key in within - {*kept}), key=lambda key: not key.endswith(_CLASS))
+    kept += sorted((key for key in keys if key in within - {*kept}), key=_place)
     return list(dict.fromkeys([*kept, *fewest([*kept, *keys], everyone)]))
+
+
+@cache
+def short_name(group: str, target: str) -> str:
+    """Returns a class as a user would choose it: by the one file of conf/GROUP/ that names it, or else by its name."""
+    naming = re.compile(rf"^(  )?_target_: {re.escape(target)}\b", re.MULTILINE)
+    files = (script_path().parents[1] / "conf" / group).glob("*.yaml") if group.isidentifier() else ()
+    options = [file.stem for file in files if naming.search(file.read_text(encoding="utf-8"))]
+    return options[0] if len(options) == 1 else target.rpartition(".")[2]
 
 
 def for_readers(
@@ -99,7 +115,7 @@ def for_readers(
     for key in (*keys, *REPEAT_KEYS):
         if key.endswith(_CLASS):
             paths = {run: own.get(key, "null") for run, own in configs.items()}
-            names = {run: path.rpartition(".")[2] for run, path in paths.items()}
+            names = {run: short_name(key.removesuffix(_CLASS), path) for run, path in paths.items()}
             texts = names if len({*names.values()}) == len({*paths.values()}) else paths
         else:
             texts = {run: own[key] for run, own in configs.items() if key in own}

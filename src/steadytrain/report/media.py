@@ -94,7 +94,7 @@ def _add_mistakes(page: Page, result: Result, frame: Mapping[str, str]) -> None:
         page.text(f"At step {result.scored_step:,}, every validation sample was classified rightly.")
         return
     page.text(
-        f"The validation samples whose target the model found least likely, at step {result.scored_step:,}. Check their labels."
+        f"The validation samples whose target the model found least likely, at step {result.scored_step:,}. Confidence is the probability of the predicted class."
     )
     path = result.folder.mistakes
     kept = checksums.read_json(path)["samples"] if path.exists() else {}

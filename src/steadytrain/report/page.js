@@ -391,6 +391,7 @@ darkness.addEventListener("change", ({ matches }) => {
   showSwitches();
   redraw();
 });
+addEventListener("beforeprint", () => charts.forEach(draw));
 for (const button of document.querySelectorAll(".save button")) {
   button.addEventListener("click", () => save(button.closest("figure").querySelector(".chart"), button.value));
 }

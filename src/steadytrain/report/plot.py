@@ -103,6 +103,8 @@ def _settings(comparison: Comparison, tag: str, smooth: int) -> tuple[list[_Sett
     results = [result for result in comparison.results if result.config and result.status != "outdated"]
     read = for_each_run(_read, results, tag)
     curves = {result.folder.path: curve for result, (curve, _) in zip(results, read, strict=True) if curve}
+    if curves and not any(np.isfinite(curve.values).any() for curve in curves.values()):
+        raise UsageError(f"--tag: no value of {tag} is a finite number. `steadytrain report` says more.")
     if not curves:
         if tag.startswith("test/"):
             raise UsageError(f"--tag: {tag} is scored once, and has no curve. `steadytrain table` shows it.")
@@ -241,7 +243,7 @@ def _caption(settings: Sequence[_Setting], options: Namespace) -> list[str]:
         "Where one repeat has ended, the others go on as thin lines.": any(
             len({curve.steps[-1] for _, curve in setting.repeats}) > 1 for setting in settings
         ),
-        f"Each point is the mean of {options.smooth} logged values.": options.smooth > 1,
+        f"Each point is the mean of up to {options.smooth} logged values.": options.smooth > 1,
         "A line is grey while its run still had other settings.": any(
             result.changed_at for result in results
         ),

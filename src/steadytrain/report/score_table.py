@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import stdev
 from typing import Any
@@ -15,7 +15,7 @@ from steadytrain.ranking.leaderboard import Leaderboard
 from steadytrain.ranking.results import Result
 from steadytrain.ranking.rows import Row
 from steadytrain.report.comparison import Comparison
-from steadytrain.report.differences import differing
+from steadytrain.report.differences import differing, short_name
 from steadytrain.report.formats import Figure, Table, with_deviation, with_interval
 from steadytrain.runs.folder import REPEAT_KEYS
 from steadytrain.runs.settings import EARLIER, spelt
@@ -64,7 +64,8 @@ class ScoreTable:
     def _cells(self, row: Row) -> Iterator[tuple[str, _Cell]]:
         for tag in self._tags:
             # A mean over some of the repeats would not compare with the row's other cells.
-            if len(values := list(row.values(tag).values())) == len(row.repeats) > 0:
+            values = list(row.values(tag).values())
+            if len(values) == len(row.repeats) > 0 and len(_definitions(tag, row.repeats)) < 2:
                 has_deviation = len(values) > 1 and all(map(math.isfinite, values))
                 yield tag, _Cell(sum(values) / len(values), stdev(values) if has_deviation else None)
 
@@ -129,7 +130,8 @@ class ScoreTable:
             *([spelt(job.values[key])] if key in job.values else []),
         ]
         if kind := job.values.get(f"{key}._target_"):
-            wanted_kind = wanted.replace("_", "").casefold() == kind.rpartition(".")[2].casefold()
+            names = (kind.rpartition(".")[2], short_name(key, kind))
+            wanted_kind = wanted.casefold() in map(str.casefold, names)
             if wanted_kind and not (self._comparison.is_one_sweep and key in job.settings):
                 return True
         texts = [text for text in found if text is not None] or ["null"]
@@ -233,6 +235,8 @@ class ScoreTable:
             notes += (
                 ["Δ compares two rows at the last step that both have reached."] if self._compared else []
             )
+        for tag in (tag for tag in self._tags if len(_definitions(tag, self._comparison.results)) > 1):
+            notes.append(f"Caution: the runs define {tag} in different ways. A row that mixes them is blank.")
         names_by_note = defaultdict(list)
         for line in self._lines:
             for note, name in self._cautions_about(line):
@@ -250,20 +254,36 @@ class ScoreTable:
             [other for other in self._lines if other.board is line.board],
         )
         for job in (job for job in row.jobs if not job.config or job.repeat not in counted):
-            yield "Not counted", f"{self._comparison.name_of(job)} ({job.status})"
+            why = (
+                "no score since it changed its settings"
+                if job.changes and not job.has_broken_off
+                else job.status
+            )
+            yield "Not counted", f"{self._comparison.name_of(job)} ({why})"
         blank = [
             tag
             for tag in self._tags
             if tag not in line.cells and any(other.row.values(tag) for other in board)
         ]
-        if blank and counted and row.step is None:
+        blank = [
+            tag
+            for tag in blank
+            if len(row.values(tag)) < len(counted) and (row.step is None or row.values(tag))
+        ]
+        if blank:
             yield f"Blank, since a run has no {' or '.join(blank)} for the weights that gave its score", label
         if any(job.was_tested_elsewhere for job in row.repeats) and any(
             tag.startswith("test/") for tag in line.cells
         ):
-            yield "Tested on the last weights, since the best were not kept", label
+            yield "Tested on the last weights, not the best", label
         if any(counted - {job.repeat for job in other.row.repeats} for other in board if other.is_baseline):
             yield "Δ is over fewer repeats, since the baseline lacks some of these seeds or folds", label
+
+
+def _definitions(tag: str, results: Iterable[Result]) -> set[str]:
+    """Returns the checksums of the definitions by which these runs have computed a metric of the user's."""
+    entries = (result.own_metrics.get(tag.partition("/")[2]) for result in results if tag in result.scores)
+    return {entry["definition"] for entry in entries if entry}
 
 
 def held_out_tags(comparison: Comparison) -> list[str]:
@@ -278,7 +298,7 @@ def usual_tags(comparison: Comparison) -> list[str]:
     names = [board.metric.partition("/")[2].replace("_step", "") for board in comparison.boards]
     names += [name for result in comparison.results for name in result.own_metrics]
     known = held_out_tags(comparison)
-    tags = [tag for name in names for tag in (f"val/{name}", f"test/{name}") if tag in known]
+    tags = [tag for name in names for tag in known if tag.partition("/")[2] == name]
     by_step = {board.metric.replace("_step", "") for board in comparison.boards if "_step" in board.metric}
     ranking = [board.metric for board in comparison.boards if board.rows]
     return list(dict.fromkeys([*ranking, *(tag for tag in tags if tag not in by_step)])) or ["train/loss"]

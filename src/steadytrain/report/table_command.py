@@ -39,8 +39,7 @@ def main(options: Namespace) -> None:
     """Prints the table. Where its format would hide the cautions, they are logged too."""
     comparison = Comparison(gather(options.runs, options.trust))
     if not any(row.repeats for board in comparison.boards for row in board.best_first):
-        statuses = ", ".join(sorted({result.status for result in comparison.results}))
-        raise UsageError(f"No run has a score yet ({statuses}). `steadytrain report` says what has happened.")
+        raise UsageError("\n".join(["No run has a score yet.", *ScoreTable(comparison, []).cautions()]))
     check_tags(options.metric, comparison.results)
     tags = options.metric or [
         *usual_tags(comparison),

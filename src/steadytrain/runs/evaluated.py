@@ -19,9 +19,9 @@ class Evaluated(NamedTuple):
 
 
 def described(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns each new metric's direction, and a checksum in place of its definition, which may hold a secret."""
+    """Returns each metric's direction, and a checksum in place of its definition, which may hold a secret."""
     return {
-        name: {"mode": entry.get("mode"), "definition": checksums.sealed(entry)["checksum"]}
+        name: {"mode": entry.get("mode"), "definition": checksums.sealed(entry | {"mode": None})["checksum"]}
         for name, entry in metrics.items()
         if entry
     }
@@ -42,7 +42,11 @@ def add_evaluated(folder: RunFolder, step: int, new: Evaluated) -> None:
     with suppress(DamagedError):
         old = read_evaluated(folder, step)
     # A metric that is defined anew takes its scores on the other splits with it.
-    redefined = {name for name, entry in new.metrics.items() if old.metrics.get(name, entry) != entry}
+    redefined = {
+        name
+        for name, entry in new.metrics.items()
+        if old.metrics.get(name, entry)["definition"] != entry["definition"]
+    }
     scores = {tag: value for tag, value in old.scores.items() if tag.partition("/")[2] not in redefined}
     contents = {"scores": scores | new.scores, "metrics": old.metrics | new.metrics}
     checksums.write_json(_path(folder, step), {**_source(folder, step), **contents})

@@ -5,6 +5,7 @@ whatever shows a score beside settings counts only the steps after the last such
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -53,15 +54,19 @@ def changes_of(record: RunRecord, settings: Mapping[str, Any]) -> list[Change]:
     # A new length bends a schedule that decays over the whole run. Otherwise it only moves the end.
     follows_length = any(key.endswith("scheduler.total_steps") and not settings[key] for key in settings)
     harmless = (*_CANNOT_MATTER, *_LEAVE_THE_PAST, *(() if follows_length else _LENGTHS))
-    changes = []
+    by_step: dict[int, list[Start]] = defaultdict(list)
     for index, resume in enumerate(record.resumes):
-        before = {
-            key: change["from"] for key, change in resume.changes.items() if not _is_among(key, harmless)
-        }
         # A later resume may have gone back to an earlier checkpoint, and taken the new values with it.
         step = min(later.step for later in record.resumes[index:])
+        by_step[step] += [resume] if resume.changes else []
+    changes = []
+    for step, resumes in by_step.items():
+        # No step was taken between these resumes, so only the first old value and the last new one count.
+        old = {key: change["from"] for resume in reversed(resumes) for key, change in resume.changes.items()}
+        new = {key: change["to"] for resume in resumes for key, change in resume.changes.items()}
+        before = {key: old[key] for key in new if old[key] != new[key] and not _is_among(key, harmless)}
         if before and step:
-            changes.append(Change(step, before, resume))
+            changes.append(Change(step, before, resumes[-1]))
     return changes
 
 

@@ -61,8 +61,8 @@ class SweepJob(Result):
 
     @property
     def status(self) -> str:
-        """The status in run.json, or "interrupted" if there is none."""
-        return self.record.status or "interrupted"
+        """The run's status, or "interrupted" if it has none."""
+        return super().status if self.record.status else "interrupted"
 
     @property
     def later_resumes(self) -> list[Start]:

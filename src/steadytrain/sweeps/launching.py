@@ -217,7 +217,7 @@ def finish_sweep(invocation: Invocation, code: int) -> int:
     except WriteError as error:
         code = code or report_error(error, invocation.full_error)
     sweep.lock.release()
-    unfinished = bool(statuses & {"interrupted", "running"})
+    unfinished = bool(statuses & {"interrupted", "running", "killed"})
     if code > 3 or unfinished:
         command = invocation.command or ""
         log.info(

@@ -75,7 +75,7 @@ def worst_mistakes(
     `labels` has each sample's target and prediction, and `surprises` minus their log-probabilities.
     """
     wrong = np.flatnonzero(labels[:, 0] != labels[:, 1])
-    rows = [["sample", "target", "predicted", "its probability"]]
+    rows = [["sample", "target", "predicted", "confidence"]]
     for at in wrong[np.argsort(-surprises[wrong, 0], kind="stable")[:_MISTAKES]]:
         target, predicted = (_name(label, names) for label in labels[at])
         rows.append([str(samples[at]), target, predicted, f"{math.exp(-surprises[at, 1]):.3f}"])
