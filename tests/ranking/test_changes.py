@@ -58,7 +58,7 @@ def test_a_worse_rate_does_not_inherit_the_earlier_best(way):
     )
     (line,) = (line for line in lines("runs/changed", "epoch") if line["step"] == own["step"])
     (result,) = steadytrain.results("runs/changed")
-    assert result["val/accuracy"] == line["val/accuracy"] and "test/loss" not in result
+    assert result["val/accuracy"] == line["val/accuracy"] and not result.keys() & {"test/loss", "best/value"}
     assert (
         f"best val/loss is {own['value']:.5g}, at step {own['step']}" in command("report", "runs/changed").out
     )

@@ -184,6 +184,9 @@ class Result:
         best, kept = self.best_so_far, self._of_checkpoints.get(step, {})
         # run.json repeats the validations of the kept checkpoints, which spares reading the log.
         logged = kept if best and best["metric"] in kept else self._validations.get(step, {})
+        logged = {
+            tag: value for tag, value in logged.items() if not tag.startswith("best/")
+        }  # of the whole past
         ranked = {best["metric"]: best["value"]} if best else {}
         return self._tested | self._evaluated.scores | logged | ranked
 

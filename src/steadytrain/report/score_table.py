@@ -164,12 +164,8 @@ class ScoreTable:
         keys = self._comparison.keys if self._comparison.is_one_sweep else keys
         header = [*keys, *counts]
         for tag in self._tags:
-            ends = [
-                "",
-                "/std",
-                *(["/difference", "/ci_low", "/ci_high", "/pairs"] if tag in self._compared else []),
-            ]
-            header += [tag + end for end in ends]
+            ends = ("difference", "ci_low", "ci_high", "pairs") if tag in self._compared else ()
+            header += [tag, f"{tag}/std", *(f"{tag}/{end}" for end in ends)]
         rows = []
         for at, line in enumerate(self._lines):
             own = self._comparison.spelt_out[line.row.jobs[0]]
@@ -208,20 +204,15 @@ class ScoreTable:
         counted = [job for line in self._lines for job in line.row.repeats]
         metrics = " or ".join(dict.fromkeys(job.criterion.metric for job in counted if job.best_so_far))
         steps = [f"step of the best {metrics}"] if metrics else []
-        steps += (
-            ["last step" + " if it has no best" * bool(metrics)]
-            if not all(job.best_so_far for job in counted)
-            else []
-        )
+        if not all(job.best_so_far for job in counted):
+            steps.append("last step if it has no best" if metrics else "last step")
         has_repeats = any(line.row.repeats[1:] for line in self._lines)
         told = "Mean ± standard deviation over the repeats," if has_repeats else "Scores"
         told += f" at each run's {', or its '.join(steps)}." if steps else " are missing."
         if self._compared:
-            pairs = max(cell.difference.pairs for line in self._lines for cell in line.cells.values())
-            interval = (
-                f", with its {CONFIDENCE:.0%} interval" if pairs > 1 else "; one repeat gives no interval"
-            )
-            told += f" Δ is the difference from {self._reference} in the same repeats{interval}."
+            is_paired = any(cell.difference.pairs > 1 for line in self._lines for cell in line.cells.values())
+            told += f" Δ is the difference from {self._reference} in the same repeats"
+            told += f", with its {CONFIDENCE:.0%} interval." if is_paired else "; one gives no interval."
         return told
 
     def cautions(self) -> list[str]:
@@ -232,9 +223,8 @@ class ScoreTable:
         ]
         if any(line.row.step is not None for line in self._lines):
             notes.append("A row with a step is unfinished, and has its best scores up to that step.")
-            notes += (
-                ["Δ compares two rows at the last step that both have reached."] if self._compared else []
-            )
+            if self._compared:
+                notes.append("Δ compares two rows at the last step that both have reached.")
         for tag in (tag for tag in self._tags if len(_definitions(tag, self._comparison.results)) > 1):
             notes.append(f"Caution: the runs define {tag} in different ways. A row that mixes them is blank.")
         names_by_note = defaultdict(list)
@@ -249,32 +239,19 @@ class ScoreTable:
     def _cautions_about(self, line: _Line) -> Iterator[tuple[str, str]]:
         """Yields each caution that applies to a row, with the name of the setting or the run that it is about."""
         row, label = line.row, self._comparison.label_of(line.row.jobs[0])
-        counted, board = (
-            {job.repeat for job in row.repeats},
-            [other for other in self._lines if other.board is line.board],
-        )
+        counted = {job.repeat for job in row.repeats}
+        board = [other for other in self._lines if other.board is line.board]
         for job in (job for job in row.jobs if not job.config or job.repeat not in counted):
-            why = (
-                "no score since it changed its settings"
-                if job.changes and not job.has_broken_off
-                else job.status
-            )
+            is_changed = job.changes and not job.has_broken_off
+            why = "no score since it changed its settings" if is_changed else job.status
             yield "Not counted", f"{self._comparison.name_of(job)} ({why})"
-        blank = [
-            tag
-            for tag in self._tags
-            if tag not in line.cells and any(other.row.values(tag) for other in board)
-        ]
-        blank = [
-            tag
-            for tag in blank
-            if len(row.values(tag)) < len(counted) and (row.step is None or row.values(tag))
-        ]
-        if blank:
-            yield f"Blank, since a run has no {' or '.join(blank)} for the weights that gave its score", label
-        if any(job.was_tested_elsewhere for job in row.repeats) and any(
-            tag.startswith("test/") for tag in line.cells
-        ):
+        # A finished row should have what the others have, and an unfinished one what any of its own repeats has.
+        peers = board if row.step is None else [line]
+        lacking = (tag for tag in self._tags if len(row.values(tag)) < len(counted))
+        if blank := " or ".join(tag for tag in lacking if any(peer.row.values(tag) for peer in peers)):
+            yield f"Blank, since a run has no {blank} for the weights that gave its score", label
+        shows_test = any(tag.startswith("test/") for tag in line.cells)
+        if shows_test and any(job.was_tested_elsewhere for job in row.repeats):
             yield "Tested on the last weights, not the best", label
         if any(counted - {job.repeat for job in other.row.repeats} for other in board if other.is_baseline):
             yield "Δ is over fewer repeats, since the baseline lacks some of these seeds or folds", label
@@ -306,9 +283,8 @@ def usual_tags(comparison: Comparison) -> list[str]:
 
 def check_tags(tags: Sequence[str], results: Sequence[Result]) -> None:
     """Refuses a tag that no run has at the step of its score."""
-    known = {tag for result in results for tag in result.scores} | {
-        run.criterion.metric for run in results if run.pauses
-    }
+    known = {tag for result in results for tag in result.scores}
+    known |= {result.criterion.metric for result in results if result.pauses}
     for tag in (tag for tag in tags if tag not in known):
         way = " To add it, run `steadytrain evaluate` on the same folder." if _HELD_OUT.match(tag) else ""
         raise UsageError(f"--metric: no run has {tag} at the step of its score. {suggest(tag, known)}{way}")
