@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import os
 import random
 import shutil
 import statistics
@@ -59,31 +60,37 @@ def repeat():
     compare(results, "2 jobs", "s")
 
 
-def write_long_runs(source, folder, runs, steps):
-    """Copies of a run, each with a made-up line for every step, and an epoch's line for every thousandth."""
+def write_long_log(source, log, steps, number):
+    """A made-up line for every step, and an epoch's line for every thousandth, with their checksums."""
     lines = [json.loads(line) for line in (source / "metrics.jsonl").read_text().splitlines()]
-    by_step, by_epoch = lines[0], lines[-1]
-    config = (source / "config.yaml").read_text()
-    ended = checksums.read_json(source / "run.json") | {"step": steps}
+    by_step, by_epoch, noise = lines[0], lines[-1], random.Random(number)
+    with log.open("w") as file:
+        for step in range(1, steps + 1):
+            level = 1 + number / 10 + 3 * math.exp(-5 * step / steps)
+            for line in (by_step, by_epoch) if step % 1000 == 0 else (by_step,):
+                made_up = {tag: level * (1 + noise.random() / 20) for tag in line if "/" in tag}
+                file.write(json.dumps({**line, "step": step, **made_up}) + "\n")
+    checksums.add_to_list(log, map(checksums.checksum_of, log.read_bytes().splitlines()))
+
+
+def write_long_runs(source, folder, runs, steps):
+    """Runs in pairs of seeds. Making a log up is slow, so all but the first ten have copies."""
+    config, ended = (source / "config.yaml").read_text(), checksums.read_json(source / "run.json")
     for number in range(runs):
-        copy, noise = folder / f"run{number}", random.Random(number)
-        copy.mkdir()
-        shutil.copytree(source / "checkpoints", copy / "checkpoints")
+        copy = folder / f"run{number}"
+        if number < 10:
+            shutil.copytree(source / "checkpoints", copy / "checkpoints")
+            write_long_log(source, log := copy / "metrics.jsonl", steps, number)
+            sizes = {log.name: log.stat().st_size}
+            checksums.write_json(
+                copy / "run.json", ended | {"step": steps, "log_sizes": sizes, "log_checksum": sha256(log)}
+            )
+        else:
+            shutil.copytree(folder / f"run{number % 10}", copy)
         (copy / "config.yaml").write_text(
             config.replace("seed: 0", f"seed: {number % 2}\nwidth: {number // 2}", 1)
         )
-        with (copy / "metrics.jsonl").open("w") as file:
-            for step in range(1, steps + 1):
-                level = 1 + number / runs + 3 * math.exp(-5 * step / steps)
-                for line in (by_step, by_epoch) if step % 1000 == 0 else (by_step,):
-                    made_up = {tag: level * (1 + noise.random() / 20) for tag in line if "/" in tag}
-                    file.write(json.dumps({**line, "step": step, **made_up}) + "\n")
-        log = copy / "metrics.jsonl"
-        checksums.add_to_list(log, map(checksums.checksum_of, log.read_bytes().splitlines()))
-        checksums.write_json(
-            copy / "run.json",
-            ended | {"log_sizes": {log.name: log.stat().st_size}, "log_checksum": sha256(log)},
-        )
+    os.sync()  # or the disk would still be busy while the report is timed
 
 
 def report():

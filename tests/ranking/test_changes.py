@@ -62,6 +62,10 @@ def test_a_worse_rate_does_not_inherit_the_earlier_best(way):
     assert (
         f"best val/loss is {own['value']:.5g}, at step {own['step']}" in command("report", "runs/changed").out
     )
+    recall = (
+        "+metrics.r={function:toys.recall,batch:{truth:target},output:{guess:prediction},kwargs:{label:0}}"
+    )
+    assert json.loads(command("evaluate", "runs/changed", recall).out)["val/loss"] == own["value"]
 
 
 @pytest.mark.parametrize(("scheduler", "counts"), [("constant", False), ("cosine", True)])

@@ -107,7 +107,7 @@ def test_runs_sweeps_and_a_released_folder_share_a_page():
         "b/run",
         "again",
     ]
-    assert by_name["again"]["isApart"] != by_name["b/run"]["isApart"]
+    assert by_name["again"]["isSpare"] != by_name["b/run"]["isSpare"]
     assert [name for name, run in by_name.items() if run["board"]] == ["old"]
     assert [(mark["step"], mark["kind"]) for mark in by_name["branch"]["marks"]] == [(4, "branch")]
     assert (5, "incident") in [(mark["step"], mark["kind"]) for mark in by_name["old"]["marks"]]

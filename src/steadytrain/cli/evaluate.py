@@ -66,7 +66,10 @@ def main(options: Namespace) -> int:
     added, path = _added_metrics(options.overrides), str(RunFolder(options.run).path)
     if not RunFolder(path).holds_sweep() and list(run_folders(path)) in ([], [path]):
         folder = RunFolder.existing(path, options.trust)
-        print(to_json(_evaluate(Result(folder, folder.record()), options.checkpoint, added, options)))
+        result = Result(folder, folder.record())
+        # A new metric is for a table. Otherwise the default is the run's best checkpoint, as in the other tools.
+        which = options.checkpoint or (_step_for_tables(result) if added else None)
+        print(to_json(_evaluate(result, which, added, options)))
         return 0
     codes = [
         _evaluate_among_others(result, added, options) for result in gather([path], options.trust).results
@@ -78,25 +81,32 @@ def main(options: Namespace) -> int:
 
 def _evaluate_among_others(result: Result, added: dict[str, Any], options: Namespace) -> int | None:
     """Returns an exit code, so that one run's error ends no other; or None for a run that has nothing to score."""
-    path, kept = result.folder.path, step_folders(result.folder.checkpoints)
-    if not kept and not result.has_finished:
+    path = result.folder.path
+    if not step_folders(result.folder.checkpoints) and not result.has_finished:
         log.info("%s is passed over: it has no checkpoint (%s).", path.name, result.status)
         return None
-    # The score that stands for the run in a table may not be that of the checkpoint that it keeps as its best.
-    own_step = None if result.scored_step is None else str(result.scored_step)
     try:
-        if result.changes and own_step and not options.checkpoint and int(own_step) not in kept:
-            raise UsageError(
-                f"Its best since it changed its settings is of step {own_step}, which it has not kept. "
-                "A branch keeps all its checkpoints with checkpoint.keep_last=1000."
-            )
-        scores = _evaluate(result, options.checkpoint or own_step, added, options)
+        scores = _evaluate(result, options.checkpoint or _step_for_tables(result), added, options)
     except Exception as error:
         log.warning("%s could not be evaluated.", path.name)
         return report_error(error, wants_full_error())
     print(to_json({"path": str(path), **scores}), flush=True)
     gc.collect()  # or the next model would be built beside this one
     return 0
+
+
+def _step_for_tables(result: Result) -> str | None:
+    """Returns the step whose scores stand for the run. After a change of settings, that may not be its best checkpoint."""
+    if (
+        (step := result.scored_step) is not None
+        and result.changes
+        and step not in step_folders(result.folder.checkpoints)
+    ):
+        raise UsageError(
+            f"The run's best since it changed its settings is of step {step}, which it has not kept. "
+            "A branch keeps all its checkpoints with checkpoint.keep_last=1000."
+        )
+    return None if step is None else str(step)
 
 
 def _added_metrics(overrides: list[str]) -> dict[str, Any]:
@@ -127,6 +137,10 @@ def _evaluate(result: Result, which: str | None, added: dict[str, Any], options:
     )
     run.check_split(options.split)
     checkpoint = choose_checkpoint(run.folder, which)
+    if which is None and result.changes and checkpoint.step <= result.changed_at:
+        log.info(
+            "The best weights are from before the run changed its settings, after step %d.", result.changed_at
+        )
     run.load(checkpoint, options.weights)
     with_pointer = _with_pointer(run, options)  # first, since it may refuse the run
     scores = run.evaluate(options.split, checkpoint.step if options.save_arrays else None)

@@ -76,7 +76,7 @@ def about_run(result: Result, curves: Mapping[str, Curve], incidents: Sequence[I
         answer.advise("Look for a missing or infinite value among the validation samples.")
     if result.changes:
         answer.findings.append(f"It had {in_words(result.changes)}. Only its scores after that count here.")
-        if (before := record.best) and before != result.best:
+        if best and (before := record.best) and before != result.best:
             answer.findings.append(f"It has not beaten its {before['value']:.5g} from before the change.")
     _add_incidents(answer, result, curves, incidents)
     if status in ("paused", "interrupted", "killed"):
@@ -129,11 +129,11 @@ def _judge_learning(answer: Answer, result: Result, curves: Mapping[str, Curve])
         _advise_rates(answer, result, "Try other learning rates", (2, 1, -1, -2, -3, -4))
         if not result.changes:
             answer.advise("If none helps, look for a bug with `steadytrain check` and the same overrides.")
+    elif result.best != result.record.best:
+        answer.advise("Keep the earlier settings, or branch again with a smaller change.")
     elif best_step == last:
         answer.findings.append("Its last score was its best, so a longer run may do better.")
         answer.advise(f"Train it again for longer, with {_twice_as_long(result)}.")
-    elif result.best != result.record.best:
-        answer.advise("Keep the earlier settings, or branch again with a smaller change.")
     elif (
         must_fall
         and (losses.steps > best_step).sum() > 2

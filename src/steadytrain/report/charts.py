@@ -57,8 +57,8 @@ def add_charts_of_many(page: Page, comparison: Comparison) -> None:
             "settingName": _legend_name(comparison, row),
             "settings": comparison.cells_of(job),
             "changedAt": job.changed_at,
-            # An outdated run is no repeat of the others, and a repeat that is there twice counts once.
-            "isApart": job not in row.drawn,
+            # An outdated run, or the second of one repeat, has no part in its setting's mean.
+            "isSpare": bool(row.drawn) and job not in row.drawn,
             "score": _plotted_score(job, row),
             "scoredAt": row.step,
             "board": board,

@@ -122,8 +122,8 @@ function linesOf({ tags, isCount }) {
   const last = Math.max(0, ...shownRuns().map((run) => run.curves[tags[0]]?.x.at(-1) ?? 0));
   const reach = isCount ? 0 : (controls.smoothing.value ** 2 / 10) * last;
   return tags.flatMap((tag, index) => {
-    const logged = shownRuns().filter((run) => run.curves[tag]);
-    return grouped(logged, (run) => (controls.bands.checked && !run.isApart && !isCount ? run.setting : run)).flatMap((repeats) => {
+    const logged = shownRuns().filter((run) => run.curves[tag] && !(controls.bands.checked && run.isSpare));
+    return grouped(logged, (run) => (controls.bands.checked && !isCount ? run.setting : run)).flatMap((repeats) => {
       const [first] = repeats, place = placer(repeats), changedAt = first.changedAt || -1;
       const name = runs.length === 1 ? tag : repeats.length === 1 ? first.name : first.settingName;
       const lineOf = (keeps, isEarlier) => {
@@ -132,10 +132,10 @@ function linesOf({ tags, isCount }) {
         const style = runs.length > 1 ? first.setting : index, drawn = reach ? smoothed(points, reach) : points.y;
         return { ...points, drawn, isSmoothed: reach > 0, tag, repeats, place, style, name, isEarlier };
       };
-      // The grey line of the steps before a change reaches to the first one after it, so that the two join.
-      const joint = first.curves[tag].x.find((step) => step > changedAt) ?? changedAt;
-      const earlier = changedAt > 0 ? [lineOf((step) => step <= joint, true)] : [];
-      return place ? [...earlier, lineOf((step) => step > changedAt, false)] : [];
+      // The steps before a change are grey. The line of the later ones begins at the last of them, so that the two join.
+      const joint = first.curves[tag].x.findLast((step) => step <= changedAt) ?? changedAt;
+      const earlier = changedAt > 0 ? [lineOf((step) => step <= changedAt, true)] : [];
+      return place ? [...earlier, lineOf((step) => step >= joint, false)] : [];
     });
   });
 }

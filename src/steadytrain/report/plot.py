@@ -175,7 +175,7 @@ def _figure(settings: Sequence[_Setting], options: Namespace) -> Any:
     )
     axes.set_ylim(options.limits)
     axes.set_xlabel("step")
-    smoothed = f" (means of {options.smooth})" if options.smooth > 1 else ""
+    smoothed = " (smoothed)" if options.smooth > 1 else ""
     axes.set_ylabel(printable(options.ylabel or options.tag + smoothed), parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(int(1.7 * options.width), integer=True, steps=[1, 2, 5, 10]))
     if axes.get_xlim()[1] >= 10_000:

@@ -73,7 +73,7 @@ class ScoreTable:
         """Only the rows that rank first compete: those that have come furthest, and have lost no repeat."""
         scored = [line for line in lines if line.row.repeats]
         standing = min((line.row.standing for line in scored), default=None)
-        for tag in self._tags if scored[1:] else ():
+        for tag in (tag for tag in self._tags if sum(tag in line.cells for line in scored) > 1):
             cells = [
                 line.cells[tag] for line in scored if line.row.standing == standing and tag in line.cells
             ]
@@ -161,14 +161,14 @@ class ScoreTable:
     def for_programs(self) -> list[list[Any]]:
         """Returns a header and the rows, with a column for every key that differs, and for each number."""
         counts, keys = self._counts(), differing(self._comparison.spelt_out.values())
-        keys = self._comparison.keys if self._comparison.is_one_sweep else keys
+        keys = list(dict.fromkeys([*self._comparison.keys, *keys]))
         header = [*keys, *counts]
         for tag in self._tags:
             ends = ("difference", "ci_low", "ci_high", "pairs") if tag in self._compared else ()
             header += [tag, f"{tag}/std", *(f"{tag}/{end}" for end in ends)]
         rows = []
         for at, line in enumerate(self._lines):
-            own = self._comparison.spelt_out[line.row.jobs[0]]
+            own = self._comparison.cells_of(line.row.jobs[0]) | self._comparison.spelt_out[line.row.jobs[0]]
             row: list[Any] = [*(own.get(key) for key in keys), *(cells[at] for cells in counts.values())]
             for tag in self._tags:
                 cell = line.cells.get(tag)
@@ -287,7 +287,9 @@ def check_tags(tags: Sequence[str], results: Sequence[Result]) -> None:
     known |= {result.criterion.metric for result in results if result.pauses}
     for tag in (tag for tag in tags if tag not in known):
         way = " To add it, run `steadytrain evaluate` on the same folder." if _HELD_OUT.match(tag) else ""
-        raise UsageError(f"--metric: no run has {tag} at the step of its score. {suggest(tag, known)}{way}")
+        raise UsageError(
+            f"--metric: no run has {tag} in the validation that gave its score. {suggest(tag, known)}{way}"
+        )
 
 
 def _number(text: str) -> float | None:
