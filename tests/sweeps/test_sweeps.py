@@ -182,4 +182,5 @@ def test_a_refused_command_leaves_no_mark_on_the_ranking():
     assert "failed" not in train(*sweep).out
     train(f"resume={jobs('sweep')[0]}", "trainer.max_epochs=3")
     assert "another config" in train(*sweep, expect=1).err
-    assert [row["count"] for row in leaderboard("sweep")] == ["2"]
+    rows = {(row["trainer.max_epochs"], row["count"], row["lost"]) for row in leaderboard("sweep")}
+    assert rows == {("3", "1", "0"), (str(record(jobs("sweep")[1])["epoch"] + 1), "1", "0")}
