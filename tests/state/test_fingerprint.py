@@ -180,8 +180,8 @@ def test_a_leaderboard_never_ranks_jobs_from_before_and_after(edit):
         assert [
             row["model.width"] for row in csv.DictReader(Path("out/leaderboard.csv").read_text().splitlines())
         ] == ["16"]
-    assert "outdated: model.width=4: it was trained before a change" in told
-    assert f"Winner: model.width={ranked}" in told
+    assert re.search("outdated: .*model.width=4: it was trained before a change", told)
+    assert re.search(f"Winner: .*model.width={ranked},", told)
 
 
 FROM_FILES = """import torch
