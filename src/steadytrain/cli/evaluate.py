@@ -150,10 +150,9 @@ def _evaluate(result: Result, which: str | None, added: dict[str, Any], options:
 
 
 def _with_added(configured: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
-    for name in (
-        name for name, entry in added.items() if entry and configured.get(name) not in (None, entry)
-    ):
-        raise UsageError(f"The run has logged metrics.{name} already. Give the new one another name.")
+    for name, entry in added.items():
+        if entry and configured.get(name) not in (None, entry):
+            raise UsageError(f"The run has logged metrics.{name} already. Give the new one another name.")
     return configured | added
 
 

@@ -44,8 +44,10 @@ def read_curves(folder: RunFolder) -> dict[str, Curve]:
 
 
 def _joined(pieces: list[Curve]) -> Curve:
-    curve = Curve(*map(np.concatenate, zip(*pieces, strict=True))) if pieces[1:] else pieces[0]
-    return curve.where(curve.steps.argsort(kind="stable")) if pieces[1:] else curve
+    if len(pieces) == 1:
+        return pieces[0]
+    curve = Curve(*map(np.concatenate, zip(*pieces, strict=True)))
+    return curve.where(curve.steps.argsort(kind="stable"))
 
 
 def _line_by_line(path: Path) -> _Tables:

@@ -90,19 +90,21 @@ class Leaderboard:
                 "A run that has changed a setting on its way counts only with its scores after the change."
             )
         if keys := self._unswept_differences():
-            lines.append(f"Caution: beside the swept keys, the ranked jobs' configs differ in {_some(keys)}.")
+            lines.append(
+                f"Caution: beside the swept keys, the ranked jobs' configs differ in {some_of(keys)}."
+            )
         if apart := [
             self.setting_of(row.jobs[0]) for row in self.rows[1:] if scores_other_rows(row, self.rows[0])
         ]:
             lines.append(
-                f"Caution: these were scored on other rows than the winner, since a row's side follows from its content: {_some(apart)}. "
+                f"Caution: these were scored on other rows than the winner, since a row's side follows from its content: {some_of(apart)}. "
                 "With data.group, it follows from the group alone."
             )
         if apart := [
             self.setting_of(row.jobs[0]) for row in self.rows[1:] if counts_other_tokens(row, self.rows[0])
         ]:
             lines.append(
-                f"Caution: these count other tokens than the winner, so their losses do not compare with it: {_some(apart)}."
+                f"Caution: these count other tokens than the winner, so their losses do not compare with it: {some_of(apart)}."
             )
         return lines
 
@@ -176,7 +178,7 @@ class Leaderboard:
         if not close:
             return [f"Every other setting can be told apart from {first} at {CONFIDENCE:.0%}."]
         return [
-            f"Without more repeats, these cannot be told apart from {first} at {CONFIDENCE:.0%}: {_some(close)}"
+            f"Without more repeats, these cannot be told apart from {first} at {CONFIDENCE:.0%}: {some_of(close)}"
         ]
 
     def _name(self, row: Row, difference: Difference) -> str:
@@ -237,8 +239,9 @@ def _mean_of(row: Row) -> str:
     return f" ({'; '.join(notes)})" if notes else ""
 
 
-def _some(names: Sequence[str]) -> str:
-    return "; ".join([*names[:_NAMED], *([f"and {len(names) - _NAMED} more"] if names[_NAMED:] else [])])
+def some_of(names: Sequence[str], most: int = _NAMED) -> str:
+    """Returns the first `most` names for a message, and says how many more there are."""
+    return "; ".join([*names[:most], *([f"and {len(names) - most} more"] if names[most:] else [])])
 
 
 def unnamed(keys: Sequence[str]) -> str:

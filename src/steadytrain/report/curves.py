@@ -18,7 +18,7 @@ _POINT_BYTES = 18  # a step and a value, in JSON
 _STRETCH_POINTS = 3  # a stretch of steps is thinned to its lowest, its highest and its mean
 _FEWEST_STRETCHES, _MOST_STRETCHES = 4, 4000
 _CLOCK_POINTS = 100
-_BYTES_PER_PROCESS = 10**8  # Fewer are read before another process has started.
+_BYTES_PER_PROCESS = 10**8  # For less, a further process is not worth starting.
 _MOST_PROCESSES = 16
 
 _Read = TypeVar("_Read")
@@ -33,9 +33,8 @@ def for_each_run(read: Callable[..., _Read], results: Sequence[Result], *argumen
     if processes < 2:
         return [read(result, *arguments) for result in results]
     with ProcessPoolExecutor(processes) as pool:
-        plain = [
-            (result.folder.path, result.record) for result in results
-        ]  # A folder's locks cannot be pickled.
+        # A folder's locks cannot be pickled.
+        plain = [(result.folder.path, result.record) for result in results]
         return list(pool.map(_read_anew, repeat(read), plain, repeat(arguments)))
 
 
@@ -126,9 +125,8 @@ def thinned(curve: Curve, stretches: int) -> dict[str, Any]:
     if len(curve.steps) > _STRETCH_POINTS * stretches:
         starts = _starts(curve, stretches)
         sizes = np.diff([*starts, len(curve.steps)])
-        means = np.add.reduceat(curve.values / sizes[0], starts) * (
-            sizes[0] / sizes
-        )  # A plain sum might overflow.
+        # A plain sum might overflow.
+        means = np.add.reduceat(curve.values / sizes[0], starts) * (sizes[0] / sizes)
         extras["means"] = _points(curve.steps[starts + sizes // 2], means)
     return _points(*curve.where(extremes(curve, stretches))) | extras
 

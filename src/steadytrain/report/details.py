@@ -3,24 +3,23 @@
 import base64
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from steadytrain.config.saved import describe
 from steadytrain.files.limits import CONFIG_BYTES
 from steadytrain.files.tables import show
 from steadytrain.loggers.curves import Curve
 from steadytrain.ranking.results import Result
-from steadytrain.report.diagnosis import count_of, suspects_of
+from steadytrain.report.diagnosis import Incident, count_of, suspects_of
 from steadytrain.report.formats import Figure, Table
 from steadytrain.report.page import Page, Picture
 from steadytrain.runs import checksums
 
 _LISTED_INCIDENTS = 1000
 
-_Incidents = Sequence[Mapping[str, Any]]
 
-
-def facts_of(result: Result, curves: Mapping[str, Curve], incidents: _Incidents) -> list[tuple[str, str]]:
+def facts_of(
+    result: Result, curves: Mapping[str, Curve], incidents: Sequence[Incident]
+) -> list[tuple[str, str]]:
     """Returns the rows of the table under a run's answer: its status, scores and origin."""
     record, status, best, kept = result.record, result.status, result.best_so_far, result.record.best
     first = next(iter(record.starts[record.branch.inherited_resumes + 1 if record.branch else 0 :]), None)
@@ -74,7 +73,9 @@ def _scores_by_weights(result: Result, curves: Mapping[str, Curve]) -> dict[str,
     return lines
 
 
-def add_details(page: Page, result: Result, curves: Mapping[str, Curve], incidents: _Incidents) -> None:
+def add_details(
+    page: Page, result: Result, curves: Mapping[str, Curve], incidents: Sequence[Incident]
+) -> None:
     """Adds the sections that end a run's page: time, resumes, incidents and config."""
     _add_time(page, curves)
     if resumes := result.record.resumes:
@@ -106,7 +107,7 @@ def _add_time(page: Page, curves: Mapping[str, Curve]) -> None:
     page.table(Table(("part", "seconds", "per cent"), rows), "time")
 
 
-def _add_incidents(page: Page, result: Result, incidents: _Incidents) -> None:
+def _add_incidents(page: Page, result: Result, incidents: Sequence[Incident]) -> None:
     page.text("Incidents", "h2")
     kept = [incident for incident in incidents if "path" in incident]
     notes = [f"The run had {count_of(result, incidents)}."]

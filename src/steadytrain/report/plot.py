@@ -16,6 +16,7 @@ from steadytrain.cli.options import add_runs, at_least_one, ranged
 from steadytrain.errors import UsageError, suggest
 from steadytrain.files.tables import printable
 from steadytrain.loggers.curves import Curve
+from steadytrain.ranking.leaderboard import some_of
 from steadytrain.ranking.results import Result
 from steadytrain.report.comparison import Comparison
 from steadytrain.report.curves import curves_of, extremes, for_each_run
@@ -124,10 +125,9 @@ def _settings(comparison: Comparison, tag: str, smooth: int) -> tuple[list[_Sett
         for run in comparison.results
         if run.folder.path not in curves
     ]
-    more = f"; and {len(absent) - 5} more" if absent[5:] else ""
     return settings, [
         *comparison.notes,
-        *([f"Not drawn, for lack of {tag}: {'; '.join(absent[:5])}{more}."] if absent else []),
+        *([f"Not drawn, for lack of {tag}: {some_of(absent, 5)}."] if absent else []),
     ]
 
 

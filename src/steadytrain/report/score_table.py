@@ -11,7 +11,7 @@ from typing import Any
 
 from steadytrain.errors import UsageError, suggest
 from steadytrain.ranking.intervals import CONFIDENCE, Difference
-from steadytrain.ranking.leaderboard import Leaderboard
+from steadytrain.ranking.leaderboard import Leaderboard, some_of
 from steadytrain.ranking.results import Result
 from steadytrain.ranking.rows import Row
 from steadytrain.report.comparison import Comparison
@@ -231,9 +231,7 @@ class ScoreTable:
         for line in self._lines:
             for note, name in self._cautions_about(line):
                 names_by_note[note].append(name)
-        for note, names in names_by_note.items():
-            more = f"; and {len(names) - _NAMED} more" if names[_NAMED:] else ""
-            notes.append(f"{note}: {'; '.join(names[:_NAMED])}{more}.")
+        notes += [f"{note}: {some_of(names, _NAMED)}." for note, names in names_by_note.items()]
         return list(dict.fromkeys(notes))
 
     def _cautions_about(self, line: _Line) -> Iterator[tuple[str, str]]:
