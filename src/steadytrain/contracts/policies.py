@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -25,6 +26,7 @@ class RunStarted(NamedTuple):
     device: torch.device
     is_main: bool  # only the main process should write files
     clock_start: float | None = None  # when `fit` was called, if the process is older than the run
+    compiled: bool = False  # `trainer.compile` is on, so a hook on a module would change the compiled code
 
 
 class EpochStarted(NamedTuple):
@@ -39,6 +41,7 @@ class StepStarted(NamedTuple):
 
     step: int
     epoch: int
+    logged: bool = False  # `trainer.log_every` has it logged; an alarm may have any other step logged too
 
 
 class GradientsReady(NamedTuple):
@@ -51,6 +54,7 @@ class GradientsReady(NamedTuple):
     size: float  # the tokens or samples behind the loss
     overflow: bool  # the fp16 scaler's ordinary overflow
     optimizer: str = "main"  # sent before each update that a step makes
+    parameters: Sequence[torch.Tensor] = ()  # those that this update moves; any other's `.grad` may be stale
 
 
 class StepFinished(NamedTuple):
@@ -171,7 +175,10 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
 def ignores_gradients(hook: Hook) -> Hook:
-    """Marks a `gradients_ready` that neither reads nor writes `.grad`, which spares the step two passes over it."""
+    """Marks a `gradients_ready` that neither reads nor writes `.grad`, which spares the step a copy of it.
+
+    Such a hook cannot count on the event's `parameters` either.
+    """
     hook.ignores_gradients = True  # type: ignore[attr-defined]
     return hook
 
@@ -195,12 +202,20 @@ class Policy:
         """Called once the step's batches are fetched, before its forward pass."""
         return None
 
+    def around_forward(self) -> AbstractContextManager[Any]:
+        """Returns a context for the forward pass of each training batch, but not for a second pass of the same loss."""
+        return nullcontext()
+
     def gradients_ready(self, event: GradientsReady) -> Reply:
         """Called before each update is clipped and applied, while `SkipUpdate` can still drop it."""
         return None
 
     def step_finished(self, event: StepFinished) -> Reply:
         """Called after the step's update, whether that was made or dropped."""
+        return None
+
+    def step_values(self) -> Values | None:
+        """Returns values for the step's line, even if the step diverges. An incident asks for them too."""
         return None
 
     def step_validated(self, event: StepValidated) -> Reply:

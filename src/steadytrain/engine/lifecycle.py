@@ -55,6 +55,8 @@ def fit(
     trainer.requests.signals.defer()
     trainer.checkpointer.start_saving(before_saving)
     trainer.recorder.keep_incidents_in(checkpoints.folder, trainer.progress.step)
+    if trainer.policies.listen_to("step_values"):
+        trainer.recorder.recall_layers(checkpoints.folder)
     try:
         start_policies(trainer, clock_start)
         try:
@@ -112,6 +114,7 @@ def start_policies(trainer: Trainer, clock_start: float | None = None) -> None:
         device,
         trainer.processes.is_main,
         clock_start,
+        trainer.config.compile,
     )
     # This event comes again at every resume, so what a policy draws or sets up in it must not change the run.
     with generators_preserved(device), trainer.attributes.setting_up():

@@ -3,8 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from steadytrain.boundary.media import as_logged
@@ -15,12 +15,14 @@ from steadytrain.hardware.processes import Processes
 from steadytrain.state.progress import Progress
 
 _EXIT_CODES = {"completed": 0, "stopped": 0, "paused": 0, "failed": 1, "diverged": 3, "interrupted": 75}
-_EVENTS = (
+_HOOKS = (
     "run_started",
     "epoch_started",
     "step_started",
+    "around_forward",
     "gradients_ready",
     "step_finished",
+    "step_values",
     "step_validated",
     "validation_started",
     "while_evaluating",
@@ -109,12 +111,12 @@ class Policies:
         self.by_key = {f"policy.{name}": policy for name, policy in policies.items()}
         self._requests = requests
         self._listeners = {
-            event: [
-                (name, getattr(policy, event))
+            hook: [
+                (name, getattr(policy, hook))
                 for name, policy in self.by_name.items()
-                if getattr(type(policy), event) is not getattr(Policy, event)
+                if getattr(type(policy), hook) is not getattr(Policy, hook)
             ]
-            for event in _EVENTS
+            for hook in _HOOKS
         }
         self.see_gradients = not all(
             hasattr(hook, "ignores_gradients") for _, hook in self._listeners["gradients_ready"]
@@ -141,14 +143,26 @@ class Policies:
                 if isinstance(item, Request):
                     self._requests.ask(item)
                 elif isinstance(item, Mapping):
-                    for tag, value in item.items():
-                        scalars[(tag if "/" in tag else f"policy/{name}/{tag}") + suffix] = as_logged(
-                            value, f"policy.{name}'s '{tag}'"
-                        )
+                    scalars |= _by_tag(name, item, suffix)
                 else:
                     raise TypeError(
                         f"policy.{name}.{hook} returned {item!r}: not a request or a dict of scalars."
                     )
+
+    @contextmanager
+    def around_forward(self) -> Iterator[None]:
+        """Enters each policy's context for a forward pass."""
+        with ExitStack() as contexts:
+            for _, listener in self._listeners["around_forward"]:
+                contexts.enter_context(listener())
+            yield
+
+    def step_values(self) -> dict[str, Any]:
+        """Returns what the policies' `step_values` give, by tag. All processes must call this together."""
+        values: dict[str, Any] = {}
+        for name, listener in self._listeners["step_values"]:
+            values |= _by_tag(name, listener() or {}, "_step")
+        return values
 
     def state_dict(self) -> State:
         return {
@@ -161,6 +175,15 @@ class Policies:
         for name, policy in self.by_name.items():
             if name in state and state[name]["class"] == type(policy).__name__:
                 policy.load_state_dict(state[name]["state"])
+
+
+def _by_tag(policy: str, values: Mapping[str, Any], suffix: str) -> dict[str, Any]:
+    return {
+        (tag if "/" in tag else f"policy/{policy}/{tag}") + suffix: as_logged(
+            value, f"policy.{policy}'s '{tag}'"
+        )
+        for tag, value in values.items()
+    }
 
 
 def stop_signals() -> list[signal.Signals]:

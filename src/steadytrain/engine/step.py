@@ -16,7 +16,7 @@ There is one exception. A task may return a bare scalar that is a sum, as from `
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -93,6 +93,7 @@ class Step:
         config: TrainerConfig,
         frozen: FrozenTensors,
         judge_sees_gradients: bool = False,
+        around_forward: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> None:
         update = _checked_update(update)
         precision, find_anomalies = config.precision, config.debug == "anomaly"
@@ -100,11 +101,12 @@ class Step:
         self.optimizers = optimizers.names
         # A scaler's ordinary overflows would pass for anomalies.
         self.scaler = LossScaler(precision == "fp16" and not find_anomalies)
-        # The plain update, which is the base class, never reads `.grad`. Unless a policy does, the gradients can then
-        # be divided and clipped in one multiplication, and their norm need not be measured again.
+        # The plain update, which is the base class, never reads `.grad`. Unless a policy changes it, the gradients can
+        # then be divided and clipped in one multiplication, and their norm need not be measured again.
         self.is_plain, self._judge_sees_gradients = type(update) is Update, judge_sees_gradients
         self._parallel, self._all, self._find_anomalies = parallel, optimizers, find_anomalies
         self._autocast, self._on_host = parallel.autocast(precision), parallel.on_host
+        self._around_forward = around_forward
         self._recurrent = [] if parallel.on_host else recurrent_layers(self.model)
         self.running_state = RunningState(self.model, parallel.moved_by_forward, frozen)
         self._checked_names: set[str] = set()
@@ -132,7 +134,7 @@ class Step:
     def gradients(self, loss: Loss | None = None, of: str | Sequence[str] = MAIN) -> StepResult:
         """Runs forward and backward over the step's batches for these optimizers, and returns the global result.
 
-        Afterwards `.grad` is that of the mean loss, unless nothing reads it before `apply`, which then divides it.
+        Afterwards `.grad` is that of the mean loss, except under the plain update, for which `apply` divides it.
         """
         chosen = self._all.named(of)
         for optimizer in chosen.values():
@@ -173,7 +175,7 @@ class Step:
             self.turns[name] = turn = Turn(
                 result, grads[at], norms[at] * factor, factor, earlier.rates if earlier else None
             )
-            if not self.is_plain or self._judge_sees_gradients:
+            if not self.is_plain:
                 _divide_and_clip(turn, None)
         return result
 
@@ -201,7 +203,13 @@ class Step:
         if batch.fresh:
             self.task.reset()
         data = batch.data if self._on_host else to_device(batch.data, self._parallel.device)
-        with self._autocast, self._feeding_metrics(batch) if self.whole_metrics.objects else _NO_CONTEXT:
+        # Policies see each sample once for each loss, and not in the rehearsal.
+        watching = None if self._is_rehearsal or self._is_repeat or batch.filler else self._around_forward
+        with (
+            self._autocast,
+            self._feeding_metrics(batch) if self.whole_metrics.objects else _NO_CONTEXT,
+            watching() if watching else _NO_CONTEXT,
+        ):
             objective, output = forward(data, len(batch.samples), loss)
         if self._is_rehearsal:
             self._parallel.adapt_to(objective)
@@ -243,15 +251,40 @@ class Step:
             return False
         if closure:
             return self._apply_with(closure, chosen)
+        undivided = self._divide_for_judge() if self._judge_sees_gradients else None
         if not self._passes(self.turns[MAIN].result if self.is_plain else self._measure_again(chosen)):
             return False
-        if self._judge_sees_gradients:
+        if self._judge_sees_gradients and not (undivided and self._put_back_if_unchanged(*undivided)):
             self._measure_again(chosen)
         for name, optimizer in chosen.items():
             if optimizer.needs_closure:
                 raise UsageError(f"{type(optimizer.optimizer).__name__} needs update=closure.")
             _divide_and_clip(self.turns[name], optimizer.clip_norm)
             self.turns[name].rates = self._step(optimizer)
+        return True
+
+    def _divide_for_judge(self) -> tuple[list[Tensor], float] | None:
+        """Makes `.grad` that of the mean loss. If that takes a factor, returns copies from before, and the factor."""
+        if not self.is_plain or (factor := self.turns[MAIN].factor) == 1:
+            return None
+        copies = [grad.clone() for turn in self.turns.values() for grad in turn.grads]
+        for turn in self.turns.values():
+            _divide_and_clip(turn, None)
+        return copies, factor
+
+    def _put_back_if_unchanged(self, copies: list[Tensor], factor: float) -> bool:
+        """Undoes `_divide_for_judge` unless a policy has changed a gradient in any process. Returns whether it did.
+
+        Dividing and then clipping rounds twice, so a policy that only reads would otherwise change the run's bits.
+        """
+        by_optimizer = self._grads_of(self._all)
+        grads = [grad for own in by_optimizer for grad in own]
+        if self._parallel.processes.any(not _are_multiples(grads, copies, factor)):
+            return False
+        for grad, copy in zip(grads, copies, strict=True):
+            grad.copy_(copy)
+        for name, own in zip(self._all, by_optimizer, strict=True):
+            self.turns[name].grads, self.turns[name].factor = own, factor
         return True
 
     def _step(self, optimizer: ScheduledOptimizer, *closure: Any) -> dict[str, float]:
@@ -456,6 +489,18 @@ def _divide_and_clip(turn: Turn, clip_norm: float | None) -> None:
         factor *= clip_norm / (turn.norm + 1e-6)
     if factor != 1 and turn.grads:
         mul_each_(turn.grads, factor)
+
+
+def _are_multiples(grads: list[Tensor], copies: list[Tensor], factor: float) -> bool:
+    """Returns whether the gradients are exactly what `_divide_and_clip` makes of the copies. The host waits once."""
+    if [(grad.shape, grad.layout) for grad in grads] != [(copy.shape, copy.layout) for copy in copies]:
+        return False
+    differences = []
+    for grad, copy in zip(grads, copies, strict=True):
+        mul_each_([expected := copy.clone()], factor)
+        difference = grad.coalesce() - expected.coalesce() if grad.is_sparse else grad != expected
+        differences.append((difference.coalesce().values() if grad.is_sparse else difference).any())
+    return not (differences and torch.stack(differences).any())
 
 
 @functools.lru_cache(maxsize=8)

@@ -104,7 +104,16 @@ class Trainer:
 
         main = ScheduledOptimizer(optimizer, scheduler, config.clip_norm)
         self.optimizers = Optimizers({MAIN: main, **dict(sorted((optimizers or {}).items()))})
-        self.step = Step(parallel, self.optimizers, update, config, self.frozen, self.policies.see_gradients)
+        around_forward = self.policies.around_forward if self.policies.listen_to("around_forward") else None
+        self.step = Step(
+            parallel,
+            self.optimizers,
+            update,
+            config,
+            self.frozen,
+            self.policies.see_gradients,
+            around_forward,
+        )
         targets = {"model": model, "task": task, "update": self.step.update}
         self.bindings = Bindings(self.policies.by_name, self.optimizers, targets, self.progress)
         # All that may read a validation's scores, by key in the config.
@@ -295,7 +304,9 @@ class Trainer:
         self._step_scalars: dict[str, Any] = {}  # what the policies answer during this step
         if self.bindings.by_step:
             self.bindings.drive(progress.epoch, progress.step + 1, self.bindings.by_step)
-        event = StepStarted(progress.step + 1, progress.epoch)
+        event = StepStarted(
+            progress.step + 1, progress.epoch, (progress.step + 1) % self.config.log_every == 0
+        )
         self.policies.emit("step_started", event, self._step_scalars, "_step")
         return batches
 
@@ -327,6 +338,7 @@ class Trainer:
             result.sums["count"],
             result.overflow,
             result.optimizers[0],
+            self.step.parameters(result.optimizers) if self.policies.see_gradients else (),
         )
         self.policies.emit("gradients_ready", event, self._step_scalars, "_step")
         return self._judge(updated=False)
@@ -337,7 +349,13 @@ class Trainer:
         if not objections and (updated or step.judged[-1].is_finite):
             return ACCEPT
         evidence = Evidence(
-            step.number, self.progress.epoch, step.batches, step.judged[-1], len(step.judged) - 1, updated
+            step.number,
+            self.progress.epoch,
+            step.batches,
+            step.judged[-1],
+            len(step.judged) - 1,
+            updated,
+            self.policies.step_values,
         )
         verdict = self.recorder.judge(objections, evidence)
         if verdict.action == "stop":
@@ -373,6 +391,8 @@ class Trainer:
     def _log_step(self) -> None:
         progress = self.progress
         line, progress.unlogged = self._step_scalars | progress.unlogged | tags.step_values(self.step), {}
+        line |= (values := self.policies.step_values())
+        self.recorder.note_layers(self.step.number, values)
         if self.step.was_dropped:
             line["train/skipped_step"] = 1.0
         line |= {f"policy/{name}_step": self.bindings.values[name] for name in self.bindings.by_step}

@@ -3,6 +3,7 @@
 from steadytrain.policies.array_files import Arrays
 from steadytrain.policies.ema import EMA
 from steadytrain.policies.freeze import Freeze
+from steadytrain.policies.layers import Layers
 from steadytrain.policies.memory import Memory
 from steadytrain.policies.profiler import Profiler
 from steadytrain.policies.progress_bar import Progress
@@ -18,6 +19,7 @@ __all__ = [
     "Exponential",
     "Freeze",
     "Function",
+    "Layers",
     "LossStop",
     "Memory",
     "Plateau",

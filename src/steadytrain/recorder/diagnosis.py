@@ -1,9 +1,10 @@
-"""Says what went wrong in a step: which samples, which module, which parameters."""
+"""Says what went wrong in a step: which samples, which layer or module, which parameters."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor, nn
 
 from steadytrain.contracts import Batch, StepResult, Task
 from steadytrain.hardware.processes import Processes
+from steadytrain.loggers.curves import Curve
 from steadytrain.tensors import tensors_in, whole
 
 _FAR_ABOVE = 10
 _SHOWN = 5
+RECENT = 20  # logged steps, whose median is a layer's usual value
+TELLING = ("layers/peak/", "layers/gradient/")  # the tags from which `layer_of_spike` tells
 
 # The largest magnitude that passed through each module, in the order of execution.
 Peaks = dict[str, dict[str, float]]
@@ -61,16 +65,47 @@ def watching(model: nn.Module) -> Iterator[Peaks]:
         handle.remove()
 
 
+def _is_wild(value: float, earlier: Sequence[float]) -> bool:
+    """Returns whether a value is far above the median of the earlier ones, or non-finite where that is not usual."""
+    usual = median(old if math.isfinite(old) else math.inf for old in earlier) if earlier else math.nan
+    return value > _FAR_ABOVE * usual > 0 if math.isfinite(value) else usual != math.inf
+
+
+def layers_in(tags: Iterable[str]) -> list[str]:
+    """Returns the layers that tags such as layers/peak/NAME_step name, in the order in which they were logged."""
+    parts = (tag.split("/", 2) for tag in tags if tag.startswith("layers/") and tag.endswith("_step"))
+    return list(dict.fromkeys(part[2].removesuffix("_step") for part in parts if len(part) == 3))
+
+
+def layer_of_spike(curves: Mapping[str, Curve], step: int) -> str | None:
+    """Returns the first layer whose output is wild at this step, or else the last whose gradient is, or else None.
+
+    A wild output spreads to the layers after it, and a wild gradient to those before it.
+    """
+    layers = layers_in(curves)
+    for prefix, in_order in zip(TELLING, (layers, layers[::-1]), strict=True):
+        for layer in in_order:
+            if (curve := curves.get(f"{prefix}{layer}_step")) and step in curve.steps:
+                *earlier, value = curve.values[curve.steps <= step][-RECENT - 1 :].tolist()
+                if _is_wild(value, earlier):
+                    return layer
+    return None
+
+
 def first_wild(kind: str, peaks: dict[str, float], earlier: dict[str, float]) -> str:
-    """Returns a sentence that names the first module whose peak is non-finite, or far above the `earlier` one."""
+    """Returns a sentence that names the first module whose peak is non-finite, or far above the `earlier` one.
+
+    Gradients come in the order of the backward pass, so this follows the same rule as `layer_of_spike`.
+    """
     for name, peak in peaks.items():
+        if not _is_wild(peak, [earlier[name]] if name in earlier else []):
+            continue
         if peak == math.inf:
             return f"First module with a non-finite {kind}: {name}"
-        if peak > _FAR_ABOVE * earlier.get(name, math.inf) > 0:
-            return f"First module with its {kind} far above the previous step's: {name}, {peak:.3g} after {earlier[name]:.3g}"
+        return f"First module with its {kind} far above the previous step's: {name}, {peak:.3g} after {earlier[name]:.3g}"
     if not earlier:
         return f"No module's {kind} was non-finite, and there is no previous step to compare with."
-    return f"No module's {kind} was non-finite or over {_FAR_ABOVE} times the previous step's."
+    return f"No module's {kind} became non-finite, or rose to over {_FAR_ABOVE} times the previous step's."
 
 
 def describe_samples(

@@ -44,13 +44,13 @@ class Incidents:
             self._list = _list_of(folder)
             self._list.rewind(lambda line: stands(line["step"]))
 
-    def note(self, step: int, reason: str, action: str) -> None:
+    def note(self, line: dict[str, Any]) -> None:
         """Adds an incident to incidents.jsonl, which lists them all, however few have their evidence kept."""
         if self._processes.is_main:
             if self._list is None:
                 self._list = _list_of(self._folder)
                 self._list.rewind(bool)
-            self._list.append({"step": step, "reason": reason, "action": action})
+            self._list.append(line)
             self._list.sync()
 
     def close_files(self) -> None:
@@ -125,12 +125,14 @@ def _write_lines(path: Path, lines: Sequence[StepLine]) -> None:
 
 
 def _list_of(folder: RunFolder) -> JsonLines:
-    keys = ("step", "reason", "action")
-    return JsonLines(folder.incident_list, LINE_BYTES, lambda line: {key: line[key] for key in keys})
+    def known(line: Any) -> dict[str, Any]:
+        return {key: line[key] for key in ("step", "reason", "action", *{"layer"} & line.keys())}
+
+    return JsonLines(folder.incident_list, LINE_BYTES, known)
 
 
 def list_incidents(folder: RunFolder) -> list[dict[str, Any]]:
-    """Returns all of a run's incidents in order, each with its `step`, `reason` and `action`.
+    """Returns all of a run's incidents in order, each with its `step`, `reason` and `action`, and perhaps a `layer`.
 
     One whose evidence is kept has its whole report, and the `path` of its folder.
     """

@@ -6,13 +6,16 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from steadytrain.contracts import MAIN, Alarm, Batch, Recording, SkipUpdate, State, StepResult, Task
 from steadytrain.errors import UsageError, WriteError
 from steadytrain.files.redaction import redacted
 from steadytrain.hardware.processes import Processes
-from steadytrain.recorder.diagnosis import sample_losses, worst_first
+from steadytrain.loggers.curves import Curve
+from steadytrain.loggers.metrics import read_metrics
+from steadytrain.recorder.diagnosis import RECENT, TELLING, layer_of_spike, sample_losses, worst_first
 from steadytrain.recorder.incidents import Incidents, StepLine
 from steadytrain.recorder.ring import Ring
 from steadytrain.recorder.verdicts import ACCEPT, Rollbacks, Verdict
@@ -35,6 +38,7 @@ class Evidence(NamedTuple):
     result: StepResult
     turn: int  # how many times the step had been judged before: once for each update that it makes
     updated: bool  # the objections came too late to drop the update
+    values: Callable[[], Mapping[str, Any]]  # asks the policies for the step's values, by tag
 
 
 class Recorder:
@@ -45,6 +49,8 @@ class Recorder:
         self._task, self._processes = task, processes
         self.ring, self.rollbacks = Ring(self.settings, processes), Rollbacks()
         self.history: deque[StepLine] = deque(maxlen=_HISTORY_STEPS)
+        # Logged steps with their layers' values. There are spare ones, since a rollback takes the latest away.
+        self._layers: deque[tuple[int, dict[str, float]]] = deque(maxlen=2 * RECENT)
         self._incidents: Incidents | None = None  # none are written before `keep_incidents_in`
         self._last_alarm: int | None = None
         self._skipped_in_a_row = 0
@@ -55,6 +61,16 @@ class Recorder:
         """From this step on, writes each incident to the run's folder. A rerun never calls this."""
         undone = {last for _, last in self.rollbacks.rollbacks}  # These lie ahead, and do not come again.
         self._incidents = Incidents(folder, self._processes, lambda at: at <= step or at in undone)
+
+    def note_layers(self, step: int, values: Mapping[str, Any]) -> None:
+        """Keeps what a step has logged of its layers, from which an incident learns what is usual for them."""
+        if telling := {tag: value for tag, value in values.items() if tag.startswith(TELLING)}:
+            self._layers.append((step, telling))
+
+    def recall_layers(self, folder: RunFolder) -> None:
+        """Notes the steps that earlier starts have logged, so that a resume does not change which layer is named."""
+        for line in read_metrics(folder.metrics) if self._processes.is_main else ():
+            self.note_layers(line["step"], line)
 
     def load_rollbacks(self, ledger: Mapping[str, Any]) -> None:
         """Replaces the list of rollbacks, and so which steps are skipped."""
@@ -137,6 +153,8 @@ class Recorder:
         self.rollbacks.lr_factors.append(self.settings.lr_factor)
         target = self.ring.rewind(first - 1)
         self.history = deque((line for line in self.history if line.step <= target), _HISTORY_STEPS)
+        while self._layers and self._layers[-1][0] > target:
+            self._layers.pop()
         log.warning("Rolling back to step %d; steps %d to %d will be skipped.", target, first, step)
         return self.ring.states[target]
 
@@ -150,8 +168,10 @@ class Recorder:
         if self._incidents is None or same_event:
             return
         action = settings.action if verdict.action == "diverge" else verdict.action
-        told = f"Step {step}: {verdict.reason} (action: {action})."
-        self._incidents.note(step, verdict.reason, action)
+        told, began = f"Step {step}: {verdict.reason} (action: {action}).", {}
+        if layer := self._layer_of(evidence):
+            told, began = f"{told} It began in the layer {layer}.", {"layer": layer}
+        self._incidents.note({"step": step, "reason": verdict.reason, "action": action, **began})
         if self._incidents.count_besides(step) >= settings.max_incidents:
             log.warning("%s No evidence is kept: max_incidents is reached.", told)
             return
@@ -160,6 +180,7 @@ class Recorder:
             "step": step,
             "epoch": evidence.epoch,
             "reason": verdict.reason,
+            **began,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "optimizer": result.optimizers[0],
@@ -177,6 +198,16 @@ class Recorder:
         self._incidents.open(report, states, data, "".join(text), lines)
         self._incident, self._room = step, min(settings.after, self.ring.budget - len(states))
         log.warning("%s To diagnose it: replay=%s", told, self._incidents.path(step))
+
+    def _layer_of(self, evidence: Evidence) -> str | None:
+        """Returns the layer in which the spike began, if a policy measures the layers and one stands out."""
+        now = {tag: value for tag, value in evidence.values().items() if tag.startswith(TELLING)}
+        lines = [*(line for line in self._layers if line[0] < evidence.step), (evidence.step, now)]
+        curves = {
+            tag: Curve(*np.array([(step, values[tag]) for step, values in lines if tag in values]).T)
+            for tag in now
+        }
+        return self._processes.on_main(lambda: layer_of_spike(curves, evidence.step))
 
     def _gather_batches(self, evidence: Evidence) -> list[list[Any]]:
         """Returns all processes' sample indices, (sample, loss) pairs, lines of text, and data."""

@@ -98,6 +98,7 @@ def _add_incidents(
         answer.findings.append(
             f"It had {count_of(result, incidents)}, the first at step {incidents[0]['step']:,}."
         )
+        answer.findings += _where_it_began(incidents[0])
     if skipped := skipped_so_far(curves, result.record.step):
         answer.findings.append(
             f"{int(skipped.values[-1]):,} of its {result.record.step:,} steps were skipped."
@@ -157,6 +158,7 @@ def _about_divergence(result: Result, curves: Mapping[str, Curve], incidents: Se
     if rise:
         ends = (f"{loss:.3g} at step {int(step):,}" for step, loss in zip(*rise, strict=True))
         answer.findings.append(f"The loss rose from {' to '.join(ends)}.")
+    answer.findings += _where_it_began(incident)
     if suspects := suspects_of(incident):
         step = incident["step"]
         answer.findings.append(
@@ -191,6 +193,11 @@ def _about_divergence(result: Result, curves: Mapping[str, Curve], incidents: Se
             "Replay it, to see in which module it began:", _train(result, f"replay={shown['path']}")
         )
     return answer
+
+
+def _where_it_began(incident: Incident) -> list[str]:
+    layer = incident.get("layer")
+    return [f"The spike at step {incident['step']:,} began in the layer {layer}."] if layer else []
 
 
 def _samples(suspects: Mapping[int, float]) -> str:

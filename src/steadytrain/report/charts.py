@@ -14,8 +14,10 @@ from steadytrain.ranking.rows import Row
 from steadytrain.recorder.incidents import list_incidents
 from steadytrain.report.comparison import Comparison
 from steadytrain.report.curves import clock, curves_of, evenly, fitted, for_each_run, skipped_so_far
+from steadytrain.report.diagnosis import Incident
 from steadytrain.report.differences import VERSION
 from steadytrain.report.formats import Table
+from steadytrain.report.layers import STATISTICS, heat_maps
 from steadytrain.report.media import add_media
 from steadytrain.report.page import Page
 from steadytrain.runs.settings import EARLIER, can_matter
@@ -26,13 +28,17 @@ _SECTIONS = {"Policy values": ("policy/",), "Time and memory": ("time/", "speed/
 _SKIPPED = "Skipped steps so far"
 
 
-def add_charts_of_one(page: Page, result: Result, curves: Mapping[str, Curve]) -> None:
+def add_charts_of_one(
+    page: Page, result: Result, curves: Mapping[str, Curve], incidents: Sequence[Incident]
+) -> None:
     """Adds a single run's charts and media. Related tags share a chart, as train/loss and val/loss do."""
-    run = {"name": result.folder.path.name, "setting": 0, **_drawn(result, curves, 1)}
-    page.data = {"runs": [run]}
+    run = {"name": result.folder.path.name, "setting": 0, **_drawn(result, curves, incidents, 1)}
+    maps = heat_maps(curves)
+    page.data = {"runs": [run | {"layers": maps}]}
     page.controls(has_repeats=False)
     sections = _curve_charts([run], {result.criterion.metric})
     page.charts("Curves", sections.pop("Curves"))
+    page.charts("Layers", {STATISTICS[name]: {"statistic": name} for name in maps})
     add_media(page, result)
     for heading, charts in sections.items():
         page.charts(heading, charts)
@@ -85,10 +91,12 @@ def _legend_name(comparison: Comparison, row: Row) -> str:
 
 
 def _read(result: Result, among: int) -> dict[str, Any]:
-    return _drawn(result, curves_of(result), among)
+    return _drawn(result, curves_of(result), list_incidents(result.folder), among)
 
 
-def _drawn(result: Result, curves: Mapping[str, Curve], among: int) -> dict[str, Any]:
+def _drawn(
+    result: Result, curves: Mapping[str, Curve], incidents: Sequence[Incident], among: int
+) -> dict[str, Any]:
     """Returns a run's thinned curves, its clock and its marks, in its share of the page's room."""
     shown = {tag: curve for tag, curve in curves.items() if _is_shown(tag, curves)}
     last = max((int(curve.steps[-1]) for curve in curves.values()), default=0)
@@ -97,11 +105,10 @@ def _drawn(result: Result, curves: Mapping[str, Curve], among: int) -> dict[str,
         shown[_SKIPPED] = skipped
     if pauses := sorted(pause for pause in result.at_sweeps_pauses.items() if pause[0] > result.changed_at):
         shown[f"Best {result.criterion.metric} at the sweep's pauses"] = Curve(*np.array(pauses).T)
-    incidents = list_incidents(result.folder)
     marked = [incidents[at] for at in evenly(len(incidents), max(1, _MARKED_INCIDENTS // among))]
     marks = [
         *_marks(result, curves),
-        *((one["step"], "incident", f"{one['reason']} ({one['action']})") for one in marked),
+        *((incident["step"], "incident", _in_short(incident)) for incident in marked),
     ]
     return {
         "curves": fitted(shown, _CURVES_BYTES // among),
@@ -111,8 +118,15 @@ def _drawn(result: Result, curves: Mapping[str, Curve], among: int) -> dict[str,
     }
 
 
+def _in_short(incident: Incident) -> str:
+    layer = incident.get("layer")
+    return f"{incident['reason']} ({incident['action']})" + (f", in {layer}" if layer else "")
+
+
 def _is_shown(tag: str, tags: Mapping[str, Curve]) -> bool:
-    """Returns whether a tag is drawn. Those that only repeat another chart are not."""
+    """Returns whether a tag is drawn as a line. A layer's is not, nor one that only repeats another chart."""
+    if tag.endswith("_step") and tag.startswith(tuple(f"layers/{name}/" for name in STATISTICS)):
+        return False
     if tag.startswith(("memory/", "policy/")):
         return f"{tag}_step" not in tags
     repeating = r"(time|best)/.*|[^/]*/bpc(_step)?|train/skipped_steps?"

@@ -13,12 +13,12 @@ from steadytrain.files.tables import printable
 from steadytrain.hardware.devices import DEFAULT_THREADS
 from steadytrain.ranking.leaderboard import Leaderboard
 from steadytrain.ranking.results import Result
-from steadytrain.recorder.incidents import list_incidents
 from steadytrain.report.advice import about_board, about_run
 from steadytrain.report.charts import add_charts_of_many, add_charts_of_one
 from steadytrain.report.comparison import Comparison
 from steadytrain.report.curves import curves_of
 from steadytrain.report.details import add_details, facts_of
+from steadytrain.report.diagnosis import incidents_of
 from steadytrain.report.page import Page, is_report
 from steadytrain.report.score_table import ScoreTable, usual_tags
 from steadytrain.runs import RunFolder
@@ -70,10 +70,11 @@ def _check_replaceable(output: Path, is_named: bool) -> None:
 def _fill_for_one(page: Page, result: Result) -> str:
     """Fills the page for a single run, and returns the summary to print."""
     result.folder.warn_of_losses()
-    curves, incidents = curves_of(result), list_incidents(result.folder)
+    curves = curves_of(result)
+    incidents = incidents_of(result, curves)
     page.answer(answer := about_run(result, curves, incidents))
     page.facts(facts := facts_of(result, curves, incidents))
-    add_charts_of_one(page, result, curves)
+    add_charts_of_one(page, result, curves, incidents)
     add_details(page, result, curves, incidents)
     return f"{answer}\n\n" + "\n".join(f"{name}: {value}" for name, value in facts)
 

@@ -121,11 +121,9 @@ def _add_incidents(page: Page, result: Result, incidents: Sequence[Incident]) ->
         if incidents[_LISTED_INCIDENTS:]
         else []
     )
-    rows = [
-        (incident["step"], incident["reason"], incident["action"])
-        for incident in incidents[:_LISTED_INCIDENTS]
-    ]
-    page.table(Table(("step", "reason", "action"), rows, [" ".join(notes)]), "incidents")
+    header = ["step", "reason", "action", *["layer"] * any(incident["layer"] for incident in incidents)]
+    rows = [[incident[key] for key in header] for incident in incidents[:_LISTED_INCIDENTS]]
+    page.table(Table(header, rows, [" ".join(notes)]), "incidents")
     for incident in kept:
         path = incident["path"]
         page.text(f"Step {incident['step']}: {incident['reason']}", "h3")

@@ -8,13 +8,22 @@ import numpy as np
 
 from steadytrain.loggers.curves import Curve
 from steadytrain.ranking.results import Result
-from steadytrain.recorder.incidents import read_steps
+from steadytrain.recorder.diagnosis import layer_of_spike
+from steadytrain.recorder.incidents import list_incidents, read_steps
 
 _ORDINARY = 2  # A loss is ordinary up to so many times an earlier one.
 _STANDS_OUT = 10  # times the loss of the batch's fifth highest
 _LONGEST_SAMPLE = 10_000  # A sample's loss is a sum over its tokens, and the step's is a mean.
 
 Incident = Mapping[str, Any]
+
+
+def incidents_of(result: Result, curves: Mapping[str, Curve]) -> list[Incident]:
+    """Returns a run's incidents, each with its `layer` or None. The layers may have been logged only in hindsight."""
+    return [
+        incident | {"layer": incident.get("layer") or layer_of_spike(curves, incident["step"])}
+        for incident in list_incidents(result.folder)
+    ]
 
 
 def suspects_of(incident: Incident) -> dict[int, float]:

@@ -196,7 +196,7 @@ function lineTraces(lines, theme, isCount) {
 function marksOf(lines) {
   const marks = lines.flatMap(({ tag, repeats, place }) =>
     repeats.flatMap((run) => {
-      const broken = (run.curves[tag].broken ?? []).map((step) => ({ step, kind: "not finite", text: tag }));
+      const broken = ((run.curves[tag] ?? run.layers[tag]).broken ?? []).map((step) => ({ step, kind: "not finite", text: tag }));
       return [...run.marks, ...broken].map(({ step, kind, text }) => {
         const told = `<b>${kind}</b> at step ${step}: ${shortened(run.name, 80)}${text && "<br>"}${shortened(text, 120)}`;
         return { kind, told, x: place(step) };
@@ -273,6 +273,45 @@ function scoreChart({ board, key }, theme) {
   return { traces, xaxis, values: traces.flatMap((trace) => trace.y), shown: scored.filter((run) => !run.off) };
 }
 
+// A heat map of one statistic, with a row for each layer. `z` is the logarithm of the value.
+
+const heatMapHeight = ({ names }) => 150 + Math.max(Math.min(18 * names.length, 720), 3 * names.length, 90);
+
+function heatMap(statistic, theme, width) {
+  const { names, x, spans, values } = runs[0].layers[statistic], y = names.map(asText);
+  const logs = Float64Array.from(values.flat().filter((value) => value > 0), Math.log10).sort();
+  const at = (share) => logs[Math.round(share * (logs.length - 1))] ?? 0;
+  // One value of 1e30 must not give all others the same colour.
+  const [zmin, zmax] = [Math.max(at(0), at(0.1) - 2) - 0.05, Math.min(at(1), at(0.9) + 2) + 0.05];
+  const text = values.map((row, layer) => row.map((value, column) => {
+    const [first, last] = spans[column], when = first < last ? `steps ${first} to ${last}, at most` : `step ${first}`;
+    return `${shortened(names[layer], 120)}<br>${when}: <b>${value}</b>`;
+  }));
+  const cells = (zOf) => ({ type: "heatmap", x, y, text, z: values.map((row) => row.map(zOf)), hoverongaps: false, hovertemplate: "%{text}<extra></extra>" });
+  const stride = Math.ceil((zmax - zmin) / 4);
+  const tickvals = zmax - zmin < 2 ? [zmin, (zmin + zmax) / 2, zmax] : [0, 1, 2, 3, 4].map((index) => Math.ceil(zmin) + stride * index);
+  const colorbar = { orientation: "h", yref: "container", y: 0, yanchor: "bottom", thickness: 10, outlinewidth: 0, tickvals,
+    ticktext: tickvals.map((z) => (Math.abs(z) < 3.5 ? digits(10 ** z, 2) : (10 ** z).toExponential(Number.isInteger(z) ? 0 : 1))) };
+  const data = [
+    { ...cells((value) => (typeof value === "number" ? Math.max(zmin, Math.log10(value)) : null)), zmin, zmax, colorscale: "Viridis", colorbar },
+    { ...cells((value) => (typeof value === "string" ? 1 : null)), zmin: 0, zmax: 1, colorscale: [[0, theme.alarm], [1, theme.alarm]], showscale: false },
+    ...markTraces(marksOf([{ tag: statistic, repeats: runs, place: (step) => step }]), theme),
+  ];
+  // Names keep their ends, which tell them apart, and leave two thirds of the width to the map.
+  const most = Math.floor(width / 21), strip = 26 / (heatMapHeight({ names }) - 100);
+  const labelalias = Object.fromEntries(names.map((name) => [asText(name), asText(name.length > most ? `…${name.slice(1 - most)}` : name)]));
+  const margin = (index, other) => x[index] + (x[index] - (x[other] ?? x[index] + (index < other ? 1 : -1))) / 2;
+  const layout = {
+    xaxis: styled({ title: { text: "step", standoff: 4 }, tickformat: ",.12~g", showgrid: false, range: [margin(0, 1), margin(x.length - 1, x.length - 2)],
+      ...(x.at(-1) - x[0] <= 6 && { dtick: 1 }) }, x, theme),
+    yaxis: { type: "category", autorange: "reversed", domain: [0, 1 - strip], labelalias, automargin: true, showgrid: false, tickfont: { size: 11 } },
+    yaxis2: { domain: [1 - strip, 1], range: [0, 1], fixedrange: true, visible: false },
+    margin: { l: 40, r: 15, t: 8, b: 92 },
+    showlegend: false,
+  };
+  return { data, layout: { ...themed(theme), ...layout }, shown: runs };
+}
+
 // Drawing. Only the charts in sight are drawn, one at a time, so that the page answers in between.
 
 function spansWidely(values, ratio) {
@@ -308,8 +347,18 @@ function styled(axis, values, theme) {
   return { ...lines, tickformat: ",.6~g", minorloglabels: "complete", automargin: true, nticks, ...axis };
 }
 
+const themed = (theme) => ({
+  paper_bgcolor: theme.paper,
+  plot_bgcolor: theme.paper,
+  font: { family: "system-ui, sans-serif", size: 12, color: theme.ink },
+  hovermode: "closest",
+  hoverlabel: { align: "left", bgcolor: theme.paper, font: { color: theme.ink } },
+  uirevision: true,
+});
+
 function figureOf(chart, theme) {
   const wanted = JSON.parse(chart.dataset.chart);
+  if (wanted.statistic) return heatMap(wanted.statistic, theme, chart.clientWidth);
   const { traces, xaxis, rules, values, shown } = (wanted.tags ? curveChart : scoreChart)(wanted, theme);
   const yaxis = yAxis(values, wanted.isCount), places = traces.flatMap(({ x }) => x).filter((place) => place !== null);
   const hasFewSteps = xaxis.uirevision === "step" && places.every((step) => Math.abs(step - places[0]) <= 6);
@@ -320,15 +369,10 @@ function figureOf(chart, theme) {
     yaxis2: { domain: [0.91, 1], range: [0, 1], fixedrange: true, visible: false },
     shapes: rules ?? [],
     margin: { l: 55, r: 15, t: 12, b: 40 },
-    paper_bgcolor: theme.paper,
-    plot_bgcolor: theme.paper,
-    font: { family: "system-ui, sans-serif", size: 12, color: theme.ink },
+    ...themed(theme),
     showlegend: true,
     legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", font: { size: 11 } },
-    hovermode: "closest",
-    hoverlabel: { align: "left", bgcolor: theme.paper, font: { color: theme.ink } },
     annotations: traces.some(({ x }) => x.some((place) => place !== null)) ? [] : [{ text: "Nothing to show", showarrow: false, xref: "paper", yref: "paper" }],
-    uirevision: true,
   };
   return { data: traces, layout, shown };
 }
@@ -351,15 +395,19 @@ function save(chart, format) {
     if (chart.layout[axis].autorange === false) Object.assign(layout[axis], { range: chart.layout[axis].range, autorange: false });
   }
   const smoothing = isOfCurves && controls.smoothing.value > 0 ? " (smoothed)" : "";
-  const names = [...data, ...keys].filter((trace) => trace.showlegend !== false).map((trace) => trace.name);
-  const size = { width: 760 + 7 * Math.max(0, ...names.map((name) => name.length)), height: Math.max(460, 130 + 20 * names.length) };
-  Object.assign(layout, { title: { text: asText(title + smoothing), x: 0.02 }, legend: {}, margin: { l: 70, r: 20, t: 55, b: 55 } });
+  const names = [...data, ...keys].filter((trace) => trace.name && trace.showlegend !== false).map((trace) => trace.name);
+  const size = { width: 760 + 7 * Math.max(0, ...names.map((name) => name.length)), height: Math.max(460, chart.clientHeight, 130 + 20 * names.length) };
+  Object.assign(layout, { title: { text: asText(title + smoothing), x: 0.02 }, legend: {}, margin: { l: 70, r: 20, t: 55, b: Math.max(55, layout.margin.b) } });
   const filename = title.replace(/[^\w.]+/g, "_");
   return Plotly.downloadImage({ data: [...keys, ...data], layout }, { format, filename, ...size, scale: format === "png" ? 2 : 1 });
 }
 
 const charts = [...document.querySelectorAll(".chart")], inSight = new Set();
 let isDrawing = false;
+for (const chart of charts) {
+  const { statistic } = JSON.parse(chart.dataset.chart);
+  if (statistic) chart.style.height = `${heatMapHeight(runs[0].layers[statistic])}px`;
+}
 
 async function drawWhatIsDue() {
   if (isDrawing) return;

@@ -21,7 +21,7 @@ _CANNOT_MATTER = (
     *("trainer.log_*", "trainer.default_epochs", "trainer.test", "checkpoint.every_*", "checkpoint.keep_*"),
     *("trainer.device", "trainer.threads", "data.num_workers", "parallel.timeout_minutes"),
     *("logger", "logger.*", "metrics.*"),
-    *(f"policy.{name}.*" for name in ("progress", "profiler", "memory", "arrays", "time_limit")),
+    *(f"policy.{name}.*" for name in ("progress", "profiler", "memory", "arrays", "layers", "time_limit")),
     *(f"policy.spike.{name}" for name in ("capacity", "every", "max_incidents", "max_megabytes")),
 )
 # These say when a run ends and how it is scored. With other values, the steps so far would have been the same.
