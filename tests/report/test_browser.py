@@ -1,16 +1,19 @@
 """Each control of the page, in Chromium with the network off."""
 
 import csv
+import math
 import shlex
+from collections import OrderedDict
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, pstdev
 from xml.etree import ElementTree
 
 import pytest
+from torch import nn
 
 from browsing import CHROMIUM, open_page
-from helpers import POINTS, command, doc_blocks, lines, record, train, values, write_table
+from helpers import OWN, POINTS, command, doc_blocks, lines, record, train, values, write_table
 from swept import jobs
 
 pytestmark = [
@@ -332,3 +335,36 @@ def test_twelve_settings_have_a_legend_on_the_page_and_in_a_saved_picture():
         best, *_ = csv.DictReader(page.saved(ranking.get_by_text("CSV")).decode().splitlines())
         assert float(best["val/loss"]) == min(record(job)["best"]["value"] for job in jobs("sweep"))
         assert rb"trainer.log\_every & optimizer.lr" in page.saved(ranking.get_by_text("LaTeX"))
+
+
+def marked_up_layers():
+    return nn.Sequential(OrderedDict({"<b>z</b>": nn.Linear(4, 8), "0": nn.Linear(8, 3)}))
+
+
+def test_layers_are_drawn_by_step():
+    # Of 450 steps, three make a column. Sample 601 is in step 301.
+    data = ("data.train.size=900", "data.batch_size=2", "+data.train.poison=601", "+data.train.poison_by=nan")
+    model = (f"model._target_={__name__}.marked_up_layers", "optimizer.lr=1e-4")
+    train(
+        *OWN,
+        *data,
+        *model,
+        "trainer.max_epochs=1",
+        "policy.spike.action=skip",
+        "+policy=layers",
+        "run_dir=run",
+    )
+    command("report", "run")
+    title, peaks = "Output (largest magnitude)", values("run", "layers/peak/0_step")
+    with open_page("run/report.html", width=390, theme="dark") as page:
+        captions = page.browser.locator("figcaption").all_text_contents()
+        assert not [caption for caption in captions if caption.startswith("layers/")]
+        assert {"<b>z</b>", "0"} <= set(page.show(title).locator(".ytick").all_text_contents())
+        finite, broken, *marks = page.traces(title)
+        highest = [math.log10(max(peaks[at : at + 3])) for at in range(0, 300, 3)]
+        assert finite["z"][1][:100] == pytest.approx(highest, abs=1e-3)
+        assert [at for at, cell in enumerate(broken["z"][0]) if cell] == [100]
+        assert named(marks, "incident")[0] == [301]
+        assert page.hover(title, 302, 0) == "<b>z</b>steps 301 to 303, at most: nan"
+        assert page.table("incidents")[0]["layer"] == "<b>z</b>"
+        assert page.saved_chart(title, "PNG").startswith(b"\x89PNG")
