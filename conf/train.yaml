@@ -58,6 +58,8 @@ checkpoint:
   every_epochs: 1
   keep_last: 2
   keep_best: 1
+  keep_spaced: 4          # at most so many more, spread over the run, for reruns to start from
+  spaced_megabytes: 1024  # the most that those may take together
   metric: val/loss
   mode: null  # min, max; default: the metric's own direction
 

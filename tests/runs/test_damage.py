@@ -26,7 +26,8 @@ from helpers import (
 from on_device import ROLLING_BACK
 from steadytrain.errors import DamagedError
 from steadytrain.files import limits
-from steadytrain.loggers.metrics import metrics_file, read_metrics
+from steadytrain.loggers.json_lines import metrics_file
+from steadytrain.loggers.metrics import read_metrics
 from swept import jobs
 
 TOOLS = {

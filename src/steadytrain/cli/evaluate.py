@@ -15,10 +15,9 @@ from steadytrain.cli.options import add_checkpoint, add_data_path, add_device, a
 from steadytrain.errors import UsageError, WriteError, import_optional
 from steadytrain.files.io import to_json
 from steadytrain.launch.console import report_error, wants_full_error
-from steadytrain.launch.saved_run import SavedRun
+from steadytrain.launch.saved_run import SavedRun, checkpoint_at
 from steadytrain.ranking.results import Result
 from steadytrain.runs import RunFolder
-from steadytrain.runs.best import choose_checkpoint
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.evaluated import Evaluated, add_evaluated, described
 from steadytrain.runs.finding import run_folders
@@ -97,16 +96,7 @@ def _evaluate_among_others(result: Result, added: dict[str, Any], options: Names
 
 def _step_for_tables(result: Result) -> str | None:
     """Returns the step whose scores stand for the run. After a change of settings, that may not be its best checkpoint."""
-    if (
-        (step := result.scored_step) is not None
-        and result.changes
-        and step not in step_folders(result.folder.checkpoints)
-    ):
-        raise UsageError(
-            f"The run's best since it changed its settings is of step {step}, which it has not kept. "
-            "A branch keeps all its checkpoints with checkpoint.keep_last=1000."
-        )
-    return None if step is None else str(step)
+    return None if result.scored_step is None else str(result.scored_step)
 
 
 def _added_metrics(overrides: list[str]) -> dict[str, Any]:
@@ -136,7 +126,7 @@ def _evaluate(result: Result, which: str | None, added: dict[str, Any], options:
         result.folder.path, options.device, options.threads, options.trust, options.data_path, metrics=metrics
     )
     run.check_split(options.split)
-    checkpoint = choose_checkpoint(run.folder, which)
+    checkpoint = checkpoint_at(run.folder, which, options.trust)
     if which is None and result.changes and checkpoint.step <= result.changed_at:
         log.info(
             "The best weights are from before the run changed its settings, after step %d.", result.changed_at

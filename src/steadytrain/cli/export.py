@@ -15,9 +15,9 @@ from steadytrain.cli.destination import Destination
 from steadytrain.cli.options import add_checkpoint, add_run
 from steadytrain.contracts import State
 from steadytrain.errors import UsageError, import_extra, import_optional
-from steadytrain.launch.saved_run import SavedRun
+from steadytrain.launch.saved_run import SavedRun, checkpoint_at
 from steadytrain.runs import RunFolder
-from steadytrain.runs.best import choose_checkpoint, read_weights
+from steadytrain.runs.best import read_weights
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.state.copying import identity
 
@@ -43,7 +43,7 @@ def main(options: Namespace) -> None:
             f"{options.file} must end in .onnx, .pt2, .pt or .safetensors. For a folder, add --format hf."
         )
     output = Destination(options.file, [folder])
-    checkpoint = choose_checkpoint(folder, options.checkpoint)
+    checkpoint = checkpoint_at(folder, options.checkpoint, options.trust)
     if options.format == "hf":
         what = _write_folder(output, checkpoint, options)
     elif path.suffix in standalone.ENDINGS:

@@ -39,7 +39,12 @@ COMMANDS = {
         "print a table of settings and scores, as text, Markdown, CSV or LaTeX",
     ),
     "plot": ("report.plot", "draw a tag's curves as a figure for a paper"),
-    "verify": ("reproduce.verify", "rerun a run, and compare every logged value and the weights"),
+    "verify": ("reproduce.verify", "rerun a run or a pin, and say where any number has changed"),
+    "pin": (
+        "reproduce.pin",
+        "write a small file that holds code to its numbers: steadytrain pin FILE [overrides]",
+    ),
+    "inspect": ("reproduce.hindsight", "rerun a run with further policies or metrics, and add what they log"),
     "diff": ("reproduce.diff", "show how two runs differ, and the first step at which their metrics part"),
 }
 

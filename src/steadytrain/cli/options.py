@@ -48,7 +48,9 @@ def add_runs(parser: ArgumentParser) -> None:
 
 def add_checkpoint(parser: ArgumentParser) -> None:
     """Adds --checkpoint and --weights, which choose the weights to load."""
-    parser.add_argument("--checkpoint", metavar="best|last|STEP", help="default: best")
+    parser.add_argument(
+        "--checkpoint", metavar="best|last|STEP", help="default: best; a step that has no checkpoint is rerun"
+    )
     parser.add_argument(
         "--weights",
         choices=("scored", "raw"),

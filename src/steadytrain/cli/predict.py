@@ -18,9 +18,8 @@ from steadytrain.data.locating import existing
 from steadytrain.data.predicting import Predictable
 from steadytrain.errors import UsageError
 from steadytrain.files.tables import write_rows
-from steadytrain.launch.saved_run import SavedRun
+from steadytrain.launch.saved_run import SavedRun, checkpoint_at
 from steadytrain.runs import RunFolder
-from steadytrain.runs.best import choose_checkpoint
 from steadytrain.tensors import to_device
 
 log = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ def main(options: Namespace) -> None:
             f"{options.output} would be taken for data, since it is in the run's data.path. "
             "Nothing was written. Choose another folder."
         )
-    run.load(checkpoint := choose_checkpoint(run.folder, options.checkpoint), options.weights)
+    run.load(checkpoint := checkpoint_at(run.folder, options.checkpoint, options.trust), options.weights)
     answers, count = Answers(run), 0
     added = _added_columns(answers)
     flags = {name: value for name in _READING_FLAGS if (value := getattr(options, name))}

@@ -56,7 +56,9 @@ def write_config(config: Config, folder: RunFolder) -> None:
 def _settings(config: Config) -> dict[str, Any]:
     """Returns the config's values by dotted key, and the order of `param_groups`, in which later entries win."""
     order = list(entries(config, "param_groups"))
-    return dict(leaves(config)) | ({"param_groups": order} if len(order) > 1 else {})
+    return (
+        migrate.UNSAVED_SETTINGS | dict(leaves(config)) | ({"param_groups": order} if len(order) > 1 else {})
+    )
 
 
 def differences(saved: Config, new: Config) -> dict[str, dict[str, Any]]:

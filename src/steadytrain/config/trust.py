@@ -42,7 +42,7 @@ def first_untrusted(config: Config, folder: Path) -> str | None:
         return min(composing)
     owner = RunFolder(folder).owner
     return next(
-        (setting for setting in _untrusted(config, (), folder) if not owner.vouches_for(setting)), None
+        (setting for setting in untrusted_settings(config, folder) if not owner.vouches_for(setting)), None
     )
 
 
@@ -55,7 +55,7 @@ def code_settings(node: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
             yield f"{'.'.join((*keys, str(name)))}={value}"
 
 
-def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:
+def untrusted_settings(node: Any, folder: Path, keys: tuple[str, ...] = ()) -> Iterator[str]:
     """Yields `key=value` for each setting that would run code other than a component class."""
     children = node if isinstance(node, Mapping) else dict(enumerate(node))
     owner = _component(".".join(keys), str(children["_target_"]), folder) if "_target_" in children else None
@@ -66,7 +66,7 @@ def _untrusted(node: Any, keys: tuple[str, ...], folder: Path) -> Iterator[str]:
     imports = not (are_fields or (owner and issubclass(owner, _TORCH_CLASSES)))
     for name, value in children.items():
         if isinstance(value, Mapping | list):
-            yield from _untrusted(value, (*keys, str(name)), folder)
+            yield from untrusted_settings(value, folder, (*keys, str(name)))
             continue
         module, _, function = str(value).partition(".")
         harmless = value is None or (module == "math" and function.isalnum())

@@ -177,6 +177,12 @@ def processor_flags() -> frozenset[str]:
         return frozenset()
 
 
+def processor_name() -> str:
+    """Returns the CPU's architecture and vector instructions, and on Linux its vendor, by which kernels are chosen."""
+    vendors = processor_flags() & {"GenuineIntel", "AuthenticAMD"}
+    return " ".join([platform.machine(), torch.backends.cpu.get_cpu_capability(), *vendors])
+
+
 def has_fast_bfloat16() -> bool:
     """Returns whether the CPU has bfloat16 instructions, and torch has oneDNN to use them."""
     return "avx512_bf16" in processor_flags() and torch.backends.mkldnn.is_available()

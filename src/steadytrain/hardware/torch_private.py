@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import get_worker_info
 
 # Arithmetic on lists of tensors, each in one call
@@ -77,6 +78,24 @@ def backward(objective: Tensor, weights: Tensor) -> None:
     )
 
 
+def is_in_backward() -> bool:
+    """Returns whether a backward pass is running in this thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def intercepting_operations(run: Callable[..., Any]) -> Any:
+    """Returns a context in which `run(operation, aliases, arguments, keywords)` stands in for each of torch's kernels.
+
+    `aliases` says that the operation writes to an argument, or returns a view of one.
+    """
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(func, func.is_view or func._schema.is_mutable, args, kwargs or {})
+
+    return Mode()
+
+
 def write_count(tensor: Tensor) -> int:
     """Returns a number that grows with each change of the tensor in place."""
     return tensor._version
@@ -122,8 +141,14 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def may_be_hooked(module: nn.Module) -> bool:
-    """Returns whether calling the module runs a hook, which a fast path around it would skip."""
-    return any(_global_module_hooks) or any(getattr(module, kind) for kind in _MODULE_HOOKS)
+    """Returns whether calling the module runs a hook, which a fast path around it would skip.
+
+    A global hook with the attribute `only_watches` does not count: it must not change how the run computes.
+    """
+    shared = [hook for hooks in _global_module_hooks for hook in hooks.values()]
+    return not all(hasattr(hook, "only_watches") for hook in shared) or any(
+        getattr(module, kind) for kind in _MODULE_HOOKS
+    )
 
 
 # Optimizers and schedulers

@@ -16,7 +16,7 @@ from steadytrain.contracts import BatchStream, Output, Shard, State, Task
 from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.evaluation import Evaluator
 from steadytrain.engine.probe import Probe
-from steadytrain.errors import UsageError, suggest
+from steadytrain.errors import UsageError, import_optional, suggest
 from steadytrain.files.redaction import redacted_values
 from steadytrain.hardware import devices
 from steadytrain.hardware.determinism import naming_nondeterminism
@@ -28,10 +28,10 @@ from steadytrain.launch.keeping_code import name_changes
 from steadytrain.launch.script import load_script, script_path
 from steadytrain.launch.splits import settle_splits
 from steadytrain.runs import RunFolder
-from steadytrain.runs.best import Weights, naming_misfits, weights_in
+from steadytrain.runs.best import Weights, choose_checkpoint, naming_misfits, weights_in
 from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.code import SCRIPT, KeptCode, does_the_same
-from steadytrain.runs.folder import step_name
+from steadytrain.runs.folder import step_folders, step_name
 from steadytrain.runs.storage import read_manifest, read_state
 from steadytrain.state.attributes import Attributes
 from steadytrain.state.loans import noting_changes, take_back
@@ -41,6 +41,19 @@ log = logging.getLogger(__name__)
 
 _ROUNDING = 1e-4  # the relative difference that another machine or number of threads may explain
 _being_opened: set[Path] = set()
+
+
+def checkpoint_at(folder: RunFolder, which: str | None, trust: bool) -> Checkpoint:
+    """Returns the checkpoint that `choose_checkpoint` does, or for a step that has none, one that a rerun has made."""
+    if is_unsaved_step(folder, which):
+        any_step = import_optional("reproduce.any_step", f"Step {which}, which has no checkpoint,")
+        return any_step.rerun_checkpoint(folder, int(str(which)), trust)
+    return choose_checkpoint(folder, which)
+
+
+def is_unsaved_step(folder: RunFolder, which: str | None) -> bool:
+    """Returns whether `which` is the number of a step without a checkpoint."""
+    return which is not None and which.isdecimal() and int(which) not in step_folders(folder.checkpoints)
 
 
 class _NoTask(Task):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steadytrain.files.limits import LINE_BYTES
+from steadytrain.loggers.inspected import Inspected
 from steadytrain.loggers.metrics import read_metrics
 from steadytrain.runs import RunFolder, checksums
 
@@ -33,9 +34,9 @@ class Curve(NamedTuple):
 
 
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
-    """Returns the curve of each tag in the run's metrics.jsonl, and raises if a line is damaged."""
-    path, parts = folder.metrics, defaultdict(list)
-    for keys, blocks in (_in_bulk(folder) or _line_by_line(path)).items():
+    """Returns the curve of each tag that the run or `inspect` has logged, and raises if a line is damaged."""
+    own, parts = _in_bulk(folder) or _line_by_line(folder.metrics), defaultdict(list)
+    for keys, blocks in chain(own.items(), _line_by_line(Inspected(folder).scalars.path).items()):
         columns = dict(zip(keys, np.concatenate(blocks).reshape(-1, len(keys)).T, strict=True))
         for tag in (key for key in keys if key not in ("step", "epoch")):
             curve, is_there = Curve(columns["step"], columns[tag]), columns[tag] != _ABSENT

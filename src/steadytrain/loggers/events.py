@@ -2,10 +2,11 @@
 
 import io
 import struct
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, repeat, starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -65,8 +66,8 @@ def media_record(wall_time: float, line: Line) -> bytes:
     return _framed(event)
 
 
-def wall_times(path: Path) -> Iterator[float]:
-    """Yields the time of each record of scalars in an event file, up to the first record that is torn or damaged."""
+def wall_times(path: Path) -> Iterator[tuple[tuple[int, str], float]]:
+    """Yields the index and first tag of each record of scalars, and its time, up to one that is torn or damaged."""
     data, position = path.read_bytes(), 0
     # A record is its length in 8 bytes, a CRC in 4, the event, and another CRC in 4.
     while position + 12 <= len(data):
@@ -78,7 +79,7 @@ def wall_times(path: Path) -> Iterator[float]:
         except DecodeError:
             return
         if event.summary.value and event.summary.value[0].HasField("simple_value"):
-            yield event.wall_time
+            yield (event.step, sys.intern(event.summary.value[0].tag)), event.wall_time
         position += 16 + length
 
 
@@ -123,12 +124,18 @@ class EventFile:
     ) -> None:
         """Writes all earlier values anew, since TensorBoard's purge from a step on cannot tell steps from epochs."""
         stale = _files_in(folder.tensorboard)
-        times = chain(wall_times(stale[-1]) if stale else (), repeat(time.time()))
-        scalars = (
-            scalars_record(next(times), step if axis == "step" else epoch, values)
-            for axis, step, epoch, values in earlier
-        )
-        path = start_anew(folder.tensorboard, chain(scalars, starmap(media_record, earlier_media)))
+        times = dict(wall_times(stale[-1])) if stale else {}
+
+        def scalars() -> Iterator[bytes]:
+            latest = min(
+                times.values(), default=time.time()
+            )  # A line that was added later takes its neighbour's.
+            for axis, step, epoch, values in earlier:
+                index = step if axis == "step" else epoch
+                latest = times.get((index, next(iter(values), "")), latest)
+                yield scalars_record(latest, index, values)
+
+        path = start_anew(folder.tensorboard, chain(scalars(), starmap(media_record, earlier_media)))
         with writing(path):
             self._file: BinaryIO = path.open("ab")
 

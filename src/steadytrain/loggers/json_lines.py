@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
@@ -13,12 +13,13 @@ from typing import Any, BinaryIO
 
 from steadytrain.errors import DamagedError
 from steadytrain.files.io import replacing, to_json, writing
-from steadytrain.files.limits import LimitError
+from steadytrain.files.limits import LINE_BYTES, LimitError
 from steadytrain.runs import checksums
 
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
+INDEX_KEYS = ("axis", "step", "epoch")  # of a line of metrics.jsonl; the other keys are tags
 _UNREADABLE = (ValueError, LookupError, AttributeError, TypeError, RecursionError, OverflowError)
 
 
@@ -103,6 +104,13 @@ class JsonLines:
         with writing(self.path):
             self._open = [path.open("a+b") for path in (checksums.list_of(self.path), self.path)]
 
+    def replace(self, records: Iterable[Record]) -> None:
+        """Writes the whole file anew. The checksums come first, so that a kill leaves the old lines or the new."""
+        if texts := [to_json(record).encode() for record in records]:
+            with replacing(self.path) as temporary:
+                temporary.write_bytes(b"".join(text + b"\n" for text in texts))
+                checksums.add_to_list(self.path, list(map(checksums.checksum_of, texts)))
+
     def _set_aside(self, damaged: list[int]) -> None:
         aside = self.path.with_name(f"damaged_{time.time_ns()}_{self.path.name}")
         shutil.copyfile(self.path, aside)
@@ -143,3 +151,12 @@ class JsonLines:
         for file in files:
             with suppress(OSError):  # a failed write has been reported already
                 file.close()
+
+
+def metrics_file(path: Path) -> JsonLines:
+    """Returns the metrics.jsonl at this path, to read or to append to."""
+    return JsonLines(path, LINE_BYTES, _with_floats)
+
+
+def _with_floats(line: Any) -> dict[str, Any]:
+    return {key: value if key in INDEX_KEYS else float(value) for key, value in line.items()}

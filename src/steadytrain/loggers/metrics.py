@@ -2,28 +2,23 @@
 
 import heapq
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from steadytrain.boundary.media import apart, to_plain
 from steadytrain.contracts import Line, Logger, Values
-from steadytrain.files.limits import LINE_BYTES
 from steadytrain.loggers.events import EventFile
-from steadytrain.loggers.json_lines import JsonLines
+from steadytrain.loggers.inspected import Inspected
+from steadytrain.loggers.json_lines import INDEX_KEYS, metrics_file
 from steadytrain.loggers.media import line_of, media_file, read_records
 from steadytrain.loggers.trackers import Trackers
 from steadytrain.runs.folder import RunFolder
 
-_INDEX_KEYS = ("axis", "step", "epoch")
 # Tags with these prefixes measure the machine, so they differ between identical runs.
 MEASURED = ("time/", "speed/", "memory/")
-
-
-def metrics_file(path: Path) -> JsonLines:
-    """Returns the metrics.jsonl at this path, to read or to append to."""
-    return JsonLines(path, LINE_BYTES, _with_floats)
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
@@ -31,24 +26,37 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     return iter(metrics_file(path))
 
 
-def _with_floats(line: Any) -> dict[str, Any]:
-    return {key: value if key in _INDEX_KEYS else float(value) for key, value in line.items()}
-
-
 def tags_of(line: dict[str, Any]) -> dict[str, float]:
     """Returns a line's values by tag, without its axis, step and epoch."""
-    return {tag: value for tag, value in line.items() if tag not in _INDEX_KEYS}
+    return {tag: value for tag, value in line.items() if tag not in INDEX_KEYS}
 
 
 def read_lines(folder: RunFolder) -> Iterator[Line]:
     """Yields a run's lines of scalars and of media, in the order of their steps."""
     media = map(line_of, read_records(folder.media))
-    return heapq.merge(_scalar_lines(folder), media, key=lambda line: (line.step, line.axis == "epoch"))
+    return heapq.merge(
+        _scalar_lines(read_metrics(folder.metrics)), media, key=lambda line: (line.step, line.axis == "epoch")
+    )
 
 
-def _scalar_lines(folder: RunFolder) -> Iterator[Any]:
-    for line in read_metrics(folder.metrics):
-        yield Line(line["axis"], line["step"], line["epoch"], tags_of(line))
+def _scalar_lines(lines: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    return (Line(line["axis"], line["step"], line["epoch"], tags_of(line)) for line in lines)
+
+
+def all_metrics(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    """Yields the lines of metrics.jsonl, and among them those that `inspect` has added."""
+    return heapq.merge(read_metrics(folder.metrics), Inspected(folder).scalars, key=itemgetter("step"))
+
+
+def all_media(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    """Yields the records of media.jsonl, and among them those that `inspect` has added."""
+    return heapq.merge(read_records(folder.media), Inspected(folder).media, key=itemgetter("step"))
+
+
+def rewrite_events(folder: RunFolder) -> EventFile:
+    """Writes the run's TensorBoard file anew from its logs, and returns it open."""
+    media = ((record["time"], line_of(record)) for record in all_media(folder))
+    return EventFile(folder, _scalar_lines(all_metrics(folder)), media)
 
 
 class MetricsLog:
@@ -73,8 +81,8 @@ class MetricsLog:
         self._scalars, self._media = metrics_file(folder.metrics), media_file(folder.media)
         self._scalars.rewind(stands)
         self._media.rewind(stands)
-        media = ((record["time"], line_of(record)) for record in read_records(folder.media))
-        self._events = EventFile(folder, _scalar_lines(folder), media)
+        Inspected(folder).rewind(stands)
+        self._events = rewrite_events(folder)
         self.trackers.rewind(step)
 
     def rescue(self) -> None:

@@ -31,20 +31,21 @@ from steadytrain.config.saved import read_config
 from steadytrain.contracts import Policy, State, Task, Update
 from steadytrain.engine.bindings import apply_attributes
 from steadytrain.engine.frozen import frozen_tensors
-from steadytrain.errors import UsageError, suggest
+from steadytrain.errors import UsageError, import_optional, suggest
 from steadytrain.hardware.processes import Processes, connect
 from steadytrain.hardware.randomness import seed_everything
 from steadytrain.launch.context import BuildContext, lazy_names, materialise
 from steadytrain.launch.job import Job
-from steadytrain.launch.saved_run import SavedRun
+from steadytrain.launch.saved_run import SavedRun, checkpoint_at, is_unsaved_step
 from steadytrain.launch.script import ROOT, load_script
 from steadytrain.launch.slurm import refuse_copies
-from steadytrain.loggers.metrics import read_metrics, tags_of
+from steadytrain.loggers.metrics import all_metrics, tags_of
 from steadytrain.notebook import live_objects
 from steadytrain.notebook.live_objects import by_key, describe, renew
 from steadytrain.notebook.process_settings import borrowed_process
 from steadytrain.runs import RunFolder
 from steadytrain.runs.best import choose_checkpoint
+from steadytrain.runs.catalog import Checkpoint
 from steadytrain.runs.folder import step_folders
 from steadytrain.runs.storage import read_manifest, scored_weights
 from steadytrain.state import modes
@@ -93,9 +94,44 @@ class Run:
         return f"<Run {self.path}: {self.status}{best or ''}>"
 
     @cached_property
+    def _chosen(self) -> Checkpoint:
+        which = self._checkpoint or (None if self.best else "last")
+        if is_unsaved_step(self._folder, which) and live.descriptions(
+            read_config(self._folder.standing_config)
+        ):
+            return self._branched_to(int(str(which)))
+        with borrowed_process():
+            return checkpoint_at(self._folder, which, self._trust)
+
+    def _branched_to(self, step: int) -> Checkpoint:
+        """Reruns a run on live objects, as only `fit` can: by a branch that pauses where it begins."""
+        if (
+            absent := live.descriptions(read_config(self._folder.standing_config)).keys()
+            - self._objects.keys()
+        ):
+            raise UsageError(
+                f"Step {step} has no checkpoint, and a rerun needs the objects that fit was given ({', '.join(sorted(absent))}). "
+                f"Pass them to load, or to fit('branch={self.path}@{step}', 'until={step}')."
+            )
+        scratch = import_optional(
+            "reproduce.any_step", f"Step {step}, which has no checkpoint,"
+        ).temporary_folder()
+        overrides = (
+            f"branch={self.path}@{step}",
+            f"until={step}",
+            f"run_dir={scratch}",
+            f"trust={self._trust}",
+            "trainer.test=false",
+        )
+        without_trackers = [f"logger.{name}=null" for name in self.config.get("logger") or ()]
+        return choose_checkpoint(
+            RunFolder(_fit([*overrides, *without_trackers], self._objects, None).path), str(step)
+        )
+
+    @cached_property
     def _loaded(self) -> _Loaded:
         with borrowed_process():
-            checkpoint = choose_checkpoint(self._folder, self._checkpoint or (None if self.best else "last"))
+            checkpoint = self._chosen
             if "model" in self._objects:
                 renew(self._objects["model"])
             saved = SavedRun(self.path, self._device, trust=self._trust, objects=self._objects)
@@ -166,7 +202,7 @@ class Run:
         return [line["step"] for line in self._lines(tag)]
 
     def _lines(self, tag: str) -> list[dict[str, Any]]:
-        lines = list(read_metrics(self._folder.metrics))
+        lines = list(all_metrics(self._folder))
         if tag not in (logged := {name for line in lines for name in tags_of(line)}):
             raise UsageError(f"This run has not logged '{tag}'. {suggest(tag, logged)}")
         return [line for line in lines if tag in line]
@@ -205,6 +241,13 @@ def fit(
         update=update,
         policies=policies,
     )
+    run = _fit(overrides, objects, config_dir)
+    if model is not None and step_folders(RunFolder(run.path).checkpoints):
+        _ = run.model  # This loads the weights now. The caller holds the object, so it must not change later.
+    return run
+
+
+def _fit(overrides: Sequence[str], objects: live.Objects, config_dir: Path | str | None) -> Run:
     arguments = _arguments(overrides, objects, config_dir)
     refuse_copies(arguments, shlex.join(sys.argv))
     invocation = Invocation(ROOT / "conf", ("steadytrain.fit",), called_at=time.time())
@@ -220,10 +263,7 @@ def fit(
         with _lending(objects, config, RunFolder(path), script):
             job = Job(config, secrets, path, processes, invocation, first_values)
             job.execute(script.build)
-    run = Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
-    if model is not None and step_folders(job.folder.checkpoints):
-        _ = run.model  # This loads the weights now. The caller holds the object, so it must not change later.
-    return run
+    return Run(job.folder.path, None, objects, config["trainer"]["device"], trust=True)
 
 
 def load(
@@ -240,7 +280,7 @@ def load(
     device: str = "auto",
     trust: bool = False,
 ) -> Run:
-    """Opens a run. `checkpoint` is "best", "last" or a step; by default the best, if there is one.
+    """Opens a run. `checkpoint` is "best", "last" or any step; by default the best, if there is one.
 
     Pass again the objects that `fit` was given, where they are needed. A `model` gets the checkpoint's weights at
     once.
@@ -258,7 +298,7 @@ def load(
     if model is not None:
         _ = run.model
     elif checkpoint is not None:
-        choose_checkpoint(RunFolder(path), str(checkpoint))
+        _ = run._chosen  # so that a wrong one is refused now
     return run
 
 

@@ -145,7 +145,11 @@ def _inherit(history: History, step: int, branch: RunFolder, ready: Path) -> Non
     last_incident = max([step, *(last for _, last in ledger["rollbacks"])])
     # The lines after the step are cut off when the branch starts, as on any resume.
     paths = [parent.metrics, parent.media, *parent.tensorboard.glob("*.scalars"), parent.data, parent.frozen]
-    paths += [parent.incident_list, *(parent.config_before(index) for index in range(1, len(starts)))]
+    paths += [
+        parent.inspected,
+        parent.incident_list,
+        *(parent.config_before(index) for index in range(1, len(starts))),
+    ]
     paths += [
         parent.code / f"{start.code}{end}"
         for start in starts

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steadytrain.boundary.media import apart, to_plain
-from steadytrain.contracts import Values
+from steadytrain.contracts import Line, Values
 from steadytrain.engine.lifecycle import finish_policies, reopen, start_policies
 from steadytrain.engine.preflight import preflight
 from steadytrain.engine.requests import Outcome
@@ -20,10 +20,12 @@ from steadytrain.errors import DamagedError
 from steadytrain.loggers.media import read_records
 from steadytrain.loggers.metrics import MEASURED, differing, read_metrics, tags_of
 from steadytrain.recorder.verdicts import Rollbacks
+from steadytrain.reproduce.locate.summaries import differing_weights, distance_of_numbers, summarise
+from steadytrain.runs.best import naming_misfits
 from steadytrain.runs.folder import RunFolder, step_folders
 from steadytrain.runs.record import RunRecord, Start
 from steadytrain.runs.storage import read_state
-from steadytrain.tensors import differing_tensors
+from steadytrain.tensors import differing_tensors, is_dense
 
 log = logging.getLogger(__name__)
 
@@ -32,33 +34,54 @@ _DIFFERS = Outcome("failed", "the rerun differs")
 _Line = dict[str, Any]  # of metrics.jsonl or media.jsonl
 
 
+def take_up(trainer: Trainer, original: RunFolder, checkpoint: Path | None, resume: Start | None) -> None:
+    """Brings a new trainer to where the original run stood at a checkpoint, or at its start.
+
+    `resume` is given if the original was resumed from there. The caller then starts the policies.
+    """
+    if checkpoint:
+        with naming_misfits(str(checkpoint)):
+            trainer.checkpointer.load(saved := read_state(checkpoint, lazily=True))
+        # What is best may have depended on checkpoints that are not here.
+        trainer.progress.take_best(
+            resume.best if resume and resume.knows_best else saved["shared"]["progress"]["best"]
+        )
+        trainer.recorder.close_incident()
+    # All rollbacks are known from the start. The steps before the skipped ones come out the same either way.
+    trainer.recorder.load_rollbacks(trainer.processes.on_main(lambda: _read_rollbacks(original)))
+    preflight(trainer)
+    reopen(trainer)
+
+
+def _read_rollbacks(run: RunFolder) -> dict[str, Any]:
+    for path in reversed(step_folders(run.checkpoints).values()):
+        try:
+            return read_state(path, lazily=True)["shared"].get("ledger") or vars(Rollbacks())
+        except DamagedError as error:
+            log.warning("%s The rerun may not know of all the run's rollbacks.", error)
+    return vars(Rollbacks())
+
+
 class Rerun:
     """Drives a trainer through a run's steps again, and compares what it logs and its weights with the original's.
 
     The trainer's folder must be a scratch one. Every process calls each method, and the main one compares.
     `is_whole` says that the original has ended, so that its logs and its ending must match to the last line.
+    With `saves_its_own`, it saves a state wherever one of the original's has matched, since edited code may not be
+    able to load the original's.
     """
 
-    def __init__(self, trainer: Trainer, original: RunFolder, is_whole: bool) -> None:
+    def __init__(self, trainer: Trainer, original: RunFolder, is_whole: bool, saves_its_own: bool) -> None:
         self._trainer, self._original, self._is_whole = trainer, original, is_whole
-        self._processes = trainer.processes
+        self._processes, self._saves_its_own = trainer.processes, saves_its_own
         self._unchecked: dict[int, Path] = {}
         self.checkpoints_compared = 0
+        self.is_renamed = False  # The weights are the same, under other names or in other shapes.
 
     def start(self, checkpoint: Path | None, resume: Start | None) -> None:
-        """Loads any checkpoint, and starts comparing. `resume` is given if the original was resumed from there."""
+        """Takes up the run as `take_up` does, and starts comparing."""
         trainer, progress = self._trainer, self._trainer.progress
-        if checkpoint:
-            trainer.checkpointer.load(saved := read_state(checkpoint, lazily=True))
-            # What is best may have depended on checkpoints that are not here.
-            progress.take_best(
-                resume.best if resume and resume.knows_best else saved["shared"]["progress"]["best"]
-            )
-            trainer.recorder.close_incident()
-        # All rollbacks are known from the start. The steps before the skipped ones come out the same either way.
-        trainer.recorder.load_rollbacks(self._processes.on_main(self._read_rollbacks))
-        preflight(trainer)
-        reopen(trainer)
+        take_up(trainer, self._original, checkpoint, resume)
         self.record = RecordCheck(self._original, copy.copy(progress).has_logged, self._is_whole)
         if self._processes.is_main:
             trainer.metrics_log.listen(self.record.write)
@@ -67,14 +90,6 @@ class Rerun:
         self._unchecked = {step: path for step, path in saved_steps.items() if step > progress.step}
         start_policies(trainer)
         self.record.optional = set(progress.scalars)
-
-    def _read_rollbacks(self) -> dict[str, Any]:
-        for path in reversed(step_folders(self._original.checkpoints).values()):
-            try:
-                return read_state(path, lazily=True)["shared"].get("ledger") or vars(Rollbacks())
-            except DamagedError as error:
-                log.warning("%s The rerun may not know of all the run's rollbacks.", error)
-        return vars(Rollbacks())
 
     def holds(self) -> bool:
         """Returns whether no difference has been found so far."""
@@ -88,6 +103,8 @@ class Rerun:
                 self.record.differ(reached + (outcome.status == "diverged"), _ended(outcome, "goes on"))
             if self.holds() and stop in self._unchecked:
                 self._compare_weights(stop, self._unchecked.pop(stop))
+                if self._saves_its_own and self.holds():
+                    self.save()
         self.record.expect_no_more(self._trainer.progress.has_logged)
 
     def run_to_next_line(self, at_most: int) -> None:
@@ -103,16 +120,19 @@ class Rerun:
         except DamagedError as error:
             self.record.differ(step, str(error))
             return
-        if saved:  # Otherwise a live run has pruned it.
-            present = self._trainer.state.state_dict()["shared"]
-            names = [
-                f"{label} of {name}"
-                for part, label in (("model", "the value"), ("averages", "the average"))
-                for name in differing_tensors(saved[part], present[part], both_only=part == "averages")
-            ]
-            self.checkpoints_compared += 1
-            if names:
-                self.record.differ(step, *(f"{name} is not that in the checkpoint" for name in names))
+        if not saved:  # A live run has pruned it.
+            return
+        present = self._trainer.state.state_dict()["shared"]
+        self.checkpoints_compared += 1
+        for part, label in ("model", "the value"), ("averages", "the average"):
+            names = differing_tensors(saved[part], present[part], both_only=part == "averages")
+            if part == "model" and (names or saved[part].keys() != present[part].keys()):
+                names = differing_by_value(saved[part], present[part])
+                self.is_renamed = not names
+            if names and not self.is_renamed:
+                self.record.differ(
+                    step, *(f"{label} of {name} is not that in the checkpoint" for name in names)
+                )
 
     def finish(self, record: RunRecord) -> None:
         """Compares the last validation, the ending and the final scores. Call it at the last step, unvalidated."""
@@ -141,7 +161,10 @@ class Rerun:
         scores, found_best = trainer.progress.latest_metrics, trainer.checkpointer.best
         if any(tag.startswith("test/") for tag in recorded):
             theirs = replace(trainer.checkpoints, folder=self._original)
-            evaluation = run_test(trainer, self._processes.on_main(theirs.choose_for_test))
+            chosen = self._processes.on_main(theirs.choose_for_test)
+            if self.is_renamed:
+                chosen = replace(chosen, path=trainer.checkpoints.folder.checkpoints / chosen.path.name)
+            evaluation = run_test(trainer, chosen)
             scores |= evaluation.metrics if evaluation else {}
         for values, best in (recorded, record.best), (scores, found_best):
             if found_best:  # Otherwise a watcher has chosen the original's best.
@@ -164,6 +187,14 @@ class Rerun:
         finish_policies(self._trainer, "paused")
 
 
+def differing_by_value(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Returns the tensors that differ between two `state_dict`s, however the layers have been renamed or fused."""
+    ours, theirs = (
+        {name: summarise(value) for name, value in state.items() if is_dense(value)} for state in (old, new)
+    )
+    return list(differing_weights(ours, theirs))
+
+
 def _ended(outcome: Outcome | None, recorded: str) -> str:
     rerun = f"has {outcome.status}" if outcome else "goes on"
     reason = f" ({outcome.reason})" if outcome and outcome.reason else ""
@@ -176,11 +207,18 @@ class Difference(NamedTuple):
     step: int
     what: list[str]
     last_same: int | None = None  # the latest step before it at which values were compared
+    first: tuple[str, float] | None = None  # the first tag that differs, and by how much, if it is a number
 
 
 def shown(value: Any) -> str:
     """Returns a logged value as text for a message, with all its digits."""
     return "nothing" if value is None else "other media" if isinstance(value, Mapping) else repr(float(value))
+
+
+def _first(tags: list[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, float]:
+    before, now = old[tags[0]], new.get(tags[0])
+    are_numbers = isinstance(before, int | float) and isinstance(now, int | float)
+    return tags[0], distance_of_numbers(before, now) if are_numbers else 1.0  # type: ignore[arg-type]
 
 
 def values_of(line: _Line) -> dict[str, Any]:
@@ -198,7 +236,7 @@ def first_difference(folder: RunFolder, other: RunFolder) -> tuple[Difference | 
         shared = {tag: value for tag, value in values.items() if tag in their_values} if at == step else {}
         if tags := differing(shared, their_values):
             what = [f"{tag}: {shown(values[tag])} and {shown(their_values[tag])}" for tag in tags]
-            return Difference(step, what, last_same), step
+            return Difference(step, what, last_same, _first(tags, values, their_values)), step
         last_same = step if shared else last_same
     return None, last_same
 
@@ -228,6 +266,8 @@ class RecordCheck:
         self.optional: set[str] = set()  # tags that only a start or a resume logs
         self.difference: Difference | None = None
         self.on_difference: Callable[[], None] = lambda: None
+        # If this is set, it gets what the rerun logs beyond the record, and a further line is no difference.
+        self.on_addition: Callable[[Line], None] | None = None
         self.compared = 0  # how many values were the same
         self.same_steps: deque[int] = deque(maxlen=2)  # the latest at which values were the same
 
@@ -240,15 +280,16 @@ class RecordCheck:
         """Compares a line that the rerun logs with the original's next line."""
         if self.difference or not (self._is_whole or self._files_ahead[0].line):
             return
-        scalars, media = apart(values)
-        of_scalars, of_media = self._files_ahead
-        if scalars:
-            self._compare(of_scalars, (step, axis, epoch), scalars)
-        # An older release logged no media, and new tags are free.
-        if media and of_media.line and of_media.line["step"] <= step:
-            is_elsewhere = of_media.line["step"] == step and not media.keys() & of_media.line["values"].keys()
-            if not is_elsewhere:
-                self._compare(of_media, (step, axis, epoch), to_plain(media))
+        for ahead, part in zip(self._files_ahead, apart(values), strict=True):
+            line, is_media = ahead.line, ahead is self._files_ahead[1]
+            recorded = values_of(line) if line and (line["step"], line["axis"]) == (step, axis) else {}
+            # An older release logged no media, and new tags are free.
+            is_new = (is_media or self.on_addition) and not recorded.keys() & part.keys()
+            if part and not (is_new and (not line or line["step"] >= step)):
+                self._compare(ahead, (step, axis, epoch), to_plain(part) if is_media else part)
+            added = {tag: value for tag, value in part.items() if tag not in recorded}
+            if added and self.on_addition and not self.difference:
+                self.on_addition(Line(axis, step, epoch, added))
 
     def _compare(self, ahead: "_Ahead", place: tuple[int, str, int], values: Mapping[str, Any]) -> None:
         line, (step, axis, _) = ahead.line, place
@@ -269,7 +310,7 @@ class RecordCheck:
         """Compares recorded values with the rerun's, and notes either the difference or how many were the same."""
         if tags := differing(recorded, rerun, self.ignored):
             told = (f"{tag}: recorded {shown(recorded[tag])}, rerun {shown(rerun.get(tag))}" for tag in tags)
-            self.differ(step, *told)
+            self.differ(step, *told, first=_first(tags, recorded, rerun))
         elif not self.difference:
             self.compared += sum(not tag.startswith(self.ignored) for tag in recorded)
             if step not in self.same_steps:
@@ -286,11 +327,11 @@ class RecordCheck:
             line["step"], f"the record has a line for this {line['axis']}, which the rerun does not log"
         )
 
-    def differ(self, step: int, *what: str) -> None:
+    def differ(self, step: int, *what: str, first: tuple[str, float] | None = None) -> None:
         """Notes a difference and calls `on_difference`, unless an earlier one has been noted."""
         if self.difference is None:
             last_same = max((same for same in self.same_steps if same < step), default=None)
-            self.difference = Difference(step, list(what), last_same)
+            self.difference = Difference(step, list(what), last_same, first)
             self.on_difference()
 
 

@@ -19,7 +19,7 @@ _SHOWN = 5
 
 def told(difference: Difference) -> list[str]:
     """Returns indented lines that say what differs, and the last equal step if unlogged ones lie in between."""
-    step, what, last_same = difference
+    step, what, last_same, _ = difference
     lines = what[:_SHOWN] + ([f"and {len(what) - _SHOWN} more"] if len(what) > _SHOWN else [])
     if last_same is not None and last_same < step - 1:
         lines.append(f"all was the same at step {last_same}, and nothing is logged in between")
@@ -71,7 +71,7 @@ def changes_since(result: Result, history: History, order: Order, saved_code_fla
 def _other_causes(result: Result, history: History, order: Order) -> Iterator[str]:
     """Yields what else could explain a difference, for when no change of conditions is known."""
     assert result.difference
-    step, _, last_same = result.difference
+    step, last_same = result.difference.step, result.difference.last_same
     stretch, since = history.stretches[result.stretch], max(last_same or 0, order.start)
     # State that is not saved shows after any restore, the run's or the rerun's.
     restored = [resume.step for resume in history.starts[1:]] + [order.start]

@@ -1,6 +1,8 @@
-"""`steadytrain diff` shows how two runs differ. It builds nothing, so it needs none of the runs' code."""
+"""`steadytrain diff` shows how two runs differ. Unless asked to locate that, it builds nothing and runs no code."""
 
 import difflib
+import math
+import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from itertools import groupby
@@ -9,10 +11,13 @@ from pathlib import Path
 from steadytrain.cli.options import add_trust
 from steadytrain.config.saved import describe, differences
 from steadytrain.errors import UsageError
+from steadytrain.files.io import to_json
 from steadytrain.files.tables import printable
-from steadytrain.reproduce.comparing import first_difference
+from steadytrain.reproduce.comparing import Difference, differing_by_value, first_difference
 from steadytrain.reproduce.diagnosis import told, version_changes
 from steadytrain.reproduce.history import History
+from steadytrain.reproduce.locate.parting import Answer
+from steadytrain.reproduce.locate.runs import as_logged, locate_between
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import KeptCode
 from steadytrain.runs.folder import step_folders
@@ -26,6 +31,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     """Declares the command's options."""
     parser.add_argument("run", type=Path, help="one run's folder")
     parser.add_argument("other", type=Path, help="the other run's folder")
+    parser.add_argument(
+        "--locate",
+        action="store_true",
+        help="rerun both with their kept code, and say where in a step they part",
+    )
+    parser.add_argument("--json", action="store_true", help="locate, and print that alone, as one object")
     add_trust(parser)
 
 
@@ -50,7 +61,43 @@ def main(options: Namespace) -> None:
         except UsageError as error:
             found = [str(error)]
         lines += [f"{title}:", *(f"  {line}" for line in found)] if found else [f"{title}: the same"]
-    print("\n".join(map(printable, lines)))
+    if not options.json:
+        print("\n".join(map(printable, lines)), flush=True)
+    if options.locate or options.json:
+        answer = _locate(run_a, run_b, options.trust)
+        print(
+            to_json(answer.finding.as_json() if answer.finding else {})
+            if options.json
+            else f"\n{answer.text}"
+        )
+
+
+def _locate(run_a: History, run_b: History, trust: bool) -> Answer:
+    difference, _ = first_difference(run_a.folder, run_b.folder)
+    same_at, step = 0, difference.step if difference else math.inf
+    for saved, names in _differing_weights(run_a, run_b):
+        if names or saved >= step:
+            step = min(step, saved)
+            break
+        same_at = saved
+    if step == math.inf:
+        return Answer("There is nothing to locate: they agree wherever both have logged or saved.")
+    with tempfile.TemporaryDirectory(prefix="diff-") as scratch:
+        found = locate_between((run_a, run_b), int(step), same_at, Path(scratch), trust)
+    if found.finding:
+        return Answer(str(found), found.finding)
+    text = f"Up to step {step}, they train and validate alike on this machine, with the data as it is today."
+    return Answer(text, as_logged(difference or Difference(int(step), [])))
+
+
+def _differing_weights(run_a: History, run_b: History) -> Iterator[tuple[int, list[str]]]:
+    """Yields each step of which both runs have a checkpoint, in order, with the tensors that differ there."""
+    ours, theirs = (step_folders(run.folder.checkpoints) for run in (run_a, run_b))
+    for step in sorted(ours.keys() & theirs.keys()):
+        yield (
+            step,
+            differing_by_value(*(read_state(paths[step])["shared"]["model"] for paths in (ours, theirs))),
+        )
 
 
 def _introduction(letter: str, history: History) -> str:

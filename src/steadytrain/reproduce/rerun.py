@@ -1,11 +1,12 @@
 """Reruns part of a run, a stretch at a time, each with the config, threads and processes that it had."""
 
 import copy
+import math
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from operator import getitem
@@ -22,6 +23,7 @@ from steadytrain.files.io import read_json, write_json
 from steadytrain.hardware.processes import Processes
 from steadytrain.launch.context import Builder, ScratchRun
 from steadytrain.launch.sources import changed_files, present_sources
+from steadytrain.reproduce.additions import Additions
 from steadytrain.reproduce.comparing import Difference, Rerun
 from steadytrain.reproduce.history import History, Stretch
 from steadytrain.runs import RunFolder, migrate
@@ -30,6 +32,7 @@ from steadytrain.runs.folder import step_folders, step_name
 from steadytrain.runs.record import Start
 from steadytrain.runs.storage import verify
 
+_STANDARD_ERROR = 2
 _OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
 
@@ -46,6 +49,8 @@ class Order:
     saved_code: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, in the place of the run's
     stretch: int = 0  # the one in hand, by its place in the history
+    # An older worker is not sent the fields from here on, unless they are set.
+    additions: dict[str, Any] = field(default_factory=dict)  # for `inspect`: nodes to merge into the config
 
 
 @dataclass
@@ -59,6 +64,8 @@ class Result:
     changed_code: list[str] = field(default_factory=list)
     changed_data: str | None = None
     device: str = ""
+    is_renamed: bool = False
+    has_stateful_addition: bool = False
 
 
 def latest_start(folder: RunFolder, at_most: int) -> int:
@@ -99,6 +106,8 @@ def rerun(
             result,
             values=total.values + result.values,
             checkpoints=total.checkpoints + result.checkpoints,
+            is_renamed=total.is_renamed or result.is_renamed,
+            has_stateful_addition=total.has_stateful_addition or result.has_stateful_addition,
             changed_code=sorted({*result.changed_code, *(() if result.difference else total.changed_code)}),
         )
         if result.difference:
@@ -114,35 +123,53 @@ def rerun_stretch(
     order: Order, build: Builder, processes: Processes, nodes: Mapping[str, Config] | None = None
 ) -> Result:
     """Builds a trainer in the scratch folder, and reruns one stretch in these processes, which must all call this."""
-    history = History(folder := RunFolder(order.run))
-    stretch = history.stretches[order.stretch]
-    check_trusted(stretch.config, folder.config, folder.path, order.trust, _trust_flag(order))
+    history = History(RunFolder(order.run))
     checkpoint = _checkpoint_to_start_from(order, history)
-    config = _config_of(stretch, history, order, nodes or {})
-    # `fit` leaves denormal numbers as its caller has them.
-    owns_process = nodes is None and not stretch.is_by_fit
-    run = ScratchRun(
-        config,
+    run = scratch_run(order, history, processes, checkpoint is not None, nodes)
+
+    def changed_code() -> list[str]:
+        with suppress(UsageError):  # it has no code
+            kept = KeptCode.read(history.folder, history.stretches[order.stretch].start.code)
+            return changed_files(kept, present_sources(kept, build))
+        return []
+
+    with run.built(build) as trainer:
+        is_edited = not order.saves and processes.any(bool(changed_code()))
+        result = _run(
+            Rerun(trainer, history.folder, history.has_ended, is_edited), trainer, order, history, checkpoint
+        )
+    result.changed_code, result.changed_data = changed_code(), run.changed_data
+    return processes.gather(result)[0]
+
+
+def scratch_run(
+    order: Order,
+    history: History,
+    processes: Processes,
+    has_state: bool,
+    nodes: Mapping[str, Config] | None = None,
+    kind: type[ScratchRun] = ScratchRun,
+) -> ScratchRun:
+    """Returns what builds the order's stretch as the run had it. `has_state` says that a checkpoint will be loaded."""
+    folder, stretch = history.folder, history.stretches[order.stretch]
+    check_trusted(stretch.config, folder.config, folder.path, order.trust, _trust_flag(order))
+    run = kind(
+        _config_of(stretch, history, order, nodes or {}),
         Path(order.scratch),
         processes,
         past=folder,
-        has_state=checkpoint is not None,
+        has_state=has_state,
         revision=stretch.revision,
-        owns_process=owns_process,
+        owns_process=nodes is None
+        and not stretch.is_by_fit,  # `fit` leaves denormal numbers as its caller has them.
         allows_changed_data=not order.saves,
     )
-    if not checkpoint and (origin := run.config.get("init_from")) and not os.path.exists(origin):
+    if not has_state and (origin := run.config.get("init_from")) and not os.path.exists(origin):
         raise UsageError(
             f"This run began with the weights of {origin}, which are gone. "
             "It can be rerun only from one of its checkpoints: give a later step, or to verify, --steps."
         )
-    with run.built(build) as trainer:
-        result = _run(trainer, order, history, checkpoint)
-    with suppress(UsageError):  # it has no code
-        kept = KeptCode.read(folder, stretch.start.code)
-        result.changed_code = changed_files(kept, present_sources(kept, build))
-    result.changed_data = run.changed_data
-    return processes.gather(result)[0]
+    return run
 
 
 def _checkpoint_to_start_from(order: Order, history: History) -> Path | None:
@@ -171,20 +198,26 @@ def _config_of(stretch: Stretch, history: History, order: Order, nodes: Mapping[
         if name not in (node := reduce(getitem, parents, saved)):
             raise UsageError(f"This run has no {key} to set.")
         node[name] = value
+    for group, added in order.additions.items():
+        saved[group] = (saved.get(group) or {}) | added
     return load_config(saved, nodes={key: nodes[key] for key in described})[0]
 
 
-def _run(trainer: Trainer, order: Order, history: History, checkpoint: Path | None) -> Result:
+def _run(rerun: Rerun, trainer: Trainer, order: Order, history: History, checkpoint: Path | None) -> Result:
     """Runs the order's part of the stretch, and saves the steps that a branch or the next stretch needs."""
     stretch, later = history.stretches[order.stretch], history.stretches[order.stretch + 1 :]
-    rerun = Rerun(trainer, history.folder, history.has_ended)
     is_resumed_here = stretch.index > 0 and stretch.step >= order.start
+    additions = (
+        Additions(trainer, order.additions.get("policy", ()), not order.start) if order.additions else None
+    )
     rerun.start(checkpoint, stretch.start if is_resumed_here else None)
     if any(
         migrate.hides_its_best(start.knows_best, start.changes)
         for start in history.starts[: stretch.index + 1]
     ):
         rerun.record.ignored += ("best/",)
+    if additions:
+        additions.follow(rerun.record)
     try:
         following = later[0] if later and later[0].step <= order.end else None
         stops = {step: True for step in order.saves if step >= trainer.progress.step}
@@ -195,13 +228,16 @@ def _run(trainer: Trainer, order: Order, history: History, checkpoint: Path | No
             rerun.run_to(step, validated)
             if rerun.holds():
                 rerun.save()
-        if not (following or order.saves):
+        if not (following or order.saves or order.end < history.last_step):
             rerun.run_to(order.end, validated=False)
             rerun.finish(history.record)
         elif not following and order.start < order.end:
+            rerun.run_to(order.end)
             rerun.run_to_next_line(later[0].step if later else history.last_step)
     finally:
         rerun.close()
+    if additions:
+        additions.keep(math.inf)
     record = rerun.record
     return Result(
         record.difference,
@@ -209,28 +245,42 @@ def _run(trainer: Trainer, order: Order, history: History, checkpoint: Path | No
         record.compared,
         rerun.checkpoints_compared,
         device=trainer.parallel.device.type,
+        is_renamed=rerun.is_renamed,
+        has_stateful_addition=bool(additions and additions.has_missed_steps),
     )
+
+
+@contextmanager
+def started(module: str, start: Start, argument: Path, **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a module of this package with as many processes and threads as a start had, and ends it afterwards."""
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
+    launcher = ["-m", *torchrun, str(start.processes)] if start.processes > 1 else []
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+    environment |= {
+        "PYTHONPATH": os.pathsep.join(
+            folder or os.getcwd() for folder in sys.path if folder != str(code_in_use())
+        ),
+        "PYTHONSAFEPATH": "1",
+        "OMP_NUM_THREADS": str(start.threads),
+    }
+    environment |= streams.pop("environment", {})
+    words = [sys.executable, *launcher, "-m", f"{__package__}.{module}", str(argument)]
+    # What the user's code prints must not get among a command's results.
+    with subprocess.Popen(words, env=environment, stdout=_STANDARD_ERROR, **streams) as child:
+        try:
+            yield child
+        finally:
+            child.terminate()
 
 
 def _in_other_processes(order: Order, start: Start) -> Result:
     """Has worker.py rerun the stretch, with as many processes and threads as it had, and returns the result."""
     order_file = Path(order.scratch, ".order.json")
     code = start.code if order.saved_code else None
-    write_json(order_file, {"order": asdict(order), "code": code, "sender": os.getpid()})
-    torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
-    launcher = ["-m", *torchrun, str(start.processes)] if start.processes > 1 else []
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
-    environment |= {
-        "PYTHONPATH": os.pathsep.join(folder for folder in sys.path if folder != str(code_in_use())),
-        "PYTHONSAFEPATH": "1",
-        "OMP_NUM_THREADS": str(start.threads),
-    }
-    words = [sys.executable, *launcher, "-m", f"{__package__}.worker", str(order_file)]
-    with subprocess.Popen(words, env=environment) as child:
-        try:
-            child.wait()
-        finally:
-            child.terminate()
+    fields = {name: value for name, value in asdict(order).items() if value or name != "additions"}
+    write_json(order_file, {"order": fields, "code": code, "sender": os.getpid()})
+    with started("worker", start, order_file) as child:
+        child.wait()
     answer = read_json(order_file)
     order_file.unlink()
     if "result" not in answer:

@@ -1,25 +1,29 @@
-"""`steadytrain verify` reruns a run, and compares its logged values and its checkpoints' weights, bit for bit."""
+"""`steadytrain verify` reruns a run, compares its logs and weights bit for bit, and locates any difference."""
 
 import logging
 import math
 import os
 import shutil
+import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 from steadytrain.cli.options import add_data_path, add_device, add_trust, at_least_one
 from steadytrain.config.trust import check_trusted
 from steadytrain.errors import FOUND_FAULT, UsageError
-from steadytrain.files.io import is_same_file, writing
+from steadytrain.files.io import is_same_file, to_json, writing
 from steadytrain.hardware.processes import Processes, under_torchrun
 from steadytrain.launch.script import load_script
+from steadytrain.loggers.json_lines import metrics_file
 from steadytrain.loggers.media import media_file
-from steadytrain.loggers.metrics import metrics_file
 from steadytrain.reproduce.diagnosis import changes_since, report_of
 from steadytrain.reproduce.history import History
-from steadytrain.reproduce.rerun import Order, latest_start, rerun
+from steadytrain.reproduce.locate.parting import Answer
+from steadytrain.reproduce.locate.runs import OF_THE_MACHINE, as_logged, locate_edit
+from steadytrain.reproduce.pin import verify_pin
+from steadytrain.reproduce.rerun import Order, Result, latest_start, rerun
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import KeptCode, check_usable
 from steadytrain.runs.folder import step_folders
@@ -31,7 +35,15 @@ _ATTEMPTS = 20  # at copying a run that is training
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Declares the command's options."""
-    parser.add_argument("run", type=Path, help="the run's folder")
+    parser.add_argument(
+        "run", type=Path, metavar="RUN_OR_PIN", help="a run's folder, or a file that `pin` has written"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print a difference as one object, and the rest as a log"
+    )
+    parser.add_argument(
+        "--allow-rounding", action="store_true", help="exit with 0 if there is nothing but rounding"
+    )
     add_trust(parser)
     add_device(parser, default=None)
     add_data_path(parser)
@@ -43,9 +55,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    """Verifies the run, or a copy if it is still training, and returns the exit code."""
+    """Verifies a run or a pin, prints the answer, and returns the exit code."""
     if under_torchrun():
         raise UsageError("Start verify without torchrun. It starts as many processes as the run had.")
+    # Standard output is for the answer, whatever the user's code prints.
+    with redirect_stdout(sys.stderr):
+        answer = (
+            verify_pin(options)
+            if options.run.is_file() or options.run.suffix == ".json"
+            else _verify_run(options)
+        )
+    print(answer.text, file=sys.stderr if options.json else sys.stdout)
+    if options.json:
+        print(to_json(answer.finding.as_json() if answer.finding else {}))
+    may_pass = (
+        answer.finding
+        and answer.finding.kind == "rounding"
+        and (answer.is_excused or (options.allow_rounding and answer.is_sure))
+    )
+    return FOUND_FAULT if answer.finding and not may_pass else 0
+
+
+def _verify_run(options: Namespace) -> Answer:
+    """Verifies the run, or a copy if it is still training."""
     folder = RunFolder.existing(options.run, options.trust)
     folder.warn_of_losses()
     with tempfile.TemporaryDirectory(prefix="verify-") as scratch:
@@ -62,11 +94,16 @@ def _check_trust(history: History, original: RunFolder, options: Namespace) -> N
     """Checks a copy's configs and code against what is known of the original, since no copy is the user's own."""
     for stretch in history.stretches:
         check_trusted(stretch.config, original.config, original.path, options.trust, "--trust")
-        if options.saved_code:
-            check_usable(KeptCode.read(original, stretch.start.code), options.trust, "--trust")
+    if options.saved_code:
+        _check_kept_code(history, options)
 
 
-def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -> int:
+def _check_kept_code(history: History, options: Namespace) -> None:
+    for stretch in history.stretches:
+        check_usable(KeptCode.read(RunFolder(options.run), stretch.start.code), options.trust, "--trust")
+
+
+def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -> Answer:
     history = History(folder)
     if not (end := history.last_step) and not history.has_ended:
         raise UsageError(f"{options.run} has logged and saved no step, so there is nothing to compare.")
@@ -78,22 +115,45 @@ def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -
     order = Order(str(folder.path), str(scratch), start, end, [], trust, options.saved_code, settings)
     result = rerun(order, load_script().build, Processes())
     if result.difference:
-        print(report_of(result, history, order, "--saved-code"))
-        return FOUND_FAULT
+        return _explain(result, history, order, options)
     compared = (
         f"in {result.values:,} logged values "
         f"and the weights of {result.checkpoints} checkpoint{'s' * (result.checkpoints != 1)}"
     )
+    lines = [f"Verified: steps {start + 1} to {end} give the same bits, {compared}."]
     if operations := folder.record().nondeterministic:
-        print(
+        lines = [
             f"This rerun of steps {start + 1} to {end} shows no difference {compared}. Another may, "
             f"since torch has no deterministic form of {', '.join(operations)}."
-        )
-    else:
-        print(f"Verified: steps {start + 1} to {end} give the same bits, {compared}.")
+        ]
     if changes := list(changes_since(result, history, order)):
-        print("That is in spite of:", *changes, sep="\n  ")
-    return 0
+        lines += ["That is in spite of:", *(f"  {change}" for change in changes)]
+    if result.is_renamed:
+        lines.append(
+            "The weights have other names or shapes now, so only --saved-code can load the run's checkpoints."
+        )
+    return Answer("\n".join(lines))
+
+
+def _explain(result: Result, history: History, order: Order, options: Namespace) -> Answer:
+    """Says what the rerun has shown, and where the kept code and today's part, if they can be what differs."""
+    assert result.difference
+    told, logged = report_of(result, history, order, "--saved-code"), as_logged(result.difference)
+    if result.changed_data and logged.stage != "validation":
+        logged = logged._replace(stage="batch", kind="change")
+    if not (result.changed_code or order.settings.keys() & OF_THE_MACHINE):
+        return Answer(told, logged)
+    try:
+        _check_kept_code(history, options)
+        found = locate_edit(history, order, result)
+    except UsageError as error:
+        return Answer(f"{told}\nIt cannot be located. {error}", logged)
+    if not found.finding:
+        same = (
+            f"Up to step {logged.step}, the kept code and today's train and validate alike on this machine."
+        )
+        return Answer(f"{told}\n{same}", logged)
+    return Answer(f"{told}\n\n{found}", found.finding, is_sure=found.reached >= order.end)
 
 
 def copy_live_run(run: RunFolder, place: Path) -> RunFolder:

@@ -36,11 +36,12 @@ _SECONDS_WORTH_SAVING = 60.0
 # Pruning reads every manifest and lists them all in run.json. With more than `_FEW` checkpoints, it is therefore
 # put off, so that it takes at most `_PRUNING_SHARE` of the time.
 _FEW, _PRUNING_SHARE = 32, 0.01
+_SHORTEST_SPAN = 64  # steps between spaced checkpoints; fewer are soon rerun
 
 
 @dataclass(kw_only=True)
 class Checkpoints(Ranks):
-    """Saves a run's checkpoints, and prunes all but the last and the best. It is the config's `checkpoint` node."""
+    """Saves a run's checkpoints, and prunes all but the last, the best and a few more. It is the config's `checkpoint` node."""
 
     folder: RunFolder
     processes: Processes = field(default_factory=Processes)
@@ -50,6 +51,9 @@ class Checkpoints(Ranks):
     every_epochs: Count | None = 1
     keep_last: Count = 2
     keep_best: Natural = 1
+    # Up to so many more are kept, spread over the run, so that no rerun need begin at its start.
+    keep_spaced: Natural = 4
+    spaced_megabytes: Positive = 1024.0  # the most that those may take together
     metric: str = "val/loss"  # which decides the best
     mode: Mode | None = None  # "min" or "max"; by default, the metric's own direction
 
@@ -190,7 +194,7 @@ class Checkpoints(Ranks):
                     storage.remove(path)
 
     def prune(self, rollback_steps: Sequence[int] = (), **progress: Any) -> None:
-        """Deletes all checkpoints but the last, the best, and those that a watcher has yet to score.
+        """Deletes all checkpoints but the last, the best, the spaced, and those that a watcher has yet to score.
 
         The best up to each of `rollback_steps` are kept too. The `progress` fields go to run.json in the same write
         as the list of checkpoints, so that no kill leaves the two at odds.
@@ -202,7 +206,10 @@ class Checkpoints(Ranks):
             [checkpoint for checkpoint in checkpoints if checkpoint.step <= step] for step in rollback_steps
         ]
         best = [checkpoint for history in histories for checkpoint in self._best_of(history)]
-        kept = {checkpoint.step for checkpoint in (*checkpoints[-self.keep_last :], *best)}
+        kept = {
+            checkpoint.step
+            for checkpoint in (*checkpoints[-self.keep_last :], *best, *self._spaced(checkpoints))
+        }
         kept |= pending_steps(self.folder, checkpoints)
         self._known = listed = [checkpoint for checkpoint in checkpoints if checkpoint.step in kept]
         self.folder.update(
@@ -216,6 +223,24 @@ class Checkpoints(Ranks):
             for checkpoint in checkpoints:
                 if checkpoint.step not in kept:
                     storage.remove(checkpoint.path)
+
+    def _spaced(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """Returns the first checkpoint of each span of steps but the first, with spans as short as the limits allow.
+
+        The spans double in length as the run grows. So what is wanted later has always been kept.
+        """
+        whole = [checkpoint for checkpoint in checkpoints if not checkpoint.cut_short]
+        span = _SHORTEST_SPAN
+        while True:
+            firsts = {
+                checkpoint.step // span: checkpoint
+                for checkpoint in reversed(whole)
+                if checkpoint.step >= span
+            }
+            spaced = list(firsts.values())
+            if len(spaced) <= self.keep_spaced and sum(map(_megabytes, spaced)) <= self.spaced_megabytes:
+                return spaced
+            span *= 2
 
     # Which checkpoint the run loads
 
@@ -279,3 +304,7 @@ class Checkpoints(Ranks):
                 "Restore one from a copy, or start again with another run_dir."
             )
         return None
+
+
+def _megabytes(checkpoint: Checkpoint) -> float:
+    return sum(path.stat().st_size for path in checkpoint.path.rglob("*") if path.is_file()) / 2**20

@@ -99,7 +99,7 @@ class RunFolder:
     # All that a run writes has one of these names, or lies in a folder that has. Other names are the user's.
     NAMES = (
         *("config.yaml", "run.json", "rescored.json", "metrics.jsonl", "media.jsonl", "train.log"),
-        *("incidents.jsonl", "mistakes.json", "evaluated"),
+        *("incidents.jsonl", "mistakes.json", "evaluated", "inspected"),
         *("checkpoints", "frozen", "incidents", "data", "code", "configs"),
         *("tensorboard", "watch", "arrays", "plots", "traces", "wandb"),
         *(".config.yaml", checksums.FOLDER, ".branch", ".partial-branch", ".starting", ".lock"),
@@ -130,6 +130,7 @@ class RunFolder:
         self.mistakes = self.path / "mistakes.json"  # the rows or images that a classifier got most wrong
         self.watch = self.path / "watch"
         self.evaluated = self.path / "evaluated"
+        self.inspected = self.path / "inspected"  # what `inspect` has logged in hindsight
         self.config_in_force = self.path / ".config.yaml"  # a copy, which reveals edits to config.yaml
         self.lock, self.owner = Lock(self.path / ".lock"), Ownership(self.path, self.path / ".lock")
         self.run_json = self.path / "run.json"

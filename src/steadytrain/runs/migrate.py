@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 UNSAVED_MODE = "min"
 
 
+# A config without these has their defaults. They are not written into it, since the run's kept code would refuse them.
+UNSAVED_SETTINGS = {"checkpoint.keep_spaced": 4, "checkpoint.spaced_megabytes": 1024}
+
+
 def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the config with the settings that came later, at the values that stand for what the run did.
 

@@ -39,6 +39,17 @@ def is_own_output(path: Path) -> bool:
     return os.path.exists(_record_of_output(path))
 
 
+def note_own_text(text: str) -> None:
+    """Records that the user has typed this text here, such as the overrides of a pin."""
+    with suppress(WriteError, OSError):
+        write_text(_record_of(f"text {text}"), "")
+
+
+def is_own_text(text: str) -> bool:
+    """Returns whether `note_own_text` has recorded this text."""
+    return os.path.exists(_record_of(f"text {text}"))
+
+
 class Ownership:
     """Records, under the user's home, that a folder is their own and which of its settings they chose.
 

@@ -11,8 +11,7 @@ from typing import Any
 from steadytrain.cli.options import add_checkpoint, add_device, add_run, at_least_one, non_negative, ranged
 from steadytrain.data.text.reading import decode, lines, read_text
 from steadytrain.errors import UsageError, import_optional
-from steadytrain.launch.saved_run import SavedRun
-from steadytrain.runs.best import choose_checkpoint
+from steadytrain.launch.saved_run import SavedRun, checkpoint_at
 from steadytrain.tasks import Chat, Language, Translation
 from steadytrain.tasks.sampling import sample
 
@@ -67,7 +66,7 @@ def main(options: Namespace) -> None:
         raise UsageError(
             f"--{min(needless).replace('_', '-')} does not apply to a {type(task).__name__.lower()} run."
         )
-    run.load(choose_checkpoint(run.folder, options.checkpoint), options.weights)
+    run.load(checkpoint_at(run.folder, options.checkpoint, options.trust), options.weights)
     with run.rounding():
         if isinstance(run.task, Translation):
             vars(run.task).update(_given(options, _SEARCHING))
