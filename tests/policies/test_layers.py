@@ -171,8 +171,14 @@ def test_our_kernels_stay_in_use():
 @pytest.mark.processes
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_processes_log_what_one_does(parallel):
-    # The last step has one sample, so the second process gets a filler.
-    common = (*PLAIN, "data.train.size=65", "trainer.max_epochs=1", "trainer.clip_norm=0.1")
+    # The last batch has one sample, so the second process gets a filler.
+    common = (
+        *PLAIN,
+        "data.train.size=81",
+        "trainer.accumulate=2",
+        "trainer.max_epochs=1",
+        "trainer.clip_norm=0.1",
+    )
     shared = (*common, *["parallel=fsdp"] * (parallel == "fsdp"))
     train(*common, "+policy=layers", "run_dir=one")
     two_processes(*shared, "+policy=layers", "run_dir=two")
