@@ -149,6 +149,7 @@ def test_the_readmes_own_data_lines_work_from_a_wheel():
     "page",
     [
         "trust.md",
+        "policies.md methods.md",
         "resuming.md",
         "data.md",
         "sweeps.md",

@@ -28,6 +28,7 @@ BENCHMARKS = {
         costs.frozen,
         costs.table,
         costs.kept,
+        costs.locating,
         costs.recorder,
         costs.flat,
         costs.corpus_size,

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -15,6 +17,7 @@ from omegaconf import OmegaConf
 from benchmarks.measuring import (
     MLP,
     ONE_THREAD,
+    ROOT,
     ROUNDS,
     UNSCORED,
     YARDSTICK,
@@ -45,6 +48,37 @@ def startup():
         "import torch",
         "s",
     )
+
+
+def locating():
+    """`verify` of experiment=smoke, as a whole process: as it stands, and where it has to locate an edit"""
+    with tempfile.TemporaryDirectory() as scratch:
+        project = Path(scratch, "fork")
+        for name in "src", "conf":
+            shutil.copytree(ROOT / name, project / name)
+        model, source = project / "src/steadytrain/models/awd_lstm.py", {"PYTHONPATH": str(project / "src")}
+        text, penalty = model.read_text(), "self.alpha * dropped.float().square().mean()"
+        edits = {
+            "no edit": (penalty, None),
+            "a change": (f"1.01 * {penalty}", "change"),
+            "rounding, to the last step": (
+                "self.alpha * (dropped.float().square() / dropped.numel()).sum()",
+                "rounding",
+            ),
+        }
+
+        def verify(edited, kind):
+            model.write_text(text.replace(penalty, edited))
+            started, words = (
+                time.perf_counter(),
+                [sys.executable, "-m", "steadytrain", "verify", folder, "--json"],
+            )
+            done = subprocess.run(words, capture_output=True, text=True, env=os.environ | source)
+            assert json.loads(done.stdout).get("kind") == kind, done.stderr
+            return time.perf_counter() - started
+
+        with trained("experiment=smoke", project=project) as (_, folder, _):
+            compare(medians({name: partial(verify, *edit) for name, edit in edits.items()}), "no edit", "s")
 
 
 def checkpoint():

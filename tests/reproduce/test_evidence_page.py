@@ -25,14 +25,12 @@ def test_the_pages_commands_do_what_it_says():
         findings += [(words, code)] if code else []
         if " train " in words:
             statuses.append((record("outputs/a")["status"], record("outputs/a")["step"]))
-        if statuses:
-            parents.append(fingerprint(Path("outputs/a")))
-        else:
-            assert not Path("outputs").exists()
+        parents.append(fingerprint(Path("outputs/a")))
 
     assert findings == [("steadytrain verify outputs/a", 4)]
-    assert statuses == [("paused", 20), ("completed", 60), ("completed", 60), ("completed", 70)]
-    assert all(one == parents[1] for one in parents[1:-1])  # only its own resumes touch it
+    assert statuses == [("completed", 60)] * 3 + [("completed", 70)]
+    assert len({repr(one) for one in parents}) == 3  # only `inspect` and its own resume touch it
+    assert sorted(path.name for path in Path("outputs").iterdir()) == ["a", "b"]
     branch, parent = outputs["steadytrain runs outputs"].splitlines()[1:]
     assert (branch.split()[0], parent.split()[0]) == ("outputs/b", "outputs/a")
     assert "branch=outputs/a@25" in branch

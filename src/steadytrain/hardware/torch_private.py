@@ -90,6 +90,8 @@ def intercepting_operations(run: Callable[..., Any]) -> Any:
     """
 
     class Mode(TorchDispatchMode):
+        """Sees each operation below autograd, those of a backward pass too."""
+
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return run(func, func.is_view or func._schema.is_mutable, args, kwargs or {})
 

@@ -17,7 +17,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
     fused = keys.shape[2] > _SHORT or queries.shape[2] == 1
     # In 16 bits the fused kernel is several times slower, and the products are compiled for each odd shape.
-    if queries.dtype != torch.float32 and (fused or keys.shape[2] % 32):
+    if queries.dtype.itemsize == 2 and (fused or keys.shape[2] % 32):
         with torch.autocast("cpu", enabled=False):
             return attention(queries.float(), keys.float(), values.float(), mask, causal)
     if fused:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from steadytrain.files.tables import cells_of
-from steadytrain.loggers.media import read_records
+from steadytrain.loggers.metrics import all_media
 from steadytrain.ranking.results import Result
 from steadytrain.report.curves import evenly
 from steadytrain.report.formats import Table
@@ -38,7 +38,7 @@ def add_media(page: Page, result: Result) -> None:
 
 def _chosen(result: Result) -> dict[str, _Frames]:
     def logged() -> Iterator[tuple[str, int, Any]]:
-        for record in read_records(result.folder.media):
+        for record in all_media(result.folder):
             yield from (
                 (tag, int(record["step"]), value)
                 for tag, value in record["values"].items()

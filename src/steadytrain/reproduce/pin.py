@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from steadytrain.cli.destination import Destination
-from steadytrain.cli.options import ranged
+from steadytrain.cli.options import add_data_path, ranged
 from steadytrain.config.arguments import Arguments, key_of, quoted
 from steadytrain.config.components import Config
 from steadytrain.config.defaults import fill_in
@@ -90,6 +90,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", help="as for train")
     steps = ranged(int, lambda steps: 1 <= steps <= _MOST_STEPS, f"from 1 to {_MOST_STEPS}")
     parser.add_argument("--steps", type=steps, metavar="N", help="how many steps to hold; default: 20")
+    add_data_path(parser)
     parser.add_argument("--trust", action="store_true", help="renew a stranger's pin that names any code")
 
 
@@ -104,7 +105,8 @@ def main(options: Namespace) -> None:
     is_renewed = old is not None and not overrides
     if old and is_renewed:
         overrides, steps = old.overrides, steps or old.steps
-    output, (config, words) = Destination(path, []), _compose(overrides)
+        _check_trust(path, overrides, None, options.trust)
+    output, (config, words) = Destination(path, []), _compose(overrides, options.data_path)
     if is_renewed:
         _check_trust(path, words, config, options.trust)
     config["trainer"]["threads"] = (
@@ -142,8 +144,7 @@ def verify_pin(options: Namespace) -> Answer:
     pin = _read(options.run)
     native, *precise = _unpacked(pin, options.run)
     _check_trust(options.run, pin.overrides, None, options.trust)
-    data_path = [f"data.path={quoted(str(options.data_path))}"] if options.data_path else []
-    config, _ = _compose([*pin.overrides, *data_path])
+    config, _ = _compose(pin.overrides, options.data_path)
     _check_trust(options.run, pin.overrides, config, options.trust)
     trainer = config["trainer"]
     trainer |= {
@@ -201,7 +202,7 @@ def _first(old: _Steps, new: _Steps, tolerance: Tolerance) -> Finding | None:
     return None
 
 
-def _compose(overrides: list[str]) -> tuple[Config, list[str]]:
+def _compose(overrides: list[str], data_path: str | None = None) -> tuple[Config, list[str]]:
     """Returns the config, and the overrides with a reference in place of each secret."""
     if under_torchrun():
         raise UsageError("A pin is made and verified in one process. Start it without torchrun.")
@@ -213,6 +214,7 @@ def _compose(overrides: list[str]) -> tuple[Config, list[str]]:
         raise UsageError(
             f"A pin takes the overrides of a new run, and has no folder. Leave out {refused[0]}."
         )
+    arguments.overrides += [f"data.path={quoted(data_path)}"] if data_path else []
     invocation = Invocation(ROOT / "conf", ("steadytrain", "pin"))
     config, _ = load_config(arguments, invocation)
     fill_in(config, None, invocation.overridden)
@@ -222,7 +224,7 @@ def _compose(overrides: list[str]) -> tuple[Config, list[str]]:
 
 
 def _take_steps(config: Config, steps: int, kind: type[ScratchRun]) -> tuple[_Steps, dict[str, Any]]:
-    """Returns the traces of a new run's first steps and of a short validation after them, and the machine's facts."""
+    """Returns the traces of a new run's first steps with a short validation if none is due, and the machine's facts."""
     ours = logging.getLogger(__name__.partition(".")[0])
     level = ours.level
     ours.setLevel(logging.ERROR)  # What a run says as it starts would come three times.
@@ -236,8 +238,9 @@ def _take_steps(config: Config, steps: int, kind: type[ScratchRun]) -> tuple[_St
             start_policies(trainer)
             taken = _Steps(weights_of(trainer.model), random_state(device), epsilon_of(trainer), [])
             while len(taken.traces) < steps and not (taken.traces and taken.traces[-1].is_last):
-                taken.traces.append(tracer.next_step(in_detail=not taken.traces))
-            if trainer.validator.is_on:
+                has_validated = any(trace.validation for trace in taken.traces)
+                taken.traces.append(tracer.next_step(not taken.traces, validation_too=not has_validated))
+            if trainer.validator.is_on and not any(trace.validation for trace in taken.traces):
                 with closing(trainer.data.stream("valid", trainer.seed, trainer.processes.shard)) as stream:
                     tracer.validate(islice(stream.one_pass(), _VALIDATION_BATCHES))
             finish_policies(trainer, "paused")

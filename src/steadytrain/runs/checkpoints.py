@@ -230,17 +230,13 @@ class Checkpoints(Ranks):
         The spans double in length as the run grows. So what is wanted later has always been kept.
         """
         whole = [checkpoint for checkpoint in checkpoints if not checkpoint.cut_short]
-        span = _SHORTEST_SPAN
-        while True:
-            firsts = {
-                checkpoint.step // span: checkpoint
-                for checkpoint in reversed(whole)
-                if checkpoint.step >= span
-            }
-            spaced = list(firsts.values())
-            if len(spaced) <= self.keep_spaced and sum(map(_megabytes, spaced)) <= self.spaced_megabytes:
-                return spaced
+        if not (self.keep_spaced and whole and whole[-1].step >= _SHORTEST_SPAN):
+            return []
+        count, span = min(self.keep_spaced, self.spaced_megabytes // _megabytes(whole[-1])), _SHORTEST_SPAN
+        while whole[-1].step // span > count:
             span *= 2
+        firsts = {checkpoint.step // span: checkpoint for checkpoint in reversed(whole)}
+        return [checkpoint for number, checkpoint in firsts.items() if number]
 
     # Which checkpoint the run loads
 

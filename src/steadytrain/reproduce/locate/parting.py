@@ -187,7 +187,12 @@ def find_shift(old: Trace, new: Trace) -> Finding | None:
 
 
 def _at(call: Call | None, finding: Finding) -> Finding:
-    return finding._replace(where=call.name, source=call.source) if call else finding
+    if call is None:
+        return finding
+    is_vague = call.name[-1].isdigit() or not call.source
+    return finding._replace(
+        where=call.name, source=", ".join(filter(None, [call.kind * is_vague, call.source]))
+    )
 
 
 @dataclass
@@ -332,13 +337,13 @@ class _Comparison:
                 what = (
                     f"The gradients are the same, and the learning rate{whose} is {now!r} against {before!r}."
                 )
-                yield self._found("update", next(iter(differing), None), size, what)
+                yield self._found("update", next(filter(sizes.get, sizes)) or None, size, what)
         if differing:
             name, size = next(iter(differing.items()))
             what = (
                 f"The gradients and the learning rate are the same, and its update differs by {figure(size)}"
             )
-            yield self._found("update", name, size, what + _and_others(len(differing) - 1))
+            yield self._found("update", name or None, size, what + _and_others(len(differing) - 1))
 
     def _meant_updates(self, traced: Pass) -> dict[str, Summary]:
         """Leaves out a parameter whose gradient is only rounding, such as a bias before batch norm."""

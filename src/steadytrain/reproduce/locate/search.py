@@ -78,29 +78,32 @@ def locate(old: Origin, new: Origin, differing_step: int, end: int) -> Located:
         if first is None or first.finding.kind == "change":
             return Located(change=first and first.finding)
         found = Located(first.finding, reached=first.step - 1)
-        found.logged = search.logged_by_old(differing_step, back_to=first.step - 1)
-        try:
-            search.use_float64(first.step - 1)
-            search.first_change(found, end, Tolerance.of_float64())
-            return found
-        except SideError as error:
-            found.notes.append(
-                f"The step cannot be taken in float64 ({str(error).splitlines()[0]}), so rounding is told by its size "
-                "alone, and a small change may pass for it."
-            )
-    with _searching(old, new) as search:
-        search.first_change(found, end, Tolerance.by_size(search.epsilon))
+        found.logged = search.logged_by_old(differing_step, back_to=found.reached)
+        _go_on(search, found, end, (old, new))
     return found
 
 
 def go_on(old: Origin, new: Origin, found: Located, end: int) -> None:
     """Continues a search that has found only rounding, through a later stretch of the run."""
     with _searching(old, new) as search:
-        if not found.notes:
-            search.use_float64(found.reached)
-        search.first_change(
-            found, end, Tolerance.by_size(search.epsilon) if found.notes else Tolerance.of_float64()
+        _go_on(search, found, end, (old, new))
+
+
+def _go_on(search: "_Search", found: Located, end: int, origins: tuple[Origin, Origin]) -> None:
+    try:
+        search.use_float64(found.reached)
+        search.first_change(found, end, Tolerance.of_float64())
+    except SideError as error:
+        found.notes.append(
+            f"The steps cannot be taken in float64 ({str(error).splitlines()[0]}), so rounding is told by its size "
+            "alone, and a small change may pass for it."
         )
+        with _searching(*origins) as anew:
+            anew.first_change(found, end, Tolerance.by_size(anew.epsilon))
+    except KeyboardInterrupt:
+        if not found.rounding or found.reached < found.rounding.step:
+            raise
+        found.notes.append("It was interrupted there.")
 
 
 @contextmanager
@@ -110,6 +113,8 @@ def _searching(old: Origin, new: Origin) -> Iterator["_Search"]:
 
 
 class _First(NamedTuple):
+    """The first difference in any bit."""
+
     finding: Finding
     step: int  # the first that is not the same
 
@@ -146,7 +151,11 @@ class _Search:
 
         if time.monotonic() - self._told_at > _SECONDS_BETWEEN_LINES:
             self._told_at = time.monotonic()
-            log.info("Comparing step %d.", first)
+            log.info(
+                "Comparing step %d. %s",
+                first,
+                "So far they differ only in rounding." if lends else "So far they agree.",
+            )
         old, new = self._both("trace", first, last, in_detail)
         if lends and any(
             distance_of_lists(ours.batch, theirs.batch) for step in by_step() for ours, theirs in step

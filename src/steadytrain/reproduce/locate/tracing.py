@@ -1,6 +1,7 @@
 """Takes a training step, and records a summary of all that passes through it."""
 
 import inspect
+import math
 import os
 import random
 import zlib
@@ -33,8 +34,13 @@ from steadytrain.reproduce.locate.summaries import (
 )
 from steadytrain.tensors import is_dense, map_tensors, tensors_in
 
+_CALLS_PER_MODULE = 3  # on average, in a validation
 MODEL = "model"  # the name of the outermost module
-_ENTRIES = ("features", "decode")  # The language and translation tasks call these in place of `forward`.
+_ENTRIES = (
+    "features",
+    "encode",
+    "decode",
+)  # The language and translation tasks call these in place of `forward`.
 
 
 @dataclass
@@ -123,8 +129,13 @@ class Tracer:
         trainer.parallel.use_compiler(False)  # Compiled code would hide the modules.
         trainer.metrics_log.listen(self._note_logged)
 
-    def next_step(self, in_detail: bool, lent: list[Tensor] | None = None) -> Trace:
-        """Takes a step and any validation after it. The step trains on the `lent` tensors, if they fit its batches."""
+    def next_step(
+        self, in_detail: bool, lent: list[Tensor] | None = None, validation_too: bool = False
+    ) -> Trace:
+        """Takes a step and any validation after it. The step trains on the `lent` tensors, if they fit its batches.
+
+        `in_detail` records the modules' calls in both, and `validation_too` only in the validation.
+        """
         trainer, self._trace = self._trainer, Trace(self._trainer.progress.step + 1)
         with ExitStack() as wrapped:
             for owner, name, wrapper in (
@@ -134,7 +145,7 @@ class Tracer:
                 (trainer.evaluator, "forward", self._score),
             ):
                 wrapped.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))
-            self._in_detail = in_detail
+            self._in_detail, self._validates_in_detail = in_detail, in_detail or validation_too
             outcome = trainer.run_through_pauses(self._trace.step)
             self._trace.is_last = bool(outcome) or trainer.at_limit()
             if not outcome and trainer.at_limit() and trainer.progress.phase == "train":
@@ -144,7 +155,7 @@ class Tracer:
 
     def validate(self, batches: Iterator[Batch]) -> None:
         """Scores some validation batches, and adds that to the latest step's trace."""
-        evaluator, self._in_detail = self._trainer.evaluator, True
+        evaluator, self._validates_in_detail = self._trainer.evaluator, True
         with patch.object(evaluator, "forward", partial(self._score, evaluator.forward)):
             evaluation = evaluator.run("valid", batches)
         self._trace.logged = (evaluation.metrics if evaluation else {}) | self._trace.logged
@@ -223,8 +234,13 @@ class Tracer:
         }
 
     def _score(self, forward: Callable[[Batch], Any], batch: Batch) -> Any:
-        calls = self._trace.validation
-        with _recording_calls(self._trainer, calls) if self._in_detail and not calls else ExitStack():
+        # Decoding calls each module again for every token.
+        calls, most = self._trace.validation, _CALLS_PER_MODULE * len(list(self._trainer.model.modules()))
+        with (
+            _recording_calls(self._trainer, calls, most)
+            if self._validates_in_detail and not calls
+            else ExitStack()
+        ):
             return forward(batch)
 
 
@@ -238,7 +254,7 @@ def _rows_of(batch: Batch) -> list[list[float]]:
 
 
 @contextmanager
-def _recording_calls(trainer: Trainer, calls: list[Call]) -> Iterator[None]:
+def _recording_calls(trainer: Trainer, calls: list[Call], most: float = math.inf) -> Iterator[None]:
     """Adds each call of the model's modules to `calls`. It adds no hook, since some layers then take another path."""
     names = {id(module): name or MODEL for name, module in trainer.model.named_modules()}
     events, device = count(), trainer.parallel.device
@@ -246,7 +262,7 @@ def _recording_calls(trainer: Trainer, calls: list[Call]) -> Iterator[None]:
     def recorded(method: Callable[..., Any], entry: str) -> Callable[..., Any]:
         def call_module(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
             # Activation checkpointing calls modules again in the backward pass.
-            if id(module) not in names or is_in_backward():
+            if id(module) not in names or is_in_backward() or len(calls) >= most:
                 return method(module, *arguments, **keywords)
             kind, source = type(module).__name__, _source_of(method if entry in _ENTRIES else module.forward)
             inputs = summarise_all((arguments, keywords))
