@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from helpers import ROOT, Process, command, doc_blocks, doc_commands, fingerprin
 def test_the_pages_commands_do_what_it_says():
     (source,) = (text for language, text in doc_blocks("evidence.md") if language == "python")
     Path("net.py").write_text(source)
-    outputs, statuses, parents, findings = {}, [], [], []
+    outputs, commands, statuses, parents, findings = {}, [], [], [], []
     for words, quoted in doc_commands("evidence.md"):
         if not words.startswith("steadytrain "):
             subprocess.run(words.split(), check=True)
@@ -25,11 +26,17 @@ def test_the_pages_commands_do_what_it_says():
         findings += [(words, code)] if code else []
         if " train " in words:
             statuses.append((record("outputs/a")["status"], record("outputs/a")["step"]))
+        commands.append(words)
         parents.append(fingerprint(Path("outputs/a")))
 
     assert findings == [("steadytrain verify outputs/a", 4)]
     assert statuses == [("completed", 60)] * 3 + [("completed", 70)]
-    assert len({repr(one) for one in parents}) == 3  # only `inspect` and its own resume touch it
+    touching = [
+        words.split()[1]
+        for words, (before, after) in zip(commands[1:], pairwise(parents), strict=True)
+        if before != after
+    ]
+    assert touching == ["inspect", "evaluate", "train"]  # The second adds the scores of a step that had none.
     assert sorted(path.name for path in Path("outputs").iterdir()) == ["a", "b"]
     branch, parent = outputs["steadytrain runs outputs"].splitlines()[1:]
     assert (branch.split()[0], parent.split()[0]) == ("outputs/b", "outputs/a")
@@ -46,6 +53,6 @@ def test_the_pages_commands_do_what_it_says():
 
 
 def test_the_page_has_the_findings_that_check_has():
-    page = (ROOT / "docs" / "evidence.md").read_text()
+    page = (ROOT / "docs" / "evidence.md").read_text().partition("## Check")[2]
     named = re.findall(r"^\| `([\w-]+)` \|", page, re.M)
     assert named == re.split(r",\s", re.search(r"looks for: (.*?)\.", command("check", "-h").out, re.S)[1])

@@ -46,7 +46,7 @@ def record_of(run):
     return {
         name: value
         for name, value in fingerprint(run).items()
-        if not str(name).startswith(("inspected", "tensorboard"))
+        if name.parts[1] not in ("inspected", "tensorboard")
     }
 
 

@@ -61,7 +61,8 @@ def test_a_shift_in_the_random_numbers_is_traced_to_the_draw():
 def test_a_sample_of_the_second_process_is_named():
     two_processes(*RUN, "run_dir=run")
     edit("kernel,sample")
-    assert answer("verify", "run")[0] == (3, "batch", "sample 37", "change")
+    found, told = answer("verify", "run")
+    assert found == (3, "batch", "sample 37", "change"), told
 
 
 def test_diff_finds_only_rounding_between_two_versions():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from steadytrain.reproduce.locate.calls import Alignment, Blame, Event
 from steadytrain.reproduce.locate.summaries import (
+    GIVEN_ROUNDING,
     Summary,
     differing_weights,
     distance,
@@ -27,11 +28,11 @@ STAGES = {
     "validation": "validation",
 }
 QUIET = 1e-11  # float64's rounding stays below this within a step
-GIVEN_ROUNDING = 1e-5  # for what is computed in float32 even in a `Float64Run`: the data, and many metrics
 _GROWTH, _MOST = (
     1e3,
     1e-2,
 )  # How much larger a difference may get on its way through a step, and how large at most.
+_LEAST_CHANGE = 5e-7  # about four times float32's epsilon
 _SMALL_SHARE = (
     1e-2  # A tensor's difference is measured against at least this share of the whole model's norm.
 )
@@ -97,7 +98,7 @@ class Tolerance:
     @classmethod
     def of_float64(cls) -> "Tolerance":
         """Passes only what a constant that was computed in float32 can explain."""
-        return cls(5e-7, QUIET)
+        return cls(_LEAST_CHANGE, QUIET)
 
     @classmethod
     def by_size(cls, epsilon: float) -> "Tolerance":
@@ -332,7 +333,7 @@ class _Comparison:
         differing = self.tolerance.counting(sizes, "update")
         for key in ours.rates.keys() & theirs.rates.keys() if any(sizes.values()) else ():
             before, now = ours.rates[key], theirs.rates[key]
-            if (size := distance_of_numbers(before, now)) > self.tolerance.least:
+            if (size := distance_of_numbers(before, now)) > min(self.tolerance.least, _LEAST_CHANGE):
                 whose = "" if key == "main" else f" of {key}"
                 what = (
                     f"The gradients are the same, and the learning rate{whose} is {now!r} against {before!r}."

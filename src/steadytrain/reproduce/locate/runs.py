@@ -1,6 +1,7 @@
 """Sets up the two sides for `verify` and for `diff --locate`, and puts what they find into words."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from steadytrain.loggers.metrics import differing, read_metrics, tags_of
 from steadytrain.reproduce.any_step import state_at
 from steadytrain.reproduce.comparing import Difference
 from steadytrain.reproduce.history import History
-from steadytrain.reproduce.locate.parting import GIVEN_ROUNDING, Finding, stage_of
+from steadytrain.reproduce.locate.parting import Finding, stage_of
 from steadytrain.reproduce.locate.search import Located, Origin, go_on, locate
+from steadytrain.reproduce.locate.summaries import GIVEN_ROUNDING
 from steadytrain.reproduce.rerun import Order, Result
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import KeptCode, check_usable
@@ -36,13 +38,11 @@ def locate_edit(history: History, order: Order, result: Result) -> Located:
     # The rerun has saved a state of its own wherever it had matched a checkpoint, and at each change of config.
     start = max([order.start, *(saved for saved in own if saved < step or saved == stretch.step)])
     log.info("Comparing the kept code with today's, from step %d.", start)
-    old, new = _kept_and_todays(
-        history, replace(order, start=start, stretch=result.stretch), kept.get(start) or own.get(start)
+    # Even if step 0 was saved, each side must draw its own first weights.
+    checkpoints = (
+        (kept.get(start) or own.get(start), own.get(start) or kept.get(start)) if start else (None, None)
     )
-    new = new._replace(checkpoint=own.get(start) or kept.get(start))
-    if not start:  # Even if step 0 was saved, each side must draw its own first weights.
-        old, new = (origin._replace(checkpoint=None) for origin in (old, new))
-    found = locate(old, new, step, _end_of(history, result.stretch))
+    found = locate(*_kept_and_todays(history, order, result.stretch, start, checkpoints), step)
     if found.change or not found.rounding:
         return found
     # The kept code may not be all that differs from the run, and then an edit's rounding must not pass for the cause.
@@ -58,28 +58,23 @@ def locate_edit(history: History, order: Order, result: Result) -> Located:
             f"The edit only rounds otherwise at step {found.rounding.step}, but the kept code does not give the record's values either."
         )
     for place in range(result.stretch + 1, len(history.stretches)):
-        if found.change or found.reached < (start := history.stretches[place].step):
-            break
-        state = state_at(history, start, Path(order.scratch, f".state{place}"), order.trust)
-        try:
-            go_on(
-                *_kept_and_todays(history, replace(order, start=start, stretch=place), state),
-                found,
-                _end_of(history, place),
-            )
-        except UsageError as error:
-            found.notes.append(f"The run was resumed there, and what follows is not compared. {error}")
+        if found.checkpoints:
+            go_on(*_kept_and_todays(history, order, place, found.reached, found.checkpoints), found)
     return found
 
 
-def _kept_and_todays(history: History, order: Order, checkpoint: Path | None) -> tuple[Origin, Origin]:
-    start = history.stretches[order.stretch].start
-    settings = {key: value for key, value in order.settings.items() if key not in OF_THE_MACHINE}
-    # A run that was trained on a GPU may be verified without one.
-    if start.device != "cpu":
-        settings |= {key: order.settings[key] for key in order.settings.keys() & {"trainer.device"}}
-    old = _kept(history, replace(order, settings=settings), ".old", checkpoint)
-    return old, Origin(replace(order, scratch=str(Path(order.scratch, ".new"))), start, checkpoint)
+def _kept_and_todays(
+    history: History, order: Order, place: int, step: int, checkpoints: Sequence[Path | None]
+) -> tuple[Origin, Origin]:
+    """Returns the sides for the stretch at this place in the history, from their checkpoints of a step."""
+    order = replace(order, stretch=place, start=step, end=_end_of(history, place))
+    start = history.stretches[place].start
+    # The old side has the run's own threads and device, but a run of a GPU may be verified without one.
+    left_out = OF_THE_MACHINE if start.device == "cpu" else {"trainer.threads"}
+    settings = {key: value for key, value in order.settings.items() if key not in left_out}
+    old = _kept(history, replace(order, settings=settings), ".old", checkpoints[0])
+    new = Origin(replace(order, scratch=str(Path(order.scratch, ".new"))), start, checkpoints[1])
+    return old._replace(is_followed=place + 1 < len(history.stretches)), new
 
 
 def _kept(history: History, order: Order, name: str, checkpoint: Path | None) -> Origin:
@@ -102,13 +97,12 @@ def locate_between(
         raise UsageError(
             "They had different numbers of processes, so their steps cannot be laid side by side."
         )
-    start, origins, ends = max(same_at, *(stretch.step for stretch in stretches)), [], []
-    for letter, run, stretch in zip("AB", runs, stretches, strict=True):
+    start, origins = max(same_at, *(stretch.step for stretch in stretches)), []
+    places = [run.stretches.index(stretch) for run, stretch in zip(runs, stretches, strict=True)]
+    end = min(map(_end_of, runs, places))
+    for letter, run, place in zip("AB", runs, places, strict=True):
         state = state_at(run, start, scratch / f"state{letter}", trust) if start else None
-        order = Order(
-            str(run.folder.path), str(scratch), start, step, trust=trust, stretch=run.stretches.index(stretch)
-        )
+        order = Order(str(run.folder.path), str(scratch), start, end, trust=trust, stretch=place)
         origins.append(_kept(run, order, letter, state))
-        ends.append(_end_of(run, order.stretch))
     log.info("Comparing the two runs from step %d.", start)
-    return locate(origins[0], origins[1], step, min(ends))
+    return locate(origins[0], origins[1], step)

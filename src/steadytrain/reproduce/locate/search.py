@@ -35,9 +35,10 @@ _Step = list[tuple[Trace, Trace]]  # the old and the new side's trace, for each 
 class Origin(NamedTuple):
     """What a side is built from."""
 
-    order: Order  # whose `start` is the checkpoint's step
+    order: Order  # whose `start` is the checkpoint's step, and whose `end` is the last to compare
     start: Start
     checkpoint: Path | None
+    is_followed: bool = False  # by another stretch of the run
 
 
 @dataclass
@@ -48,6 +49,10 @@ class Located:
     change: Finding | None = None
     reached: int = 0  # After rounding, there is no change up to this step.
     notes: list[str] = field(default_factory=list)
+    in_float64: bool = True
+    checkpoints: Sequence[
+        Path
+    ] = ()  # each side's, if the search has reached the end of a stretch that is not the last
     logged: dict[str, float] = field(
         default_factory=dict
     )  # by the old side, at the step that the search was given
@@ -71,45 +76,42 @@ class Located:
         return "\n".join([*lines, *self.notes])
 
 
-def locate(old: Origin, new: Origin, differing_step: int, end: int) -> Located:
-    """Finds where two sides part, which is known to be by `differing_step`. After rounding, it goes on to `end`."""
+def locate(old: Origin, new: Origin, differing_step: int) -> Located:
+    """Finds where two sides part, which is known to be by `differing_step`. After rounding, it goes on to their end."""
     with _searching(old, new) as search:
         first = search.first_difference(differing_step)
         if first is None or first.finding.kind == "change":
             return Located(change=first and first.finding)
         found = Located(first.finding, reached=first.step - 1)
         found.logged = search.logged_by_old(differing_step, back_to=found.reached)
-        _go_on(search, found, end, (old, new))
+        try:
+            search.use_float64(found.reached)
+            search.go_on(found, old)
+            return found
+        except SideError as error:
+            found.in_float64 = False
+            found.notes.append(
+                f"The steps cannot be taken in float64 ({str(error).splitlines()[0]}), so rounding is told by its size "
+                "alone, and a small change may pass for it."
+            )
+    go_on(old, new, found)
     return found
 
 
-def go_on(old: Origin, new: Origin, found: Located, end: int) -> None:
-    """Continues a search that has found only rounding, through a later stretch of the run."""
-    with _searching(old, new) as search:
-        _go_on(search, found, end, (old, new))
-
-
-def _go_on(search: "_Search", found: Located, end: int, origins: tuple[Origin, Origin]) -> None:
-    try:
-        search.use_float64(found.reached)
-        search.first_change(found, end, Tolerance.of_float64())
-    except SideError as error:
-        found.notes.append(
-            f"The steps cannot be taken in float64 ({str(error).splitlines()[0]}), so rounding is told by its size "
-            "alone, and a small change may pass for it."
-        )
-        with _searching(*origins) as anew:
-            anew.first_change(found, end, Tolerance.by_size(anew.epsilon))
-    except KeyboardInterrupt:
-        if not found.rounding or found.reached < found.rounding.step:
-            raise
-        found.notes.append("It was interrupted there.")
+def go_on(old: Origin, new: Origin, found: Located) -> None:
+    """Continues, with new sides, a search that has found only rounding."""
+    with _searching(old, new, found.in_float64) as search:
+        search.go_on(found, old)
 
 
 @contextmanager
-def _searching(old: Origin, new: Origin) -> Iterator["_Search"]:
+def _searching(old: Origin, new: Origin, in_float64: bool = False) -> Iterator["_Search"]:
     with ExitStack() as workers:
-        yield _Search([workers.enter_context(open_side(*origin)) for origin in (old, new)], old.order.start)
+        sides = [
+            workers.enter_context(open_side(order, start, checkpoint))
+            for order, start, checkpoint, _ in (old, new)
+        ]
+        yield _Search(sides, old.order.start, in_float64)
 
 
 class _First(NamedTuple):
@@ -122,9 +124,9 @@ class _First(NamedTuple):
 class _Search:
     """Two sides that have been built at the same step."""
 
-    def __init__(self, sides: Sequence[Side], start: int) -> None:
+    def __init__(self, sides: Sequence[Side], start: int, in_float64: bool) -> None:
         self._sides, self._start, self._told_at = sides, start, time.monotonic()
-        built = _answers(sides)
+        built = self._both("build", in_float64)
         (self._old_weights, _, old_epsilon), (self._new_weights, _, new_epsilon) = (side[0] for side in built)
         self.epsilon = max(old_epsilon, new_epsilon)
         self._shift: Finding | None = None
@@ -143,7 +145,7 @@ class _Search:
         return _answers([self._sides[index]])[0]
 
     def _trace(self, first: int, last: int, in_detail: bool, lends: bool = False) -> list[_Step]:
-        """Traces steps on both sides. With `lends`, the new side takes the old one's batches if its own differ."""
+        """Traces steps on both sides. With `lends`, the new side takes the old one's batches if its own round otherwise."""
 
         def by_step() -> list[_Step]:
             by_process = (zip(ours, theirs, strict=False) for ours, theirs in zip(old, new, strict=True))
@@ -209,8 +211,21 @@ class _Search:
         """Has both sides go on in float64 from the end of this step."""
         self._both("use_float64", step)
 
-    def first_change(self, found: Located, end: int, tolerance: Tolerance) -> None:
+    def go_on(self, found: Located, origin: Origin) -> None:
         """Compares the steps after `found.reached`, each from a common state, and notes in `found` what comes of it."""
+        found.checkpoints, end = (), origin.order.end
+        try:
+            self._first_change(
+                found, end, Tolerance.of_float64() if found.in_float64 else Tolerance.by_size(self.epsilon)
+            )
+        except KeyboardInterrupt:
+            if not found.rounding or found.reached < found.rounding.step:
+                raise
+            found.notes.append("It was interrupted there.")
+        if origin.is_followed and found.reached == end and not found.change:
+            found.checkpoints = [paths[0] for paths in self._both("save", end)]
+
+    def _first_change(self, found: Located, end: int, tolerance: Tolerance) -> None:
         # Brief traces lack the modules, so they can only show that a step has nothing but rounding.
         screen, count = Tolerance(tolerance.quiet, tolerance.quiet), 1
         while (first := found.reached + 1) <= end:

@@ -18,6 +18,7 @@ from steadytrain.reproduce.locate.summaries import NEAR, Summary
 from steadytrain.reproduce.locate.tracing import Trace, Tracer, epsilon_of, random_state, weights_of
 from steadytrain.reproduce.rerun import Order, scratch_run
 from steadytrain.runs import RunFolder
+from steadytrain.runs.folder import step_name
 from steadytrain.state.copying import host_copy
 from steadytrain.tensors import is_dense, local_part, tensors_in
 
@@ -34,21 +35,21 @@ class Server:
         self._open = ExitStack()
         self._batches: list[list[Tensor]] = []
 
-    def build(self) -> tuple[dict[str, Summary], int, float]:
+    def build(self, in_float64: bool) -> tuple[dict[str, Summary], int, float]:
         """Builds the run at its checkpoint. Returns its weights, its generators' state, and its type's epsilon."""
         self._history = History(RunFolder(self._order.run))
-        self._start(ScratchRun)
+        self._start(Float64Run if in_float64 else ScratchRun, self._checkpoint)
         self._remember()
         trainer = self._trainer
         return weights_of(trainer.model), random_state(trainer.parallel.device), epsilon_of(trainer)
 
-    def _start(self, kind: type[ScratchRun]) -> None:
+    def _start(self, kind: type[ScratchRun], checkpoint: Path | None) -> None:
         order, history = self._order, self._history
         run = scratch_run(order, history, self._processes, self._checkpoint is not None, kind=kind)
         self._trainer = trainer = self._open.enter_context(run.built(self._build))
         stretch = history.stretches[order.stretch]
         resume = stretch.start if stretch.index and stretch.step == order.start else None
-        take_up(trainer, history.folder, self._checkpoint if kind is ScratchRun else None, resume)
+        take_up(trainer, history.folder, checkpoint, resume)
         start_policies(trainer)
         self._open.callback(finish_policies, trainer, "paused")
         self._tracer = Tracer(trainer)
@@ -92,9 +93,15 @@ class Server:
         state = host_copy(self._trainer.state.state_dict())
         self._open.close()  # The device may not hold both.
         del self._trainer, self._tracer
-        self._start(Float64Run)
+        self._start(Float64Run, None)
         self._trainer.checkpointer.restore(widened_state(state))
         self._remember()
+
+    def save(self, step: int) -> Path:
+        """Saves the state at the end of a step, for a side of the run's next stretch to start from."""
+        self.go_to(step)
+        self._trainer.checkpointer.save_now()
+        return self._trainer.checkpoints.folder.checkpoints / step_name(step)
 
     def values(self, step: int) -> list[Tensor]:
         """Returns this process's weights, buffers and optimizers' state at the end of a step."""

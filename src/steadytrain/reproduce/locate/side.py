@@ -11,10 +11,11 @@ import pickle
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import TimeoutExpired
 from typing import TYPE_CHECKING, Any
 
 from steadytrain.errors import UsageError, describe_error
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from steadytrain.reproduce.rerun import Order
     from steadytrain.runs.record import Start
 
+_SECONDS_TO_END = 3.0
 _PACKAGE = str(__package__).partition(".")[0]
 
 
@@ -41,10 +43,8 @@ class Side:
 
     def ask(self, method: str, *arguments: Any) -> None:
         """Has the worker call a method, and does not wait, so that both sides can work at once."""
-        try:
+        with suppress(OSError):  # `answer` reports it.
             self._connection.send_bytes(pickle.dumps((method, arguments)))
-        except OSError as error:
-            raise SideError("Its process has ended, with the error above.") from error
 
     def answer(self) -> Any:
         """Waits for the result, which may be a `SideError`."""
@@ -57,7 +57,7 @@ class Side:
 
 @contextmanager
 def open_side(order: "Order", start: "Start", checkpoint: Path | None) -> Iterator[Side]:
-    """Starts a worker for the order's stretch. Its first answer says that it has built the run."""
+    """Starts a worker for the order's stretch, and ends it afterwards."""
     from steadytrain.reproduce.rerun import started
 
     contents = {
@@ -72,12 +72,14 @@ def open_side(order: "Order", start: "Start", checkpoint: Path | None) -> Iterat
     ours, theirs = socket.socketpair()
     # The two sides share the cores, and threads that spin while they wait would slow both many times over.
     environment = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
-    with (
-        started("locate.side", start, order_file, stdin=theirs, environment=environment),
-        Connection(ours.detach()) as end,
-    ):
+    with started("locate.side", start, order_file, stdin=theirs, environment=environment) as worker:
         theirs.close()
-        yield Side(end)
+        with Connection(ours.detach()) as end:
+            yield Side(end)
+        with suppress(
+            TimeoutExpired
+        ):  # It ends by itself now, which torchrun does more quietly than on a signal.
+            worker.wait(_SECONDS_TO_END)
 
 
 def main(order_file: Path) -> None:
@@ -111,21 +113,21 @@ def main(order_file: Path) -> None:
     processes, connection = connect(), Connection(os.dup(0))
     checkpoint = contents["checkpoint"] and Path(contents["checkpoint"])
     server = Server(Order(**contents["order"]), (script or load_script()).build, processes, checkpoint)
-    request = pickle.dumps(("build", ()))
-    while request:
+    while request := processes.on_main(lambda: _received(connection)):
         method, arguments = pickle.loads(request)
         try:
             answers: Any = processes.gather(pickle.dumps(getattr(server, method)(*arguments)))
             answers = list(map(pickle.loads, answers))
         except Exception as error:
             answers = describe_error(error)
-        request = processes.on_main(lambda: _exchange(connection, answers))  # noqa: B023
+        if processes.is_main:
+            with suppress(OSError):
+                connection.send_bytes(pickle.dumps(answers))
     os._exit(0)  # Nothing is worth waiting for, such as a loader's workers.
 
 
-def _exchange(connection: Connection, answers: Any) -> bytes:
+def _received(connection: Connection) -> bytes:
     try:
-        connection.send_bytes(pickle.dumps(answers))
         return connection.recv_bytes()
     except (EOFError, OSError):
         return b""

@@ -14,6 +14,7 @@ from torch import Tensor
 from steadytrain.tensors import is_dense, tensors_in, whole
 
 NEAR = 1e-4  # Two tensors this close are the same one, whatever their names.
+GIVEN_ROUNDING = 1e-5  # for what is computed in float32 even in a `Float64Run`: the data, and many metrics
 _ROW = 4093  # a prime, so that no layer's width falls into step with it
 _PROJECTIONS = 16  # They give the size of a difference to within about a fifth.
 _LEAST = 1e-17  # stands for a difference in bits that is too small for the projections to show

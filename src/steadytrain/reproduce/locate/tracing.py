@@ -25,8 +25,10 @@ from steadytrain.hardware.devices import autocast_dtype
 from steadytrain.hardware.torch_private import is_in_backward
 from steadytrain.loggers.metrics import MEASURED
 from steadytrain.reproduce.locate.summaries import (
+    GIVEN_ROUNDING,
     NOTHING,
     Summary,
+    distance,
     project,
     summarise,
     summarise_all,
@@ -132,7 +134,7 @@ class Tracer:
     def next_step(
         self, in_detail: bool, lent: list[Tensor] | None = None, validation_too: bool = False
     ) -> Trace:
-        """Takes a step and any validation after it. The step trains on the `lent` tensors, if they fit its batches.
+        """Takes a step and any validation after it. The step trains on the `lent` tensors, if its batches differ from them only in rounding.
 
         `in_detail` records the modules' calls in both, and `validation_too` only in the validation.
         """
@@ -173,7 +175,7 @@ class Tracer:
         trace.batch, self.batches = summarise_all(data), [tensor.clone() for tensor in tensors_in(data)]
         if self._in_detail:
             trace.rows = [row for batch in batches for row in _rows_of(batch)]
-        if lent and [(t.shape, t.dtype) for t in lent] == [(t.shape, t.dtype) for t in self.batches]:
+        if lent and len(lent) == len(self.batches) and all(map(_differ_in_rounding, lent, self.batches)):
             others, trace.was_lent = iter(lent), True
             return [replace(batch, data=map_tensors(lambda _: next(others), batch.data)) for batch in batches]
         return batches
@@ -242,6 +244,13 @@ class Tracer:
             else ExitStack()
         ):
             return forward(batch)
+
+
+def _differ_in_rounding(tensor: Tensor, other: Tensor) -> bool:
+    is_alike = (tensor.shape, tensor.dtype) == (other.shape, other.dtype)
+    return is_alike and distance(summarise(tensor), summarise(other)) <= (
+        GIVEN_ROUNDING if tensor.is_floating_point() else 0
+    )
 
 
 def _rows_of(batch: Batch) -> list[list[float]]:
