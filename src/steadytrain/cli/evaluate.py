@@ -163,11 +163,12 @@ def _new_among(
 def _keep(run: SavedRun, checkpoint: Checkpoint, new: Evaluated) -> None:
     """Keeps scores for tables to find, unless an edit has made the model another than the one that the run scored."""
     logged, trainer = checkpoint.metrics.get("val/loss"), run.config["trainer"]
-    if (
-        run.has_new_code
-        and logged is not None
-        and not (trainer.get("validation_batches") or trainer.get("debug"))
-    ):
+    if run.has_new_code:
+        if logged is None or trainer.get("validation_batches") or trainer.get("debug"):
+            log.warning(
+                "The scores are not kept for tables: no val/loss can show that the edited code is the same model."
+            )
+            return
         run.check_split("valid")
         if not math.isclose(loss := run.evaluate("valid")["val/loss"], logged, rel_tol=_ROUNDING):
             log.warning(

@@ -193,7 +193,7 @@ def _first(old: _Steps, new: _Steps, tolerance: Tolerance) -> Finding | None:
         what = "The weights are the same, but the random numbers shift, since building the run draws more or fewer."
         shift = Finding(0, "init", None, 0.0, what=what)
     for ours, theirs in zip(old.traces, new.traces, strict=False):
-        drift = drift_between(ours, theirs) if tolerance.least else 0.0
+        drift = drift_between(ours, theirs, tolerance) if tolerance.least else 0.0
         if finding := compare(ours, theirs, replace(tolerance, passed=drift), shift):
             return finding
         shift = shift or find_shift(ours, theirs)

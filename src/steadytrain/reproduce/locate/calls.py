@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from steadytrain.reproduce.locate.summaries import Summary, distance_of_lists
+from steadytrain.reproduce.locate.summaries import Summary, distance, distance_of_lists
 from steadytrain.reproduce.locate.tracing import Call
 
 
@@ -23,7 +23,10 @@ class Event(NamedTuple):
     @property
     def size(self) -> float:
         """How far apart the outputs are, or on entering, the inputs."""
-        return distance_of_lists(self.values(self.old), self.values(self.new))
+        old, new = self.values(self.old), self.values(self.new)
+        if [value.shape for value in old] == [value.shape for value in new]:  # Two may have been swapped.
+            return max(map(distance, old, new), default=0.0)
+        return distance_of_lists(old, new)
 
     def values(self, call: Call) -> list[Summary]:
         """Returns what one side passes on at this moment."""

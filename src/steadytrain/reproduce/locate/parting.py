@@ -28,14 +28,11 @@ STAGES = {
     "validation": "validation",
 }
 QUIET = 1e-11  # float64's rounding stays below this within a step
-_GROWTH, _MOST = (
-    1e3,
-    1e-2,
-)  # How much larger a difference may get on its way through a step, and how large at most.
 _LEAST_CHANGE = 5e-7  # about four times float32's epsilon
-_SMALL_SHARE = (
-    1e-2  # A tensor's difference is measured against at least this share of the whole model's norm.
-)
+_GROWTH = 1e3  # A difference may grow so many times on its way through a step,
+_MOST = 1e-2  # up to this size.
+# A tensor's difference is measured against at least this share of the whole model's norm.
+_SMALL_SHARE = 1e-2
 
 
 class Finding(NamedTuple):
@@ -110,7 +107,7 @@ class Tolerance:
         return bool(self.counting({"": size}, stage))
 
     def counting(self, sizes: Mapping[str, float], stage: str) -> dict[str, float]:
-        """Does as `counts` for several differences of which none follows from another, and returns those that count."""
+        """Does as `counts` for differences of which none follows from another, and returns those that count."""
         limit = self.limit(stage)
         self.passed = max([self.passed, *(size for size in sizes.values() if size <= limit)])
         return {name: size for name, size in sizes.items() if size > limit}
@@ -147,7 +144,7 @@ def compare_first_weights(
     if ours.count != theirs.count:
         what = f"Its shape was {ours.shape}, and is {theirs.shape}."
     elif size > 0.7 and others and math.isclose(ours.norm, theirs.norm, rel_tol=3 / math.sqrt(ours.count)):
-        what += " Its scale is the same, so the random numbers may have shifted, as when layers are built in another order."
+        what += " Its scale is the same, so the random numbers may have shifted, as when a layer is added or moved."
     return Finding(step, "update" if step else "init", name, size, what=what)
 
 
@@ -155,11 +152,20 @@ def _and_others(count: int) -> str:
     return f", and {count} other parameter{'s differ' if count > 1 else ' differs'} too." if count else "."
 
 
-def drift_between(old: Trace, new: Trace) -> float:
+def _without_noise(named: Mapping[str, Summary], traced: Pass, tolerance: Tolerance) -> dict[str, Summary]:
+    """Leaves out each parameter whose gradient is only rounding, such as a bias before batch norm."""
+    least = 10 * tolerance.quiet * pooled(traced.gradients.values()).norm
+    noise = {name for name, gradient in traced.gradients.items() if gradient.norm < least}
+    return {name: summary for name, summary in named.items() if name not in noise}
+
+
+def drift_between(old: Trace, new: Trace, tolerance: Tolerance) -> float:
     """Returns how far apart the weights were when the step began."""
     if not (old.passes and new.passes):
         return 0.0
-    ours, theirs = (trace.passes[0].weights for trace in (old, new))
+    ours, theirs = (
+        _without_noise(trace.passes[0].weights, trace.passes[0], tolerance) for trace in (old, new)
+    )
     scale = pooled(ours.values()).norm
     sizes = (
         distance(*pair, scale) for pair in pair_up(ours, theirs).values() if pair[0].count == pair[1].count
@@ -198,7 +204,7 @@ def _at(call: Call | None, finding: Finding) -> Finding:
 
 @dataclass
 class _Comparison:
-    """Goes through a step in order. Each method yields the differences of one stage, of which only the first is used."""
+    """Goes through a step in order. Each method yields one stage's differences, and only the first is used."""
 
     old: Trace
     new: Trace
@@ -297,7 +303,7 @@ class _Comparison:
         return self._found("loss", None, size, f"{before} {told}.")
 
     def _distances(
-        self, ours: Mapping[str, Summary], theirs: Mapping[str, Summary], least: float = 0.0
+        self, ours: Mapping[str, Summary], theirs: Mapping[str, Summary], *, least: float = 0.0
     ) -> dict[str, float]:
         least = max(least, _SMALL_SHARE * pooled(ours.values()).norm)
         return {name: distance(*pair, least) for name, pair in pair_up(ours, theirs).items()}
@@ -329,7 +335,10 @@ class _Comparison:
     def _update(self, ours: Pass, theirs: Pass) -> Iterator[Finding]:
         # An update is a difference of weights, and so no more exact than they are.
         least = 1e3 * self.tolerance.quiet * pooled(ours.weights.values()).norm
-        sizes = self._distances(self._meant_updates(ours), self._meant_updates(theirs), least)
+        sizes = self._distances(
+            *(_without_noise(traced.updates, traced, self.tolerance) for traced in (ours, theirs)),
+            least=least,
+        )
         differing = self.tolerance.counting(sizes, "update")
         for key in ours.rates.keys() & theirs.rates.keys() if any(sizes.values()) else ():
             before, now = ours.rates[key], theirs.rates[key]
@@ -345,12 +354,6 @@ class _Comparison:
                 f"The gradients and the learning rate are the same, and its update differs by {figure(size)}"
             )
             yield self._found("update", name or None, size, what + _and_others(len(differing) - 1))
-
-    def _meant_updates(self, traced: Pass) -> dict[str, Summary]:
-        """Leaves out a parameter whose gradient is only rounding, such as a bias before batch norm."""
-        least = 10 * self.tolerance.quiet * pooled(traced.gradients.values()).norm
-        noise = {name for name, gradient in traced.gradients.items() if gradient.norm < least}
-        return {name: update for name, update in traced.updates.items() if name not in noise}
 
     def _logged(self) -> Iterator[Finding]:
         old, new = self.old.logged, self.new.logged

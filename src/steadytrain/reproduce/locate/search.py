@@ -50,12 +50,10 @@ class Located:
     reached: int = 0  # After rounding, there is no change up to this step.
     notes: list[str] = field(default_factory=list)
     in_float64: bool = True
-    checkpoints: Sequence[
-        Path
-    ] = ()  # each side's, if the search has reached the end of a stretch that is not the last
-    logged: dict[str, float] = field(
-        default_factory=dict
-    )  # by the old side, at the step that the search was given
+    # Each side's, once the search has reached the end of a stretch that is not the run's last
+    checkpoints: Sequence[Path] = ()
+    # What the old side logs at the step by which they were known to differ
+    logged: dict[str, float] = field(default_factory=dict)
 
     @property
     def finding(self) -> Finding | None:
@@ -64,12 +62,12 @@ class Located:
 
     def __str__(self) -> str:
         lines = [str(self.finding)]
-        if self.change and self.rounding and self.rounding[:3] != self.change[:3]:
-            place = f", at {self.rounding.where}" if self.rounding.where else ""
+        if (rounding := self.rounding) and self.change and rounding[:3] != self.change[:3]:
+            place = STAGES[rounding.stage] + (f", at {rounding.where}" if rounding.where else "")
             lines.append(
-                f"Before that they differ only in rounding, from step {self.rounding.step} on, in {STAGES[self.rounding.stage]}{place}."
+                f"Before that they differ only in rounding, from step {rounding.step} on, in {place}."
             )
-        elif not self.change and self.rounding and self.reached >= self.rounding.step:
+        elif rounding and not self.change and self.reached >= rounding.step:
             lines.append(
                 f"Compared from a common state, they show nothing but rounding up to step {self.reached}."
             )
@@ -145,7 +143,7 @@ class _Search:
         return _answers([self._sides[index]])[0]
 
     def _trace(self, first: int, last: int, in_detail: bool, lends: bool = False) -> list[_Step]:
-        """Traces steps on both sides. With `lends`, the new side takes the old one's batches if its own round otherwise."""
+        """Traces steps on both sides. With `lends`, batches that only round otherwise are made the same."""
 
         def by_step() -> list[_Step]:
             by_process = (zip(ours, theirs, strict=False) for ours, theirs in zip(old, new, strict=True))
@@ -231,10 +229,10 @@ class _Search:
         while (first := found.reached + 1) <= end:
             self._one(1, "adopt", first - 1, self._one(0, "values", first - 1))
             for step in self._trace(first, min(first + count - 1, end), False, lends=True):
-                number, drift = step[0][1].step, max(drift_between(*pair) for pair in step)
+                number, drift = step[0][1].step, max(drift_between(*pair, tolerance) for pair in step)
                 if drift > 10 * QUIET and number == first:
                     found.notes.append(
-                        "From there on their weights drift apart, and are laid out too differently to be made the same again."
+                        "From there on their weights drift apart, and cannot be made the same again."
                     )
                     return
                 if drift > 10 * QUIET or self._is_worth_a_look(step, screen):

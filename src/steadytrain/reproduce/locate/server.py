@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import accumulate, product
 from pathlib import Path
 
 import torch
@@ -22,6 +23,8 @@ from steadytrain.runs.folder import step_name
 from steadytrain.state.copying import host_copy
 from steadytrain.tensors import is_dense, local_part, tensors_in
 
+_CLOSE = 1e-9
+_MOST_FUSED = 8
 # These only draw and write, and each would do so once more for every step that is taken again.
 WITHOUT_DISPLAYS = {"progress": None, "memory": None, "profiler": None}
 
@@ -114,12 +117,18 @@ class Server:
         They are found by value, so names do not matter, and a real difference in an optimizer's state is not erased.
         """
         self.go_to(step)
-        theirs = values[self._processes.rank]
-        for index, own in enumerate(self._state()):
+        theirs, ours = values[self._processes.rank], self._state()
+        is_alike = [tensor.shape for tensor in theirs] == [tensor.shape for tensor in ours]
+        for index, own in enumerate(ours):
             flat = own.to("cpu", copy=True).reshape(-1)
-            covered = 0
-            for other in (*theirs[index : index + 1], *theirs):
-                if (covered := covered + _copy_near(other.reshape(-1).to(flat.dtype), flat)) >= len(flat):
+            # Young layer norms all lie near 1, so where places say nothing, the closest are tried first.
+            for candidates, share in (
+                (theirs[index : index + is_alike], NEAR),
+                (theirs, _CLOSE),
+                (theirs, NEAR),
+            ):
+                counts = (_copy_near(other.reshape(-1).to(flat.dtype), flat, share) for other in candidates)
+                if any(copied >= len(flat) for copied in accumulate(counts)):
                     break
             own.copy_(flat.view(own.shape))
 
@@ -138,23 +147,19 @@ class Server:
         return [part for part in parts if part.numel() and 0 not in part.stride()]
 
 
-def _copy_near(source: Tensor, target: Tensor) -> int:
-    """Copies from one vector to the other where they nearly agree, and returns how many elements that has changed.
+def _copy_near(source: Tensor, target: Tensor, share: float) -> int:
+    """Copies from one vector to the other where they agree to within a share, and returns how many elements that was.
 
-    One may be a multiple of the other in length, as when three layers were fused into one.
+    One may be a few times as long as the other, as when three layers were fused into one.
     """
-    width = min(len(source), len(target))
-    if max(len(source), len(target)) not in range(width, 9 * width, width):
-        return 0
-    copied = 0
-    for ours in target.view(-1, width):
-        for theirs in source.view(-1, width):
-            # The first few values rule most pairs out quickly.
-            if all(
-                torch.dist(ours[:count], theirs[:count]) <= share * theirs[:count].norm()
-                for count, share in ((16, 0.01), (width, NEAR))
-            ):
+
+    def is_near(ours: Tensor, theirs: Tensor, share: float) -> bool:
+        return bool(torch.dist(ours, theirs) <= share * theirs.norm())
+
+    width, copied = min(len(source), len(target)), 0
+    if max(len(source), len(target)) in range(width, _MOST_FUSED * width + 1, width):
+        for ours, theirs in product(target.view(-1, width), source.view(-1, width)):
+            if is_near(ours[:16], theirs[:16], 0.01) and is_near(ours, theirs, share):  # The first is quick.
                 ours.copy_(theirs)
                 copied += width
-                break
     return copied

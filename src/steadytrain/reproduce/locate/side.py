@@ -74,12 +74,13 @@ def open_side(order: "Order", start: "Start", checkpoint: Path | None) -> Iterat
     environment = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
     with started("locate.side", start, order_file, stdin=theirs, environment=environment) as worker:
         theirs.close()
-        with Connection(ours.detach()) as end:
-            yield Side(end)
-        with suppress(
-            TimeoutExpired
-        ):  # It ends by itself now, which torchrun does more quietly than on a signal.
-            worker.wait(_SECONDS_TO_END)
+        try:
+            with Connection(ours.detach()) as end:
+                yield Side(end)
+        finally:
+            # It ends by itself now, which torchrun does more quietly than on a signal.
+            with suppress(TimeoutExpired):
+                worker.wait(_SECONDS_TO_END)
 
 
 def main(order_file: Path) -> None:
@@ -99,14 +100,10 @@ def main(order_file: Path) -> None:
     from steadytrain.reproduce.rerun import Order
 
     # A kept package that cannot trace gives way to today's, and so does its script. The user's own files still count.
-    own = (
-        {name: file for name, file in kept.files.items() if not name.startswith(f"{_PACKAGE}/")}
-        if kept
-        else {}
-    )
-    script = load_script() if kept and own != kept.files else None
+    script = load_script() if kept and f"{_PACKAGE}/__init__.py" in kept.files else None
     if kept:
-        switch_to(replace(kept, files={name: file for name, file in own.items() if name != SCRIPT}))
+        own = (name for name in kept.files if name != SCRIPT and not name.startswith(f"{_PACKAGE}/"))
+        switch_to(replace(kept, files={name: kept.files[name] for name in own}))
     log_to_console(is_main=False)
     logging.getLogger().setLevel(logging.ERROR)
     end_with(contents["sender"])

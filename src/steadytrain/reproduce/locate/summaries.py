@@ -120,7 +120,7 @@ def distance_of_numbers(old: float, new: float, least: float = 0.0) -> float:
 
 
 def distance_of_lists(old: list[Summary], new: list[Summary]) -> float:
-    """Returns the largest distance between a module's old and new arguments, or results, or a batch's fields.
+    """Returns the largest distance between the old and new fields of a batch, or arguments of a module.
 
     Their order does not count, and nor does one that only one side has, since it shows later if it matters.
     """
