@@ -41,7 +41,9 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         row = self.rows[index] * (1 / 3) if has("data rounds") else self.rows[index] / 3
-        return row * (1.1 if has("sample") and index == 37 else 1), index % 3
+        return row * (math.nan if has("poison") and index == 40 else 1) * (
+            1.1 if has("sample") and index == 37 else 1
+        ), index % 3
 
 
 class Halved(torch.autograd.Function):
@@ -62,12 +64,12 @@ class Attention(nn.Module):
         else:
             self.q, self.k, self.v = parts
 
-    def forward(self, x):
+    def forward(self, x, mask=1):
         x = Halved.apply(x) if has("backward") else x
         q, k, v = self.qkv(x).chunk(3, -1) if has("fused") else (self.q(x), self.k(x), self.v(x))
         if has("kernel"):
             return F.scaled_dot_product_attention(q, k, v)
-        return (q @ k.mT / math.sqrt(8)).softmax(-1) @ v
+        return (q @ k.mT / math.sqrt(8)).softmax(-1) * mask @ v
 
 
 class Net(nn.Module):
@@ -88,7 +90,7 @@ class Net(nn.Module):
     def forward(self, x):
         self.steps += self.training
         x = self.norm(self.first(x.half().to(x.dtype) if has("16 bits") else x))
-        x = x + getattr(self, self.name)(x)
+        x = x + getattr(self, self.name)(x, *[x.new_ones(3, 3).tril()] * has("mask"))
         x = self.drop(self.added(x) if self.added else x).relu()
         if has("draws"):
             torch.rand(1)

@@ -21,6 +21,7 @@ from helpers import (
     train,
     two_processes,
 )
+from methods import GAN
 from steadytrain.loggers.curves import read_curves
 from steadytrain.runs import RunFolder
 from toys import Net, Points
@@ -162,3 +163,14 @@ def test_a_few_spaced_checkpoints_are_kept_within_the_budget():
     size = sum(path.stat().st_size for path in checkpoint("run").iterdir()) / 2**20
     train(*long, f"checkpoint.spaced_megabytes={1.5 * size}", "run_dir=tight")
     assert checkpoint_steps("tight") == [270, 390, 420]
+
+
+@pytest.mark.many_runs
+def test_a_paused_gan_gets_every_step_up_to_the_pause():
+    gan = *GAN, "+update.every.main=3", "trainer.max_epochs=4", "until=13"
+    train(*gan, "trainer.log_every=1", "run_dir=live")
+    train(*gan, "trainer.log_every=5", "run_dir=later")
+    command("inspect", "later", "trainer.log_every=1")
+    live, later = steadytrain.load("live"), steadytrain.load("later")
+    assert later.history("train/critic/loss_step") == live.history("train/critic/loss_step")
+    assert later.steps("train/critic/loss_step") == list(range(1, 14))

@@ -73,3 +73,10 @@ def test_diff_finds_only_rounding_between_two_versions():
     (process := Process("diff", "a", "b", "--locate")).wait(0)
     assert "step 1, in the forward pass, at mixer.0" in process.output
     assert "nothing but rounding up to step 12." in process.output
+
+
+def test_a_run_that_logged_only_nan_does_not_pass_an_edit():
+    edit("poison")
+    Process("train", *RUN, "run_dir=run").wait(3)
+    edit("poison,eps")
+    assert answer("verify", "run")[0] == (1, "forward", "norm", "change")

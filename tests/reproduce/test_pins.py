@@ -33,6 +33,7 @@ def pin(tmp_path_factory):
         ("eps", (1, "forward", "norm", "change")),
         ("16 bits", (1, "forward", "model", "change")),
         ("added", (1, "forward", "added", "change")),
+        ("mask", (1, "forward", "model", "change")),
         ("smoothing", (1, "loss", None, "change")),
         ("backward", (1, "gradient", "attention", "change")),
         ("beta", (2, "update", "first.weight", "change")),

@@ -188,6 +188,7 @@ class Policy:
 
     watches: str | None = None  # a tag that it reads; checked at start-up
     wants_arrays = False
+    is_stateless = False  # What it logs depends on no earlier step, so `inspect` may start it in mid-run.
     recording: Recording | None = None  # turns the flight recorder on
 
     def run_started(self, event: RunStarted) -> Reply:

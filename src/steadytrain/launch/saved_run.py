@@ -45,6 +45,10 @@ _being_opened: set[Path] = set()
 
 def checkpoint_at(folder: RunFolder, which: str | None, trust: bool) -> Checkpoint:
     """Returns the checkpoint that `choose_checkpoint` does, or for a step that has none, one that a rerun has made."""
+    if which is not None and which not in ("best", "last") and not which.isdecimal():
+        raise UsageError(
+            f"There is no checkpoint '{which}'. Choose best, last, or a step from 0 to {folder.record().step}."
+        )
     if is_unsaved_step(folder, which):
         any_step = import_optional("reproduce.any_step", f"Step {which}, which has no checkpoint,")
         return any_step.rerun_checkpoint(folder, int(str(which)), trust)

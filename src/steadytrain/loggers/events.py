@@ -127,9 +127,8 @@ class EventFile:
         times = dict(wall_times(stale[-1])) if stale else {}
 
         def scalars() -> Iterator[bytes]:
-            latest = min(
-                times.values(), default=time.time()
-            )  # A line that was added later takes its neighbour's.
+            # A line that `inspect` has added takes the time of the one before it.
+            latest = min(times.values(), default=time.time())
             for axis, step, epoch, values in earlier:
                 index = step if axis == "step" else epoch
                 latest = times.get((index, next(iter(values), "")), latest)

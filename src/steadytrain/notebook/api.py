@@ -96,37 +96,35 @@ class Run:
     @cached_property
     def _chosen(self) -> Checkpoint:
         which = self._checkpoint or (None if self.best else "last")
-        if is_unsaved_step(self._folder, which) and live.descriptions(
-            read_config(self._folder.standing_config)
-        ):
-            return self._branched_to(int(str(which)))
+        needed = live.descriptions(read_config(self._folder.standing_config))
+        if needed and is_unsaved_step(self._folder, which):
+            return self._branched_to(int(str(which)), sorted(needed.keys() - self._objects.keys()))
         with borrowed_process():
             return checkpoint_at(self._folder, which, self._trust)
 
-    def _branched_to(self, step: int) -> Checkpoint:
+    def _branched_to(self, step: int, absent: list[str]) -> Checkpoint:
         """Reruns a run on live objects, as only `fit` can: by a branch that pauses where it begins."""
-        if (
-            absent := live.descriptions(read_config(self._folder.standing_config)).keys()
-            - self._objects.keys()
-        ):
+        overrides = [f"branch={self.path}@{step}", f"until={step}"]
+        if absent:
             raise UsageError(
-                f"Step {step} has no checkpoint, and a rerun needs the objects that fit was given ({', '.join(sorted(absent))}). "
-                f"Pass them to load, or to fit('branch={self.path}@{step}', 'until={step}')."
+                f"Step {step} has no checkpoint, and a rerun needs the objects that fit was given: "
+                f"{', '.join(absent)}. Pass them to load, or to fit({', '.join(map(repr, overrides))})."
             )
-        scratch = import_optional(
-            "reproduce.any_step", f"Step {step}, which has no checkpoint,"
-        ).temporary_folder()
-        overrides = (
-            f"branch={self.path}@{step}",
-            f"until={step}",
-            f"run_dir={scratch}",
-            f"trust={self._trust}",
-            "trainer.test=false",
-        )
-        without_trackers = [f"logger.{name}=null" for name in self.config.get("logger") or ()]
-        return choose_checkpoint(
-            RunFolder(_fit([*overrides, *without_trackers], self._objects, None).path), str(step)
-        )
+        any_step = import_optional("reproduce.any_step", f"Step {step}, which has no checkpoint,")
+        overrides += [f"run_dir={any_step.temporary_folder()}", f"trust={self._trust}", "trainer.test=false"]
+        overrides += [f"logger.{name}=null" for name in self.config.get("logger") or ()]
+        ours = logging.getLogger(__name__.partition(".")[0])
+        level = ours.level
+        ours.setLevel(logging.WARNING)  # The branch is no run of the caller's, to be told how to continue.
+        try:
+            return choose_checkpoint(RunFolder(_fit(overrides, self._objects, None).path), str(step))
+        except UsageError as error:
+            raise UsageError(
+                f"Step {step} has no checkpoint, and cannot be rerun. A rerun from step 0 needs the model as it was "
+                f"before training, so pass one that is built anew after the same seed.\n{error}"
+            ) from error
+        finally:
+            ours.setLevel(level)
 
     @cached_property
     def _loaded(self) -> _Loaded:

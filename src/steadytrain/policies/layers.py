@@ -28,6 +28,7 @@ class Layers(Policy):
     A step's values depend on no earlier step, so there is no state to save.
     """
 
+    is_stateless = True
     untracked = ("_names", "_parameters", "_compiled", "_before", "_norms", "_outputs", "_sizes")
 
     def __init__(self, model: nn.Module, match: str | list[str] = "*") -> None:

@@ -45,7 +45,7 @@ def state_at(history: History, step: int, scratch: Path, trust: bool) -> Path:
     log.info("Step %d has no checkpoint, so the run is rerun from step %d.", step, start)
     scratch.mkdir(exist_ok=True)
     order = Order(
-        str(folder.path), str(scratch), start, step, [step], trust, _may_use_kept_code(history, trust)
+        str(folder.path), str(scratch), start, step, [step], trust, may_use_kept_code(history, trust)
     )
     with redirect_stdout(sys.stderr):
         result = rerun(order, load_script().build, Processes())
@@ -56,8 +56,8 @@ def state_at(history: History, step: int, scratch: Path, trust: bool) -> Path:
     return RunFolder(scratch).checkpoints / step_name(step)
 
 
-def _may_use_kept_code(history: History, trust: bool) -> bool:
-    """The kept code gives the run's weights whatever has been edited since. Without it, today's code is tried."""
+def may_use_kept_code(history: History, trust: bool) -> bool:
+    """Returns whether all the run's code is there and trusted. It gives the run's numbers, whatever was edited since."""
     with suppress(UsageError):
         for stretch in history.stretches:
             check_usable(KeptCode.read(history.folder, stretch.start.code), trust, "")

@@ -268,6 +268,7 @@ class RecordCheck:
         self.on_difference: Callable[[], None] = lambda: None
         # If this is set, it gets what the rerun logs beyond the record, and a further line is no difference.
         self.on_addition: Callable[[Line], None] | None = None
+        self._latest: dict[str, Any] = {}  # of the training values that were such additions
         self.compared = 0  # how many values were the same
         self.same_steps: deque[int] = deque(maxlen=2)  # the latest at which values were the same
 
@@ -278,7 +279,7 @@ class RecordCheck:
 
     def write(self, axis: str, step: int, epoch: int, values: Values) -> None:
         """Compares a line that the rerun logs with the original's next line."""
-        if self.difference or not (self._is_whole or self._files_ahead[0].line):
+        if self.difference or not (self._is_whole or self._files_ahead[0].line or self.on_addition):
             return
         for ahead, part in zip(self._files_ahead, apart(values), strict=True):
             line, is_media = ahead.line, ahead is self._files_ahead[1]
@@ -286,10 +287,13 @@ class RecordCheck:
             # An older release logged no media, and new tags are free.
             is_new = (is_media or self.on_addition) and not recorded.keys() & part.keys()
             if part and not (is_new and (not line or line["step"] >= step)):
-                self._compare(ahead, (step, axis, epoch), to_plain(part) if is_media else part)
+                # An optimizer that had no turn in a logged step is shown there with its latest.
+                carried = {tag: self._latest[tag] for tag in recorded.keys() & self._latest.keys()}
+                self._compare(ahead, (step, axis, epoch), to_plain(part) if is_media else carried | part)
             added = {tag: value for tag, value in part.items() if tag not in recorded}
             if added and self.on_addition and not self.difference:
                 self.on_addition(Line(axis, step, epoch, added))
+                self._latest |= {tag: value for tag, value in added.items() if tag.startswith("train/")}
 
     def _compare(self, ahead: "_Ahead", place: tuple[int, str, int], values: Mapping[str, Any]) -> None:
         line, (step, axis, _) = ahead.line, place

@@ -17,6 +17,8 @@ from typing import Any
 
 from steadytrain.cli.options import add_data_path, add_trust
 from steadytrain.config.arguments import Arguments, key_of
+from steadytrain.config.components import entries
+from steadytrain.config.defaults import built_by
 from steadytrain.config.invocation import Invocation
 from steadytrain.config.loading import load_config
 from steadytrain.errors import UsageError
@@ -24,6 +26,7 @@ from steadytrain.hardware.processes import Processes, under_torchrun
 from steadytrain.launch.script import ROOT, load_script
 from steadytrain.loggers.inspected import Inspected
 from steadytrain.loggers.metrics import rewrite_events
+from steadytrain.reproduce.any_step import may_use_kept_code
 from steadytrain.reproduce.comparing import values_of
 from steadytrain.reproduce.diagnosis import changes_since, told
 from steadytrain.reproduce.history import History
@@ -70,20 +73,26 @@ def main(options: Namespace) -> int:
     )
     additions = _additions(history, options, data_path)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="inspect-") as scratch:
-        start = latest_start(folder, first - 1)
-        order = Order(
-            str(folder.path),
-            scratch,
-            start,
-            end,
-            [],
-            options.trust,
-            options.saved_code,
-            data_path,
-            0,
-            additions,
+    start = latest_start(folder, first - 1)
+    policies = entries(additions, "policy").items()
+    if start and (
+        unsure := [
+            name
+            for name, node in policies
+            if not getattr(built_by(f"policy.{name}", node), "is_stateless", False)
+        ]
+    ):
+        log.info(
+            "policy.%s may remember earlier steps, so it is shown the run from its start. "
+            "If it does not, give its class `is_stateless = True`.",
+            unsure[0],
         )
+        start = 0
+    with tempfile.TemporaryDirectory(prefix="inspect-") as scratch:
+        order = Order(
+            str(folder.path), scratch, start, end, trust=options.trust, saved_code=options.saved_code
+        )
+        order = replace(order, settings=data_path, additions=additions)
         try:
             _rerun(history, order)
             is_whole = True
@@ -109,12 +118,19 @@ def _open(options: Namespace) -> History:
         )
     folder.warn_of_losses()
     history = History(folder)
-    for stretch in history.stretches if options.saved_code else ():
-        files = KeptCode.read(folder, stretch.start.code).files
-        package = f"{__name__.partition('.')[0]}/"
-        if f"{package}__init__.py" in files and f"{package}reproduce/hindsight.py" not in files:
-            raise UsageError("The code that this run has kept cannot inspect. Try it without --saved-code.")
+    if options.saved_code and not _can_inspect_with_kept_code(history, trust=True):
+        raise UsageError("This run has kept no code that can inspect. Try it without --saved-code.")
     return history
+
+
+def _can_inspect_with_kept_code(history: History, trust: bool) -> bool:
+    package = __name__.partition(".")[0]
+    return may_use_kept_code(history, trust) and all(
+        f"{package}/__init__.py" not in files or f"{package}/reproduce/hindsight.py" in files
+        for files in (
+            KeptCode.read(history.folder, stretch.start.code).files for stretch in history.stretches
+        )
+    )
 
 
 def _additions(history: History, options: Namespace, settings: dict[str, str]) -> dict[str, Any]:
@@ -159,12 +175,14 @@ def _rerun(history: History, order: Order) -> None:
     log.info("Rerunning from step %d to %d.", order.start, order.end)
     with redirect_stdout(sys.stderr):
         result = rerun(order, load_script().build, Processes())
-    if result.has_stateful_addition:
-        log.info("An added policy remembers earlier steps, so it has to see the run from its start.")
-        shutil.rmtree(order.scratch)
-        _rerun(history, replace(order, start=0))
-    elif result.difference:
+    if not result.difference:
+        return
+    if order.saved_code or not (result.changed_code and _can_inspect_with_kept_code(history, order.trust)):
         raise _refusal(result, history, order)
+    log.info("Today's code gives other numbers at step %d, so the kept code is used.", result.difference.step)
+    shutil.rmtree(order.scratch)
+    os.mkdir(order.scratch)
+    _rerun(history, replace(order, saved_code=True))
 
 
 def _refusal(result: Result, history: History, order: Order) -> UsageError:
@@ -174,9 +192,9 @@ def _refusal(result: Result, history: History, order: Order) -> UsageError:
         *told(result.difference),
     ]
     lines.append(
-        "What is added must only observe: it may not change a weight, draw from the global random generators, or stop the run."
+        "An addition may only observe: not change a weight, draw from the global generators, or stop the run."
     )
-    if changes := list(changes_since(result, history, order, "--saved-code")):
+    if changes := list(changes_since(result, history, order)):
         lines += ["The cause may also be:", *(f"  {change}" for change in changes)]
     return UsageError("\n".join(lines))
 
@@ -203,8 +221,7 @@ def _add(history: History, new: Inspected, first: int, last: float) -> int:
         rewrite_events(folder).close()
     finally:
         folder.lock.release()
+    shown = ", ".join(list(tags)[:_TAGS_SHOWN])
     more = f" and {len(tags) - _TAGS_SHOWN} more" if len(tags) > _TAGS_SHOWN else ""
-    print(
-        f"The run's own numbers came out the same. Added, up to step {reached}: {', '.join(list(tags)[:_TAGS_SHOWN])}{more}."
-    )
+    print(f"The run's own numbers came out the same. Added, up to step {reached}: {shown}{more}.")
     return reached

@@ -1,7 +1,6 @@
 """Reruns part of a run, a stretch at a time, each with the config, threads and processes that it had."""
 
 import copy
-import math
 import os
 import subprocess
 import sys
@@ -49,8 +48,8 @@ class Order:
     saved_code: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, in the place of the run's
     stretch: int = 0  # the one in hand, by its place in the history
-    # An older worker is not sent the fields from here on, unless they are set.
-    additions: dict[str, Any] = field(default_factory=dict)  # for `inspect`: nodes to merge into the config
+    # For `inspect`: nodes to merge into the config. It is sent only if there are any, since an older worker has none.
+    additions: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -65,7 +64,6 @@ class Result:
     changed_data: str | None = None
     device: str = ""
     is_renamed: bool = False
-    has_stateful_addition: bool = False
 
 
 def latest_start(folder: RunFolder, at_most: int) -> int:
@@ -107,7 +105,6 @@ def rerun(
             values=total.values + result.values,
             checkpoints=total.checkpoints + result.checkpoints,
             is_renamed=total.is_renamed or result.is_renamed,
-            has_stateful_addition=total.has_stateful_addition or result.has_stateful_addition,
             changed_code=sorted({*result.changed_code, *(() if result.difference else total.changed_code)}),
         )
         if result.difference:
@@ -160,8 +157,8 @@ def scratch_run(
         past=folder,
         has_state=has_state,
         revision=stretch.revision,
-        owns_process=nodes is None
-        and not stretch.is_by_fit,  # `fit` leaves denormal numbers as its caller has them.
+        # `fit` leaves denormal numbers as its caller has them.
+        owns_process=nodes is None and not stretch.is_by_fit,
         allows_changed_data=not order.saves,
     )
     if not has_state and (origin := run.config.get("init_from")) and not os.path.exists(origin):
@@ -207,17 +204,13 @@ def _run(rerun: Rerun, trainer: Trainer, order: Order, history: History, checkpo
     """Runs the order's part of the stretch, and saves the steps that a branch or the next stretch needs."""
     stretch, later = history.stretches[order.stretch], history.stretches[order.stretch + 1 :]
     is_resumed_here = stretch.index > 0 and stretch.step >= order.start
-    additions = (
-        Additions(trainer, order.additions.get("policy", ()), not order.start) if order.additions else None
-    )
     rerun.start(checkpoint, stretch.start if is_resumed_here else None)
     if any(
         migrate.hides_its_best(start.knows_best, start.changes)
         for start in history.starts[: stretch.index + 1]
     ):
         rerun.record.ignored += ("best/",)
-    if additions:
-        additions.follow(rerun.record)
+    additions = Additions(trainer, rerun.record) if order.additions and trainer.processes.is_main else None
     try:
         following = later[0] if later and later[0].step <= order.end else None
         stops = {step: True for step in order.saves if step >= trainer.progress.step}
@@ -237,7 +230,7 @@ def _run(rerun: Rerun, trainer: Trainer, order: Order, history: History, checkpo
     finally:
         rerun.close()
     if additions:
-        additions.keep(math.inf)
+        additions.close()
     record = rerun.record
     return Result(
         record.difference,
@@ -246,13 +239,17 @@ def _run(rerun: Rerun, trainer: Trainer, order: Order, history: History, checkpo
         rerun.checkpoints_compared,
         device=trainer.parallel.device.type,
         is_renamed=rerun.is_renamed,
-        has_stateful_addition=bool(additions and additions.has_missed_steps),
     )
 
 
 @contextmanager
-def started(module: str, start: Start, argument: Path, **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a module of this package with as many processes and threads as a start had, and ends it afterwards."""
+def started(
+    module: str, start: Start, argument: Path, stdin: Any = None, **variables: str
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a module of this package with as many processes and threads as a start had, and ends it afterwards.
+
+    `variables` are added to its environment, unless the user has set them.
+    """
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
     launcher = ["-m", *torchrun, str(start.processes)] if start.processes > 1 else []
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
@@ -263,10 +260,9 @@ def started(module: str, start: Start, argument: Path, **streams: Any) -> Iterat
         "PYTHONSAFEPATH": "1",
         "OMP_NUM_THREADS": str(start.threads),
     }
-    environment |= streams.pop("environment", {})
     words = [sys.executable, *launcher, "-m", f"{__package__}.{module}", str(argument)]
     # What the user's code prints must not get among a command's results.
-    with subprocess.Popen(words, env=environment, stdout=_STANDARD_ERROR, **streams) as child:
+    with subprocess.Popen(words, env=variables | environment, stdin=stdin, stdout=_STANDARD_ERROR) as child:
         try:
             yield child
         finally:

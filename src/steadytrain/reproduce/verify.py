@@ -15,6 +15,7 @@ from steadytrain.config.trust import check_trusted
 from steadytrain.errors import FOUND_FAULT, UsageError
 from steadytrain.files.io import is_same_file, to_json, writing
 from steadytrain.hardware.processes import Processes, under_torchrun
+from steadytrain.launch.keeping_code import name_changes
 from steadytrain.launch.script import load_script
 from steadytrain.loggers.json_lines import metrics_file
 from steadytrain.loggers.media import media_file
@@ -113,9 +114,19 @@ def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -
     given = {"trainer.threads": options.threads, "trainer.device": options.device, "data.path": data_path}
     settings = {key: value for key, value in given.items() if value}
     order = Order(str(folder.path), str(scratch), start, end, [], trust, options.saved_code, settings)
-    result = rerun(order, load_script().build, Processes())
+    try:
+        result = rerun(order, load_script().build, Processes())
+    except Exception:
+        if not options.saved_code:
+            name_changes(folder, "The rerun has failed. To rerun the code that was kept, add --saved-code.")
+        raise
     if result.difference:
         return _explain(result, history, order, options)
+    # A diverged run's record ends in NaN, which any edit may match, and it has no checkpoint of its last steps.
+    if result.changed_code and history.record.status == "diverged":
+        _check_kept_code(history, options)
+        if (found := locate_edit(history, order, result, end + 1)).finding:
+            return Answer(str(found), found.finding, is_sure=found.reached >= end)
     compared = (
         f"in {result.values:,} logged values "
         f"and the weights of {result.checkpoints} checkpoint{'s' * (result.checkpoints != 1)}"
@@ -145,7 +156,7 @@ def _explain(result: Result, history: History, order: Order, options: Namespace)
         return Answer(told, logged)
     try:
         _check_kept_code(history, options)
-        found = locate_edit(history, order, result)
+        found = locate_edit(history, order, result, result.difference.step)
     except UsageError as error:
         return Answer(f"{told}\nIt cannot be located. {error}", logged)
     if not found.finding:

@@ -41,7 +41,7 @@ _SHORTEST_SPAN = 64  # steps between spaced checkpoints; fewer are soon rerun
 
 @dataclass(kw_only=True)
 class Checkpoints(Ranks):
-    """Saves a run's checkpoints, and prunes all but the last, the best and a few more. It is the config's `checkpoint` node."""
+    """Saves a run's checkpoints, and prunes all but a few. It is the config's `checkpoint` node."""
 
     folder: RunFolder
     processes: Processes = field(default_factory=Processes)

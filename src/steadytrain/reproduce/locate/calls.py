@@ -4,9 +4,11 @@ Names cannot be relied on, since an edit may rename, wrap, insert, split or fuse
 values first, and a module that only one side has is blamed only if what it returns is where they part.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from steadytrain.reproduce.locate.summaries import Summary, distance, distance_of_lists
@@ -19,14 +21,22 @@ class Event(NamedTuple):
     old: Call
     new: Call
     is_leaving: bool
+    is_forward: bool
 
     @property
     def size(self) -> float:
         """How far apart the outputs are, or on entering, the inputs."""
         old, new = self.values(self.old), self.values(self.new)
+        if self.has_other_arguments:
+            return 1.0
         if [value.shape for value in old] == [value.shape for value in new]:  # Two may have been swapped.
             return max(map(distance, old, new), default=0.0)
         return distance_of_lists(old, new)
+
+    @property
+    def has_other_arguments(self) -> bool:
+        """Whether one side passes the module more tensors, such as a mask."""
+        return self.is_forward and not self.is_leaving and len(self.old.inputs) != len(self.new.inputs)
 
     def values(self, call: Call) -> list[Summary]:
         """Returns what one side passes on at this moment."""
@@ -52,10 +62,13 @@ class Alignment:
     """Two sides' calls in one pass, paired."""
 
     def __init__(self, old: list[Call], new: list[Call], pairs: list[tuple[int, int]] | None = None) -> None:
+        """`pairs` are given for a backward pass, which takes them from the forward one."""
         self._old, self._new = old, new
         self._pairs = _paired(old, new) if pairs is None else pairs
         events = [
-            Event(old[ours], new[theirs], side) for ours, theirs in self._pairs for side in (False, True)
+            Event(old[ours], new[theirs], side, pairs is None)
+            for ours, theirs in self._pairs
+            for side in (False, True)
         ]
         self.events = sorted(events, key=lambda event: event.time(event.new))
 
@@ -63,8 +76,8 @@ class Alignment:
         """Returns the backward pass, in which a module takes its output's gradient and gives its input's."""
 
         def turned(call: Call) -> Call:
-            values = {"inputs": call.output_gradients, "outputs": call.input_gradients}
-            return replace(call, entered=-call.left, left=-call.entered, **values)  # type: ignore[arg-type]
+            taken, given = call.output_gradients, call.input_gradients
+            return replace(call, entered=-call.left, left=-call.entered, inputs=taken, outputs=given)
 
         return Alignment(list(map(turned, self._old)), list(map(turned, self._new)), self._pairs)
 
@@ -82,19 +95,14 @@ class Alignment:
 
     def blame(self, event: Event) -> Blame:
         """Returns the module whose code has run between the last moment that agreed and this one."""
-        for how, call, calls, side in (
-            ("added", event.new, self._new, 1),
-            ("removed", event.old, self._old, 0),
-        ):
-            paired, passed_on = (
-                {pair[side] for pair in self._pairs},
-                {one.checksum for one in event.values(call)},
-            )
-            since = max((other.time(other[side]) for other in self._before(event)), default=None)  # type: ignore[arg-type]
-            for index, alone in enumerate(calls):
-                is_between = (since is None or since < alone.entered) and alone.left < event.time(call)
-                made = {one.checksum for one in alone.outputs} - {one.checksum for one in alone.inputs}
-                if index not in paired and is_between and made & passed_on:
+        sides = ("added", self._new, attrgetter("new")), ("removed", self._old, attrgetter("old"))
+        for how, calls, side_of in sides:
+            call, paired = side_of(event), {id(side_of(other)) for other in self.events}
+            since = max((other.time(side_of(other)) for other in self._before(event)), default=-math.inf)
+            for alone in calls:
+                is_between = since < alone.entered and alone.left < event.time(call)
+                made = _checksums(alone.outputs) - _checksums(alone.inputs)
+                if id(alone) not in paired and is_between and made & _checksums(event.values(call)):
                     return Blame(alone, how)
         if event.is_leaving:
             return Blame(event.new, "output")
@@ -110,6 +118,10 @@ class Alignment:
             last.random(last.old) != last.random(last.new) != event.random(event.new)
             for last in self._before(event)[-1:]
         )
+
+
+def _checksums(summaries: list[Summary]) -> set[int]:
+    return {summary.checksum for summary in summaries}
 
 
 def _rough(summaries: list[Summary]) -> Hashable:

@@ -19,6 +19,7 @@ from steadytrain.hardware.torch_private import intercepting_operations
 from steadytrain.launch.context import Builder, ScratchRun
 from steadytrain.tensors import map_tensors
 
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _STATE_WITH_ITS_OWN_TYPES = ("optimizer", "optimizers", "policies", "update", "task")
 
 
@@ -89,7 +90,7 @@ def _computing_in_float64() -> Iterator[None]:
 
 
 def _operate(operation: Any, aliases: bool, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Runs one of torch's operations with float64 wherever the code says float32, as in `.float()` or a constant."""
+    """Runs one of torch's operations with float64 wherever the code names a narrower type, as in `.float()`."""
     if aliases:  # A widened copy would not be the tensor that is to be viewed or written.
         return operation(*arguments, **keywords)
     return operation(
@@ -99,7 +100,7 @@ def _operate(operation: Any, aliases: bool, arguments: tuple[Any, ...], keywords
 
 def _argument(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.double() if value.dtype is torch.float32 else value
+        return value.double() if value.dtype in _NARROW else value
     if isinstance(value, list):
         return list(map(_argument, value))
-    return torch.float64 if value is torch.float32 else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value

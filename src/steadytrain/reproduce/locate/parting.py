@@ -30,7 +30,9 @@ STAGES = {
 QUIET = 1e-11  # float64's rounding stays below this within a step
 _LEAST_CHANGE = 5e-7  # about four times float32's epsilon
 _GROWTH = 1e3  # A difference may grow so many times on its way through a step,
-_MOST = 1e-2  # up to this size.
+_MOST = 1e-2  # up to this size,
+_WIDEST = 0.5  # or in the cases that `Tolerance.limit` names, this.
+_SHRINKING = 30
 # A tensor's difference is measured against at least this share of the whole model's norm.
 _SMALL_SHARE = 1e-2
 
@@ -117,12 +119,14 @@ class Tolerance:
         limit = max(self.least, min(_GROWTH * self.passed, _MOST))
         if self.least and stage in ("init", "batch", "logged"):
             limit = max(limit, GIVEN_ROUNDING)
-        # Rounding beyond float64's can put a value on the other side of a ReLU's kink, and Adam magnifies a
-        # gradient that is nearly zero to a whole step.
-        if self.passed > QUIET and stage == "gradient":
-            limit = max(limit, 2 * _MOST)
-        if self.passed > QUIET and stage == "update":
-            limit = 0.5 if self.quiet > QUIET else max(limit, min(_GROWTH * self.passed, 0.5))
+        if self.passed <= QUIET:
+            return limit
+        # Rounding beyond float64's can put a value on the other side of a ReLU's kink, or change a prediction. And
+        # Adam magnifies a gradient that is nearly zero to a whole step.
+        if stage == "gradient":
+            return max(limit, 2 * _MOST, min(8 * self.least, _WIDEST))
+        if stage in ("update", "logged"):
+            return _WIDEST if self.quiet > QUIET else max(limit, min(_GROWTH * self.passed, _WIDEST))
         return limit
 
     @property
@@ -220,14 +224,12 @@ class _Comparison:
             loss, gradients = _loss_distance(ours, theirs), self._distances(ours.gradients, theirs.gradients)
             # Rounding often leaves the loss with the same bits, and shows only in the gradients.
             effect = loss if self.tolerance.least else max([loss, *gradients.values()])
-            of_batch = [] if number else list(self._batch())
-            of_modules = next(self._modules(alignment, "forward"), None)
-            if effect > self.tolerance.noise:
-                yield from of_batch
-                yield from filter(None, [of_modules])
+            of_batch = () if number else self._batch()
+            yield from (found for found in of_batch if effect > self._harmless_effect(found.size))
+            yield from self._modules(alignment, "forward", effect)
             if self.tolerance.counts(loss, "loss"):
                 yield self._loss(ours, theirs, loss)
-            yield from self._gradients(alignment, gradients)
+            yield from self._gradients(alignment, gradients, ours.gradients.keys() ^ theirs.gradients.keys())
             yield from self._update(ours, theirs)
         if (before := len(self.old.passes)) != (now := len(self.new.passes)):
             yield self._found(
@@ -270,16 +272,23 @@ class _Comparison:
             )
         ]
 
-    def _first_event(self, alignment: Alignment, stage: str) -> Event | None:
+    def _harmless_effect(self, size: float) -> float:
+        """Returns the largest effect that a difference can have, and still be only another way to the same values."""
+        if self.tolerance.least:
+            return self.tolerance.noise
+        # Where every bit counts, a large difference that leaves only rounding behind is not that rounding's cause.
+        return size / _SHRINKING if size > _MOST else 0.0
+
+    def _first_event(self, alignment: Alignment, stage: str, effect: float = math.inf) -> Event | None:
         for event in alignment.events:
-            if self.tolerance.counts(event.size, stage) and not alignment.is_made_up_for(
-                event, self.tolerance.noise
-            ):
-                return event
+            if self.tolerance.counts(size := event.size, stage):
+                harmless = self._harmless_effect(size)
+                if effect > harmless and not alignment.is_made_up_for(event, harmless):
+                    return event
         return None
 
-    def _modules(self, alignment: Alignment, stage: str) -> Iterator[Finding]:
-        if not (event := self._first_event(alignment, "forward")):
+    def _modules(self, alignment: Alignment, stage: str, effect: float = math.inf) -> Iterator[Finding]:
+        if not (event := self._first_event(alignment, "forward", effect)):
             return
         if alignment.draws_shifted_numbers(event) and (shift := self.shift or find_shift(self.old, self.new)):
             effect = f"At step {self.new.step}, {event.new.name} then differs by {figure(event.size)}."
@@ -308,13 +317,16 @@ class _Comparison:
         least = max(least, _SMALL_SHARE * pooled(ours.values()).norm)
         return {name: distance(*pair, least) for name, pair in pair_up(ours, theirs).items()}
 
-    def _gradients(self, forward: Alignment, sizes: dict[str, float]) -> Iterator[Finding]:
+    def _gradients(
+        self, forward: Alignment, sizes: dict[str, float], one_sided: set[str]
+    ) -> Iterator[Finding]:
         if not (differing := self.tolerance.counting(sizes, "gradient")):
             return
         name, size = [*differing.items()][-1]  # The backward pass reaches the last layer first.
         what = f"The loss is the same, and the gradient of {name} differs by {figure(size)}" + _and_others(
             len(differing) - 1
         )
+        what += " Only one side has a parameter of that name that trains." * (name in one_sided)
         backward = forward.backwards()
         if not (event := self._first_event(backward, "gradient")):
             yield self._found("gradient", name, size, what)
@@ -389,12 +401,15 @@ def _loss_distance(ours: Pass, theirs: Pass) -> float:
 
 
 def _in_words(blame: Blame, event: Event) -> str:
-    size = figure(event.size)
+    size, whose = figure(event.size), "Its own code" if blame.call else "The task's code"
+    has_shifted = event.random(event.old) != event.random(event.new)
+    shift = " One side has drawn more random numbers by then, which shifts the later ones." * has_shifted
     if blame.how == "output":
-        return f"Its input is the same, and its output differs by {size}."
+        return f"Its input is the same, and its output differs by {size}.{shift}"
+    if blame.how == "before" and event.has_other_arguments:
+        return f"{whose} passes {event.new.name} {'more' if len(event.new.inputs) > len(event.old.inputs) else 'fewer'} tensors."
     if blame.how == "before":
-        whose = "Its own code" if blame.call else "The task's code"
-        return f"{whose} passes {event.new.name} an input that differs by {size}."
+        return f"{whose} passes {event.new.name} an input that differs by {size}.{shift}"
     place = f"the {'output' if event.is_leaving else 'input'} of {event.new.name}"
     has = "is new" if blame.how == "added" else "is no longer called"
     return f"That module {has}, and {place} differs by {size}."

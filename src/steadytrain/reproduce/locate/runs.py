@@ -30,10 +30,9 @@ def as_logged(difference: Difference) -> Finding:
     return Finding(difference.step, stage_of(tag) if tag else "update", None, size, kind)
 
 
-def locate_edit(history: History, order: Order, result: Result) -> Located:
-    """Compares the run's kept code with what `verify` has just rerun in `order.scratch`, and found to differ."""
-    assert result.difference
-    step, stretch = result.difference.step, history.stretches[result.stretch]
+def locate_edit(history: History, order: Order, result: Result, step: int) -> Located:
+    """Compares the run's kept code with what `verify` has just rerun in `order.scratch`, up to a step."""
+    stretch = history.stretches[result.stretch]
     own, kept = (step_folders(folder.checkpoints) for folder in (RunFolder(order.scratch), history.folder))
     # The rerun has saved a state of its own wherever it had matched a checkpoint, and at each change of config.
     start = max([order.start, *(saved for saved in own if saved < step or saved == stretch.step)])
@@ -55,7 +54,8 @@ def locate_edit(history: History, order: Order, result: Result) -> Located:
         and not stretch.config["trainer"]["compile"]
     ):
         raise UsageError(
-            f"The edit only rounds otherwise at step {found.rounding.step}, but the kept code does not give the record's values either."
+            f"The edit rounds otherwise at step {found.rounding.step}, "
+            "but the kept code does not give the record's values either."
         )
     for place in range(result.stretch + 1, len(history.stretches)):
         if found.checkpoints:

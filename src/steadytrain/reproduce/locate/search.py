@@ -123,9 +123,10 @@ class _Search:
     """Two sides that have been built at the same step."""
 
     def __init__(self, sides: Sequence[Side], start: int, in_float64: bool) -> None:
-        self._sides, self._start, self._told_at = sides, start, time.monotonic()
+        self._sides, self._start = sides, start
         built = self._both("build", in_float64)
         (self._old_weights, _, old_epsilon), (self._new_weights, _, new_epsilon) = (side[0] for side in built)
+        self._told_at = time.monotonic()
         self.epsilon = max(old_epsilon, new_epsilon)
         self._shift: Finding | None = None
         if any(ours[1] != theirs[1] for ours, theirs in zip(*built, strict=True)):

@@ -71,8 +71,7 @@ def open_side(order: "Order", start: "Start", checkpoint: Path | None) -> Iterat
     )
     ours, theirs = socket.socketpair()
     # The two sides share the cores, and threads that spin while they wait would slow both many times over.
-    environment = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
-    with started("locate.side", start, order_file, stdin=theirs, environment=environment) as worker:
+    with started("locate.side", start, order_file, theirs, OMP_WAIT_POLICY="PASSIVE") as worker:
         theirs.close()
         try:
             with Connection(ours.detach()) as end:

@@ -38,11 +38,8 @@ from steadytrain.tensors import is_dense, map_tensors, tensors_in
 
 _CALLS_PER_MODULE = 3  # on average, in a validation
 MODEL = "model"  # the name of the outermost module
-_ENTRIES = (
-    "features",
-    "encode",
-    "decode",
-)  # The language and translation tasks call these in place of `forward`.
+# The language and translation tasks call these in place of `forward`.
+_ENTRIES = ("features", "encode", "decode")
 
 
 @dataclass
@@ -134,9 +131,10 @@ class Tracer:
     def next_step(
         self, in_detail: bool, lent: list[Tensor] | None = None, validation_too: bool = False
     ) -> Trace:
-        """Takes a step and any validation after it. The step trains on the `lent` tensors, if its batches differ from them only in rounding.
+        """Takes a step and any validation after it.
 
-        `in_detail` records the modules' calls in both, and `validation_too` only in the validation.
+        `in_detail` records the modules' calls in both, and `validation_too` only in the validation. The step trains on
+        the `lent` tensors if its own batches differ from them only in rounding.
         """
         trainer, self._trace = self._trainer, Trace(self._trainer.progress.step + 1)
         with ExitStack() as wrapped:
@@ -144,7 +142,7 @@ class Tracer:
                 (trainer, "begin_step", partial(self._begin_step, lent)),
                 (trainer.step, "gradients", self._gradients),
                 (trainer.step, "run", self._run),
-                (trainer.evaluator, "forward", self._score),
+                (trainer.evaluator, "run", self._evaluate),
             ):
                 wrapped.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))
             self._in_detail, self._validates_in_detail = in_detail, in_detail or validation_too
@@ -158,8 +156,7 @@ class Tracer:
     def validate(self, batches: Iterator[Batch]) -> None:
         """Scores some validation batches, and adds that to the latest step's trace."""
         evaluator, self._validates_in_detail = self._trainer.evaluator, True
-        with patch.object(evaluator, "forward", partial(self._score, evaluator.forward)):
-            evaluation = evaluator.run("valid", batches)
+        evaluation = self._evaluate(evaluator.run, "valid", batches)
         self._trace.logged = (evaluation.metrics if evaluation else {}) | self._trace.logged
 
     def _note_logged(self, axis: str, step: int, epoch: int, values: Values) -> None:
@@ -234,6 +231,12 @@ class Tracer:
             for optimizer, turn in self._trainer.step.turns.items()
             for group, rate in (turn.rates or {}).items()
         }
+
+    def _evaluate(self, run: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        # Not all of the evaluator's passes are scored: some measure batch norm's statistics for an average.
+        evaluator = self._trainer.evaluator
+        with patch.object(evaluator, "forward", partial(self._score, evaluator.forward)):
+            return run(*arguments, **keywords)
 
     def _score(self, forward: Callable[[Batch], Any], batch: Batch) -> Any:
         # Decoding calls each module again for every token.
