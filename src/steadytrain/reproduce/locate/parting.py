@@ -291,8 +291,8 @@ class _Comparison:
         if not (event := self._first_event(alignment, "forward", effect)):
             return
         if alignment.draws_shifted_numbers(event) and (shift := self.shift or find_shift(self.old, self.new)):
-            effect = f"At step {self.new.step}, {event.new.name} then differs by {figure(event.size)}."
-            yield shift._replace(size=event.size, what=f"{shift.what} {effect}")
+            shown = f"At step {self.new.step}, {event.new.name} then differs by {figure(event.size)}."
+            yield shift._replace(size=event.size, what=f"{shift.what} {shown}")
             return
         blame = alignment.blame(event)
         yield _at(blame.call, self._found(stage, None, event.size, _in_words(blame, event)))
