@@ -36,7 +36,8 @@ class Curve(NamedTuple):
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
     """Returns the curve of each tag that the run or `inspect` has logged, and raises if a line is damaged."""
     own, parts = _in_bulk(folder) or _line_by_line(folder.metrics), defaultdict(list)
-    for keys, blocks in chain(own.items(), _line_by_line(Inspected(folder).scalars.path).items()):
+    added = _line_by_line(path) if (path := Inspected(folder).scalars.path).exists() else {}
+    for keys, blocks in chain(own.items(), added.items()):
         columns = dict(zip(keys, np.concatenate(blocks).reshape(-1, len(keys)).T, strict=True))
         for tag in (key for key in keys if key not in ("step", "epoch")):
             curve, is_there = Curve(columns["step"], columns[tag]), columns[tag] != _ABSENT

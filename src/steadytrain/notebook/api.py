@@ -85,6 +85,8 @@ class Run:
         self.config: DictConfig = OmegaConf.create(
             read_config(self._folder.standing_config), flags={"readonly": True}
         )
+        if checkpoint is not None:
+            _ = self._chosen  # so that a wrong one is refused now
 
     def __repr__(self) -> str:
         best = (
@@ -295,8 +297,6 @@ def load(
     run = Run(path, None if checkpoint is None else str(checkpoint), objects, device, trust)
     if model is not None:
         _ = run.model
-    elif checkpoint is not None:
-        _ = run._chosen  # so that a wrong one is refused now
     return run
 
 
