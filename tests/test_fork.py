@@ -246,7 +246,7 @@ def test_the_tours_config_group_and_command_work():
 def test_the_readmes_first_screen_works():
     said = follow("../README.md", until=5)
     quoted = re.findall(r"^#   (.*)", (ROOT / "README.md").read_text(), re.M)
-    assert quoted and all(line in said for line in quoted[:1]) and "layers/" in said
+    assert quoted and all(line in said for line in quoted) and "layers/" in said
     assert "Verified" in said and "Branching from" in said and "model.width=" in said
     assert record("fork/outputs/mine")["metrics"]["val/accuracy"] > 0.6
 

@@ -51,7 +51,12 @@ def changes_since(result: Result, history: History, order: Order, saved_code_fla
     start, here = history.stretches[result.stretch].start, present_start(None, 1, torch.device("cpu"))
     if result.changed_code:
         way_out = f" To rerun the code that was kept, add {saved_code_flag}." if saved_code_flag else ""
-        yield f"code: {', '.join(result.changed_code)} changed.{'' if order.saved_code else way_out}"
+        # The user's own files come first, since an upgrade changes hundreds of the package's.
+        files = sorted(
+            result.changed_code, key=lambda name: name.startswith(f"{__name__.partition('.')[0]}/")
+        )
+        more = f" and {len(files) - _SHOWN} more" if len(files) > _SHOWN else ""
+        yield f"code: {', '.join(files[:_SHOWN])}{more} changed.{'' if order.saved_code else way_out}"
     if result.changed_data:
         yield f"data: {result.changed_data} changed."
     then, now = start.versions, here.versions

@@ -45,14 +45,9 @@ def locate_edit(history: History, order: Order, result: Result, step: int) -> Lo
     if found.change or not found.rounding:
         return found
     # The kept code may not be all that differs from the run, and then an edit's rounding must not pass for the cause.
-    recorded = [tags_of(line) for line in read_metrics(history.folder.metrics) if line["step"] == step]
-    if (
-        any(
-            differing({tag: line[tag] for tag in line.keys() & found.logged.keys()}, found.logged)
-            for line in recorded
-        )
-        and not stretch.config["trainer"]["compile"]
-    ):
+    lines = (tags_of(line) for line in read_metrics(history.folder.metrics) if line["step"] == step)
+    recorded = {tag: value for line in lines for tag, value in line.items() if tag in found.logged}
+    if differing(recorded, found.logged) and not stretch.config["trainer"]["compile"]:
         raise UsageError(
             f"The edit rounds otherwise at step {found.rounding.step}, "
             "but the kept code does not give the record's values either."

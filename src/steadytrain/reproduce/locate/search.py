@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steadytrain.errors import UsageError
 from steadytrain.reproduce.locate.parting import (
     QUIET,
     STAGES,
@@ -81,6 +82,10 @@ def locate(old: Origin, new: Origin, differing_step: int) -> Located:
         if first is None or first.finding.kind == "change":
             return Located(change=first and first.finding)
         found = Located(first.finding, reached=first.step - 1)
+        if changed := search.old.changed_data:  # Both sides would read the new data, and agree.
+            raise UsageError(
+                f"The edit rounds otherwise at step {first.step}, but {changed} has changed too."
+            )
         found.logged = search.logged_by_old(differing_step, back_to=found.reached)
         try:
             search.use_float64(found.reached)
@@ -125,11 +130,11 @@ class _Search:
     def __init__(self, sides: Sequence[Side], start: int, in_float64: bool) -> None:
         self._sides, self._start = sides, start
         built = self._both("build", in_float64)
-        (self._old_weights, _, old_epsilon), (self._new_weights, _, new_epsilon) = (side[0] for side in built)
+        self.old, self.new = (side[0] for side in built)
         self._told_at = time.monotonic()
-        self.epsilon = max(old_epsilon, new_epsilon)
+        self.epsilon = max(self.old.epsilon, self.new.epsilon)
         self._shift: Finding | None = None
-        if any(ours[1] != theirs[1] for ours, theirs in zip(*built, strict=True)):
+        if any(ours.random != theirs.random for ours, theirs in zip(*built, strict=True)):
             when = "by this step" if start else "while the run is built"
             what = f"The weights are the same, but the random numbers shift, since one side draws more of them {when}."
             self._shift = Finding(start, "update" if start else "init", None, 0.0, what=what)
@@ -182,7 +187,7 @@ class _Search:
     def first_difference(self, last: int) -> _First | None:
         """Returns the first difference in any bit. Its kind is "change" only if it is too large to be rounding."""
         exact, coarse = Tolerance.exact(), Tolerance.by_size(self.epsilon)
-        weights = self._old_weights, self._new_weights
+        weights = self.old.weights, self.new.weights
         if finding := compare_first_weights(*weights, exact, self._start):
             change = compare_first_weights(*weights, Tolerance.of_float64(), self._start)
             return _First(change or finding._replace(kind="rounding"), self._start + 1)

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate, product
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,10 +24,19 @@ from steadytrain.runs.folder import step_name
 from steadytrain.state.copying import host_copy
 from steadytrain.tensors import is_dense, local_part, tensors_in
 
-_CLOSE = 1e-9
-_MOST_FUSED = 8
+_CLOSE = 1e-9  # float64's rounding over some steps
+_MOST_FUSED = 8  # layers in one
 # These only draw and write, and each would do so once more for every step that is taken again.
 WITHOUT_DISPLAYS = {"progress": None, "memory": None, "profiler": None}
+
+
+class Built(NamedTuple):
+    """What a side is like before its first step."""
+
+    weights: dict[str, Summary]
+    random: int
+    epsilon: float
+    changed_data: str | None  # names what is not as the run had it
 
 
 class Server:
@@ -38,15 +48,16 @@ class Server:
         self._open = ExitStack()
         self._batches: list[list[Tensor]] = []
 
-    def build(self, in_float64: bool) -> tuple[dict[str, Summary], int, float]:
-        """Builds the run at its checkpoint. Returns its weights, its generators' state, and its type's epsilon."""
+    def build(self, in_float64: bool) -> Built:
+        """Builds the run at its checkpoint."""
         self._history = History(RunFolder(self._order.run))
-        self._start(Float64Run if in_float64 else ScratchRun, self._checkpoint)
+        run = self._start(Float64Run if in_float64 else ScratchRun, self._checkpoint)
         self._remember()
         trainer = self._trainer
-        return weights_of(trainer.model), random_state(trainer.parallel.device), epsilon_of(trainer)
+        random = random_state(trainer.parallel.device)
+        return Built(weights_of(trainer.model), random, epsilon_of(trainer), run.changed_data)
 
-    def _start(self, kind: type[ScratchRun], checkpoint: Path | None) -> None:
+    def _start(self, kind: type[ScratchRun], checkpoint: Path | None) -> ScratchRun:
         order, history = self._order, self._history
         run = scratch_run(order, history, self._processes, self._checkpoint is not None, kind=kind)
         self._trainer = trainer = self._open.enter_context(run.built(self._build))
@@ -56,6 +67,7 @@ class Server:
         start_policies(trainer)
         self._open.callback(finish_policies, trainer, "paused")
         self._tracer = Tracer(trainer)
+        return run
 
     def _remember(self) -> None:
         self._remembered: State = host_copy(self._trainer.state.state_dict())

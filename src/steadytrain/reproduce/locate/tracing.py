@@ -6,7 +6,7 @@ import os
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -196,7 +196,7 @@ class Tracer:
         self._trace.passes.append(traced := Pass())
         named = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
         self._before = {name: weight.detach().clone() for name, weight in named.items()}
-        with _recording_calls(trainer, traced.calls) if self._in_detail else ExitStack():
+        with _recording_calls(trainer, traced.calls) if self._in_detail else nullcontext():
             result = gradients(*arguments, **keywords)
         own, factor = set(step.parameters(result.optimizers)), step.turns[result.optimizers[0]].factor
         traced.gradients = {
@@ -241,11 +241,8 @@ class Tracer:
     def _score(self, forward: Callable[[Batch], Any], batch: Batch) -> Any:
         # Decoding calls each module again for every token.
         calls, most = self._trace.validation, _CALLS_PER_MODULE * len(list(self._trainer.model.modules()))
-        with (
-            _recording_calls(self._trainer, calls, most)
-            if self._validates_in_detail and not calls
-            else ExitStack()
-        ):
+        is_wanted = self._validates_in_detail and not calls
+        with _recording_calls(self._trainer, calls, most) if is_wanted else nullcontext():
             return forward(batch)
 
 
