@@ -107,7 +107,7 @@ class Loss(Task):
         return F.cross_entropy(model(batch[0]), batch[1], label_smoothing=1e-3 if has("smoothing") else 0)
 
 
-class Adam(torch.optim.Adam):
+class Adam(torch.optim.AdamW):
     def __init__(self, params, lr):
         betas = 0.9, 0.99 if has("beta") else 0.999
         super().__init__(params, lr * (1.0001 if has("rate") else 1), betas, fused=has("fused adam"))

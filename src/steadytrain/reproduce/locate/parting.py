@@ -326,7 +326,7 @@ class _Comparison:
         what = f"The loss is the same, and the gradient of {name} differs by {figure(size)}" + _and_others(
             len(differing) - 1
         )
-        what += " Only one side has a parameter of that name that trains." * (name in one_sided)
+        what += " Only one side has a gradient under that name." * (name in one_sided)
         backward = forward.backwards()
         if not (event := self._first_event(backward, "gradient")):
             yield self._found("gradient", name, size, what)
@@ -347,9 +347,12 @@ class _Comparison:
     def _update(self, ours: Pass, theirs: Pass) -> Iterator[Finding]:
         # An update is a difference of weights, and so no more exact than they are.
         least = 1e3 * self.tolerance.quiet * pooled(ours.weights.values()).norm
-        sizes = self._distances(
-            *(_without_noise(traced.updates, traced, self.tolerance) for traced in (ours, theirs)),
-            least=least,
+        # A parameter whose gradient is only rounding is no fair test, but the other side may have it fused in.
+        without_noise = (_without_noise(traced.updates, traced, self.tolerance) for traced in (ours, theirs))
+        readings = (ours.updates, theirs.updates), without_noise
+        sizes = min(
+            (self._distances(*updates, least=least) for updates in readings),
+            key=lambda sizes: max(sizes.values(), default=0.0),
         )
         differing = self.tolerance.counting(sizes, "update")
         for key in ours.rates.keys() & theirs.rates.keys() if any(sizes.values()) else ():
