@@ -1,7 +1,7 @@
 """One side of a comparison: a process that has built a run with one version of the code, and traces steps on request.
 
 `Side` is the asking end, and server.py answers. They talk through the worker's standard input, which is a socket and
-which torchrun passes on. The server may be that of a run's kept code, so what they send must not change.
+which torchrun passes on.
 """
 
 import importlib
@@ -19,7 +19,7 @@ from subprocess import TimeoutExpired
 from typing import TYPE_CHECKING, Any
 
 from steadytrain.errors import UsageError, describe_error
-from steadytrain.files.io import read_json, write_json
+from steadytrain.files.io import read_json, sha256, write_json
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import SCRIPT, KeptCode, code_in_use, switch_to
 
@@ -87,7 +87,7 @@ def main(order_file: Path) -> None:
     contents, kept = read_json(order_file), None
     if contents["code"] is not None and not code_in_use():
         kept = KeptCode.read(RunFolder(contents["order"]["run"]), contents["code"])
-        if f"{_PACKAGE}/reproduce/locate/side.py" in kept.files:
+        if _traces_as_today(kept):
             switch_to(kept)
             importlib.import_module(f"{__package__}.side").main(order_file)
             return
@@ -98,7 +98,7 @@ def main(order_file: Path) -> None:
     from steadytrain.reproduce.locate.server import Server
     from steadytrain.reproduce.rerun import Order
 
-    # A kept package that cannot trace gives way to today's, and so does its script. The user's own files still count.
+    # A kept package that traces otherwise gives way to today's, and so does its script. The user's own files still count.
     script = load_script() if kept and f"{_PACKAGE}/__init__.py" in kept.files else None
     if kept:
         own = (name for name in kept.files if name != SCRIPT and not name.startswith(f"{_PACKAGE}/"))
@@ -120,6 +120,15 @@ def main(order_file: Path) -> None:
             with suppress(OSError):
                 connection.send_bytes(pickle.dumps(answers))
     os._exit(0)  # Nothing is worth waiting for, such as a loader's workers.
+
+
+def _traces_as_today(kept: KeptCode) -> bool:
+    """Returns whether the kept package has this very folder. With another, its answers might not be understood."""
+    return all(
+        (name := f"{_PACKAGE}/reproduce/locate/{path.name}") in kept.files
+        and kept.files[name].sha256 == sha256(path)
+        for path in Path(__file__).parent.glob("*.py")
+    )
 
 
 def _received(connection: Connection) -> bytes:
