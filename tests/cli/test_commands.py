@@ -59,7 +59,8 @@ def test_evaluate_reproduces_the_logged_numbers(moved):
     assert last["val/loss"] == values(moved, "val/loss")[1]
     assert test["test/loss"] == record(moved)["metrics"]["test/loss"]
     assert raw["val/loss"] != best["val/loss"]
-    assert "80, 120" in refused("evaluate", moved, "--checkpoint", "7")
+    assert "only step 120" in refused("evaluate", moved, "--checkpoint", "121")
+    assert "from 0 to 120" in refused("evaluate", moved, "--checkpoint", "1.5")
     assert "not a run folder" in refused("evaluate", "nowhere")
 
 

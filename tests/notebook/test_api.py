@@ -91,8 +91,8 @@ def test_the_configs_objects_give_the_commands_run_and_its_averages():
     train("resume=called", "trainer.max_epochs=3")
     assert steadytrain.fit("resume=command", "trainer.max_epochs=3").status == "completed"
     assert_same_run("command", "called")
-    with pytest.raises(UsageError, match="no checkpoint '5'"):
-        steadytrain.load("command", 5)
+    with pytest.raises(UsageError, match="has no step 19"):
+        steadytrain.load("command", 19)
 
 
 @pytest.mark.many_runs
