@@ -117,7 +117,8 @@ def test_a_later_metric_reaches_the_table_as_if_it_had_been_logged(sweep):
     command("evaluate", jobs("sweep", "optimizer.lr=0.3")[0], RECALL.replace("label:0", "label:2"))
     assert [bool(row["val/recall"]) for row in table("sweep")] == [True, False, True]
 
-    shutil.rmtree(jobs("sweep")[0] / "checkpoints")
+    for path in jobs("sweep")[0].glob("checkpoints/*/shared.pt"):
+        path.unlink()
     assert (
         len(command("evaluate", "sweep", RECALL.replace("label:0", "label:1"), expect=1).out.splitlines())
         == 8
