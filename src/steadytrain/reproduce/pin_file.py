@@ -63,7 +63,7 @@ def _with_few_projections(value: Any) -> Any:
 class Pin:
     """The contents of the file."""
 
-    steadytrain_pin: int  # the format
+    pin_format: int
     overrides: list[str]
     steps: int
     machine: dict[str, Any]
@@ -85,7 +85,7 @@ def read_pin(path: Path) -> Pin:
     """Reads a pin, and refuses any other file."""
     try:
         contents = read_json(path)
-        if contents["steadytrain_pin"] > _FORMAT:
+        if contents["pin_format"] > _FORMAT:
             raise UsageError(f"{path} is a pin of a newer steadytrain. Upgrade to open it.")
         return msgspec.convert(contents, Pin)
     except FileNotFoundError as error:
