@@ -89,6 +89,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         self.steps += self.training
+        assert x.dtype == torch.float32 or not has("float32 only")
         x = self.norm(self.first(x.half().to(x.dtype) if has("16 bits") else x))
         x = x + getattr(self, self.name)(x, *[x.new_ones(3, 3).tril()] * has("mask"))
         x = self.drop(self.added(x) if self.added else x).relu()
@@ -99,7 +100,7 @@ class Net(nn.Module):
             * (1.001 if has("later") and self.steps >= 9 else 1)
             * (1.1 if has("eval") and not self.training else 1)
         )
-        return self.head(x.mean(1))
+        return self.head(x.mean(1)) * (1.00001 if has("faint") else 1)
 
 
 class Loss(Task):

@@ -75,6 +75,15 @@ def test_diff_finds_only_rounding_between_two_versions():
     assert "nothing but rounding up to step 12." in process.output
 
 
+def test_rounding_passes_on_request_but_only_if_float64_has_shown_it():
+    Process("train", *RUN, "until=3", "run_dir=run").wait(0)
+    edit("float32 only,faint")
+    found, told = answer("verify", "run", "--allow-rounding")
+    assert found[:3] == (1, "forward", "model") and "so it does not pass" in told
+    edit("kernel")
+    assert answer("verify", "run", "--allow-rounding", expect=0)[0][3] == "rounding"
+
+
 def test_a_run_that_logged_only_nan_does_not_pass_an_edit():
     edit("poison")
     Process("train", *RUN, "run_dir=run").wait(3)

@@ -82,6 +82,19 @@ def test_another_processor_passes_within_rounding_but_hides_no_change(pin):
         assert (done.returncode, told in done.stdout) == (code, True), done.stdout + done.stderr
 
 
+@pytest.mark.many_runs
+def test_without_float64_no_small_change_passes_for_rounding(pin, monkeypatch):
+    contents = json.loads(pin.read_text())
+    contents["machine"]["processor"] = "another"
+    Path("elsewhere.json").write_text(json.dumps(contents))
+    monkeypatch.setenv("EDIT", "float32 only")
+    assert "may fail on another machine" in command("pin", "narrow.json", "--steps", 2, *RUN).err
+    assert "the same bits" in command("verify", "narrow.json").out
+    monkeypatch.setenv("EDIT", "float32 only,faint")
+    for words in ("elsewhere.json",), ("narrow.json", "--allow-rounding"):
+        assert "so it does not pass" in command("verify", *words, expect=4).out
+
+
 @pytest.mark.processes
 def test_git_bisect_finds_the_one_bad_commit_among_16():
     def git(*words):

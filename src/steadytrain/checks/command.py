@@ -17,14 +17,12 @@ from steadytrain.checks.probing import ready_to_probe
 from steadytrain.checks.resuming import check_resume
 from steadytrain.config.arguments import Arguments
 from steadytrain.config.components import Config
-from steadytrain.config.defaults import fill_in
-from steadytrain.config.invocation import Invocation
-from steadytrain.config.loading import load_config
 from steadytrain.engine import Trainer
 from steadytrain.errors import FOUND_FAULT, UsageError
 from steadytrain.files.redaction import redacted
-from steadytrain.hardware.processes import under_torchrun
-from steadytrain.launch.script import ROOT, load_script
+from steadytrain.launch.console import logging_only
+from steadytrain.launch.context import scratch_config
+from steadytrain.launch.script import load_script
 from steadytrain.state import modes
 
 _USAGE = """usage: steadytrain check [--config-dir FOLDER] [overrides]
@@ -40,16 +38,12 @@ def main(options: Namespace) -> int:
         print(_USAGE)
         return 0
     config, results = _compose(options.words), dict[str, Result]()
-    ours = logging.getLogger(__name__.partition(".")[0])
     with tempfile.TemporaryDirectory(prefix="check-") as scratch:
-        bench, level = Bench(config, load_script().build, Path(scratch)), ours.level
+        bench = Bench(config, load_script().build, Path(scratch))
         results |= _shown(bench.with_trainer(partial(_look_at_first_batch, bench), "first"))
-        ours.setLevel(logging.ERROR)  # the first trainer has said all that there is to say
-        try:
+        with logging_only(logging.ERROR):  # The first trainer has said all that there is to say.
             results |= _shown(check_resume(bench))
             results |= _shown({"cannot-overfit": check_overfit(bench)})
-        finally:
-            ours.setLevel(level)
     findings = {name: result for name, result in results.items() if result.verdict == "found"}
     for name, result in findings.items():
         print(redacted(f"\n{name}:\n{_paragraph(result.text)}\n{_paragraph(result.advice)}"))
@@ -87,8 +81,6 @@ def _paragraph(text: str) -> str:
 
 
 def _compose(words: list[str]) -> Config:
-    if under_torchrun():
-        raise UsageError("check runs in one process. Start it without torchrun.")
     arguments = Arguments.parse(
         [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     )
@@ -100,11 +92,7 @@ def _compose(words: list[str]) -> Config:
         raise UsageError(f"{arguments.flags[-1]} needs a value.")
     if refused := [key for key in ("replay", "saved_code") if arguments.value(key) not in (None, "false")]:
         raise UsageError(f"check builds a new run with today's code, so it does not take {refused[0]}.")
-    invocation = Invocation(ROOT / "conf", ("steadytrain", "check"))
-    config, _ = load_config(arguments, invocation)
-    fill_in(config, None, invocation.overridden)
-    config["parallel"] = {"_target_": "steadytrain.engine.Parallel"}
-    config["trainer"]["compile"] = False  # which would take longer than all else, and hide the modules
+    config = scratch_config("check", arguments)
     config["policy"] = {
         name: node for name, node in (config.get("policy") or {}).items() if name != "progress"
     }

@@ -44,6 +44,18 @@ def log_to_console(is_main: bool = True) -> None:
         logging.getLogger(chatty).setLevel(logging.WARNING)
 
 
+@contextmanager
+def logging_only(level: int) -> Iterator[None]:
+    """Holds back this package's messages below a level, such as those of a run that a tool builds for its own ends."""
+    package = logging.getLogger(__name__.partition(".")[0])
+    before = package.level
+    package.setLevel(level)
+    try:
+        yield
+    finally:
+        package.setLevel(before)
+
+
 class LogFile(logging.Handler):
     """Writes train.log. It holds its lines until `begin`, so that a refused command changes no file."""
 

@@ -11,8 +11,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from steadytrain.config import live
+from steadytrain.config.arguments import Arguments
 from steadytrain.config.components import Config, entries
-from steadytrain.config.defaults import built_by
+from steadytrain.config.defaults import built_by, fill_in
+from steadytrain.config.invocation import Invocation
+from steadytrain.config.loading import load_config
 from steadytrain.config.resolvers import PRETRAINED
 from steadytrain.contracts import Data, Shard, Task
 from steadytrain.engine import Trainer, lifecycle
@@ -22,11 +25,12 @@ from steadytrain.files.redaction import redacted_values
 from steadytrain.hardware import devices
 from steadytrain.hardware.determinism import naming_nondeterminism
 from steadytrain.hardware.parallel import Parallel
-from steadytrain.hardware.processes import Processes
+from steadytrain.hardware.processes import Processes, under_torchrun
 from steadytrain.hardware.randomness import seed_everything
 from steadytrain.launch import edits
 from steadytrain.launch.fingerprints import fingerprint_of_data, listed
 from steadytrain.launch.initial_weights import find_origin, load_initial
+from steadytrain.launch.script import ROOT
 from steadytrain.launch.splits import settle_splits
 from steadytrain.runs import RunFolder
 from steadytrain.state import modes
@@ -221,6 +225,18 @@ class ScratchRun(BuildContext):
         if before and not self.changed_data:
             changes = differences(of_data(before), fingerprint_of_data(self.config, self.data))
             self.changed_data = listed(changes) or None
+
+
+def scratch_config(command: str, arguments: Arguments) -> Config:
+    """Composes the config of a new run, of which a command takes a few steps in one process."""
+    if under_torchrun():
+        raise UsageError(f"{command} runs in one process. Start it without torchrun.")
+    invocation = Invocation(ROOT / "conf", ("steadytrain", command))
+    config, _ = load_config(arguments, invocation)
+    fill_in(config, None, invocation.overridden)
+    config["parallel"] = {"_target_": "steadytrain.engine.Parallel"}
+    config["trainer"]["compile"] = False  # which would take longer than all else, and hide the modules
+    return config
 
 
 def lazy_names(model: nn.Module) -> list[str]:

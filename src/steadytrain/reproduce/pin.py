@@ -18,18 +18,17 @@ from steadytrain.cli.destination import Destination
 from steadytrain.cli.options import add_data_path, ranged
 from steadytrain.config.arguments import Arguments, key_of, quoted
 from steadytrain.config.components import Config
-from steadytrain.config.defaults import fill_in
-from steadytrain.config.invocation import Invocation
-from steadytrain.config.loading import load_config
 from steadytrain.engine.lifecycle import finish_policies, start_policies
 from steadytrain.engine.preflight import preflight
 from steadytrain.errors import UsageError, describe_error
 from steadytrain.hardware.devices import processor_name
-from steadytrain.hardware.processes import Processes, under_torchrun
-from steadytrain.launch.context import ScratchRun
-from steadytrain.launch.script import ROOT, load_script
+from steadytrain.hardware.processes import Processes
+from steadytrain.launch.console import logging_only
+from steadytrain.launch.context import ScratchRun, scratch_config
+from steadytrain.launch.script import load_script
 from steadytrain.reproduce.locate.float64 import Float64Run
 from steadytrain.reproduce.locate.parting import (
+    UNPROVEN,
     Answer,
     Finding,
     Tolerance,
@@ -37,6 +36,7 @@ from steadytrain.reproduce.locate.parting import (
     compare_first_weights,
     drift_between,
     find_shift,
+    shift_before,
 )
 from steadytrain.reproduce.locate.server import WITHOUT_DISPLAYS
 from steadytrain.reproduce.locate.summaries import summarise
@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 _USUAL_STEPS = 20
 _MOST_STEPS = 100  # Over more, even float64's rounding may grow to the size of a change.
 _VALIDATION_BATCHES = 2
+_MAY_BE_FORWARD = "A pin holds the modules only for its first step, so the cause may lie in the forward pass."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -82,7 +83,9 @@ def main(options: Namespace) -> None:
             "Two runs of this experiment differ, so it cannot be pinned. Does it draw from a generator without a "
             f"seed, or keep state in a global?\n{str(finding).splitlines()[0]}"
         )
-    write_pin(output, words, machine, [native, *filter(None, [_in_float64(config, steps)])])
+    if not (in_float64 := _in_float64(config, steps)):
+        log.warning("So this pin passes only where the bits are the same, and may fail on another machine.")
+    write_pin(output, words, machine, [native, in_float64] if in_float64 else [native])
     log.info("Pinned %d steps in %s. To hold the code to them: steadytrain verify %s", steps, path, path)
 
 
@@ -104,43 +107,40 @@ def verify_pin(options: Namespace) -> Answer:
         for key, value in machine.items()
         if pin.machine.get(key) != value
     ]
-    coarse, notes = Tolerance.by_size(max(native.epsilon, now.epsilon)), []
-    # Only the first step starts from the same weights, so only there can the size show a change.
-    change = _first(replace(native, traces=native.traces[:1]), now, coarse)
-    if (
-        change
-        and others
-        and change.stage not in ("init", "batch")
-        and (change.stage == "update" or coarse.quiet > 1e-6)
-    ):
-        change = None  # Processors differ widely in 16 bits, which an optimizer such as Muon may use too.
-    if not change and precise and (in_float64 := _in_float64(config, pin.steps)):
+    coarse = Tolerance.by_size(max(native.epsilon, now.epsilon))
+    renewal = f"If that is meant, renew the pin: steadytrain pin {path}"
+    change = _large_change(native, now, coarse, is_elsewhere=bool(others))
+    in_float64 = _in_float64(config, pin.steps) if precise and not change else None
+    if in_float64:
         change = _first(precise[0], in_float64, Tolerance.of_float64())
-    elif not change:
-        change = _first(native, now, coarse)
-        notes.append(
-            "Without float64, rounding is told by its size alone, and a small change may pass for it."
-        )
-    finding = change or difference._replace(kind="rounding")
-    if others and not change:
-        told = f"Verified within rounding: the {pin.steps} steps of {path} show no change. It was made elsewhere:"
-        return Answer("\n".join([told, *others, *notes]), finding, is_sure=True, is_excused=True)
-    if finding.step > 1 and finding.stage == "loss" and not finding.where:
-        notes.append(
-            "A pin holds the modules only for its first step, so the cause may lie in the forward pass."
-        )
-    notes.append(f"If that is meant, renew the pin: steadytrain pin {path}")
-    return Answer("\n".join([str(finding), *notes]), finding, is_sure=True)
+    if change := change or (None if in_float64 else _first(native, now, coarse)):
+        is_vague = change.step > 1 and change.stage == "loss" and not change.where
+        return Answer("\n".join([str(change), *[_MAY_BE_FORWARD] * is_vague, renewal]), change)
+
+    rounding = difference._replace(kind="rounding")
+    elsewhere = ["The pin was made elsewhere:", *others] if others else []
+    if not in_float64:
+        return Answer("\n".join([str(rounding), UNPROVEN, *elsewhere, renewal]), rounding)
+    if not others:
+        return Answer(f"{rounding}\n{renewal}", rounding, is_only_rounding=True)
+    told = f"Verified within rounding: the {pin.steps} steps of {path} show no change."
+    return Answer("\n".join([told, *elsewhere]), rounding, is_only_rounding=True, expects_rounding=True)
+
+
+def _large_change(old: Steps, new: Steps, coarse: Tolerance, is_elsewhere: bool) -> Finding | None:
+    """Returns a difference that is too large for rounding. Only the first step can show one, from equal weights."""
+    change = _first(replace(old, traces=old.traces[:1]), new, coarse)
+    if not change or not is_elsewhere or change.stage in ("init", "batch"):
+        return change
+    # Processors differ widely in 16 bits, which an optimizer such as Muon may use too.
+    return None if change.stage == "update" or coarse.quiet > 1e-6 else change
 
 
 def _first(old: Steps, new: Steps, tolerance: Tolerance) -> Finding | None:
     """Returns the first difference that counts. With no common state, it allows for how far the weights have drifted."""
     if finding := compare_first_weights(old.weights, new.weights, replace(tolerance)):
         return finding
-    shift = None
-    if old.random != new.random:
-        what = "The weights are the same, but the random numbers shift, since building the run draws more or fewer."
-        shift = Finding(0, "init", None, 0.0, what=what)
+    shift = shift_before(0) if old.random != new.random else None
     for ours, theirs in zip(old.traces, new.traces, strict=False):
         drift = drift_between(ours, theirs, tolerance) if tolerance.least else 0.0
         if finding := compare(ours, theirs, replace(tolerance, passed=drift), shift):
@@ -153,8 +153,6 @@ def _first(old: Steps, new: Steps, tolerance: Tolerance) -> Finding | None:
 
 def _compose(overrides: list[str], data_path: str | None = None) -> tuple[Config, list[str]]:
     """Returns the config, and the overrides with a reference in place of each secret."""
-    if under_torchrun():
-        raise UsageError("A pin is made and verified in one process. Start it without torchrun.")
     arguments = Arguments.parse(overrides)
     if refused := [
         *arguments.flags,
@@ -164,40 +162,32 @@ def _compose(overrides: list[str], data_path: str | None = None) -> tuple[Config
             f"A pin takes the overrides of a new run, and has no folder. Leave out {refused[0]}."
         )
     arguments.overrides += [f"data.path={quoted(data_path)}"] if data_path else []
-    invocation = Invocation(ROOT / "conf", ("steadytrain", "pin"))
-    config, _ = load_config(arguments, invocation)
-    fill_in(config, None, invocation.overridden)
+    config = scratch_config("pin", arguments)
     config["policy"] = (config.get("policy") or {}) | WITHOUT_DISPLAYS
     # One thread by default, so that the number of cores does not matter.
     config["trainer"]["threads"] = config["trainer"]["threads"] or 1
-    config["parallel"] = {"_target_": "steadytrain.engine.Parallel"}
     return config, arguments.words
 
 
 def _take_steps(config: Config, steps: int, kind: type[ScratchRun]) -> tuple[Steps, dict[str, Any]]:
     """Returns the traces of a new run's first steps with a short validation if none is due, and the machine's facts."""
-    ours = logging.getLogger(__name__.partition(".")[0])
-    level = ours.level
-    ours.setLevel(logging.ERROR)  # What a run says as it starts would come three times.
-    try:
-        with (
-            tempfile.TemporaryDirectory(prefix="pin-") as scratch,
-            kind(config, Path(scratch), Processes()).built(load_script().build) as trainer,
-        ):
-            tracer, device = Tracer(trainer), trainer.parallel.device
-            preflight(trainer)
-            start_policies(trainer)
-            taken = Steps(weights_of(trainer.model), random_state(device), epsilon_of(trainer), [])
-            while len(taken.traces) < steps and not (taken.traces and taken.traces[-1].is_last):
-                has_validated = any(trace.validation for trace in taken.traces)
-                taken.traces.append(tracer.next_step(not taken.traces, validation_too=not has_validated))
-            if trainer.validator.is_on and not any(trace.validation for trace in taken.traces):
-                with closing(trainer.data.stream("valid", trainer.seed, trainer.processes.shard)) as stream:
-                    tracer.validate(islice(stream.one_pass(), _VALIDATION_BATCHES))
-            finish_policies(trainer, "paused")
-            return taken.shortened(), _machine(device)
-    finally:
-        ours.setLevel(level)
+    with (
+        logging_only(logging.ERROR),  # What a run says as it starts would come three times.
+        tempfile.TemporaryDirectory(prefix="pin-") as scratch,
+        kind(config, Path(scratch), Processes()).built(load_script().build) as trainer,
+    ):
+        tracer, device = Tracer(trainer), trainer.parallel.device
+        preflight(trainer)
+        start_policies(trainer)
+        taken = Steps(weights_of(trainer.model), random_state(device), epsilon_of(trainer), [])
+        while len(taken.traces) < steps and not (taken.traces and taken.traces[-1].is_last):
+            has_validated = any(trace.validation for trace in taken.traces)
+            taken.traces.append(tracer.next_step(not taken.traces, validation_too=not has_validated))
+        if trainer.validator.is_on and not any(trace.validation for trace in taken.traces):
+            with closing(trainer.data.stream("valid", trainer.seed, trainer.processes.shard)) as stream:
+                tracer.validate(islice(stream.one_pass(), _VALIDATION_BATCHES))
+        finish_policies(trainer, "paused")
+        return taken.shortened(), _machine(device)
 
 
 def _in_float64(config: Config, steps: int) -> Steps | None:

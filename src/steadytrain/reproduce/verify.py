@@ -69,11 +69,7 @@ def main(options: Namespace) -> int:
     print(answer.text, file=sys.stderr if options.json else sys.stdout)
     if options.json:
         print(to_json(answer.finding.as_json() if answer.finding else {}))
-    may_pass = (
-        answer.finding
-        and answer.finding.kind == "rounding"
-        and (answer.is_excused or (options.allow_rounding and answer.is_sure))
-    )
+    may_pass = answer.is_only_rounding and (answer.expects_rounding or options.allow_rounding)
     return FOUND_FAULT if answer.finding and not may_pass else 0
 
 
@@ -126,7 +122,7 @@ def _verify(folder: RunFolder, scratch: Path, options: Namespace, trust: bool) -
     if result.changed_code and history.record.status == "diverged":
         _check_kept_code(history, options)
         if (found := locate_edit(history, order, result, end + 1)).finding:
-            return Answer(str(found), found.finding, is_sure=found.reached >= end)
+            return found.as_answer(end)
     compared = (
         f"in {result.values:,} logged values "
         f"and the weights of {result.checkpoints} checkpoint{'s' * (result.checkpoints != 1)}"
@@ -164,7 +160,7 @@ def _explain(result: Result, history: History, order: Order, options: Namespace)
             f"Up to step {logged.step}, the kept code and today's train and validate alike on this machine."
         )
         return Answer(f"{told}\n{same}", logged)
-    return Answer(f"{told}\n\n{found}", found.finding, is_sure=found.reached >= order.end)
+    return found.as_answer(order.end, f"{told}\n\n")
 
 
 def copy_live_run(run: RunFolder, place: Path) -> RunFolder:

@@ -27,6 +27,7 @@ STAGES = {
     "update": "the update",
     "validation": "validation",
 }
+UNPROVEN = "Without float64, rounding is told by its size alone. A small change would look the same, so it does not pass."
 QUIET = 1e-11  # float64's rounding stays below this within a step
 _LEAST_CHANGE = 5e-7  # about four times float32's epsilon
 _GROWTH = 1e3  # A difference may grow so many times on its way through a step,
@@ -69,8 +70,8 @@ class Answer(NamedTuple):
 
     text: str
     finding: Finding | None = None
-    is_sure: bool = False  # After rounding, every later step was searched for a change.
-    is_excused: bool = False  # Rounding is to be expected, as for a pin from another processor.
+    is_only_rounding: bool = False  # Every step was compared in float64, and none shows a change.
+    expects_rounding: bool = False  # as for a pin from another processor
 
 
 def figure(size: float) -> str:
@@ -180,6 +181,15 @@ def drift_between(old: Trace, new: Trace, tolerance: Tolerance) -> float:
 def compare(old: Trace, new: Trace, tolerance: Tolerance, shift: Finding | None = None) -> Finding | None:
     """Returns the first difference that counts and has an effect. `shift` is where the random numbers parted before."""
     return next(_Comparison(old, new, tolerance, shift).findings(), None)
+
+
+def shift_before(step: int) -> Finding:
+    """Returns the finding for two sides that stand at this step with the same weights, but other random states."""
+    when = "by this step" if step else "while the run is built"
+    what = (
+        f"The weights are the same, but the random numbers shift, since one side draws more of them {when}."
+    )
+    return Finding(step, "update" if step else "init", None, 0.0, what=what)
 
 
 def find_shift(old: Trace, new: Trace) -> Finding | None:

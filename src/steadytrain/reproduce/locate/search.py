@@ -12,12 +12,15 @@ from steadytrain.errors import UsageError
 from steadytrain.reproduce.locate.parting import (
     QUIET,
     STAGES,
+    UNPROVEN,
+    Answer,
     Finding,
     Tolerance,
     compare,
     compare_first_weights,
     drift_between,
     find_shift,
+    shift_before,
 )
 from steadytrain.reproduce.locate.side import Side, SideError, open_side
 from steadytrain.reproduce.locate.summaries import distance_of_lists
@@ -61,6 +64,11 @@ class Located:
         """The one that matters most."""
         return self.change or self.rounding
 
+    def as_answer(self, last_step: int, preface: str = "") -> Answer:
+        """Returns the answer for a run that ends at this step."""
+        is_only_rounding = not self.change and self.in_float64 and self.reached >= last_step
+        return Answer(f"{preface}{self}", self.finding, is_only_rounding)
+
     def __str__(self) -> str:
         lines = [str(self.finding)]
         if (rounding := self.rounding) and self.change and rounding[:3] != self.change[:3]:
@@ -72,7 +80,7 @@ class Located:
             lines.append(
                 f"Compared from a common state, they show nothing but rounding up to step {self.reached}."
             )
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*lines, *self.notes, *([] if self.in_float64 or self.change else [UNPROVEN])])
 
 
 def locate(old: Origin, new: Origin, differing_step: int) -> Located:
@@ -93,10 +101,7 @@ def locate(old: Origin, new: Origin, differing_step: int) -> Located:
             return found
         except SideError as error:
             found.in_float64 = False
-            found.notes.append(
-                f"The steps cannot be taken in float64 ({str(error).splitlines()[0]}), so rounding is told by its size "
-                "alone, and a small change may pass for it."
-            )
+            found.notes.append(f"The steps cannot be taken in float64: {str(error).splitlines()[0]}")
     go_on(old, new, found)
     return found
 
@@ -133,11 +138,8 @@ class _Search:
         self.old, self.new = (side[0] for side in built)
         self._told_at = time.monotonic()
         self.epsilon = max(self.old.epsilon, self.new.epsilon)
-        self._shift: Finding | None = None
-        if any(ours.random != theirs.random for ours, theirs in zip(*built, strict=True)):
-            when = "by this step" if start else "while the run is built"
-            what = f"The weights are the same, but the random numbers shift, since one side draws more of them {when}."
-            self._shift = Finding(start, "update" if start else "init", None, 0.0, what=what)
+        has_shifted = any(ours.random != theirs.random for ours, theirs in zip(*built, strict=True))
+        self._shift = shift_before(start) if has_shifted else None
 
     def _both(self, method: str, *arguments: Any) -> list[Any]:
         for side in self._sides:
