@@ -7,7 +7,7 @@ the division is made on the gradients:
 
 1. `Step._one_batch` backpropagates each batch's sum / `unit`, a provisional count that keeps fp16 in range.
 2. `Step.gradients` adds up the true count, and works out the `factor` that turns sum / unit into sum / count.
-3. `_divide_and_clip` multiplies the gradients by that factor, before an update, policy or optimizer reads them.
+3. `divide_and_clip` multiplies the gradients by that factor, before an update, policy or optimizer reads them.
 
 There is one exception. A task may return a bare scalar that is a sum, as from `reduction="sum"`. The check at start-up
 (probe.py) notices that, and the sum is then left undivided, as a plain PyTorch loop would leave it.
@@ -16,8 +16,7 @@ There is one exception. A task may return a bare scalar that is a sum, as from `
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import fmean
 from typing import Any
 
@@ -39,6 +38,7 @@ from steadytrain.contracts import (
 )
 from steadytrain.engine.config import TrainerConfig
 from steadytrain.engine.frozen import FrozenTensors
+from steadytrain.engine.gradients import Turn, are_multiples, divide_and_clip, zeroing_gradients
 from steadytrain.engine.metrics import WholeMetrics
 from steadytrain.engine.optimizers import Optimizers, ScheduledOptimizer
 from steadytrain.engine.running_state import RunningState
@@ -48,7 +48,7 @@ from steadytrain.hardware.cudnn import recurrent_layers, reseed_dropout
 from steadytrain.hardware.determinism import make_attention_deterministic
 from steadytrain.hardware.devices import LossScaler
 from steadytrain.hardware.parallel import Parallel
-from steadytrain.hardware.torch_private import backward, mul_each_
+from steadytrain.hardware.torch_private import backward
 from steadytrain.recorder.verdicts import ACCEPT, Verdict
 from steadytrain.state.modes import allowing_one_sample
 from steadytrain.state.packing import copied
@@ -61,17 +61,6 @@ _Chosen = Mapping[str, ScheduledOptimizer]
 # host must not wait for a count that is on the device. A typical count keeps fp16 in range.
 _NOMINAL_COUNT = 256
 _NO_CONTEXT = nullcontext()
-
-
-@dataclass(slots=True)
-class Turn:
-    """One optimizer's latest gradients in a step, and what became of them."""
-
-    result: StepResult
-    grads: list[Tensor]  # this process's part
-    norm: float  # before clipping
-    factor: float  # what the gradients must still be multiplied by, to be those of the mean loss
-    rates: dict[str, float] | None = None  # the learning rates that were used, once the gradients are applied
 
 
 class _Dropped(BaseException):
@@ -176,7 +165,7 @@ class Step:
                 result, grads[at], norms[at] * factor, factor, earlier.rates if earlier else None
             )
             if not self.is_plain:
-                _divide_and_clip(turn, None)
+                divide_and_clip(turn, None)
         return result
 
     def _forward_and_backward(self, loss: Loss | None) -> tuple[list[Output], float]:
@@ -227,7 +216,7 @@ class Step:
             unit = unit or (1 if notes_on(output).is_undivided else max(1, count))
             self._backward(objective, self.scaler.scale / unit)
         elif self._parallel.processes.count > 1:  # the other processes wait for this one's backward pass
-            with _zeroing_gradients(self.parameters(self.optimizers)):
+            with zeroing_gradients(self.parameters(self.optimizers)):
                 self._backward(objective, 0.0)
         return output, unit
 
@@ -259,7 +248,7 @@ class Step:
         for name, optimizer in chosen.items():
             if optimizer.needs_closure:
                 raise UsageError(f"{type(optimizer.optimizer).__name__} needs update=closure.")
-            _divide_and_clip(self.turns[name], optimizer.clip_norm)
+            divide_and_clip(self.turns[name], optimizer.clip_norm)
             self.turns[name].rates = self._step(optimizer)
         return True
 
@@ -269,7 +258,7 @@ class Step:
             return None
         copies = [grad.clone() for turn in self.turns.values() for grad in turn.grads]
         for turn in self.turns.values():
-            _divide_and_clip(turn, None)
+            divide_and_clip(turn, None)
         return copies, factor
 
     def _put_back_if_unchanged(self, copies: list[Tensor], factor: float) -> bool:
@@ -279,7 +268,7 @@ class Step:
         """
         by_optimizer = self._grads_of(self._all)
         grads = [grad for own in by_optimizer for grad in own]
-        if self._parallel.processes.any(not _are_multiples(grads, copies, factor)):
+        if self._parallel.processes.any(not are_multiples(grads, copies, factor)):
             return False
         for grad, copy in zip(grads, copies, strict=True):
             grad.copy_(copy)
@@ -456,7 +445,7 @@ class Step:
             if is_judged and not self._passes(result):
                 raise _Dropped
             norms.append((self._measure_again(chosen) if self._judge_sees_gradients else result).grad_norm)
-            _divide_and_clip(self.turns[name], optimizer.clip_norm)
+            divide_and_clip(self.turns[name], optimizer.clip_norm)
             return torch.tensor(objective, dtype=torch.float64)
 
         weights, state = cloned(self.parameters(name)), cloned(optimizer.optimizer.state_dict())
@@ -471,36 +460,6 @@ class Step:
             evaluate()
         self.turns[name].norm, self.turns[name].rates = norms[0], rates
         return True
-
-
-@contextmanager
-def _zeroing_gradients(parameters: list[Tensor]) -> Iterator[None]:
-    """Replaces incoming gradients with zeros. A mean over nothing would give NaN, even with a weight of 0."""
-    with ExitStack() as hooks:
-        for parameter in parameters:
-            hooks.enter_context(parameter.register_hook(torch.zeros_like))
-        yield
-
-
-def _divide_and_clip(turn: Turn, clip_norm: float | None) -> None:
-    """Applies the pending `turn.factor`, and clips to `clip_norm`, in one pass over the gradients."""
-    factor, turn.factor = turn.factor, 1.0
-    if clip_norm is not None and turn.norm > clip_norm:
-        factor *= clip_norm / (turn.norm + 1e-6)
-    if factor != 1 and turn.grads:
-        mul_each_(turn.grads, factor)
-
-
-def _are_multiples(grads: list[Tensor], copies: list[Tensor], factor: float) -> bool:
-    """Returns whether the gradients are exactly what `_divide_and_clip` makes of the copies. The host waits once."""
-    if [(grad.shape, grad.layout) for grad in grads] != [(copy.shape, copy.layout) for copy in copies]:
-        return False
-    differences = []
-    for grad, copy in zip(grads, copies, strict=True):
-        mul_each_([expected := copy.clone()], factor)
-        difference = grad.coalesce() - expected.coalesce() if grad.is_sparse else grad != expected
-        differences.append((difference.coalesce().values() if grad.is_sparse else difference).any())
-    return not (differences and torch.stack(differences).any())
 
 
 @functools.lru_cache(maxsize=8)
