@@ -22,6 +22,7 @@ from helpers import (
     two_processes,
 )
 from methods import GAN
+from steadytrain.errors import UsageError
 from steadytrain.loggers.curves import read_curves
 from steadytrain.runs import RunFolder
 from toys import Net, Points
@@ -147,6 +148,11 @@ def test_any_step_of_a_run_on_live_objects():
     assert comparable(steadytrain.load("run", 4, **objects()).model.state_dict()) == comparable(
         state("paused")["shared"]["model"]
     )
+    with pytest.raises(UsageError, match="as it was before training"):
+        steadytrain.load("run", 4, **objects() | {"model": Net()})
+    with pytest.raises(UsageError, match="only step 12") as refusal:
+        steadytrain.load("run", 13, **objects())
+    assert "before training" not in str(refusal.value)
 
 
 @pytest.mark.many_runs

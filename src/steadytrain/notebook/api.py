@@ -34,6 +34,7 @@ from steadytrain.engine.frozen import frozen_tensors
 from steadytrain.errors import UsageError, import_optional, suggest
 from steadytrain.hardware.processes import Processes, connect
 from steadytrain.hardware.randomness import seed_everything
+from steadytrain.launch.console import logging_only
 from steadytrain.launch.context import BuildContext, lazy_names, materialise
 from steadytrain.launch.job import Job
 from steadytrain.launch.saved_run import SavedRun, checkpoint_at, is_unsaved_step
@@ -82,9 +83,9 @@ class Run:
         self.status, self.reason = record.status or "not started", record.reason
         self.best = record.best  # the metric, its value and the step
         self.metrics = record.metrics  # the latest validation's, and the test's
-        self.config: DictConfig = OmegaConf.create(
-            read_config(self._folder.standing_config), flags={"readonly": True}
-        )
+        config = read_config(self._folder.standing_config)
+        self._live_keys = live.descriptions(config).keys()
+        self.config: DictConfig = OmegaConf.create(config, flags={"readonly": True})
         if checkpoint is not None:
             _ = self._chosen  # so that a wrong one is refused now
 
@@ -98,9 +99,8 @@ class Run:
     @cached_property
     def _chosen(self) -> Checkpoint:
         which = self._checkpoint or (None if self.best else "last")
-        needed = live.descriptions(read_config(self._folder.standing_config))
-        if needed and is_unsaved_step(self._folder, which):
-            return self._branched_to(int(str(which)), sorted(needed.keys() - self._objects.keys()))
+        if self._live_keys and is_unsaved_step(self._folder, which):
+            return self._branched_to(int(str(which)), sorted(self._live_keys - self._objects.keys()))
         with borrowed_process():
             return checkpoint_at(self._folder, which, self._trust)
 
@@ -115,18 +115,11 @@ class Run:
         any_step = import_optional("reproduce.any_step", f"Step {step}, which has no checkpoint,")
         overrides += [f"run_dir={any_step.temporary_folder()}", f"trust={self._trust}", "trainer.test=false"]
         overrides += [f"logger.{name}=null" for name in self.config.get("logger") or ()]
-        ours = logging.getLogger(__name__.partition(".")[0])
-        level = ours.level
-        ours.setLevel(logging.WARNING)  # The branch is no run of the caller's, to be told how to continue.
-        try:
-            return choose_checkpoint(RunFolder(_fit(overrides, self._objects, None).path), str(step))
-        except UsageError as error:
-            raise UsageError(
-                f"Step {step} has no checkpoint, and cannot be rerun. A rerun from step 0 needs the model as it was "
-                f"before training, so pass one that is built anew after the same seed.\n{error}"
-            ) from error
-        finally:
-            ours.setLevel(level)
+        with logging_only(
+            logging.WARNING
+        ):  # The branch is no run of the caller's, to be told how to continue.
+            branch = _fit(overrides, self._objects, None)
+        return choose_checkpoint(RunFolder(branch.path), str(step))
 
     @cached_property
     def _loaded(self) -> _Loaded:

@@ -114,9 +114,10 @@ def _reach(
     )
     result = rerun(order, build, job.processes, None if job.owns_process else live.nodes_in(job.config))
     if result.difference:
-        raise UsageError(
-            f"The branch would not have its parent's past.\n{report_of(result, history, order, 'saved_code=true')}"
-        )
+        told = report_of(result, history, order, "saved_code=true")
+        if not start and live.content_of(job.config["model"]) is not None:
+            told += "\nA rerun from step 0 needs the model as it was before training: build it anew, after the same seed."
+        raise UsageError(f"The branch would not have its parent's past.\n{told}")
 
 
 def _best_step(history: History, step: int) -> int | None:
