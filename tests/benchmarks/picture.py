@@ -102,6 +102,24 @@ def diverged():
     top_of("outputs/wild", "report_diverged.png", 995, "dark")
 
 
+def layers():
+    steadytrain(
+        "train",
+        *("data=spirals", "model.layers=6", "optimizer=sgd", "trainer.clip_norm=null", "trainer.log_every=2"),
+        *(
+            "+policy=[layers,schedule]",
+            "policy.schedule.epoch2value_multiplier={1:300}",
+            "run_dir=outputs/by_layer",
+        ),
+    )
+    steadytrain("report", "outputs/by_layer")
+    with open_page("outputs/by_layer/report.html", 1040, 3500) as page:
+        top = page.browser.get_by_role("heading", name="Layers", exact=True).bounding_box()["y"] - 10
+        last = page.show("Update (relative to the weights)").bounding_box()
+        clip = {"x": 0, "y": top, "width": 1040, "height": last["y"] + last["height"] + 10 - top}
+        page.browser.screenshot(path=DOCS / "report_layers.png", clip=clip, full_page=True)
+
+
 def mistakes():
     """On the UCI handwritten digits of Alpaydin and Kaynak, which scikit-learn brings."""
     digits = load_digits()
@@ -129,5 +147,5 @@ if __name__ == "__main__":
     os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "src")])
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for draw in spike, sweep, diverged, mistakes:
+        for draw in spike, sweep, diverged, layers, mistakes:
             draw()

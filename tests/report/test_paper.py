@@ -209,11 +209,14 @@ def test_the_scores_of_an_edited_model_stay_out_of_the_table(monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     source = "from torch import nn\nclass Net(nn.Linear):\n    def forward(self, x): return super().forward(x) * {}\n"
     Path("edited_net.py").write_text(source.format(1))
-    train(
-        *OWN, "model._target_=edited_net.Net", "+model.in_features=4", "+model.out_features=3", "run_dir=run"
-    )
+    run = *OWN, "model._target_=edited_net.Net", "+model.in_features=4", "+model.out_features=3"
+    train(*run, "run_dir=run")
+    train(*run, "trainer.validation_batches=1", "run_dir=partly_validated")
     for factor, is_kept in (2, False), ("(3 - 2)", True):
         Path("edited_net.py").write_text(source.format(factor))
         del sys.modules["edited_net"]
         command("evaluate", "run", RECALL)
         assert ("val/recall" in table("run")[0]) == is_kept
+    # Its logged loss is of one batch, and so cannot show that the edit is harmless.
+    assert "no val/loss can show" in command("evaluate", "partly_validated", RECALL).err
+    assert "val/recall" not in table("partly_validated")[0]

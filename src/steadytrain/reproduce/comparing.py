@@ -189,6 +189,8 @@ class Rerun:
 
 def differing_by_value(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Returns the tensors that differ between two `state_dict`s, however the layers have been renamed or fused."""
+    if old.keys() == new.keys() and not differing_tensors(old, new):  # which is much quicker
+        return []
     ours, theirs = (
         {name: summarise(value) for name, value in state.items() if is_dense(value)} for state in (old, new)
     )

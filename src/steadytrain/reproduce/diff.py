@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from steadytrain.cli.options import add_trust
 from steadytrain.config.saved import describe, differences
@@ -20,7 +21,7 @@ from steadytrain.reproduce.locate.parting import Answer
 from steadytrain.reproduce.locate.runs import as_logged, locate_between
 from steadytrain.runs import RunFolder
 from steadytrain.runs.code import KeptCode
-from steadytrain.runs.folder import step_folders
+from steadytrain.runs.folder import step_folders, step_name
 from steadytrain.runs.storage import read_state
 from steadytrain.tensors import differing_tensors
 
@@ -75,8 +76,8 @@ def main(options: Namespace) -> None:
 def _locate(run_a: History, run_b: History, trust: bool) -> Answer:
     difference, _ = first_difference(run_a.folder, run_b.folder)
     same_at, step = 0, difference.step if difference else math.inf
-    for saved, names in _differing_weights(run_a, run_b):
-        if names or saved >= step:
+    for saved in _saved_by_both(run_a, run_b):
+        if saved >= step or differing_by_value(_weights_at(run_a, saved), _weights_at(run_b, saved)):
             step = min(step, saved)
             break
         same_at = saved
@@ -90,14 +91,15 @@ def _locate(run_a: History, run_b: History, trust: bool) -> Answer:
     return Answer(text, as_logged(difference or Difference(int(step), [])))
 
 
-def _differing_weights(run_a: History, run_b: History) -> Iterator[tuple[int, list[str]]]:
-    """Yields each step of which both runs have a checkpoint, in order, with the tensors that differ there."""
-    ours, theirs = (step_folders(run.folder.checkpoints) for run in (run_a, run_b))
-    for step in sorted(ours.keys() & theirs.keys()):
-        yield (
-            step,
-            differing_by_value(*(read_state(paths[step])["shared"]["model"] for paths in (ours, theirs))),
-        )
+def _saved_by_both(run_a: History, run_b: History) -> list[int]:
+    """Returns the steps of which both runs have a checkpoint, in order."""
+    return sorted(
+        step_folders(run_a.folder.checkpoints).keys() & step_folders(run_b.folder.checkpoints).keys()
+    )
+
+
+def _weights_at(run: History, step: int) -> dict[str, Any]:
+    return read_state(run.folder.checkpoints / step_name(step))["shared"]["model"]
 
 
 def _introduction(letter: str, history: History) -> str:
@@ -189,10 +191,9 @@ def _metrics(run_a: History, run_b: History) -> list[str]:
 
 
 def _weights(run_a: History, run_b: History) -> list[str]:
-    ours, theirs = (step_folders(run.folder.checkpoints) for run in (run_a, run_b))
-    if not (shared := ours.keys() & theirs.keys()):
+    if not (shared := _saved_by_both(run_a, run_b)):
         return ["They have kept no checkpoint of the same step."]
-    first, second = (read_state(paths[max(shared)])["shared"]["model"] for paths in (ours, theirs))
+    first, second = _weights_at(run_a, shared[-1]), _weights_at(run_b, shared[-1])
     names = {*differing_tensors(first, second), *(second.keys() - first.keys())}
     verdict = f"{len(names)} of {len(first | second)} tensors differ" if names else "the same"
-    return [f"{verdict} at step {max(shared)}"]
+    return [f"{verdict} at step {shared[-1]}"]
