@@ -126,7 +126,7 @@ def test_a_pin_is_renewed_and_bad_input_is_refused(pin, monkeypatch):
     assert "10 steps of net.json give the same bits" in command("verify", "net.json").out
 
     Path("mine.json").write_text('{"precious": 1}')
-    assert "is not a pin" in refused("pin", "mine.json", *RUN)
+    assert "is not a pin, or is damaged (Object missing required field" in refused("pin", "mine.json", *RUN)
     assert Path("mine.json").read_text() == '{"precious": 1}'
     assert "Leave out run_dir" in refused("pin", "new.json", "run_dir=run")
     contents = json.loads(pin.read_text())

@@ -60,10 +60,16 @@ def _with_few_projections(value: Any) -> Any:
 
 
 @dataclass
-class Pin:
-    """The contents of the file."""
+class _Versioned:
+    """What a pin of any format has."""
 
     pin_format: int
+
+
+@dataclass
+class Pin(_Versioned):
+    """The contents of the file."""
+
     overrides: list[str]
     steps: int
     machine: dict[str, Any]
@@ -85,13 +91,13 @@ def read_pin(path: Path) -> Pin:
     """Reads a pin, and refuses any other file."""
     try:
         contents = read_json(path)
-        if contents["pin_format"] > _FORMAT:
+        if msgspec.convert(contents, _Versioned).pin_format > _FORMAT:
             raise UsageError(f"{path} is a pin of a newer steadytrain. Upgrade to open it.")
         return msgspec.convert(contents, Pin)
     except FileNotFoundError as error:
         raise UsageError(f"There is no {path}. To write a pin: steadytrain pin {path} [overrides]") from error
-    except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
-        raise UsageError(f"{path} is not a pin, or is damaged. It was left as it is.") from error
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise UsageError(f"{path} is not a pin, or is damaged ({error}). It was left as it is.") from error
 
 
 def steps_in(pin: Pin, path: Path) -> list[Steps]:
