@@ -114,10 +114,10 @@ def layers():
     )
     steadytrain("report", "outputs/by_layer")
     with open_page("outputs/by_layer/report.html", 1040, 3500) as page:
-        top = page.browser.get_by_role("heading", name="Layers", exact=True).bounding_box()["y"] - 10
         last = page.show("Update (relative to the weights)").bounding_box()
+        top = page.browser.get_by_role("heading", name="Layers", exact=True).bounding_box()["y"] - 10
         clip = {"x": 0, "y": top, "width": 1040, "height": last["y"] + last["height"] + 10 - top}
-        page.browser.screenshot(path=DOCS / "report_layers.png", clip=clip, full_page=True)
+        page.browser.screenshot(path=DOCS / "report_layers.png", clip=clip)
 
 
 def mistakes():
