@@ -100,12 +100,19 @@ class Net(nn.Module):
             * (1.001 if has("later") and self.steps >= 9 else 1)
             * (1.1 if has("eval") and not self.training else 1)
         )
-        return self.head(x.mean(1)) * (1.00001 if has("faint") else 1)
+        return (
+            self.head(x.mean(1))
+            * (1.00001 if has("faint") else 1)
+            * (1.0002 if has("faint eval") and not self.training else 1)
+        )
 
 
 class Loss(Task):
     def step(self, model, batch):
-        return F.cross_entropy(model(batch[0]), batch[1], label_smoothing=1e-3 if has("smoothing") else 0)
+        logits = model(batch[0])
+        loss = F.cross_entropy(logits, batch[1], label_smoothing=1e-3 if has("smoothing") else 0)
+        # A term whose value is tiny beside its gradient
+        return loss + (logits - logits.detach()).mean() + 1e-5 if has("steep") else loss
 
 
 class Adam(torch.optim.AdamW):

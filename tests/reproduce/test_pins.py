@@ -35,6 +35,8 @@ def pin(tmp_path_factory):
         ("added", (1, "forward", "added", "change")),
         ("mask", (1, "forward", "model", "change")),
         ("smoothing", (1, "loss", None, "change")),
+        ("steep", (1, "loss", None, "change")),
+        ("faint eval", (6, "validation", "model", "change")),
         ("backward", (1, "gradient", "attention", "change")),
         ("beta", (2, "update", "first.weight", "change")),
         ("rate", (1, "update", "first.weight", "change")),
@@ -135,6 +137,23 @@ def test_a_pin_is_renewed_and_bad_input_is_refused(pin, monkeypatch):
     stranger = [*RUN, "model._target_=os.mkdir", "+model.path=made"]
     Path("stranger.json").write_text(json.dumps(contents | {"overrides": stranger}))
     assert "add --trust" in refused("verify", "stranger.json") and not Path("made").exists()
+
+
+@pytest.mark.many_runs
+def test_a_pin_follows_a_further_config_dir(pin):
+    Path("more/experiment").mkdir(parents=True)
+    (mine := Path("more/experiment/mine.yaml")).write_text("# @package _global_\nseed: 1\n")
+    command("pin", "net.json", "--steps", 1, *RUN, "seed=5")
+    told = command("pin", "net.json", "--steps", 1, "--config-dir", "more", "experiment=mine", *RUN).err
+    assert "no longer has: seed=5" in told
+    Path("net.json").write_text(Path("net.json").read_text(), encoding="utf-8-sig")
+    command("verify", "net.json")
+    mine.write_text("# @package _global_\nseed: 2\n")
+    assert "the first weights" in command("verify", "net.json", expect=4).out
+    Path("stranger.json").write_text(
+        json.dumps(json.loads(pin.read_text()) | {"overrides": ["--config-dir=more"]})
+    )
+    assert "add --trust" in refused("verify", "stranger.json")
 
 
 def own_pins():

@@ -46,7 +46,7 @@ def read_limited(path: Path, most: int) -> str:
         size = os.fstat(file.fileno()).st_size  # a live run may have put another file at the path by now
         if size > most:
             raise LimitError(path, f"it is larger than {most // 2**20} MB")
-        return file.read(size + 1).decode()
+        return file.read(size + 1).decode("utf-8-sig")
 
 
 def parse_json(text: str | bytes, source: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import shlex
 import tempfile
 import zlib
 from argparse import ArgumentParser, Namespace
@@ -28,7 +29,6 @@ from steadytrain.launch.context import ScratchRun, scratch_config
 from steadytrain.launch.script import load_script
 from steadytrain.reproduce.locate.float64 import Float64Run
 from steadytrain.reproduce.locate.parting import (
-    UNPROVEN,
     Answer,
     Finding,
     Tolerance,
@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 _USUAL_STEPS = 20
 _MOST_STEPS = 100  # Over more, even float64's rounding may grow to the size of a change.
 _VALIDATION_BATCHES = 2
+_IN_FLOAT64 = "That was found in float64, whose values are not those that a run logs."
 _MAY_BE_FORWARD = "A pin holds the modules only for its first step, so the cause may lie in the forward pass."
 
 
@@ -60,13 +61,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", help="as for train")
     steps = ranged(int, lambda steps: 1 <= steps <= _MOST_STEPS, f"from 1 to {_MOST_STEPS}")
     parser.add_argument("--steps", type=steps, metavar="N", help="how many steps to hold; default: 20")
+    parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="a further folder of configs")
     add_data_path(parser)
     parser.add_argument("--trust", action="store_true", help="renew a stranger's pin that names any code")
 
 
 def main(options: Namespace) -> None:
     """Takes the first steps of the experiment that the overrides describe, and writes the pin."""
-    path, overrides, steps = options.file, options.overrides, options.steps
+    path, steps = options.file, options.steps
+    overrides = [f"--config-dir={options.config_dir}"] * bool(options.config_dir) + options.overrides
     if path.suffix != ".json":
         raise UsageError(
             f"pin takes a .json file first, as in: steadytrain pin smoke.json experiment=smoke. Not {path}."
@@ -86,6 +89,10 @@ def main(options: Namespace) -> None:
     if not (in_float64 := _in_float64(config, steps)):
         log.warning("So this pin passes only where the bits are the same, and may fail on another machine.")
     write_pin(output, words, machine, [native, in_float64] if in_float64 else [native])
+    if dropped := [word for word in old.overrides if word not in words] if old else ():
+        log.warning(
+            "The new overrides replace all the old ones, so the pin no longer has: %s", shlex.join(dropped)
+        )
     log.info("Pinned %d steps in %s. To hold the code to them: steadytrain verify %s", steps, path, path)
 
 
@@ -115,12 +122,13 @@ def verify_pin(options: Namespace) -> Answer:
         change = _first(precise[0], in_float64, Tolerance.of_float64())
     if change := change or (None if in_float64 else _first(native, now, coarse)):
         is_vague = change.step > 1 and change.stage == "loss" and not change.where
-        return Answer("\n".join([str(change), *[_MAY_BE_FORWARD] * is_vague, renewal]), change)
+        notes = [_IN_FLOAT64] * bool(in_float64) + [_MAY_BE_FORWARD] * is_vague
+        return Answer("\n".join([str(change), *notes, renewal]), change)
 
-    rounding = difference._replace(kind="rounding")
+    rounding = difference._replace(kind="rounding", is_unproven=not in_float64)
     elsewhere = ["The pin was made elsewhere:", *others] if others else []
     if not in_float64:
-        return Answer("\n".join([str(rounding), UNPROVEN, *elsewhere, renewal]), rounding)
+        return Answer("\n".join([str(rounding), *elsewhere, renewal]), rounding)
     if not others:
         return Answer(f"{rounding}\n{renewal}", rounding, is_only_rounding=True)
     told = f"Verified within rounding: the {pin.steps} steps of {path} show no change."
@@ -155,7 +163,7 @@ def _compose(overrides: list[str], data_path: str | None = None) -> tuple[Config
     """Returns the config, and the overrides with a reference in place of each secret."""
     arguments = Arguments.parse(overrides)
     if refused := [
-        *arguments.flags,
+        *(flag for flag in arguments.flags if not flag.startswith("--config-dir=")),
         *(word for word in arguments.overrides if key_of(word) in INVOCATION_KEYS),
     ]:
         raise UsageError(

@@ -6,6 +6,7 @@ import subprocess
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +114,8 @@ def check_trusted(pin: Pin, path: Path, trust: bool) -> None:
     """Refuses a stranger's pin whose overrides name code, or a config file outside conf/."""
     if trust or is_own_text(to_json(pin.overrides)):
         return
-    named = next(filter(_names_code, Arguments.parse(pin.overrides).overrides), None)
+    arguments = Arguments.parse(pin.overrides)
+    named = next(chain(arguments.flags, filter(_names_code, arguments.overrides)), None)
     if named and not _is_committed(path):
         raise UsageError(
             f"{path} names code that is not a model, dataset, task, optimizer, scheduler or policy class: {named}\n"

@@ -27,7 +27,6 @@ STAGES = {
     "update": "the update",
     "validation": "validation",
 }
-UNPROVEN = "Without float64, rounding is told by its size alone. A small change would look the same, so it does not pass."
 QUIET = 1e-11  # float64's rounding stays below this within a step
 _LEAST_CHANGE = 5e-7  # about four times float32's epsilon
 _GROWTH = 1e3  # A difference may grow so many times on its way through a step,
@@ -48,6 +47,12 @@ class Finding(NamedTuple):
     kind: str = "change"  # or "rounding"
     source: str = ""
     what: str = ""  # a sentence on what differs
+    is_unproven: bool = False  # It is called rounding by its size alone, since float64 could not be had.
+
+    @property
+    def moment(self) -> tuple[int, int]:
+        """The step and the stage, as numbers that sort findings in time."""
+        return self.step, list(STAGES).index(self.stage)
 
     def as_json(self) -> dict[str, object]:
         """Returns the public fields."""
@@ -61,6 +66,10 @@ class Finding(NamedTuple):
             if self.kind == "rounding"
             else "That is a change, not rounding."
         )
+        if self.is_unproven:
+            verdict = (
+                "That may be rounding. Without float64 a small change looks the same, so it does not pass."
+            )
         when = f"at step {self.step}, in" if self.step or self.stage != "init" else "in"
         return f"They part {when} {STAGES[self.stage]}{place}.\n{self.what} {verdict}"
 
@@ -239,7 +248,9 @@ class _Comparison:
             yield from self._modules(alignment, "forward", effect)
             if self.tolerance.counts(loss, "loss"):
                 yield self._loss(ours, theirs, loss)
-            yield from self._gradients(alignment, gradients, ours.gradients.keys() ^ theirs.gradients.keys())
+            yield from self._gradients(
+                alignment, gradients, ours.gradients.keys() ^ theirs.gradients.keys(), loss
+            )
             yield from self._update(ours, theirs)
         if (before := len(self.old.passes)) != (now := len(self.new.passes)):
             yield self._found(
@@ -328,14 +339,14 @@ class _Comparison:
         return {name: distance(*pair, least) for name, pair in pair_up(ours, theirs).items()}
 
     def _gradients(
-        self, forward: Alignment, sizes: dict[str, float], one_sided: set[str]
+        self, forward: Alignment, sizes: dict[str, float], one_sided: set[str], loss: float
     ) -> Iterator[Finding]:
         if not (differing := self.tolerance.counting(sizes, "gradient")):
             return
         name, size = [*differing.items()][-1]  # The backward pass reaches the last layer first.
-        what = f"The loss is the same, and the gradient of {name} differs by {figure(size)}" + _and_others(
-            len(differing) - 1
-        )
+        has_moved = loss > self.tolerance.quiet
+        what = f"The loss differs by only {figure(loss)}, but" if has_moved else "The loss is the same, and"
+        what += f" the gradient of {name} differs by {figure(size)}" + _and_others(len(differing) - 1)
         what += " Only one side has a gradient under that name." * (name in one_sided)
         backward = forward.backwards()
         if not (event := self._first_event(backward, "gradient")):
@@ -345,14 +356,10 @@ class _Comparison:
                 blame.call,
                 self._found("gradient", None, size, f"{what} It begins in that module's own code."),
             )
-        else:  # The loss's own rounding may leave its value alone.
-            stage = "gradient" if self.tolerance.least else "loss"
-            yield self._found(
-                stage,
-                name if self.tolerance.least else None,
-                size,
-                f"{what} It begins in the loss's own code.",
-            )
+        else:
+            # A change may barely move the loss, as smoothing does near chance, and rounding may not move it at all.
+            stage, where = ("loss", None) if has_moved or not self.tolerance.least else ("gradient", name)
+            yield self._found(stage, where, size, f"{what} It begins in the loss's own code.")
 
     def _update(self, ours: Pass, theirs: Pass) -> Iterator[Finding]:
         # An update is a difference of weights, and so no more exact than they are.
@@ -383,6 +390,11 @@ class _Comparison:
     def _logged(self) -> Iterator[Finding]:
         old, new = self.old.logged, self.new.logged
         alignment = Alignment(self.old.validation, self.new.validation)
+        # A score may move far less than the module that has changed. Once float32's rounding has gone through an
+        # update, though, the modules differ too much to tell. This looks first, before any score has been let pass.
+        can_tell = self.tolerance.quiet <= QUIET or not self.tolerance.passed
+        effect = distance_of_scores(self.old, self.new)
+        faint = list(self._modules(alignment, "validation", effect)) if can_tell else []
         for tag in sorted(old, key=lambda tag: stage_of(tag) == "validation"):
             size = distance_of_numbers(old[tag], new.get(tag, math.nan), 1e-3)
             if self.tolerance.counts(size, "logged"):
@@ -390,6 +402,13 @@ class _Comparison:
                     yield from self._modules(alignment, "validation")
                 told = f"is {new[tag]:.8g} against {old[tag]:.8g}" if tag in new else "is no longer logged"
                 yield self._found(stage_of(tag), tag, size, f"Training is the same, and {tag} {told}.")
+        yield from faint
+
+
+def distance_of_scores(old: Trace, new: Trace) -> float:
+    """Returns the largest relative difference between what two sides' validations have logged."""
+    tags = (tag for tag in old.logged.keys() & new.logged.keys() if stage_of(tag) == "validation")
+    return max((distance_of_numbers(old.logged[tag], new.logged[tag], 1e-3) for tag in tags), default=0.0)
 
 
 def stage_of(tag: str) -> str:

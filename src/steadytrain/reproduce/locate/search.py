@@ -12,12 +12,12 @@ from steadytrain.errors import UsageError
 from steadytrain.reproduce.locate.parting import (
     QUIET,
     STAGES,
-    UNPROVEN,
     Answer,
     Finding,
     Tolerance,
     compare,
     compare_first_weights,
+    distance_of_scores,
     drift_between,
     find_shift,
     shift_before,
@@ -62,7 +62,7 @@ class Located:
     @property
     def finding(self) -> Finding | None:
         """The one that matters most."""
-        return self.change or self.rounding
+        return self.change or (self.rounding and self.rounding._replace(is_unproven=not self.in_float64))
 
     def as_answer(self, last_step: int, preface: str = "") -> Answer:
         """Returns the answer for a run that ends at this step."""
@@ -71,16 +71,20 @@ class Located:
 
     def __str__(self) -> str:
         lines = [str(self.finding)]
-        if (rounding := self.rounding) and self.change and rounding[:3] != self.change[:3]:
+        if (
+            (rounding := self.rounding)
+            and self.change
+            and rounding.moment <= self.change.moment
+            and rounding[:3] != self.change[:3]
+        ):
             place = STAGES[rounding.stage] + (f", at {rounding.where}" if rounding.where else "")
             lines.append(
                 f"Before that they differ only in rounding, from step {rounding.step} on, in {place}."
             )
         elif rounding and not self.change and self.reached >= rounding.step:
-            lines.append(
-                f"Compared from a common state, they show nothing but rounding up to step {self.reached}."
-            )
-        return "\n".join([*lines, *self.notes, *([] if self.in_float64 or self.change else [UNPROVEN])])
+            shown = "nothing but rounding" if self.in_float64 else "no large difference"
+            lines.append(f"Compared from a common state, they show {shown} up to step {self.reached}.")
+        return "\n".join([*lines, *self.notes])
 
 
 def locate(old: Origin, new: Origin, differing_step: int) -> Located:
@@ -173,13 +177,12 @@ class _Search:
 
     def _compare(self, step: _Step, tolerance: Tolerance) -> Finding | None:
         findings = (compare(*pair, Tolerance(tolerance.least, tolerance.quiet), self._shift) for pair in step)
-        return min(
-            filter(None, findings), key=lambda finding: list(STAGES).index(finding.stage), default=None
-        )
+        return min(filter(None, findings), key=lambda finding: finding.moment, default=None)
 
     def _is_worth_a_look(self, step: _Step, tolerance: Tolerance) -> bool:
         has_shifted = not self._shift and any(ours.random != theirs.random for ours, theirs in step)
-        return has_shifted or self._compare(step, tolerance) is not None
+        scores_differ = any(distance_of_scores(*pair) > tolerance.quiet for pair in step)
+        return has_shifted or scores_differ or self._compare(step, tolerance) is not None
 
     def _look_at(self, number: int, lends: bool = False) -> _Step:
         (step,) = self._trace(number, number, True, lends)
