@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import steadytrain
+from edited import Total
 from helpers import (
     POINTS,
     Process,
@@ -115,7 +116,7 @@ def test_an_addition_that_changes_the_run_is_refused_and_adds_nothing():
 @pytest.mark.processes
 def test_an_interruption_keeps_what_was_checked_and_a_branch_only_its_own_past():
     train(*RUN, "run_dir=run")
-    (process := Process("inspect", "run", "+policy.i._target_=edited.Interrupter")).wait(130)
+    (process := Process("inspect", "run", "+policy.i._target_=edited.Interrupter")).wait(143)
     assert "--steps 7:" in process.output
     run = steadytrain.load("run")
     assert run.history("policy/i/loss_step") == run.history("train/loss_step")[:3]
@@ -140,7 +141,7 @@ def test_any_step_has_the_weights_of_a_run_that_paused_there():
 def test_any_step_of_a_run_on_live_objects():
     def objects():
         torch.manual_seed(0)
-        return {"model": Net(), "train": Points(90, 0), "valid": Points(41, 1)}
+        return {"model": Net(), "train": Points(90, 0), "valid": Points(41, 1), "policies": [Total()]}
 
     settings = "data.batch_size=16", "trainer.max_epochs=2", "policy.memory=null"
     steadytrain.fit(*settings, "run_dir=run", **objects())
@@ -148,8 +149,14 @@ def test_any_step_of_a_run_on_live_objects():
     assert comparable(steadytrain.load("run", 4, **objects()).model.state_dict()) == comparable(
         state("paused")["shared"]["model"]
     )
-    with pytest.raises(UsageError, match="as it was before training"):
-        steadytrain.load("run", 4, **objects() | {"model": Net()})
+    first = comparable(objects()["model"].state_dict())
+    assert comparable(steadytrain.load("run", 0, **objects()).model.state_dict()) == first
+    for step in 0, 4:
+        with pytest.raises(UsageError, match="as it was before training"):
+            steadytrain.load("run", step, **objects() | {"model": Net()})
+    # This run has logged nothing, so only its checkpoint can show the difference.
+    with pytest.raises(UsageError, match="is not that in the checkpoint"):
+        steadytrain.load("paused", 2, **objects() | {"model": Net()})
     with pytest.raises(UsageError, match="only step 12") as refusal:
         steadytrain.load("run", 13, **objects())
     assert "before training" not in str(refusal.value)

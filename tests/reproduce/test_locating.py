@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import edited
+import steadytrain
 from helpers import Process, fingerprint, two_processes
 
 pytestmark = pytest.mark.processes
@@ -82,6 +83,24 @@ def test_rounding_passes_on_request_but_only_if_float64_has_shown_it():
     assert found[:3] == (1, "forward", "model") and "so it does not pass" in told
     edit("kernel")
     assert answer("verify", "run", "--allow-rounding", expect=0)[0][3] == "rounding"
+
+
+def test_a_change_in_validation_is_found_though_the_score_barely_moves():
+    Process("train", *RUN, "until=6", "run_dir=run").wait(0)
+    edit("kernel,faint eval")
+    assert answer("verify", "run", "--allow-rounding")[0] == (6, "validation", "model", "change")
+
+
+def test_a_step_goes_with_the_code_that_trained_it():
+    Process("train", *RUN, "until=7", "run_dir=run").wait(0)
+    edit("added")
+    Process("train", "resume=run").wait(0)
+    (process := Process("evaluate", "run", "--checkpoint", 6)).wait(0)
+    assert "has changed since step 6 was trained: project.py" in process.output
+    for step, logged in zip((6, 12), steadytrain.load("run").history("val/loss"), strict=True):
+        (process := Process("evaluate", "run", "--checkpoint", step, "--saved-code")).wait(0)
+        assert json.loads(process.output.splitlines()[-1])["val/loss"] == logged
+        assert "has changed" not in process.output
 
 
 def test_a_run_that_logged_only_nan_does_not_pass_an_edit():

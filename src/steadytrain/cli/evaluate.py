@@ -123,7 +123,13 @@ def _added_metrics(overrides: list[str]) -> dict[str, Any]:
 def _evaluate(result: Result, which: str | None, added: dict[str, Any], options: Namespace) -> dict[str, Any]:
     metrics = _with_added(result.config.get("metrics") or {}, added) if added else None
     run = SavedRun(
-        result.folder.path, options.device, options.threads, options.trust, options.data_path, metrics=metrics
+        result.folder.path,
+        options.device,
+        options.threads,
+        options.trust,
+        options.data_path,
+        metrics=metrics,
+        checkpoint=options.checkpoint,
     )
     run.check_split(options.split)
     checkpoint = checkpoint_at(run.folder, which, options.trust)

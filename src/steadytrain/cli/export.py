@@ -47,7 +47,7 @@ def main(options: Namespace) -> None:
     if options.format == "hf":
         what = _write_folder(output, checkpoint, options)
     elif path.suffix in standalone.ENDINGS:
-        run = SavedRun(options.run, "cpu", trust=options.trust)
+        run = SavedRun(options.run, "cpu", trust=options.trust, checkpoint=options.checkpoint)
         run.load(checkpoint, options.weights)
         what, content = "model", standalone.exported(run, path.suffix)
         with output.open() as file:
@@ -93,7 +93,7 @@ def _write_folder(output: Destination, checkpoint: Checkpoint, options: Namespac
     # transformers would load an adapter that an earlier export had left beside a whole model.
     if options.file.exists() and not (options.file.is_dir() and not any(options.file.iterdir())):
         raise UsageError(f"{options.file} is not empty. Export to a new folder.")
-    run = SavedRun(options.run, "cpu", trust=options.trust)
+    run = SavedRun(options.run, "cpu", trust=options.trust, checkpoint=options.checkpoint)
     if not is_from_transformers(run.model):
         raise UsageError(f"--format hf needs a model of transformers', not {type(run.model).__name__}.")
     run.load(checkpoint, options.weights)

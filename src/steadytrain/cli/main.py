@@ -95,7 +95,8 @@ def _run(name: str, words: list[str]) -> int | None:
     command.add_arguments(parser)
     options = parser.parse_intermixed_args(words)
     if getattr(options, "with_saved_code", False) and not code_in_use():
-        kept = KeptCode.latest(RunFolder.existing(options.run, options.trust))
+        folder = RunFolder.existing(options.run, options.trust)
+        kept = KeptCode.of_checkpoint(folder, getattr(options, "checkpoint", None))
         check_usable(kept, options.trust, "--trust")
         switch_to(kept)
         # The kept code may be of another release, but each has a `__main__`, which reads the same command line.

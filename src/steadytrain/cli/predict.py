@@ -58,7 +58,7 @@ def main(options: Namespace) -> None:
     output = options.output and Destination(options.output, [folder], [source])
     if options.output and options.output.suffix.lower() in _OTHER_FORMATS:
         raise UsageError(f"predict writes CSV, so --output cannot end in {options.output.suffix}.")
-    run = SavedRun(options.run, options.device, options.threads, options.trust)
+    run = SavedRun(options.run, options.device, options.threads, options.trust, checkpoint=options.checkpoint)
     if not isinstance(run.data, Predictable):
         raise UsageError(
             "predict needs a run on data=table or data=image_folder. For text, use generate; otherwise steadytrain.load."

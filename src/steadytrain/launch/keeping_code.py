@@ -24,15 +24,21 @@ from steadytrain.runs.record import Start
 log = logging.getLogger(__name__)
 
 
-def name_changes(folder: RunFolder, way_out: str = "", build: Callable[..., Any] | None = None) -> list[str]:
-    """Logs and returns the files that have changed since the run last trained. `way_out` ends the warning."""
+def name_changes(
+    folder: RunFolder,
+    way_out: str = "",
+    build: Callable[..., Any] | None = None,
+    checkpoint: str | None = None,
+) -> list[str]:
+    """Logs and returns the files that have changed since the run, or a step of it, trained. `way_out` ends the warning."""
     try:
-        kept = KeptCode.latest(folder)
+        kept = KeptCode.of_checkpoint(folder, checkpoint)
     except UsageError as error:
         log.info("%s So changes to its code cannot be named.", error)
         return []
     if changed := changed_files(kept, present_sources(kept, build)):
-        log.warning("The code has changed since this run was trained: %s. %s", ", ".join(changed), way_out)
+        trained = "this run" if kept.number == folder.record().starts[-1].code else f"step {checkpoint}"
+        log.warning("The code has changed since %s was trained: %s. %s", trained, ", ".join(changed), way_out)
     return changed
 
 

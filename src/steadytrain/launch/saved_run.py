@@ -84,7 +84,8 @@ class SavedRun(BuildContext):
     """A run's `data`, `task` and `model`, as src/train.py builds them. `load` puts a checkpoint's weights in.
 
     `objects` is None in a command. In `steadytrain.load` it has the caller's objects, by their keys in the config.
-    `metrics` takes the place of the config's.
+    `metrics` takes the place of the config's. `checkpoint` names the one that is to be loaded, as the user gave it,
+    so that an edit since that step can be named.
     """
 
     task: Any  # A tool checks for the kind of task that it needs.
@@ -98,10 +99,12 @@ class SavedRun(BuildContext):
         data_path: str | None = None,
         objects: live.Objects | None = None,
         metrics: Mapping[str, Any] | None = None,
+        checkpoint: str | None = None,
     ) -> None:
         folder, is_command = RunFolder.existing(path, trust), objects is None
-        _refuse_other_script(folder, is_command)
-        self.has_new_code = name_changes(folder, "For the code that it kept, add --saved-code." * is_command)
+        _refuse_other_script(folder, checkpoint, is_command)
+        way_out = "For the code that it kept, add --saved-code." * is_command
+        self.has_new_code = name_changes(folder, way_out, checkpoint=checkpoint)
         saved = read_trusted(
             folder.standing_config, folder.path, trust, "--trust" if is_command else "trust=True"
         )
@@ -293,10 +296,10 @@ def _opening(folder: RunFolder) -> Iterator[None]:
         _being_opened.remove(path)
 
 
-def _refuse_other_script(folder: RunFolder, is_command: bool) -> None:
+def _refuse_other_script(folder: RunFolder, checkpoint: str | None, is_command: bool) -> None:
     """Refuses a run that an altered copy of src/train.py built. It may have another model, though its weights fit."""
     try:
-        kept = KeptCode.latest(folder)
+        kept = KeptCode.of_checkpoint(folder, checkpoint)
     except UsageError:  # `name_changes` reports that.
         return
     name = Path(kept.files[SCRIPT].home if SCRIPT in kept.files else SCRIPT).name

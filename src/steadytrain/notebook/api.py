@@ -115,9 +115,8 @@ class Run:
         any_step = import_optional("reproduce.any_step", f"Step {step}, which has no checkpoint,")
         overrides += [f"run_dir={any_step.temporary_folder()}", f"trust={self._trust}", "trainer.test=false"]
         overrides += [f"logger.{name}=null" for name in self.config.get("logger") or ()]
-        with logging_only(
-            logging.WARNING
-        ):  # The branch is no run of the caller's, to be told how to continue.
+        # The branch is no run of the caller's, to be told how to continue.
+        with logging_only(logging.WARNING):
             branch = _fit(overrides, self._objects, None)
         return choose_checkpoint(RunFolder(branch.path), str(step))
 
@@ -127,7 +126,9 @@ class Run:
             checkpoint = self._chosen
             if "model" in self._objects:
                 renew(self._objects["model"])
-            saved = SavedRun(self.path, self._device, trust=self._trust, objects=self._objects)
+            saved = SavedRun(
+                self.path, self._device, trust=self._trust, objects=self._objects, checkpoint=self._checkpoint
+            )
             state = saved.load(checkpoint)
         shared = {
             key: state["shared"][key] for key in state["shared"].keys() & {"buffers", "flags", "on_device"}
@@ -270,6 +271,8 @@ def load(
     valid_sets: Mapping[str, Any] | None = None,
     held_out: Any = None,
     task: Task | None = None,
+    update: Update | None = None,
+    policies: Sequence[Policy] | Mapping[str, Policy] | None = None,
     device: str = "auto",
     trust: bool = False,
 ) -> Run:
@@ -286,6 +289,8 @@ def load(
         valid_sets=valid_sets,
         held_out=held_out,
         task=task,
+        update=update,
+        policies=policies,
     )
     run = Run(path, None if checkpoint is None else str(checkpoint), objects, device, trust)
     if model is not None:

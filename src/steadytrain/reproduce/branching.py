@@ -117,7 +117,7 @@ def _reach(
         told = report_of(result, history, order, "saved_code=true")
         if not start and live.content_of(job.config["model"]) is not None:
             told += "\nA rerun from step 0 needs the model as it was before training: build it anew, after the same seed."
-        raise UsageError(f"The branch would not have its parent's past.\n{told}")
+        raise UsageError(f"Step {step} of {parent.path} cannot be had again.\n{told}")
 
 
 def _best_step(history: History, step: int) -> int | None:

@@ -75,6 +75,7 @@ class Rerun:
         self._trainer, self._original, self._is_whole = trainer, original, is_whole
         self._processes, self._saves_its_own = trainer.processes, saves_its_own
         self._unchecked: dict[int, Path] = {}
+        self._weights_checked_at: int | None = None
         self.checkpoints_compared = 0
         self.is_renamed = False  # The weights are the same, under other names or in other shapes.
 
@@ -107,11 +108,12 @@ class Rerun:
                     self.save()
         self.record.expect_no_more(self._trainer.progress.has_logged)
 
-    def run_to_next_line(self, at_most: int) -> None:
-        """If the present step logged nothing, runs on to the next that did, so that there is something to compare."""
+    def run_to_next_evidence(self, at_most: int) -> None:
+        """If the present step has no line or checkpoint, runs on to the next that has, so that it is not unchecked."""
         record, step = self.record, self._trainer.progress.step
-        following = self._processes.on_main(lambda: None if step in record.same_steps else record.next_step)
-        if following is not None and following <= at_most:
+        is_checked, next_line = self._processes.on_main(lambda: (step in record.same_steps, record.next_step))
+        following = min([*self._unchecked, at_most + 1 if next_line is None else next_line])
+        if not (is_checked or step == self._weights_checked_at) and following <= at_most:
             self.run_to(following, validated=following < at_most)
 
     def _compare_weights(self, step: int, path: Path) -> None:
@@ -124,6 +126,7 @@ class Rerun:
             return
         present = self._trainer.state.state_dict()["shared"]
         self.checkpoints_compared += 1
+        self._weights_checked_at = step
         for part, label in ("model", "the value"), ("averages", "the average"):
             names = differing_tensors(saved[part], present[part], both_only=part == "averages")
             if part == "model" and (names or saved[part].keys() != present[part].keys()):

@@ -72,7 +72,7 @@ def main(options: Namespace) -> int:
         {"data.path": str(Path(options.data_path).expanduser().absolute())} if options.data_path else {}
     )
     additions = _additions(history, options, data_path)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
     start = latest_start(folder, first - 1)
     policies = entries(additions, "policy").items()
     if start and (
@@ -95,15 +95,23 @@ def main(options: Namespace) -> int:
         order = replace(order, settings=data_path, additions=additions)
         try:
             _rerun(history, order)
-            is_whole = True
-        except KeyboardInterrupt:
-            is_whole = False
+            ending = None
+        except KeyboardInterrupt as interruption:
+            ending = signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT
         reached = _add(history, Inspected(RunFolder(scratch)), first, last)
-    if is_whole:
+    if not ending:
         return 0
     rest = f"{max(reached + 1, first)}:{'' if last == math.inf else last}"
     log.info("Interrupted. For the rest, repeat the command with --steps %s", rest)
-    return 130
+    return 128 + ending
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a rerun as Ctrl-C does."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 def _open(options: Namespace) -> History:
@@ -179,7 +187,10 @@ def _rerun(history: History, order: Order) -> None:
         return
     if order.saved_code or not (result.changed_code and _can_inspect_with_kept_code(history, order.trust)):
         raise _refusal(result, history, order)
-    log.info("Today's code gives other numbers at step %d, so the kept code is used.", result.difference.step)
+    log.info(
+        "The rerun differs at step %d, and the code has changed, so the kept code is tried.",
+        result.difference.step,
+    )
     shutil.rmtree(order.scratch)
     os.mkdir(order.scratch)
     _rerun(history, replace(order, saved_code=True))
@@ -192,7 +203,8 @@ def _refusal(result: Result, history: History, order: Order) -> UsageError:
         *told(result.difference),
     ]
     lines.append(
-        "An addition may only observe: not change a weight, draw from the global generators, or stop the run."
+        "An addition may only observe: not change a weight, draw from the global generators, stop the run, "
+        "or take away a tag that the run has logged."
     )
     if changes := list(changes_since(result, history, order)):
         lines += ["The cause may also be:", *(f"  {change}" for change in changes)]

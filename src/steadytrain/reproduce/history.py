@@ -117,7 +117,7 @@ def find_point(given: str, run_dir: str | None, trust: bool) -> BranchPoint:
         raise UsageError(f"branch={given}: after the @ comes a step, best or last.")
     step = int(which) if which.isdigit() else choose_checkpoint(history.folder, which).step
     if step > history.last_step:
-        raise UsageError(f"branch={given}: that run has reached only step {history.last_step}.")
+        raise UsageError(f"{path} has no step {step}: it has reached only step {history.last_step}.")
     stretch = history.at(step)
     return BranchPoint(f"{path}@{step}", history.folder, stretch.config, stretch.start.code)
 

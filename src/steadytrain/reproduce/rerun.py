@@ -224,9 +224,9 @@ def _run(rerun: Rerun, trainer: Trainer, order: Order, history: History, checkpo
         if not (following or order.saves or order.end < history.last_step):
             rerun.run_to(order.end, validated=False)
             rerun.finish(history.record)
-        elif not following and order.start < order.end:
+        elif not following and (order.start < order.end or not checkpoint):
             rerun.run_to(order.end)
-            rerun.run_to_next_line(later[0].step if later else history.last_step)
+            rerun.run_to_next_evidence(later[0].step if later else history.last_step)
     finally:
         rerun.close()
     if additions:

@@ -90,6 +90,14 @@ class KeptCode:
         starts = run.record().starts
         return cls.read(run, starts[-1].code if starts else None)
 
+    @classmethod
+    def of_checkpoint(cls, run: RunFolder, which: str | None) -> "KeptCode":
+        """Reads the version that trained a numbered step. "best" and "last" go with the latest, which has scored them."""
+        if not (which and which.isdecimal()):
+            return cls.latest(run)
+        before = [start for start in run.record().starts if start.step < max(int(which), 1)]
+        return cls.read(run, before[-1].code if before else None)
+
     @property
     def path(self) -> Path:
         """The folder that holds the copies."""

@@ -54,7 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     """Loads the run's checkpoint, and prints the continuation, the translations or the answers."""
-    run = SavedRun(options.run, options.device, options.threads, options.trust)
+    run = SavedRun(options.run, options.device, options.threads, options.trust, checkpoint=options.checkpoint)
     # Any task may have trained on conversations.
     task = Chat(run.facts["template"], {}) if run.data.domain == Chat.domain else run.task
     fitting = next((names for kind, names in _OPTIONS.items() if isinstance(task, kind)), None)
