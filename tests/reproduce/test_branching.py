@@ -131,6 +131,16 @@ def test_a_branch_makes_the_changes_that_its_parent_made_on_resume(step):
 
 
 @pytest.mark.many_runs
+@pytest.mark.parametrize("pause", [5, 7, 9])
+def test_a_branch_of_a_paused_branch_makes_the_changes_that_are_still_to_come(pause):
+    train(*RUN, "until=7", "run_dir=parent")
+    train("resume=parent", "optimizer.lr=0.02")
+    train("branch=parent@3", f"until={pause}", "run_dir=paused")
+    train("branch=paused@last", "run_dir=branch")
+    assert_same_run("parent", "branch")
+
+
+@pytest.mark.many_runs
 @pytest.mark.parametrize("step", [20, 36, 44])
 def test_a_branch_before_in_or_after_a_rollback_equals_its_parent(step):
     train(*ROLLED_BACK, "run_dir=parent")

@@ -15,7 +15,7 @@ from steadytrain.launch.bookkeeping import now
 from steadytrain.launch.context import BuildContext, Builder
 from steadytrain.loggers.metrics import read_metrics
 from steadytrain.reproduce.diagnosis import report_of
-from steadytrain.reproduce.history import History, Stretch, split_point
+from steadytrain.reproduce.history import History, split_point
 from steadytrain.reproduce.parent_changes import write_plan
 from steadytrain.reproduce.rerun import Order, latest_start, rerun
 from steadytrain.runs import RunFolder, checksums
@@ -46,7 +46,7 @@ def make_branch(job: BuildContext, saved: Config, build: Builder, overridden: Co
         moves = _check(job, saved, history, step)
         on_main(lambda: shutil.rmtree(partial.path, ignore_errors=True))
         try:
-            on_main(lambda: write_plan(partial, _stretches_from(history, step), overridden))
+            on_main(lambda: write_plan(partial, history, step, overridden))
             _reach(job, history, step, moves, partial, build)
             on_main(lambda: _inherit(history, step, partial, ready))
             if not job.config.get("trust"):
@@ -69,10 +69,6 @@ def _is_made(folder: RunFolder, parent: str, step: int) -> bool:
     if folder.path.resolve().is_relative_to(parent):
         raise UsageError(f"{folder.path} is inside the parent, which a branch leaves untouched.")
     return False
-
-
-def _stretches_from(history: History, step: int) -> list[Stretch]:
-    return history.stretches[history.stretches.index(history.at(step)) :]
 
 
 def _check(job: BuildContext, saved: Config, history: History, step: int) -> Config:
