@@ -41,6 +41,7 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         row = self.rows[index] * (1 / 3) if has("data rounds") else self.rows[index] / 3
+        row = row * 2 if has("doubled") else row
         return row * (math.nan if has("poison") and index == 40 else 1) * (
             1.1 if has("sample") and index == 37 else 1
         ), index % 3
@@ -86,10 +87,19 @@ class Net(nn.Module):
         if has("draws at init"):
             torch.rand(1)
         self.steps = 0
+        self.register_buffer("seen", torch.zeros(4))
+        if has("counter"):
+            self.register_buffer("counter", torch.zeros(()))
 
     def forward(self, x):
         self.steps += self.training
         assert x.dtype == torch.float32 or not has("float32 only")
+        if self.training:
+            self.seen += x.mean((0, 1)) * (1.01 if has("late buffer") and self.steps >= 8 else 1)
+            if has("counter"):
+                self.counter += 1
+        x = x / x.std() if has("normalised") else x
+        x = x.bfloat16().to(x.dtype) if has("eval in 16 bits") and not self.training else x
         x = self.norm(self.first(x.half().to(x.dtype) if has("16 bits") else x))
         x = x + getattr(self, self.name)(x, *[x.new_ones(3, 3).tril()] * has("mask"))
         x = self.drop(self.added(x) if self.added else x).relu()
@@ -109,7 +119,8 @@ class Net(nn.Module):
 
 class Loss(Task):
     def step(self, model, batch):
-        logits = model(batch[0])
+        with torch.autocast("cpu", enabled=has("late autocast") and model.steps >= 4):
+            logits = model(batch[0])
         loss = F.cross_entropy(logits, batch[1], label_smoothing=1e-3 if has("smoothing") else 0)
         # A term whose value is tiny beside its gradient
         return loss + (logits - logits.detach()).mean() + 1e-5 if has("steep") else loss
@@ -119,6 +130,11 @@ class Adam(torch.optim.AdamW):
     def __init__(self, params, lr):
         betas = 0.9, 0.99 if has("beta") else 0.999
         super().__init__(params, lr * (1.0001 if has("rate") else 1), betas, fused=has("fused adam"))
+
+    def step(self):
+        for weight in self.param_groups[0]["params"] if has("gradients in 16 bits") else ():
+            weight.grad.copy_(weight.grad.bfloat16())
+        super().step()
 
 
 # Policies that someone thinks of later

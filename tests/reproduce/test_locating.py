@@ -91,6 +91,13 @@ def test_a_change_in_validation_is_found_though_the_score_barely_moves():
     assert answer("verify", "run", "--allow-rounding")[0] == (6, "validation", "model", "change")
 
 
+def test_a_change_of_the_data_is_named_though_the_model_normalises_it_away():
+    edit("normalised")
+    Process("train", *RUN, "until=2", "run_dir=run").wait(0)
+    edit("normalised,doubled")
+    assert answer("verify", "run")[0] == (1, "batch", "sample 0", "change")
+
+
 def test_a_step_goes_with_the_code_that_trained_it():
     Process("train", *RUN, "until=7", "run_dir=run").wait(0)
     edit("added")

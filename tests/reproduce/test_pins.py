@@ -49,7 +49,13 @@ def pin(tmp_path_factory):
         ("kernel,fused,renamed,smoothing", (1, "loss", None, "change")),
         ("renamed,backward", (1, "gradient", "mixer.0", "change")),
         ("kernel,later", (9, "loss", None, "change")),
+        ("late buffer", (8, "forward", None, "change")),
+        ("kernel,late buffer", (8, "forward", None, "change")),
+        ("kernel,late autocast", (5, "forward", None, "change")),
+        ("kernel,gradients in 16 bits", (1, "update", None, "change")),
+        ("eval in 16 bits", (6, "validation", None, "change")),
         ("renamed", None),
+        ("counter", None),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

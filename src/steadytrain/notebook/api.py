@@ -84,7 +84,7 @@ class Run:
         self.best = record.best  # the metric, its value and the step
         self.metrics = record.metrics  # the latest validation's, and the test's
         config = read_config(self._folder.standing_config)
-        self._live_keys = live.descriptions(config).keys()
+        self._live_keys = set(live.descriptions(config))
         self.config: DictConfig = OmegaConf.create(config, flags={"readonly": True})
         if checkpoint is not None:
             _ = self._chosen  # so that a wrong one is refused now

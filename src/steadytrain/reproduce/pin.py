@@ -119,6 +119,8 @@ def verify_pin(options: Namespace) -> Answer:
     change = _large_change(native, now, coarse, is_elsewhere=bool(others))
     in_float64 = _in_float64(config, pin.steps) if precise and not change else None
     if in_float64:
+        for trace in (*precise[0].traces, *in_float64.traces) if others else ():
+            trace.in_16_bits.pop("update", None)  # Muon, for one, uses them only where they are fast.
         change = _first(precise[0], in_float64, Tolerance.of_float64())
     if change := change or (None if in_float64 else _first(native, now, coarse)):
         is_vague = change.step > 1 and change.stage == "loss" and not change.where
@@ -130,7 +132,8 @@ def verify_pin(options: Namespace) -> Answer:
     if not in_float64:
         return Answer("\n".join([str(rounding), *elsewhere, renewal]), rounding)
     if not others:
-        return Answer(f"{rounding}\n{renewal}", rounding, is_only_rounding=True)
+        told = f"Its {pin.steps} steps show nothing but rounding. For the new bits, renew it: steadytrain pin {path}"
+        return Answer(f"{rounding}\n{told}", rounding, is_only_rounding=True)
     told = f"Verified within rounding: the {pin.steps} steps of {path} show no change."
     return Answer("\n".join([told, *elsewhere]), rounding, is_only_rounding=True, expects_rounding=True)
 

@@ -41,8 +41,14 @@ class Steps:
     def shortened(self) -> "Steps":
         """Returns a copy without what would make the file large."""
         steps = msgspec.convert(_with_few_projections(msgspec.to_builtins(self)), Steps)
-        for trace in steps.traces[_STEPS_BY_PARAMETER:]:
-            trace.buffers = {}
+        buffers = [trace.buffers for trace in steps.traces]
+        for before, trace in zip(
+            buffers[_STEPS_BY_PARAMETER - 1 :], steps.traces[_STEPS_BY_PARAMETER:], strict=False
+        ):
+            # A large constant one would drown the others.
+            trace.buffers = {
+                "": pooled(now for name, now in trace.buffers.items() if now != before.get(name))
+            }
             for traced in trace.passes:
                 parts = traced.weights, traced.gradients, traced.updates
                 traced.weights, traced.gradients, traced.updates = (

@@ -2,6 +2,7 @@
 
 Two ways to compute the same formula differ by about 1e-7 in float32, and an ill-conditioned step can make that 1e-2.
 In float64 they differ a billion times less. A change to the formula stays as large as it was.
+A cast to 16 bits would vanish like rounding, so it is noted, and the sides are compared in whether they have any.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,8 +20,10 @@ from steadytrain.hardware.torch_private import intercepting_operations
 from steadytrain.launch.context import Builder, ScratchRun
 from steadytrain.tensors import map_tensors
 
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_OF_16_BITS = (torch.float16, torch.bfloat16)
+_NARROW = (torch.float32, *_OF_16_BITS)
 _STATE_WITH_ITS_OWN_TYPES = ("optimizer", "optimizers", "policies", "update", "task")
+_listeners: list[Callable[[], None]] = []
 
 
 class Float64Run(ScratchRun):
@@ -50,6 +53,21 @@ class Float64Run(ScratchRun):
     def _initialise_model(self, build_task: Builder) -> None:
         with _computing_in_float64():  # A lazy module gets its shapes from a dry run.
             super()._initialise_model(build_task)
+
+
+@contextmanager
+def noting_16_bits(listener: Callable[[], None]) -> Iterator[None]:
+    """Calls the innermost listener wherever a `Float64Run` passes over a wish to compute in 16 bits."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+def _note_16_bits() -> None:
+    if _listeners:
+        _listeners[-1]()
 
 
 def widened_state(state: State) -> State:
@@ -85,7 +103,19 @@ def _by_default() -> Iterator[None]:
 
 @contextmanager
 def _computing_in_float64() -> Iterator[None]:
-    with _by_default(), intercepting_operations(_operate):
+    def set_autocast(
+        *arguments: Any,
+    ) -> None:  # Autocast leaves float64 alone, so no operation would show it.
+        if arguments[-1]:
+            _note_16_bits()
+        original(*arguments)
+
+    original = torch.set_autocast_enabled
+    with (
+        _by_default(),
+        intercepting_operations(_operate),
+        patch.object(torch, "set_autocast_enabled", set_autocast),
+    ):
         yield
 
 
@@ -99,8 +129,11 @@ def _operate(operation: Any, aliases: bool, arguments: tuple[Any, ...], keywords
 
 
 def _argument(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.double() if value.dtype in _NARROW else value
     if isinstance(value, list):
         return list(map(_argument, value))
-    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+    kind = value.dtype if isinstance(value, Tensor) else value
+    if not (isinstance(kind, torch.dtype) and kind in _NARROW):
+        return value
+    if kind in _OF_16_BITS:
+        _note_16_bits()
+    return value.double() if isinstance(value, Tensor) else torch.float64

@@ -33,6 +33,7 @@ _GROWTH = 1e3  # A difference may grow so many times on its way through a step,
 _MOST = 1e-2  # up to this size,
 _WIDEST = 0.5  # or in the cases that `Tolerance.limit` names, this.
 _SHRINKING = 30
+_ROUNDING_OF_16_BITS = 2**-10  # stands for the size of a difference that float64 does not show
 # A tensor's difference is measured against at least this share of the whole model's norm.
 _SMALL_SHARE = 1e-2
 
@@ -162,6 +163,10 @@ def compare_first_weights(
     return Finding(step, "update" if step else "init", name, size, what=what)
 
 
+def _against(before: float, now: float, size: float) -> str:
+    return f"is {now:.8g} against {before:.8g}" if size > 1e-6 else f"differs by {figure(size)}"
+
+
 def _and_others(count: int) -> str:
     return f", and {count} other parameter{'s differ' if count > 1 else ' differs'} too." if count else "."
 
@@ -238,14 +243,18 @@ class _Comparison:
         return Finding(self.new.step, stage, where, size, what=what)
 
     def findings(self) -> Iterator[Finding]:
+        buffers = differing_weights(self.old.buffers, self.new.buffers)
         for number, (ours, theirs) in enumerate(zip(self.old.passes, self.new.passes, strict=False)):
             alignment = Alignment(ours.calls, theirs.calls)
             loss, gradients = _loss_distance(ours, theirs), self._distances(ours.gradients, theirs.gradients)
             # Rounding often leaves the loss with the same bits, and shows only in the gradients.
             effect = loss if self.tolerance.least else max([loss, *gradients.values()])
             of_batch = () if number else self._batch()
-            yield from (found for found in of_batch if effect > self._harmless_effect(found.size))
+            # Batch norm hides the data's scale from the loss, but not from its own buffers.
+            effect_of_batch = max([effect, *buffers.values()])
+            yield from (found for found in of_batch if effect_of_batch > self._harmless_effect(found.size))
             yield from self._modules(alignment, "forward", effect)
+            yield from self._in_16_bits("forward")
             if self.tolerance.counts(loss, "loss"):
                 yield self._loss(ours, theirs, loss)
             yield from self._gradients(
@@ -256,10 +265,19 @@ class _Comparison:
             yield self._found(
                 "update", None, 1.0, f"The step took the gradients {before} times, and now {now}."
             )
-        buffers = differing_weights(self.old.buffers, self.new.buffers)
+        yield from self._in_16_bits("update")
         for name, size in self.tolerance.counting(buffers, "init").items():
-            yield self._found("forward", name, size, f"It leaves that buffer different by {figure(size)}.")
+            what = f"It leaves {'that' if name else 'a'} buffer different by {figure(size)}."
+            yield self._found("forward", name or None, size, what)
         yield from self._logged()
+        yield from self._in_16_bits("validation")
+
+    def _in_16_bits(self, stage: str) -> Iterator[Finding]:
+        before, now = self.old.in_16_bits.get(stage), self.new.in_16_bits.get(stage)
+        if (before is None) != (now is None):
+            line = f" ({before or now})" if before or now else ""
+            what = f"It {'now' if before is None else 'no longer'} computes in 16 bits{line}."
+            yield self._found(stage, None, _ROUNDING_OF_16_BITS, what)
 
     def _batch(self) -> Iterator[Finding]:
         old, new = self.old, self.new
@@ -320,7 +338,7 @@ class _Comparison:
 
     def _loss(self, ours: Pass, theirs: Pass, size: float) -> Finding:
         values = (ours.loss, theirs.loss) if ours.loss != theirs.loss else (ours.objective, theirs.objective)
-        told = f"is {values[1]:.8g} against {values[0]:.8g}" if size > 1e-6 else f"differs by {figure(size)}"
+        told = _against(*values, size)
         before = (
             "Every module returns the same, and the loss"
             if theirs.calls
@@ -400,7 +418,7 @@ class _Comparison:
             if self.tolerance.counts(size, "logged"):
                 if stage_of(tag) == "validation":
                     yield from self._modules(alignment, "validation")
-                told = f"is {new[tag]:.8g} against {old[tag]:.8g}" if tag in new else "is no longer logged"
+                told = _against(old[tag], new[tag], size) if tag in new else "is no longer logged"
                 yield self._found(stage_of(tag), tag, size, f"Training is the same, and {tag} {told}.")
         yield from faint
 

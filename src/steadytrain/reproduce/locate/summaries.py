@@ -148,8 +148,9 @@ def pair_up(old: Mapping[str, Summary], new: Mapping[str, Summary]) -> dict[str,
 
 def differing_weights(old: Mapping[str, Summary], new: Mapping[str, Summary]) -> dict[str, float]:
     """Returns the distance of each tensor that differs. An added or removed one shows later, if it matters."""
+    in_both = (old.keys() & new.keys()) - {""}  # That name is for several tensors that a pin has pooled.
     return {
         name: size
         for name, (ours, theirs) in pair_up(old, new).items()
-        if (ours.count == theirs.count or (name in old and name in new)) and (size := distance(ours, theirs))
+        if (ours.count == theirs.count or name in in_both) and (size := distance(ours, theirs))
     }

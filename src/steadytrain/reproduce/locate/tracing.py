@@ -6,10 +6,11 @@ import os
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ from steadytrain.files.io import is_installed
 from steadytrain.hardware.devices import autocast_dtype
 from steadytrain.hardware.torch_private import is_in_backward
 from steadytrain.loggers.metrics import MEASURED
+from steadytrain.reproduce.locate.float64 import noting_16_bits
 from steadytrain.reproduce.locate.summaries import (
     GIVEN_ROUNDING,
     NOTHING,
@@ -90,6 +92,8 @@ class Trace:
     random: int = 0  # after the step
     was_lent: bool = False  # It trained on the other side's batch, in place of the one that is recorded.
     is_last: bool = False
+    # Only in float64: the stages that ask for 16 bits, each with the first line that does
+    in_16_bits: dict[str, str] = field(default_factory=dict)
 
 
 def random_state(device: torch.device) -> int:
@@ -177,8 +181,16 @@ class Tracer:
             return [replace(batch, data=map_tensors(lambda _: next(others), batch.data)) for batch in batches]
         return batches
 
+    def _noting_16_bits(self, stage: str) -> AbstractContextManager[None]:
+        def note() -> None:
+            if stage not in self._trace.in_16_bits:
+                self._trace.in_16_bits[stage] = _line_of(_own_frame())
+
+        return noting_16_bits(note)
+
     def _run(self, run: Callable[..., Any], *arguments: Any) -> Any:
-        verdict = run(*arguments)
+        with self._noting_16_bits("update"):
+            verdict = run(*arguments)
         self._note_update()
         buffers = self._trainer.model.state_dict(keep_vars=True).items()
         self._trace.buffers = {
@@ -196,7 +208,10 @@ class Tracer:
         self._trace.passes.append(traced := Pass())
         named = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
         self._before = {name: weight.detach().clone() for name, weight in named.items()}
-        with _recording_calls(trainer, traced.calls) if self._in_detail else nullcontext():
+        with (
+            self._noting_16_bits("forward"),
+            _recording_calls(trainer, traced.calls) if self._in_detail else nullcontext(),
+        ):
             result = gradients(*arguments, **keywords)
         own, factor = set(step.parameters(result.optimizers)), step.turns[result.optimizers[0]].factor
         traced.gradients = {
@@ -242,7 +257,10 @@ class Tracer:
         # Decoding calls each module again for every token.
         calls, most = self._trace.validation, _CALLS_PER_MODULE * len(list(self._trainer.model.modules()))
         is_wanted = self._validates_in_detail and not calls
-        with _recording_calls(self._trainer, calls, most) if is_wanted else nullcontext():
+        with (
+            self._noting_16_bits("validation"),
+            _recording_calls(self._trainer, calls, most) if is_wanted else nullcontext(),
+        ):
             return forward(batch)
 
 
@@ -321,13 +339,21 @@ def _source_of(forward: Any) -> str:
     """Returns where a module's `forward` is written, or for one of a library's, the line that has called it."""
     if (code := getattr(inspect.unwrap(forward), "__code__", None)) and _is_own(code.co_filename):
         return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    # Above the model's own code comes the task, whose line would say nothing.
+    frame = _own_frame()
+    return _line_of(frame) if frame and isinstance(frame.f_locals.get("self"), nn.Module) else ""
+
+
+def _own_frame() -> FrameType | None:
+    """Returns the innermost frame that is neither a library's nor the tracer's."""
     frame = inspect.currentframe()
     while frame and not _is_own(frame.f_code.co_filename):
         frame = frame.f_back
-    # Above the model's own code comes the task, whose line would say nothing.
-    if frame and isinstance(frame.f_locals.get("self"), nn.Module):
-        return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    return ""
+    return frame
+
+
+def _line_of(frame: FrameType | None) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 def _is_own(path: str) -> bool:
