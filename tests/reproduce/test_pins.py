@@ -53,7 +53,7 @@ def pin(tmp_path_factory):
         ("kernel,late buffer", (8, "forward", None, "change")),
         ("kernel,late autocast", (5, "forward", None, "change")),
         ("kernel,gradients in 16 bits", (1, "update", None, "change")),
-        ("eval in 16 bits", (6, "validation", None, "change")),
+        ("eval in 16 bits", (6, "validation", "model", "change")),
         ("renamed", None),
         ("counter", None),
     ],
@@ -63,6 +63,14 @@ def test_each_kind_of_edit_gets_its_stage_place_and_kind(pin, monkeypatch, edit,
     monkeypatch.setenv("EDIT", edit)
     found = json.loads(command("verify", pin, "--json", expect=4 if expected else 0).out)
     assert tuple(found[key] for key in ("step", "stage", "where", "kind") if found) == (expected or ())
+
+
+@pytest.mark.many_runs
+def test_a_cast_to_16_bits_is_given_with_its_line(pin, monkeypatch):
+    monkeypatch.setenv("EDIT", "kernel,gradients in 16 bits")
+    lines = (ROOT / "tests" / "edited.py").read_text().splitlines()
+    number = next(number for number, line in enumerate(lines, 1) if "grad.bfloat16()" in line)
+    assert f"in the update (edited.py:{number})" in command("verify", pin, expect=4).out
 
 
 @pytest.mark.parametrize("shape", [(7,), (300, 64), (4093, 3)])

@@ -274,10 +274,9 @@ class _Comparison:
 
     def _in_16_bits(self, stage: str) -> Iterator[Finding]:
         before, now = self.old.in_16_bits.get(stage), self.new.in_16_bits.get(stage)
-        if (before is None) != (now is None):
-            line = f" ({before or now})" if before or now else ""
-            what = f"It {'now' if before is None else 'no longer'} computes in 16 bits{line}."
-            yield self._found(stage, None, _ROUNDING_OF_16_BITS, what)
+        if not (before and now) and (place := before or now):
+            (where, line), what = place, f"It {'now' if now else 'no longer'} computes in 16 bits."
+            yield self._found(stage, where, _ROUNDING_OF_16_BITS, what)._replace(source=line)
 
     def _batch(self) -> Iterator[Finding]:
         old, new = self.old, self.new
@@ -419,7 +418,7 @@ class _Comparison:
                 if stage_of(tag) == "validation":
                     yield from self._modules(alignment, "validation")
                 told = _against(old[tag], new[tag], size) if tag in new else "is no longer logged"
-                yield self._found(stage_of(tag), tag, size, f"Training is the same, and {tag} {told}.")
+                yield self._found(stage_of(tag), tag, size, f"Training shows no change, and {tag} {told}.")
         yield from faint
 
 

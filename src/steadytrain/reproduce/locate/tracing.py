@@ -42,6 +42,7 @@ _CALLS_PER_MODULE = 3  # on average, in a validation
 MODEL = "model"  # the name of the outermost module
 # The language and translation tasks call these in place of `forward`.
 _ENTRIES = ("features", "encode", "decode")
+_INTERCEPTORS = ("__torch_function__", "__torch_dispatch__")
 
 
 @dataclass
@@ -92,8 +93,8 @@ class Trace:
     random: int = 0  # after the step
     was_lent: bool = False  # It trained on the other side's batch, in place of the one that is recorded.
     is_last: bool = False
-    # Only in float64: the stages that ask for 16 bits, each with the first line that does
-    in_16_bits: dict[str, str] = field(default_factory=dict)
+    # Only in float64: the stages that ask for 16 bits, each with the first module and line that do
+    in_16_bits: dict[str, tuple[str | None, str]] = field(default_factory=dict)
 
 
 def random_state(device: torch.device) -> int:
@@ -184,7 +185,10 @@ class Tracer:
     def _noting_16_bits(self, stage: str) -> AbstractContextManager[None]:
         def note() -> None:
             if stage not in self._trace.in_16_bits:
-                self._trace.in_16_bits[stage] = _line_of(_own_frame())
+                frame = _own_frame()
+                owner, modules = frame and frame.f_locals.get("self"), self._trainer.model.named_modules()
+                where = next((name or MODEL for name, module in modules if module is owner), None)
+                self._trace.in_16_bits[stage] = where, _line_of(frame)
 
         return noting_16_bits(note)
 
@@ -345,9 +349,9 @@ def _source_of(forward: Any) -> str:
 
 
 def _own_frame() -> FrameType | None:
-    """Returns the innermost frame that is neither a library's nor the tracer's."""
+    """Returns the innermost frame that is not a library's, the tracer's, or one that only passes an operation on."""
     frame = inspect.currentframe()
-    while frame and not _is_own(frame.f_code.co_filename):
+    while frame and (frame.f_code.co_name in _INTERCEPTORS or not _is_own(frame.f_code.co_filename)):
         frame = frame.f_back
     return frame
 
