@@ -141,6 +141,20 @@ def test_a_branch_of_a_paused_branch_makes_the_changes_that_are_still_to_come(pa
 
 
 @pytest.mark.many_runs
+def test_a_function_in_a_change_still_to_come_is_trusted_only_in_ones_own_run():
+    hypot = ("+policy=function", "policy.function.function=math.hypot", "policy.function.args=[0.01]")
+    train(*RUN, *hypot, "until=7", "run_dir=parent")
+    train("resume=parent", "policy.function.function=toys.halving")
+    train("branch=parent@3", "until=5", "run_dir=paused")
+    train("branch=paused@last", "run_dir=branch")
+    assert_same_run("parent", "branch")
+
+    shutil.copytree("paused", "strangers")
+    told = train("branch=strangers@last", "run_dir=doubted", expect=1).err
+    assert "policy.function.function=toys.halving" in told and "trust=true" in told
+
+
+@pytest.mark.many_runs
 @pytest.mark.parametrize("step", [20, 36, 44])
 def test_a_branch_before_in_or_after_a_rollback_equals_its_parent(step):
     train(*ROLLED_BACK, "run_dir=parent")

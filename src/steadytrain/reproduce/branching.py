@@ -8,7 +8,7 @@ from pathlib import Path
 from steadytrain.config import live
 from steadytrain.config.components import Config
 from steadytrain.config.saved import describe, differences, is_move, unresumable, write_config
-from steadytrain.config.trust import check_trusted, code_settings
+from steadytrain.config.trust import check_trusted
 from steadytrain.errors import UsageError
 from steadytrain.files.io import sync, writing
 from steadytrain.launch.bookkeeping import now
@@ -21,7 +21,6 @@ from steadytrain.reproduce.rerun import Order, latest_start, rerun
 from steadytrain.runs import RunFolder, checksums
 from steadytrain.runs.best import Criterion
 from steadytrain.runs.catalog import list_checkpoints
-from steadytrain.runs.code import KeptCode
 from steadytrain.runs.folder import step_folders
 from steadytrain.runs.record import Branch
 from steadytrain.runs.storage import read_state
@@ -50,7 +49,7 @@ def make_branch(job: BuildContext, saved: Config, build: Builder, overridden: Co
             _reach(job, history, step, moves, partial, build)
             on_main(lambda: _inherit(history, step, partial, ready))
             if not job.config.get("trust"):
-                on_main(lambda: _claim(history, folder))
+                on_main(lambda: folder.owner.inherit(history.folder.owner))
         finally:
             if job.processes.is_main:
                 shutil.rmtree(partial.path, ignore_errors=True)
@@ -184,15 +183,6 @@ def _copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
         if target.suffix != ".py":
             sync(target)
-
-
-def _claim(history: History, branch: RunFolder) -> None:
-    """Vouches in the branch for the settings and the code that were the user's own in the parent."""
-    settings = [setting for stretch in history.stretches for setting in code_settings(stretch.config)]
-    for number in {start.code for start in history.starts if start.code is not None}:
-        if (history.folder.code / f"{number}.json").exists():
-            settings.append(KeptCode.read(history.folder, number).signature)
-    branch.owner.claim(filter(history.folder.owner.vouches_for, settings))
 
 
 def _move_in(ready: Path) -> None:

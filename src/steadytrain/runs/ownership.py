@@ -72,9 +72,15 @@ class Ownership:
 
     def claim(self, settings: Iterable[str] = ()) -> None:
         """Notes the folder as the user's, and these settings, which name code, as the user's choice."""
-        digests = (self._vouched() or set()) | set(map(_digest, settings))
+        self._add(set(map(_digest, settings)))
+
+    def inherit(self, parent: "Ownership") -> None:
+        """Notes all that the user has chosen for a branch's parent as their choice for the branch too."""
+        self._add(parent._vouched() or set())
+
+    def _add(self, digests: set[str]) -> None:
         with suppress(WriteError, OSError):  # Without a writable home, the run will only need --trust.
-            write_text(self._record(), "\n".join(sorted(digests)))
+            write_text(self._record(), "\n".join(sorted(digests | (self._vouched() or set()))))
 
     def vouches_for(self, setting: str) -> bool:
         """Returns whether the user has chosen this setting for this folder, so that its code may run."""
