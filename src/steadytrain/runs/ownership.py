@@ -63,7 +63,7 @@ class Ownership:
         lock = self._lock.lstat()
         return _record_of(f"{lock.st_ino} {lock.st_ctime_ns}")
 
-    def _vouched(self) -> set[str] | None:
+    def chosen(self) -> set[str] | None:
         """Returns the digests of the user's own settings, or None if the folder is not known as theirs."""
         try:
             return set(self._record().read_text().split())
@@ -76,19 +76,19 @@ class Ownership:
 
     def inherit(self, parent: "Ownership") -> None:
         """Notes all that the user has chosen for a branch's parent as their choice for the branch too."""
-        self._add(parent._vouched() or set())
+        self._add(parent.chosen() or set())
 
     def _add(self, digests: set[str]) -> None:
         with suppress(WriteError, OSError):  # Without a writable home, the run will only need --trust.
-            write_text(self._record(), "\n".join(sorted(digests | (self._vouched() or set()))))
+            write_text(self._record(), "\n".join(sorted(digests | (self.chosen() or set()))))
 
     def vouches_for(self, setting: str) -> bool:
         """Returns whether the user has chosen this setting for this folder, so that its code may run."""
-        return _digest(setting) in (self._vouched() or ())
+        return _digest(setting) in (self.chosen() or ())
 
     def check_links(self, trust: bool) -> None:
         """Refuses a stranger's folder from which reading or writing could reach anything else."""
-        if trust or self._vouched() is not None:
+        if trust or self.chosen() is not None:
             return
         inside, waiting = self._folder.resolve(), [self._folder]
         while waiting:
